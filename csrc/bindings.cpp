@@ -1,0 +1,257 @@
+// The Python module ctfast._native. It takes NumPy views, so it does not link to libtorch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include "bucketing.h"
+#include "buffers.h"
+#include "checks.h"
+#include "variants.h"
+
+namespace py = pybind11;
+
+namespace ctfast {
+namespace {
+
+using Arrays = std::vector<Array>;
+using MaybeArray = std::optional<Array>;
+
+int checked(int threads) {
+  require(threads >= 1 && threads <= 4096, "threads must be from 1 to 4096");
+  return threads;
+}
+
+// What a forward pass leaves for its backward pass.
+struct Tape {
+  const Variant& variant;
+  Layout layout;
+  Index steps;
+  std::vector<std::int64_t> lengths, splits;
+  Noise noise;
+  Buffer activations;
+};
+
+std::unique_ptr<Tape> stack_forward(const Variant& variant, const Layout& layout,
+                                    const Array& weights, const Arrays& inputs,
+                                    const Array& statics, const Array& lengths, const Array& splits,
+                                    const Noise& noise, const Array& phi, const MaybeArray& memory,
+                                    bool keep, int threads) {
+  StackForward io{};
+  io.phi = output("phi", phi, {kAny, kAny, layout.phi.outputs});
+  const Index batch = phi.shape(0), steps = phi.shape(1);
+  require(steps <= kMostSteps, "too many steps");
+  require(std::ssize(inputs) == layout.streams, "there must be one input for each stream");
+  for (Index a = 0; a < layout.streams; ++a) {
+    io.inputs[a] = input("a stream", inputs[a], {batch, steps, layout.embed[a].inputs});
+  }
+  io.statics = input("static", statics, {batch, layout.embed_static.inputs});
+  if (memory) {
+    io.memory = output("memory", *memory, {batch, layout.cached(), kAny});
+    io.capacity = memory->shape(2);
+    require(io.capacity >= steps && io.capacity % kMaxLanes == 0,
+            "memory must hold every step, in a multiple of 16");
+  }
+  const std::int64_t* length = counts("lengths", lengths, batch, steps);
+  const std::int64_t* split = counts("splits", splits, batch, [=](Index b) { return length[b]; });
+  const StackCall call{
+      layout,          input("weights", weights, {layout.size}), batch, steps, length, split, noise,
+      checked(threads)};
+
+  const py::gil_scoped_release unlocked;
+  std::unique_ptr<Tape> tape;
+  if (keep) {
+    tape.reset(new Tape{variant,
+                        layout,
+                        steps,
+                        {length, length + batch},
+                        {split, split + batch},
+                        noise,
+                        Buffer(variant.tape_size(call))});
+    io.tape = tape->activations.data();
+  }
+  variant.stack_forward(call, io);
+  return tape;
+}
+
+void stack_backward(const Tape& tape, const Array& weights, const Array& phi_grad,
+                    const Array& weights_grad, const std::vector<MaybeArray>& input_grads,
+                    const MaybeArray& statics_grad, int threads) {
+  const Layout& layout = tape.layout;
+  const Index batch = std::ssize(tape.lengths);
+  StackBackward io{};
+  io.tape = tape.activations.data();
+  io.phi_grad = input("phi_grad", phi_grad, {batch, tape.steps, layout.phi.outputs});
+  io.weights_grad = output("weights_grad", weights_grad, {layout.size});
+  require(std::ssize(input_grads) == layout.streams, "there must be one gradient for each stream");
+  for (Index a = 0; a < layout.streams; ++a) {
+    if (!input_grads[a]) continue;
+    io.input_grads[a] =
+        output("a stream's gradient", *input_grads[a], {batch, tape.steps, layout.embed[a].inputs});
+  }
+  if (statics_grad)
+    io.statics_grad = output("static_grad", *statics_grad, {batch, layout.embed_static.inputs});
+  const StackCall call{layout,
+                       input("weights", weights, {layout.size}),
+                       batch,
+                       tape.steps,
+                       tape.lengths.data(),
+                       tape.splits.data(),
+                       tape.noise,
+                       checked(threads)};
+  const py::gil_scoped_release unlocked;
+  tape.variant.stack_backward(call, io);
+}
+
+void advance(const Variant& variant, const Layout& layout, const Array& weights,
+             const Array& memory, const Array& statics, const Array& unit, const Array& seen,
+             const Array& split, const Array& own, Index taken, const Arrays& inputs,
+             const Array& phi, int threads) {
+  const float* shared = input("memory", memory, {kAny, layout.cached(), kAny});
+  float* steps = output("own", own, {kAny, kAny, layout.cached()});
+  const Index units = memory.shape(0), capacity = memory.shape(2), branches = own.shape(0),
+              room = own.shape(1);
+  require(capacity % kMaxLanes == 0, "memory must hold a multiple of 16 steps");
+  require(capacity + room <= kMostSteps, "too many steps");
+  require(taken >= 0 && taken < room, "the branches have no room for another step");
+  require(std::ssize(inputs) >= 2 && std::ssize(inputs) <= layout.streams,
+          "there must be one input for each stream, covariates aside");
+  const std::int64_t* seen_steps = counts("seen", seen, branches, capacity);
+  const bool covariates = std::ssize(inputs) > kCovariates;
+  AdvanceCall call{.layout = layout,
+                   .weights = input("weights", weights, {layout.size}),
+                   .memory = shared,
+                   .statics = input("static", statics, {units, layout.embed_static.inputs}),
+                   .capacity = capacity,
+                   .branches = branches,
+                   .unit = counts("unit", unit, branches, units - 1),
+                   .seen = seen_steps,
+                   .split = counts("split", split, branches,
+                                   [&](Index i) { return seen_steps[i] + taken + covariates; }),
+                   .own = steps,
+                   .room = room,
+                   .taken = taken,
+                   .inputs = {},
+                   .phi = output("phi", phi, {branches, layout.phi.outputs}),
+                   .threads = checked(threads)};
+  for (Index a = 0; a < std::ssize(inputs); ++a) {
+    call.inputs[a] = input("a stream", inputs[a], {branches, layout.embed[a].inputs});
+  }
+  const py::gil_scoped_release unlocked;
+  variant.advance(call);
+}
+
+// `tensors` stacks q, k, v and the result, and `grads`, for the backward pass, their gradients.
+void attention(const Variant& variant, const Array& tensors, const Array& lse, const Array& tables,
+               const Array& queries, const Array& keys, Index context, const Noise& noise,
+               const MaybeArray& grads, const MaybeArray& table_grads, int threads) {
+  float* data = output("tensors", tensors, {4, kAny, kAny, kAny, kAny});
+  const Index batch = tensors.shape(1), heads = tensors.shape(2), width = tensors.shape(3),
+              stride = tensors.shape(4), size = tensors.size() / 4;
+  const float* table = input("tables", tables, {2, kAny, width});
+  const Index distances = tables.shape(1);
+  require(width >= 1 && distances >= 1, "the tables must not be empty");
+  require(stride % kMaxLanes == 0 && stride <= kMostSteps, "steps must be a multiple of 16");
+  require(context >= 1 && context <= kMostSteps, "context must be from 1 to 2^30");
+  require(grads.has_value() == table_grads.has_value(), "both gradients or neither must be given");
+  const AttentionCall call{.batch = batch,
+                           .heads = heads,
+                           .width = width,
+                           .stride = stride,
+                           .max_distance = distances - 1,
+                           .context = context,
+                           .queries = counts("query_counts", queries, batch, stride),
+                           .keys = counts("key_counts", keys, batch, stride),
+                           .key_table = table,
+                           .value_table = table + distances * width,
+                           .q = data,
+                           .k = data + size,
+                           .v = data + 2 * size,
+                           .out = data + 3 * size,
+                           .lse = output("lse", lse, {batch, heads, stride}),
+                           .noise = noise,
+                           .threads = checked(threads)};
+  if (!grads) {
+    const py::gil_scoped_release unlocked;
+    return variant.attention_forward(call);
+  }
+  float* grad = output("grads", *grads, {4, batch, heads, width, stride});
+  float* sums = output("table_grads", *table_grads, {batch, heads, 2, distances, width});
+  const py::gil_scoped_release unlocked;
+  variant.attention_backward(
+      call,
+      {.out = grad + 3 * size, .q = grad, .k = grad + size, .v = grad + 2 * size, .tables = sums});
+}
+
+void adam_ema(const Variant& variant, const Array& weights, const Array& grad, const Array& mean,
+              const Array& square, const Array& average, Index update, double rate, double decay,
+              int threads) {
+  require(update >= 1, "updates count from 1");
+  const Index size = weights.size();
+  const AdamCall call{.weights = output("weights", weights, {size}),
+                      .mean = output("mean", mean, {size}),
+                      .square = output("square", square, {size}),
+                      .average = output("average", average, {size}),
+                      .grad = input("grad", grad, {size}),
+                      .size = size,
+                      .update = update,
+                      .rate = rate,
+                      .decay = decay,
+                      .threads = checked(threads)};
+  const py::gil_scoped_release unlocked;
+  variant.adam_ema(call);
+}
+
+py::tuple bucket_arrays(const Array& lengths, Index batch_size, Index token_budget,
+                        std::uint32_t seed, std::uint32_t epoch) {
+  require(batch_size >= 1 && token_budget >= 1, "batch_size and token_budget must be positive");
+  const std::span all(counts("lengths", lengths, kAny, kMostSteps), lengths.size());
+  const Buckets buckets = [&] {
+    const py::gil_scoped_release unlocked;
+    return bucket(all, batch_size, token_budget, seed, epoch);
+  }();
+  return py::make_tuple(py::array_t<std::int64_t>(buckets.order.size(), buckets.order.data()),
+                        py::array_t<std::int64_t>(buckets.bounds.size(), buckets.bounds.data()));
+}
+
+void pack_arrays(const Array& rows, const Array& starts, const Array& lengths, const Array& out) {
+  const float* from = input("rows", rows, {kAny, kAny});
+  const Index count = rows.shape(0), width = rows.shape(1);
+  float* to = output("out", out, {kAny, kAny, width});
+  const Index batch = out.shape(0), steps = out.shape(1);
+  const std::span length(counts("lengths", lengths, batch, steps), batch);
+  const std::span start(counts("starts", starts, batch, [&](Index b) { return count - length[b]; }),
+                        batch);
+  const py::gil_scoped_release unlocked;
+  pack(from, width, start, length, steps, to);
+}
+
+}  // namespace
+}  // namespace ctfast
+
+PYBIND11_MODULE(_native, module) {
+  using namespace ctfast;
+  py::class_<Layout>(module, "Layout")
+      .def(py::init<const std::vector<Index>&, Index, Index, Index, Index, Index, Index, Index>());
+  py::class_<Noise>(module, "Noise")
+      .def(py::init([](double rate, std::uint32_t seed, std::uint32_t step) {
+        require(rate >= 0 && rate < 1, "dropout must be at least 0 and below 1");
+        return Noise{rate, seed, step};
+      }));
+  py::class_<Tape>(module, "Tape").def("backward", ctfast::stack_backward);
+  py::class_<Variant>(module, "Variant")
+      .def_readonly("name", &Variant::name)
+      .def("stack", ctfast::stack_forward)
+      .def("advance", ctfast::advance)
+      .def("attention", ctfast::attention)
+      .def("adam_ema", ctfast::adam_ema);
+  module.def("variants", supported_variants, py::return_value_policy::reference);
+  module.def("bucket", bucket_arrays);
+  module.def("pack", pack_arrays);
+  module.def("release_buffers", Buffer::release);
+#ifdef _OPENMP
+  module.attr("threaded") = true;
+#else
+  module.attr("threaded") = false;
+#endif
+}

@@ -1,0 +1,68 @@
+// Dropout masks from a hash of (seed, step, site, sequence, head, i, j). Mirrors ctfast/hashing.py.
+#pragma once
+
+#include <cmath>
+
+#include "../buffers.h"
+#include "../hash.h"
+#include "simd.h"
+
+namespace ctfast::CTFAST_VARIANT {
+
+// Row i and column j are hashed apart, and a cell costs one xor, one product and one comparison.
+struct Dropout {
+  bool on = false;
+  float scale = 1.0f;  // of what is kept
+  std::int32_t threshold = INT32_MIN;
+  std::uint32_t state = 0;
+  const float* columns = nullptr;  // the bits of each column's hash, from column -kLanes
+
+  // Narrows the state by the next counter: the site, then the sequence, then the head.
+  Dropout at(Index counter) const {
+    Dropout narrowed = *this;
+    narrowed.state = absorb(state, static_cast<std::uint32_t>(counter));
+    return narrowed;
+  }
+
+  Bits rows_from(Index i) const { return absorb(state, Bits(counting(i))); }
+  Bits columns_from(Index j) const { return Bits(load(columns + j)); }
+  Bits column(Index j) const { return Bits{} + std::bit_cast<std::uint32_t>(columns[j]); }
+  Ints keeps(Bits rows, Bits columns) const {
+    return Ints((rows ^ columns) * 0x9e3779b1u) >= threshold;
+  }
+};
+
+// The dropout of one call, and the table of column hashes that it points to.
+class Masks {
+ public:
+  Masks(const Noise& noise, Index columns) : table_(round_up(columns, kLanes) + kLanes) {
+    if (noise.rate == 0) return;
+    for (Index j = -kLanes; j < columns; j += kLanes) {
+      store(table_.data() + kLanes + j, Vec(absorb(0x5bd1e995u, Bits(counting(j)))));
+    }
+    dropout = {.on = true,
+               .scale = static_cast<float>(1 / (1 - noise.rate)),
+               .threshold = static_cast<std::int32_t>(std::floor(noise.rate * 0x1p32) - 0x1p31),
+               .state = hash(noise.seed, noise.step),
+               .columns = table_.data() + kLanes};
+  }
+
+  Dropout dropout;
+
+ private:
+  Buffer table_;
+};
+
+// Drops features in place. The first column of x is time step `first`.
+inline void drop(const Dropout dropout, Rows x, Index features, Index first, Index columns) {
+  if (!dropout.on) return;
+  for (Index t = 0; t < columns; t += kLanes) {
+    const Bits steps = dropout.rows_from(first + t);
+    for (Index f = 0; f < features; ++f) {
+      store(x[f] + t,
+            only(dropout.keeps(steps, dropout.column(f)), load(x[f] + t) * dropout.scale));
+    }
+  }
+}
+
+}  // namespace ctfast::CTFAST_VARIANT

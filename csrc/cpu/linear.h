@@ -1,0 +1,92 @@
+// Linear maps, forward and backward.
+#pragma once
+
+#include "simd.h"
+
+namespace ctfast::CTFAST_VARIANT {
+
+// A tile of rows by three vectors fills the register file: 16 registers, or 32 with AVX-512.
+constexpr int kTileRows = kLanes == 16 ? 8 : 4;
+
+// finish(m, t, the sum over k of weight[m * down + k * along] * x[k][t]), for m < rows.
+template <class Finish>
+CTFAST_KERNEL void product(const float* weight, Index down, Index along, Index rows, Index depth,
+                           Rows x, Index columns, Finish finish) {
+  in_groups<3>(round_up(columns, kLanes) / kLanes, [&]<int Vectors>(Index vector) {
+    const Index t = vector * kLanes;
+    in_groups<kTileRows>(rows, [&]<int Height>(Index m) {
+      Vec sum[Height][Vectors] = {};
+      const float *w = weight + m * down, *in = x.data + t;
+      for (Index k = 0; k < depth; ++k) {
+#pragma GCC unroll 8
+        for (int i = 0; i < Height; ++i) {
+#pragma GCC unroll 8
+          for (int j = 0; j < Vectors; ++j) {
+            sum[i][j] += w[i * down + k * along] * load(in + k * x.stride + j * kLanes);
+          }
+        }
+      }
+#pragma GCC unroll 8
+      for (int i = 0; i < Height; ++i) {
+#pragma GCC unroll 8
+        for (int j = 0; j < Vectors; ++j) finish(m + i, t + j * kLanes, sum[i][j]);
+      }
+    });
+  });
+}
+
+// to[m][k] += scale * (the sum over t of a[m][t] * b[k][t]).
+CTFAST_KERNEL inline void add_dots(Rows to, Rows a, Index a_rows, Rows b, Index b_rows,
+                                   Index columns, float scale = 1.0f) {
+  in_groups<kLanes == 16 ? 4 : 3>(a_rows, [&]<int Height>(Index m) {
+    in_groups<4>(b_rows, [&]<int Width>(Index k) {
+      Vec sum[Height][Width] = {};
+      for (Index t = 0; t < columns; t += kLanes) {
+#pragma GCC unroll 4
+        for (int j = 0; j < Width; ++j) {
+#pragma GCC unroll 4
+          for (int i = 0; i < Height; ++i) sum[i][j] += load(a[m + i] + t) * load(b[k + j] + t);
+        }
+      }
+#pragma GCC unroll 4
+      for (int i = 0; i < Height; ++i) add_sums(to[m + i] + k, sum[i], scale);
+    });
+  });
+}
+
+struct Unchanged {
+  Vec operator()(Index, Index, Vec x) const { return x; }
+};
+
+// y = then(row, column, W x + b).  x: [inputs][columns], y: [outputs][columns].
+template <class Then = Unchanged>
+void linear_forward(const float* weights, const Linear& map, Rows x, Rows y, Index columns,
+                    Then then = {}) {
+  const float* bias = weights + map.bias;
+  product(weights + map.weight, map.inputs, 1, map.outputs, map.inputs, x, columns,
+          [=](Index m, Index t, Vec sum) { store(y[m] + t, then(m, t, sum + bias[m])); });
+}
+
+// Adds to the gradients of W and b.
+inline void linear_weights_backward(float* grads, const Linear& map, Rows x, Rows dy,
+                                    Index columns) {
+  add_dots({grads + map.weight, map.inputs}, dy, map.outputs, x, map.inputs, columns);
+  add_row_sums(grads + map.bias, map.outputs, columns,
+               [=](Index m, Index t) { return load(dy[m] + t); });
+}
+
+// dx = then(row, column, W^T dy).
+template <class Then = Unchanged>
+void linear_input_backward(const float* weights, const Linear& map, Rows dy, Rows dx, Index columns,
+                           Then then = {}) {
+  product(weights + map.weight, 1, map.inputs, map.inputs, map.outputs, dy, columns,
+          [=](Index k, Index t, Vec sum) { store(dx[k] + t, then(k, t, sum)); });
+}
+
+// A `then` that adds another matrix.
+struct Plus {
+  Rows other;
+  Vec operator()(Index row, Index column, Vec x) const { return x + load(other[row] + column); }
+};
+
+}  // namespace ctfast::CTFAST_VARIANT

@@ -1,0 +1,214 @@
+// Vectors of kLanes floats, in GCC/Clang vector extensions, and the matrices made of them.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <utility>
+
+#include "../variants.h"
+
+#define CTFAST_INLINE [[gnu::always_inline]] inline
+// A kernel is one function with all its lambdas inlined, so its accumulators stay in registers.
+#define CTFAST_KERNEL [[gnu::flatten, gnu::noinline]]
+
+namespace ctfast::CTFAST_VARIANT {
+
+constexpr Index kLanes = CTFAST_LANES;
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef float Quad __attribute__((vector_size(16)));
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+CTFAST_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+CTFAST_INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
+CTFAST_INLINE Vec splat(float x) { return x - Vec{}; }
+// Like the hardware, gives `b` where either is NaN.
+CTFAST_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+CTFAST_INLINE Vec only(Ints mask, Vec x) { return mask ? x : Vec{}; }
+
+CTFAST_INLINE Vec sqrt(Vec x) {
+  for (Index lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
+// first, first + 1, ...
+CTFAST_INLINE Ints counting(Index first) {
+  constexpr Ints kIota = []<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return Ints{Lane...};
+  }(std::make_integer_sequence<int, kLanes>{});
+  return kIota + static_cast<std::int32_t>(first);
+}
+
+// The lanes with 0 <= first + lane < count, by one comparison of numbers shifted by 2^31.
+CTFAST_INLINE Ints within(Index first, Index count) {
+  const Bits shifted = Bits(counting(0)) + (static_cast<std::uint32_t>(first) ^ 0x80000000u);
+  return Ints(shifted) < static_cast<std::int32_t>(count + INT32_MIN);
+}
+
+// 2^x for x <= 127, to a relative 3e-7; exactly 0 from -127 down. NaN stays NaN.
+CTFAST_INLINE Vec exp2(Vec x) {
+  constexpr float kRound = 12582912.0f + 127.0f;  // 1.5 * 2^23, and the exponent's bias
+  x = max(splat(-127.0f), x);
+  const Vec rounded = x + kRound, f = x - (rounded - kRound);
+  // Fitted to the relative error on [-1/2, 1/2].
+  Vec p = f * 0.00132647272f + 0.00967151281f;
+  p = p * f + 0.0555073374f;
+  p = p * f + 0.240222421f;
+  p = p * f + 0.693146978f;
+  return (p * f + 1.0f) * Vec(Bits(rounded) << 23);
+}
+
+constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
+
+// log2(x) for positive x, by the series of atanh on a mantissa within [1/sqrt(2), sqrt(2)).
+CTFAST_INLINE Vec log2(Vec x) {
+  const Ints exponent = Ints(Bits(x) - 0x3f3504f3u) >> 23;
+  const Vec mantissa = Vec(Bits(x) - (Bits(exponent) << 23));
+  const Vec z = (mantissa - 1.0f) / (mantissa + 1.0f), zz = z * z;
+  const Vec series = z * (1.0f + zz * (1.0f / 3 + zz * (1.0f / 5 + zz * (1.0f / 7))));
+  return __builtin_convertvector(exponent, Vec) + series * (2 * kLog2E);
+}
+
+// Lane i of the result is lane Pick(i) of a and b laid end to end.
+template <auto Pick>
+CTFAST_INLINE Vec shuffle(Vec a, Vec b) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Pick(Lane)...);
+#else
+    return __builtin_shuffle(a, b, Ints{Pick(Lane)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int Flip>
+constexpr int partner(int lane) {
+  return lane ^ Flip;
+}
+
+// Within each group of four lanes: two lanes of a, then the same two of b.
+template <int First, int Second>
+constexpr int pairs(int lane) {
+  return (lane & ~3) + (lane & 1 ? Second : First) + (lane & 2 ? kLanes : 0);
+}
+
+// The sums over the lanes of four vectors.
+CTFAST_INLINE Quad sums(Vec a, Vec b, Vec c, Vec d) {
+  const Vec ab = shuffle<pairs<0, 1>>(a, b) + shuffle<pairs<2, 3>>(a, b);
+  const Vec cd = shuffle<pairs<0, 1>>(c, d) + shuffle<pairs<2, 3>>(c, d);
+  Vec x = shuffle<pairs<0, 2>>(ab, cd) + shuffle<pairs<1, 3>>(ab, cd);
+  if constexpr (kLanes > 8) x += shuffle<partner<8>>(x, x);
+  if constexpr (kLanes > 4) x += shuffle<partner<4>>(x, x);
+  return Quad{x[0], x[1], x[2], x[3]};
+}
+
+// to[i] += scale * (the sum over the lanes of x[i]), for up to four vectors.
+template <int Count>
+CTFAST_INLINE void add_sums(float* to, const Vec (&x)[Count], float scale = 1.0f) {
+  Quad old{};
+  __builtin_memcpy(&old, to, Count * sizeof(float));
+  old += scale * sums(x[0], x[1 % Count], x[2 % Count], x[3 % Count]);
+  __builtin_memcpy(to, &old, Count * sizeof(float));
+}
+
+// Combines the lanes of x, and leaves the result in all of them.
+template <int Flip = kLanes / 2, class Combine>
+CTFAST_INLINE Vec across(Vec x, Combine combine) {
+  x = combine(x, shuffle<partner<Flip>>(x, x));
+  if constexpr (Flip > 1) x = across<Flip / 2>(x, combine);
+  return x;
+}
+
+// Covers [first, count) with calls to body<Size>(start), with Size at most Most.
+// This is how a register tile meets any matrix size.
+template <int Most, class Body>
+CTFAST_INLINE void in_groups(Index count, Body body, Index first = 0) {
+  for (; first + Most <= count; first += Most) body.template operator()<Most>(first);
+  if constexpr (Most > 1) in_groups<(Most + 1) / 2>(count, body, first);
+}
+
+constexpr Index round_up(Index count, Index unit) { return (count + unit - 1) / unit * unit; }
+
+// Whole cache lines, and no multiple of 512 bytes, at which rows would evict each other.
+constexpr Index stride_for(Index columns) {
+  const Index stride = round_up(columns, kMaxLanes);
+  return stride % 128 == 0 ? stride + kMaxLanes : stride;
+}
+
+// A matrix whose rows are features and whose columns, time steps or branches, fill the lanes.
+struct Rows {
+  float* data;
+  Index stride;
+
+  float* operator[](Index row) const { return data + row * stride; }
+  Rows from_row(Index row) const { return {data + row * stride, stride}; }
+  Rows from_column(Index column) const { return {data + column, stride}; }
+};
+
+// to[row][column] = value(row, column), a vector at a time.
+template <class Value>
+CTFAST_INLINE void assign(Rows to, Index rows, Index columns, Value value) {
+  for (Index row = 0; row < rows; ++row) {
+    for (Index column = 0; column < columns; column += kLanes) {
+      store(to[row] + column, value(row, column));
+    }
+  }
+}
+
+inline void clear(Rows to, Index rows, Index columns) {
+  assign(to, rows, columns, [](Index, Index) { return Vec{}; });
+}
+
+// to[row] += the sum of value(row, column) over the columns.
+template <class Value>
+CTFAST_INLINE void add_row_sums(float* to, Index rows, Index columns, Value value) {
+  in_groups<4>(rows, [&]<int Size>(Index row) {
+    Vec sum[Size] = {};
+    for (Index column = 0; column < columns; column += kLanes) {
+      for (int i = 0; i < Size; ++i) sum[i] += value(row + i, column);
+    }
+    add_sums(to + row, sum);
+  });
+}
+
+// Turns `count` records of `width` floats into columns, and zeroes the rest of the last vector.
+// record(i) gives the address of record i, or null for zeros.
+template <class Record>
+void to_columns(Rows to, Index width, Index count, Record record) {
+  for (Index column = 0; column < round_up(count, kLanes); ++column) {
+    const float* from = column < count ? record(column) : nullptr;
+    for (Index row = 0; row < width; ++row) to[row][column] = from ? from[row] : 0.0f;
+  }
+}
+
+inline void to_records(float* to, Index width, Index count, Rows from) {
+  for (Index column = 0; column < count; ++column) {
+    for (Index row = 0; row < width; ++row) to[column * width + row] = from[row][column];
+  }
+}
+
+// Cuts matrices out of one buffer. Without a buffer it only adds up their sizes.
+struct Arena {
+  float* data = nullptr;
+  Index used = 0;
+
+  float* floats(Index count) {
+    float* start = data ? data + used : nullptr;
+    used += round_up(count, kMaxLanes);
+    return start;
+  }
+  Rows rows(Index count, Index stride) { return {floats(count * stride), stride}; }
+};
+
+// The floats that Parts(arena, sizes...) takes.
+template <class Parts, class... Sizes>
+Index floats_for(const Sizes&... sizes) {
+  Arena arena;
+  [[maybe_unused]] const Parts parts(arena, sizes...);
+  return arena.used;
+}
+
+}  // namespace ctfast::CTFAST_VARIANT

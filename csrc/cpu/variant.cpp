@@ -1,0 +1,21 @@
+// The kernels, compiled once for each instruction set into the namespace CTFAST_VARIANT.
+#include "adam_ema.h"
+#include "advance.h"
+#include "attention_batch.h"
+#include "stack.h"
+
+#define CTFAST_QUOTE(name) #name
+#define CTFAST_NAME(name) CTFAST_QUOTE(name)
+
+namespace ctfast::CTFAST_VARIANT {
+
+extern const Variant variant{.name = CTFAST_NAME(CTFAST_VARIANT),
+                             .tape_size = tape_size,
+                             .stack_forward = stack_forward,
+                             .stack_backward = stack_backward,
+                             .advance = advance,
+                             .attention_forward = attention_forward,
+                             .attention_backward = attention_backward,
+                             .adam_ema = adam_ema};
+
+}  // namespace ctfast::CTFAST_VARIANT

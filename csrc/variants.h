@@ -1,0 +1,101 @@
+// What the bindings hand to the kernels, and the kernels of each instruction set.
+// Arrays are contiguous. The bindings have checked every shape and count; kernels assume them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "layout.h"
+
+namespace ctfast {
+
+// The widest vector, in floats. The time axis of a cache is a multiple of it.
+constexpr Index kMaxLanes = 16;
+
+struct Noise {
+  double rate;
+  std::uint32_t seed, step;
+};
+
+struct StackCall {
+  const Layout& layout;
+  const float* weights;
+  Index batch, steps;
+  const std::int64_t *lengths, *splits;  // [batch]
+  Noise noise;
+  int threads;
+};
+
+struct StackForward {
+  std::array<const float*, kMaxStreams> inputs;  // [batch, steps, width]
+  const float* statics;                          // [batch, static width]
+  float* phi;                                    // [batch, steps, representation]
+  float* tape;                                   // what the backward pass needs, or null
+  float* memory;                                 // [batch, layout.cached(), capacity], or null
+  Index capacity;
+};
+
+struct StackBackward {
+  float* tape;
+  const float* phi_grad;
+  float* weights_grad;
+  std::array<float*, kMaxStreams> input_grads;  // each may be null
+  float* statics_grad;                          // may be null
+};
+
+// One step for many branches. A branch sees the first `seen` steps of its unit's memory, then its
+// own. Its first `split` steps, those of the memory included, have covariates.
+struct AdvanceCall {
+  const Layout& layout;
+  const float* weights;
+  const float* memory;   // [units, layout.cached(), capacity]
+  const float* statics;  // [units, static width]
+  Index capacity, branches;
+  const std::int64_t *unit, *seen, *split;       // [branches]
+  float* own;                                    // [branches, room, layout.cached()]
+  Index room, taken;                             // this step is written to own[:, taken]
+  std::array<const float*, kMaxStreams> inputs;  // [branches, width]; covariates may be null
+  float* phi;                                    // [branches, representation]
+  int threads;
+};
+
+// Attention alone. Tensors are [batch, heads, width, stride], and 0 past a sequence's count.
+struct AttentionCall {
+  Index batch, heads, width, stride, max_distance, context;
+  const std::int64_t *queries, *keys;    // [batch]
+  const float *key_table, *value_table;  // [max_distance + 1, width]
+  float *q, *k, *v, *out;
+  float* lse;  // [batch, heads, stride]
+  Noise noise;
+  int threads;
+};
+
+struct AttentionGrads {
+  float *out, *q, *k, *v;
+  float* tables;  // [batch, heads, key or value, max_distance + 1, width]; added to
+};
+
+struct AdamCall {
+  float *weights, *mean, *square, *average;
+  const float* grad;
+  Index size, update;  // updates count from 1
+  double rate, decay;
+  int threads;
+};
+
+struct Variant {
+  const char* name;
+  Index (*tape_size)(const StackCall&);
+  void (*stack_forward)(const StackCall&, const StackForward&);
+  void (*stack_backward)(const StackCall&, const StackBackward&);
+  void (*advance)(const AdvanceCall&);
+  void (*attention_forward)(const AttentionCall&);
+  void (*attention_backward)(const AttentionCall&, const AttentionGrads&);
+  void (*adam_ema)(const AdamCall&);
+};
+
+// Those that this processor can run, fastest first.
+std::vector<const Variant*> supported_variants();
+
+}  // namespace ctfast

@@ -1,0 +1,52 @@
+"""Counterfactual outcomes over time: the Causal Transformer on fused kernels."""
+
+from importlib import import_module
+from pkgutil import extend_path
+from typing import TYPE_CHECKING, Any
+
+# Python started in a checkout imports this folder; the compiled extension is in the installed one.
+__path__ = extend_path(__path__, __name__)
+
+from ctfast.errors import BackendError, InputError
+
+if TYPE_CHECKING:
+    from ctfast.config import Config
+    from ctfast.fitting import fit
+    from ctfast.functional import attention
+    from ctfast.model import Model, load
+    from ctfast.network import Network
+    from ctfast.state import State
+
+__version__ = "0.1.0"
+__all__ = [
+    "BackendError",
+    "Config",
+    "InputError",
+    "Model",
+    "Network",
+    "State",
+    "attention",
+    "fit",
+    "load",
+]
+
+# Imported on first use, since torch takes seconds and `ctfast --help` does not need it.
+_HOMES = {
+    "Config": "config",
+    "Model": "model",
+    "Network": "network",
+    "State": "state",
+    "attention": "functional",
+    "fit": "fitting",
+    "load": "model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ctfast' has no attribute {name!r}")
+    return getattr(import_module(f"ctfast.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,6 @@
+"""`python -m ctfast`."""
+
+from ctfast.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""The small syntaxes of the command line: names, ranges, plans and origins. None is evaluated."""
+
+import re
+
+from ctfast import limits
+from ctfast.errors import InputError
+
+
+def parse_names(given: list[str] | None) -> list[str]:
+    """An option may list names between commas, be repeated, or both."""
+    return [name.strip() for text in given or [] for name in text.split(",") if name.strip()]
+
+
+def parse_ranges(given: list[str] | None) -> dict[str, tuple[float | None, float | None]]:
+    ranges: dict[str, tuple[float | None, float | None]] = {}
+    for text in parse_names(given):
+        name, _, bounds = text.rpartition("=")
+        try:
+            low, high = (float(bound) if bound.strip() else None for bound in bounds.split(":"))
+        except ValueError:
+            name = ""
+        if not name:
+            raise InputError(
+                f"--valid must look like dbp=20:200, or dbp=20: for one bound, not {text!r}"
+            )
+        if name.strip() in ranges:
+            raise InputError(f"--valid gives two ranges for {name!r}; keep one")
+        ranges[name.strip()] = (low, high)
+    return ranges
+
+
+def parse_plans(given: list[str]) -> dict[str, dict[str, str | list[str]]]:
+    plans: dict[str, dict[str, str | list[str]]] = {}
+    for text in given:
+        name, _, body = (part.strip() for part in text.partition(":"))
+        parts = [part.partition("=") for part in body.split(";") if part.strip()]
+        if (
+            not name
+            or not parts
+            or not all(treatment.strip() and values.strip() for treatment, _, values in parts)
+        ):
+            raise InputError(
+                f"--plan must look like wean:vent=1,1,0 or 'both:vent=1;dose=2.5', not {text!r}"
+            )
+        if name in plans:
+            raise InputError(f"two plans are called {name!r}; give each its own name")
+        plans[name] = {}
+        for treatment, _, values in parts:
+            if treatment.strip() in plans[name]:
+                raise InputError(f"the plan {name!r} gives {treatment!r} twice; keep one")
+            course = [value.strip() for value in values.split(",")]
+            plans[name][treatment.strip()] = course if len(course) > 1 else course[0]
+    return plans
+
+
+def parse_origins(text: str | None) -> str | list[str | int] | None:
+    if text is None or text in ("last", "all"):
+        return text
+    origins: list[str | int] = []
+    for part in text.split(","):
+        if span := re.fullmatch(r"\s*(-?\d{1,18}):(-?\d{1,18})(?::([1-9]\d{0,17}))?\s*", part):
+            times = range(int(span[1]), int(span[2]) + 1, int(span[3] or 1))
+            if not 0 < len(times) <= limits.STEPS - len(origins):
+                raise InputError(
+                    f"the origins {part!r} must rise, and number at most {limits.STEPS:,}"
+                )
+            origins += times
+        else:
+            origins.append(part.strip())
+    return origins

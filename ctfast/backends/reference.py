@@ -1,0 +1,183 @@
+"""The reference backend: plain PyTorch and NumPy, sharing no code with the kernels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ctfast.backends.equations import Drop, Trunk, attend, out_of_reach
+from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser, Streams, cache_capacity
+from ctfast.config import Config
+from ctfast.hashing import absorb, keep_mask
+from ctfast.layout import layout_of
+
+
+def _tables(weights: dict[str, Tensor], distance: Tensor) -> Tensor:
+    tables = torch.stack([weights["relative_keys"], weights["relative_values"]])
+    return tables[:, distance.clamp(0, tables.shape[1] - 1)]
+
+
+def _only(present: Tensor, x: Tensor) -> Tensor:
+    return x.where(present[..., None], 0)
+
+
+def _cache_axes(config: Config) -> tuple[int, ...]:
+    return (config.layers, len(config.widths), len(config.widths), 2, config.hidden)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`torch_dropout` swaps the kernels' hashed masks for PyTorch's own, as timing requires."""
+
+    torch_dropout: bool = False
+    name = "reference"
+
+    def __str__(self) -> str:
+        return "plain PyTorch"
+
+    def _dropper(self, dropout: Dropout | None) -> Drop:
+        def drop(x: Tensor, site: int) -> Tensor:
+            if dropout is None:
+                return x
+            if self.torch_dropout:
+                return F.dropout(x, dropout.rate)
+            shape = x.shape if x.ndim == 4 else x[:, None].shape
+            keep = keep_mask(dropout.rate, dropout.counter, site, shape)
+            return x * keep.view(x.shape) / (1 - dropout.rate)
+
+        return drop
+
+    def _run(
+        self,
+        config: Config,
+        trunk: Tensor,
+        streams: Streams,
+        dropout: Dropout | None,
+        memory: Tensor | None = None,
+    ) -> Tensor:
+        t = torch.arange(streams.values[0].shape[1], device=trunk.device)
+        distance = t[:, None] - t
+        present = [
+            t < count[:, None] for count in (streams.lengths, streams.lengths, streams.splits)
+        ]
+        unreachable = out_of_reach(distance, config.context)
+        hidden = [unreachable, unreachable]  # causality already hides the steps past a length
+        if config.covariates:
+            hidden.append(unreachable | ~present[2][:, None, None])
+
+        def recall(
+            layer: int, a: int, b: int, k: Tensor, v: Tensor
+        ) -> tuple[Tensor, Tensor, Tensor]:
+            if memory is not None:
+                for part, x in enumerate((k, v)):
+                    memory[:, layer, b, a, part, :, : len(t)] = _only(present[b], x).mT
+            return k, v, hidden[b]
+
+        weights = layout_of(config).trunk.views(trunk)
+        net = Trunk(
+            config, weights, _tables(weights, distance[None]), recall, self._dropper(dropout)
+        )
+        values = [_only(mask, x) for mask, x in zip(present, streams.values, strict=False)]
+        return _only(present[0], net.phi(values, streams.static, present[2]))
+
+    def represent(
+        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None
+    ) -> Tensor:
+        return self._run(config, trunk, streams, dropout)
+
+    def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
+        batch, steps, _ = streams.values[0].shape
+        memory = trunk.new_zeros(batch, *_cache_axes(config), cache_capacity(steps))
+        phi = self._run(config, trunk, streams, None, memory)
+        return phi, Cache(memory.flatten(1, -2), streams.static)
+
+    def advance(
+        self,
+        config: Config,
+        trunk: Tensor,
+        cache: Cache,
+        branches: Branches,
+        inputs: tuple[Tensor, ...],
+    ) -> Tensor:
+        taken, seen, split = branches.taken, branches.seen[:, None], branches.split[:, None]
+        memory = cache.memory.unflatten(1, _cache_axes(config))
+        own = branches.own.unflatten(2, _cache_axes(config))
+        past = torch.arange(memory.shape[-1], device=trunk.device).expand(len(seen), -1)
+        recent = seen + torch.arange(taken + 1, device=trunk.device)
+        position = torch.cat([past, recent], 1)
+        exists = torch.cat([past < seen, torch.ones_like(recent, dtype=torch.bool)], 1)
+        distance = seen + taken - position
+
+        def recall(
+            layer: int, a: int, b: int, k: Tensor, v: Tensor
+        ) -> tuple[Tensor, Tensor, Tensor]:
+            own[:, taken, layer, b, a] = torch.cat([k, v], 1)
+            shared = memory[branches.unit, layer, b, a].permute(0, 3, 1, 2)
+            k, v = torch.cat([shared, own[:, : taken + 1, layer, b, a]], 1).unbind(2)
+            present = exists & (position < split) if b == 2 else exists
+            hidden = ~present | out_of_reach(distance, config.context)
+            return _only(present, k), _only(present, v), hidden[:, None, None]
+
+        has_covariates = split > seen + taken
+        values = [x[:, None] for x in inputs]
+        if config.covariates:
+            given = values[2] if len(inputs) == 3 else trunk.new_zeros(1, 1, config.covariates)
+            values[2:] = [_only(has_covariates, given)]
+        weights = layout_of(config).trunk.views(trunk)
+        net = Trunk(
+            config, weights, _tables(weights, distance[:, None]), recall, self._dropper(None)
+        )
+        return net.phi(values, cache.static[branches.unit], has_covariates)[:, 0]
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None
+    ) -> Tensor:
+        t = torch.arange(q.shape[2], device=q.device)
+        distance = t[:, None] - t
+        asked, present = (t < count[:, None, None] for count in (mask.queries, mask.keys))
+        hidden = out_of_reach(distance, mask.context) | ~present[:, None]
+        pairs = tables.to(q.dtype)[:, distance[None].clamp(0, tables.shape[1] - 1)]
+        q, k, v, drop = (
+            _only(asked, q),
+            _only(present, k),
+            _only(present, v),
+            self._dropper(dropout),
+        )
+        return _only(asked, attend(q, k, v, pairs, hidden, lambda p: drop(p, 0)))
+
+    def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
+        update, rate, decay = schedule.tolist()
+        optimiser.mean.lerp_(grad, 1 - 0.9)
+        optimiser.square.lerp_(grad * grad, 1 - 0.999)
+        spread = (optimiser.square / (1 - 0.999**update)).sqrt() + 1e-8
+        optimiser.weights.sub_(rate / (1 - 0.9**update) * optimiser.mean / spread)
+        optimiser.average.lerp_(optimiser.weights, 1 - decay)
+
+    def bucket(
+        self, lengths: np.ndarray, batch_size: int, token_budget: int, seed: int, epoch: int
+    ) -> list[np.ndarray]:
+        stretch = absorb(0, seed, epoch, 0, np.arange(len(lengths))) >> 8
+        order = np.argsort(lengths * ((25 << 24) + stretch), kind="stable")
+        batches = []
+        while len(order):
+            longest = np.maximum.accumulate(lengths[order[:batch_size]])
+            size = max(
+                1, np.count_nonzero(longest * np.arange(1, len(longest) + 1) <= token_budget)
+            )
+            batches.append(order[:size])
+            order = order[size:]
+        shuffle = np.argsort(absorb(0, seed, epoch, 1, np.arange(len(batches))), kind="stable")
+        return [batches[index] for index in shuffle]
+
+    def pack(
+        self, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray
+    ) -> None:
+        t = np.arange(out.shape[1])
+        inside = t < lengths[:, None]
+        out[~inside] = 0
+        out[inside] = rows[(starts[:, None] + t)[inside]]
+
+    def release(self) -> None:
+        """Holds no working memory."""

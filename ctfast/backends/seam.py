@@ -1,0 +1,151 @@
+"""What the network asks of a backend, and the tensors that pass between them."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.config import Config
+
+CACHE_UNIT = 16  # a cache has room for a multiple of this many steps: the widest CPU vector
+
+
+def cache_capacity(steps: int) -> int:
+    return -(-steps // CACHE_UNIT) * CACHE_UNIT
+
+
+@dataclass(frozen=True)
+class Streams:
+    """A padded batch. Whatever lies past a length, or for covariates past a split, is ignored."""
+
+    values: tuple[Tensor, ...]  # A(t - 1), Y(t) and perhaps X(t), each [batch, steps, width]
+    static: Tensor  # [batch, width]
+    lengths: Tensor  # [batch], int64
+    splits: Tensor  # [batch], int64; the steps that have covariates
+
+
+@dataclass(frozen=True)
+class Dropout:
+    rate: float
+    counter: Tensor  # int64 (seed, step), each below 2^32; a tensor, so that it can stay on a GPU
+
+
+def dropout_site(config: Config, layer: int, stream: int, place: int) -> int:
+    """A stream has a site for each stream that it reads, then two in its feed-forward net.
+
+    The mean over streams takes the first site after the last block.
+    """
+    streams = len(config.widths)
+    return (layer * streams + stream) * (streams + 2) + place
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The keys and values of histories. Cells past a history's end are 0."""
+
+    memory: Tensor  # [units, config.cached, capacity]
+    static: Tensor  # [units, width]
+
+
+@dataclass(frozen=True)
+class Branches:
+    """Futures that each read the first `seen` steps of one cached history, then their own."""
+
+    unit: Tensor  # [branches], int64: the history's row in the cache
+    seen: Tensor  # [branches], int64
+    split: Tensor  # [branches], int64: how many steps, from the history's first, have covariates
+    own: Tensor  # [branches, room, config.cached]
+    taken: int = 0  # own steps so far
+
+    @staticmethod
+    def at(cache: Cache, unit: Tensor, seen: Tensor, room: int) -> "Branches":
+        own = cache.memory.new_empty(len(unit), room, cache.memory.shape[1])
+        return Branches(unit, seen, seen, own)
+
+    def select(self, index: Tensor) -> "Branches":
+        """Forks, drops and reorders branches. The histories are not copied."""
+        return Branches(
+            self.unit[index], self.seen[index], self.split[index], self.own[index], self.taken
+        )
+
+    def with_covariates(self, which: Tensor | bool = True) -> "Branches":
+        """Gives the next step covariates. A branch that has gone without them stays without."""
+        unbroken = self.split == self.seen + self.taken
+        return replace(self, split=self.split + (unbroken & which))
+
+    def advanced(self) -> "Branches":
+        return Branches(self.unit, self.seen, self.split, self.own, self.taken + 1)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Query i reads the keys j <= i with j < keys and i - j < context."""
+
+    queries: Tensor  # [batch], int64
+    keys: Tensor  # [batch], int64
+    context: int | None
+
+
+@dataclass
+class Optimiser:
+    """Flat weights, with Adam's two moments and the weights' moving average."""
+
+    weights: Tensor
+    mean: Tensor
+    square: Tensor
+    average: Tensor
+
+    @staticmethod
+    def of(weights: Tensor) -> "Optimiser":
+        zeros = torch.zeros_like
+        return Optimiser(weights.clone(), zeros(weights), zeros(weights), weights.clone())
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def represent(
+        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None
+    ) -> Tensor:
+        """Φ, [batch, steps, representation], differentiable, and 0 past each length."""
+
+    def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
+        """Φ, and the cache from which any step of these histories can be an origin."""
+
+    def advance(
+        self,
+        config: Config,
+        trunk: Tensor,
+        cache: Cache,
+        branches: Branches,
+        inputs: tuple[Tensor, ...],
+    ) -> Tensor:
+        """Φ of each branch's next step, whose keys and values go to own[:, taken].
+
+        `inputs` are [branches, width]. Covariates are read where the split covers the step, and
+        may be left out if it nowhere does.
+        """
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None
+    ) -> Tensor:
+        """q, k and v are [batch, heads, steps, width]; `tables` stacks RK and RV."""
+
+    def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
+        """One update in place. `schedule` is float64 (update from 1, learning rate, EMA decay)."""
+
+    def bucket(
+        self, lengths: np.ndarray, batch_size: int, token_budget: int, seed: int, epoch: int
+    ) -> list[np.ndarray]:
+        """Shuffled batches of sequences of similar length; see csrc/bucketing.h."""
+
+    def pack(
+        self, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray
+    ) -> None:
+        """out[b, t] = rows[starts[b] + t] for t < lengths[b], and 0 beyond."""
+
+    def release(self) -> None:
+        """Hands back the working memory that is kept between calls."""

@@ -1,0 +1,152 @@
+"""How an outcome enters the network, and how a prediction leaves it.
+
+An encoding says what the head's result is measured from, and in what unit, given the outcome's last
+level. Training targets and rollouts both follow from that. Tensors are float64, and a level of NaN
+means that the outcome has not been measured yet.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_BOUND = 30.0  # of an input, in standard deviations; keeps a wild value finite in float32
+
+
+def _spread(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values)))) if len(values) else 0.0
+
+
+@dataclass(frozen=True)
+class Level:
+    """The z-scored level, in and out: the paper's encoding."""
+
+    name: ClassVar[str] = "level"
+    width: ClassVar[int] = 1
+    mean: float
+    deviation: float
+
+    @classmethod
+    def learn(cls, values: np.ndarray, before: np.ndarray, after: np.ndarray) -> "Level":
+        """From the measured training values, and the pairs of a level and the next measurement."""
+        mean = float(values.mean())
+        return Level(mean, _spread(values - mean) or abs(mean) or 1.0)
+
+    def frame(self, level: Tensor) -> tuple[Tensor | float, Tensor | float]:
+        """The base and the unit: next level = base + unit * prediction."""
+        return self.mean, self.deviation
+
+    def inputs(self, level: Tensor, previous: Tensor) -> list[Tensor]:
+        return [(level - self.mean) / self.deviation]
+
+    def target(self, following: Tensor, level: Tensor) -> Tensor:
+        base, unit = self.frame(level)
+        return (following - base) / unit
+
+    def decode(self, prediction: Tensor, level: Tensor) -> Tensor:
+        base, unit = self.frame(level)
+        return base + unit * prediction
+
+
+@dataclass(frozen=True)
+class Change(Level):
+    """Predicts the change, from the level and the last change."""
+
+    name: ClassVar[str] = "change"
+    width: ClassVar[int] = 2
+    usual_change: float
+
+    @classmethod
+    def learn(cls, values: np.ndarray, before: np.ndarray, after: np.ndarray) -> "Change":
+        level = Level.learn(values, before, after)
+        return Change(level.mean, level.deviation, _spread(after - before) or level.deviation)
+
+    def unit(self, level: Tensor) -> Tensor:
+        return torch.full_like(level, self.usual_change)
+
+    def frame(self, level: Tensor) -> tuple[Tensor, Tensor]:
+        return level.nan_to_num(self.mean), self.unit(level).masked_fill_(
+            level.isnan(), self.deviation
+        )
+
+    def inputs(self, level: Tensor, previous: Tensor) -> list[Tensor]:
+        return [(level - self.mean) / self.deviation, (level - previous) / self.usual_change]
+
+
+def _best_floor(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
+    """The floor under which changes look most like N(0, (|level| + floor)²), and how many nats a
+    step that gains over changes of one size."""
+    change, size = after - before, np.abs(before)
+    if not change.any() or not size.any():
+        return 1.0, 0.0
+    floors = size.mean() * 10.0 ** np.arange(-5, 1.1, 0.5)
+    costs = [
+        np.log(_spread(change / (size + floor))) + np.log(size + floor).mean() for floor in floors
+    ]
+    return float(floors[np.argmin(costs)]), float(np.log(_spread(change)) - min(costs))
+
+
+@dataclass(frozen=True)
+class Relative(Change):
+    """Predicts the change as a share of the level, for outcomes that span orders of magnitude."""
+
+    name: ClassVar[str] = "relative"
+    floor: float  # added to the level, so that a change from 0 is finite
+    log_mean: float
+    log_deviation: float
+
+    @classmethod
+    def learn(cls, values: np.ndarray, before: np.ndarray, after: np.ndarray) -> "Relative":
+        floor, _ = _best_floor(before, after)
+        level, log = (Level.learn(x, before, after) for x in (values, np.arcsinh(values / floor)))
+        usual = _spread((after - before) / (np.abs(before) + floor)) or 1.0
+        return Relative(level.mean, level.deviation, usual, floor, log.mean, log.deviation)
+
+    def unit(self, level: Tensor) -> Tensor:
+        return (level.abs() + self.floor) * self.usual_change
+
+    def inputs(self, level: Tensor, previous: Tensor) -> list[Tensor]:
+        log = (level / self.floor).asinh()
+        return [
+            (log - self.log_mean) / self.log_deviation,
+            (level - previous) / self.unit(previous),
+        ]
+
+
+ENCODINGS: dict[str, type[Level]] = {kind.name: kind for kind in (Level, Change, Relative)}
+
+
+def choose_encoding(values: np.ndarray, before: np.ndarray, after: np.ndarray) -> str:
+    """Relative where changes grow with the level; otherwise whichever leaves less to predict."""
+    if not len(before) or _spread(after - before) >= values.std():
+        return "level"
+    # Half a nat is about what levels that span a factor of 50 gain; noise alone gains nothing.
+    return "relative" if values.min() >= 0 and _best_floor(before, after)[1] > 0.5 else "change"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    encoding: Level
+    gaps: bool  # whether training had unmeasured steps, which then get a flag ...
+    late: bool  # ... and steps before a unit's first measurement, which get another
+    nonnegative: bool  # never below 0 in training, and so never predicted below 0
+
+    @property
+    def width(self) -> int:
+        return self.encoding.width + self.gaps + self.late
+
+    def inputs(self, level: Tensor, previous: Tensor, unmeasured: Tensor | None = None) -> Tensor:
+        """float32 [..., width]. Without `unmeasured`, every level counts as just measured."""
+        columns = self.encoding.inputs(level, previous)
+        if self.gaps:
+            columns.append(torch.zeros_like(level) if unmeasured is None else unmeasured)
+        if self.late:
+            columns.append(level.isnan())
+        return torch.stack(columns, -1).nan_to_num_(0.0).clamp_(-_BOUND, _BOUND).float()
+
+    def decode(self, prediction: Tensor, level: Tensor) -> Tensor:
+        following = self.encoding.decode(prediction.double(), level)
+        return following.clamp_(min=0) if self.nonnegative else following

@@ -1,0 +1,81 @@
+"""The Causal Transformer as a torch module, for people with their own training loop."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ctfast.backends import NAMES, find_backend
+from ctfast.backends.seam import Streams
+from ctfast.config import Config
+from ctfast.errors import InputError, one_of, real
+from ctfast.functional import check_shape, fresh_dropout, step_counts
+from ctfast.heads import open_backbone, open_classifier
+from ctfast.layout import layout_of
+
+
+class Output(NamedTuple):
+    """Each is [batch, steps, width], and 0 past a sequence's length."""
+
+    phi: Tensor
+    treatment_logits: Tensor  # of A(t)
+    next_outcome: Tensor  # Y(t + 1) under A(t)
+
+
+class Network(nn.Module):
+    """Has two flat parameters, one for each of the method's optimisers: backbone and classifier."""
+
+    def __init__(self, config: Config, *, dropout: float = 0.0, backend: str = "auto") -> None:
+        super().__init__()
+        self.config = config
+        self.dropout = real("dropout", dropout, 0, 1)
+        self.backend = one_of("backend", backend, NAMES)
+        self.backbone = nn.Parameter(layout_of(config).backbone.initial(None))
+        self.classifier = nn.Parameter(layout_of(config).classifier.initial(None))
+
+    def named_weights(self) -> dict[str, Tensor]:
+        """Views of the parameters by name. Writing to one changes the network."""
+        layout = layout_of(self.config)
+        backbone, classifier = self.backbone.detach(), self.classifier.detach()
+        return layout.backbone.views(backbone) | layout.classifier.views(classifier)
+
+    def forward(
+        self,
+        treatments: Tensor,
+        outcomes: Tensor,
+        covariates: Tensor | None = None,
+        static: Tensor | None = None,
+        *,
+        lengths: Tensor | None = None,
+        splits: Tensor | None = None,
+    ) -> Output:
+        """Takes A(t), Y(t) and X(t) as [batch, steps, width], and static as [batch, width].
+
+        Steps from `lengths` on are ignored, and so are covariates from `splits` on.
+        """
+        config, device = self.config, self.backbone.device
+        check_shape("treatments", treatments, (None, None, config.treatments), device)
+        batch, steps, _ = treatments.shape
+        check_shape("outcomes", outcomes, (batch, steps, config.outcomes), device)
+        if static is None and not config.static:
+            static = treatments.new_zeros(batch, 0)
+        check_shape("static", static, (batch, config.static), device)
+        assert static is not None
+        values = [F.pad(treatments, (0, 0, 1, 0))[:, :-1], outcomes]
+        if config.covariates:
+            check_shape("covariates", covariates, (batch, steps, config.covariates), device)
+            assert covariates is not None
+            values.append(covariates)
+        elif covariates is not None:
+            raise InputError("covariates were given to a network whose Config has none")
+        lengths = step_counts("lengths", lengths, torch.full((batch,), steps, device=device))
+        streams = Streams(tuple(values), static, lengths, step_counts("splits", splits, lengths))
+
+        trunk, outcome_head = open_backbone(config, self.backbone)
+        dropout = fresh_dropout(self.dropout if self.training else 0, None, device)
+        phi = find_backend(self.backend, device).represent(config, trunk, streams, dropout)
+        present = (torch.arange(steps, device=device) < lengths[:, None])[..., None]
+        logits = open_classifier(config, self.classifier)(phi)
+        next_outcome = outcome_head(phi, treatments.where(present, 0))
+        return Output(phi, logits.where(present, 0), next_outcome.where(present, 0))

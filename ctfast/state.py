@@ -1,0 +1,136 @@
+"""Serving: histories that are read once, then extended row by row and asked many questions."""
+
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ctfast.backends.seam import Branches, Cache, cache_capacity
+from ctfast.errors import InputError
+from ctfast.forecast import chunks, read_histories
+from ctfast.rollout import Engine
+from ctfast.series import Sequences, Series
+from ctfast.table.appending import Ends, continue_with
+from ctfast.table.files import Table
+from ctfast.table.plans import PlanSpec, read_plans
+from ctfast.table.queries import answer_table, find_queries
+from ctfast.table.schema import Schema
+
+
+@dataclass
+class _Shard:
+    """Units that share one cache, because they were of similar length when they were read."""
+
+    cache: Cache
+    held: np.ndarray  # per unit, the steps in the cache
+    phi: Tensor  # per unit, at its last step
+
+    def make_room(self, context: int | None) -> None:
+        """Doubles the room. Steps that the context has left behind are dropped first."""
+        memory = self.cache.memory
+        kept = self.held if context is None else np.minimum(self.held, context)
+        grown = memory.new_zeros(*memory.shape[:2], cache_capacity(2 * int(kept.max())))
+        for row, (held, count) in enumerate(zip(self.held.tolist(), kept.tolist(), strict=True)):
+            grown[row, :, :count] = memory[row, :, held - count : held]
+        self.cache, self.held = Cache(grown, self.cache.static), kept
+
+    def extend(self, engine: Engine, rows: np.ndarray, inputs: list[np.ndarray]) -> None:
+        """Adds one step to each of some units."""
+        if self.held[rows].max() == self.cache.memory.shape[2]:
+            self.make_room(engine.config.context)
+        row, seen = engine.tensors(rows, self.held[rows])
+        branches = Branches.at(self.cache, row, seen, 1).with_covariates(
+            bool(engine.config.covariates)
+        )
+        self.phi[row], branches = engine.advance(self.cache, branches, *engine.tensors(*inputs))
+        self.cache.memory[row, :, seen] = branches.own[:, 0]
+        self.held[rows] += 1
+
+
+class State:
+    """Made by `Model.start`. Calls from several threads take turns."""
+
+    @torch.inference_mode()
+    def __init__(self, schema: Schema, engine: Engine, history: Table) -> None:
+        self._schema, self._engine, self._lock = schema, engine, threading.Lock()
+        records = schema.read(history)
+        series = schema.encode(records)
+        units = np.arange(len(series.lengths))
+        self._shards: list[_Shard] = []
+        self._place = self._read(series, units)  # per unit: its shard, and its row there
+        self._ends = Ends.of(records, schema)
+
+    def _read(self, series: Series, units: np.ndarray) -> np.ndarray:
+        place = np.empty((len(units), 2), np.int64)
+        sequences = Sequences(units, series.starts[units], series.lengths[units])
+        for batch, phi, cache in read_histories(self._engine, series, sequences):
+            rows, held, context = (
+                np.arange(len(batch)),
+                sequences.lengths[batch],
+                self._engine.config.context,
+            )
+            shard = _Shard(cache, held, phi[rows, held - 1])
+            if context and held.max() > 2 * context:
+                shard.make_room(context)
+            place[batch, 0], place[batch, 1] = len(self._shards), rows
+            self._shards.append(shard)
+        return place
+
+    @torch.inference_mode()
+    def append(self, rows: Table) -> None:
+        """Adds later rows of known units, or rows of new ones. Bad input changes nothing."""
+        with self._lock:
+            more = continue_with(self._ends, self._schema.rows(rows), self._schema)
+            series = self._schema.encode(more.records)
+            known = np.flatnonzero(more.known)
+            place = np.empty((len(more.ends.timeline.units), 2), np.int64)
+            place[more.moved] = self._place
+            shard, row = place[more.unit[known]].T
+            for index in np.unique(shard):
+                units, their_rows = known[shard == index], row[shard == index]
+                for step in range(1, series.lengths[units].max()):
+                    going = series.lengths[units] > step
+                    inputs = [x[series.starts[units[going]] + step] for x in series.streams]
+                    self._shards[index].extend(self._engine, their_rows[going], inputs)
+            if not more.known.all():
+                place[more.unit[~more.known]] = self._read(series, np.flatnonzero(~more.known))
+            self._place, self._ends = place, more.ends
+
+    @torch.inference_mode()
+    def predict(self, plans: PlanSpec, horizon: int) -> pd.DataFrame:
+        """Equals `Model.predict` from the last row of every history."""
+        schema, engine = self._schema, self._engine
+        with self._lock:
+            timeline = self._ends.timeline
+            courses = read_plans(plans, schema, timeline, horizon)
+            queries = find_queries(courses, None, timeline, schema.roles)
+            if (past := queries.step != timeline.lengths[queries.unit] - 1).any():
+                place = timeline.where(
+                    int((timeline.starts[queries.unit] + queries.step)[past.argmax()])
+                )
+                raise InputError(
+                    "a state predicts from each unit's last row, but a plan starts earlier, "
+                    f"{place}; use model.predict"
+                )
+            levels = np.stack(
+                [self._ends.values[name][queries.unit] for name in schema.roles.outcomes], 1
+            )
+            answers = np.empty((len(levels), horizon, levels.shape[1]))
+            shards, rows = self._place[queries.unit].T
+            for index in np.unique(shards):
+                shard, mine = self._shards[index], np.flatnonzero(shards == index)
+                for some in (mine[part] for part in chunks(engine, len(mine), horizon)):
+                    row, seen, level, treatments = engine.tensors(
+                        rows[some],
+                        shard.held[rows[some]],
+                        levels[some],
+                        courses.inputs[queries.course[some]],
+                    )
+                    found = engine.roll_out(
+                        shard.cache, row, seen, shard.phi[row], level, treatments, schema.decode
+                    )
+                    answers[some] = found.cpu().numpy()
+        return answer_table(answers, queries, courses, timeline, schema.roles)

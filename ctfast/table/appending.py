@@ -1,0 +1,111 @@
+"""Joins new rows to histories of which only the last step is still at hand."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctfast.errors import InputError
+from ctfast.table.records import (
+    Records,
+    Timeline,
+    carried_forward,
+    first_ticks,
+    grid_lengths,
+    scatter,
+    split_off_static,
+    steps_of,
+)
+from ctfast.table.rows import Rows, read_units
+from ctfast.table.schema import Schema
+
+
+@dataclass(frozen=True)
+class Ends:
+    """All that the next rows of some histories depend on."""
+
+    timeline: Timeline
+    values: dict[str, np.ndarray]  # per unit: what each column stood at on its last step
+    undecided: dict[str, np.ndarray]  # per unit: whether each treatment was empty on its last row
+
+    @staticmethod
+    def of(records: Records, schema: Schema) -> "Ends":
+        timeline = records.timeline
+        last = timeline.starts + timeline.lengths - 1
+        values = {
+            name: carried_forward(x, timeline.starts)[last] for name, x in records.values.items()
+        }
+        given = dict(zip(schema.roles.treatments, schema.given(records), strict=True))
+        values |= {name: x[last] for name, x in given.items()}
+        undecided = {name: np.isnan(records.values[name][last]) for name in given}
+        return Ends(timeline, values | records.static, undecided)
+
+
+@dataclass(frozen=True)
+class Continuation:
+    records: Records  # a known unit starts with its last step again
+    known: np.ndarray  # per unit of the records
+    unit: np.ndarray  # per unit of the records, its index in `ends`
+    moved: np.ndarray  # per unit that was there before, its index in `ends`
+    ends: Ends  # of all units, afterwards
+
+
+def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
+    """A unit's last row may come again, to supply a treatment that was not known at the time."""
+    old, roles, clock = ends.timeline, schema.roles, schema.clock
+    unit = old.find(rows.units)
+    known = unit >= 0
+    ticks = old.ticks(rows.times, f"the column {roles.time!r}")
+    first = np.where(known, old.first[unit], first_ticks(rows, ticks))
+    offset = np.where(known, old.lengths[unit] - 1, 0)
+    steps = steps_of(rows, clock, first, ticks) - offset[rows.unit]
+    again = known[rows.unit] & (steps == 0)
+    undecided = np.any([x[unit] for x in ends.undecided.values()], axis=0)
+    if (late := (steps < 0) | (again & ~undecided[rows.unit])).any():
+        raise InputError(
+            f"the row {rows.where(int(late.argmax()))} is not later than the rows that were "
+            "already read; append only new rows, or start again from the corrected history"
+        )
+
+    timeline = Timeline(
+        clock, rows.units, clock.after(first, offset), grid_lengths(rows, steps, clock), old.zone
+    )
+    values, heads = scatter(rows, steps, timeline), timeline.starts[known]
+    for name, column in values.items():
+        before, given = ends.values[name][unit[known]], column[heads]
+        supplied = ~np.isnan(given) & (
+            ends.undecided[name][unit[known]] if name in ends.undecided else False
+        )
+        if (differs := ~np.isnan(given) & (given != before) & ~supplied).any():
+            raise InputError(
+                f"the column {name!r} {timeline.where(int(heads[differs.argmax()]))} differs from "
+                "what was already read; only a missing treatment can be supplied later"
+            )
+        column[heads] = np.where(supplied, given, before)
+    records = split_off_static(values, timeline, roles)
+
+    units, place = old.units, np.arange(len(old.units))
+    if not known.all():
+        units, place = read_units(old.units.append(rows.units[~known]).to_series(), roles.unit)
+    moved, mine = (
+        place[: len(old.units)],
+        place[np.where(known, unit, len(old.units) + np.cumsum(~known) - 1)],
+    )
+
+    def merged(before: np.ndarray, now: np.ndarray) -> np.ndarray:
+        joined = np.empty(len(units), before.dtype)
+        joined[moved], joined[mine] = before, now
+        return joined
+
+    latest = Ends.of(records, schema)
+    after = Ends(
+        Timeline(
+            clock,
+            units,
+            merged(old.first, first),
+            merged(old.lengths, offset + timeline.lengths),
+            old.zone,
+        ),
+        {name: merged(x, latest.values[name]) for name, x in ends.values.items()},
+        {name: merged(x, latest.undecided[name]) for name, x in ends.undecided.items()},
+    )
+    return Continuation(records, known, mine, moved, after)

@@ -1,0 +1,239 @@
+"""Reads the wanted columns of a DataFrame, or of a CSV, TSV, Parquet or Excel file."""
+
+import bz2
+import csv
+import gzip
+import lzma
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from ctfast.errors import InputError
+from ctfast.table.cells import MISSING
+from ctfast.table.names import fold, locate
+
+Table: TypeAlias = pd.DataFrame | str | os.PathLike
+Columns = dict[str, pd.Series]
+
+_HEADER_ROWS = 50  # a header is looked for this far down, below titles and notes
+_SAMPLE_BYTES = 1 << 20
+_DECIMAL_COMMA = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
+_GROUPED = r"^[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+$"
+
+
+def _open_zip(path: Path, mode: str) -> IO[bytes]:
+    archive = zipfile.ZipFile(path)
+    names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+    if len(names) != 1:
+        raise InputError(f"{path} holds {len(names)} files; it must hold one table")
+    return archive.open(names[0])
+
+
+_OPENERS: dict[str, Callable[[Path, str], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zip": _open_zip,
+    ".zst": lambda path, mode: pa.input_stream(path, compression="zstd"),
+}
+
+
+def _match(row: Iterable[object], names: Sequence[str]) -> tuple[int, int]:
+    """How well a row serves as the header: the names that it has, then its filled cells."""
+    cells = {fold(cell) for cell in row if not pd.isna(cell)} - {""}
+    return len(cells & {fold(name) for name in names}), len(cells)
+
+
+def _header_row(rows: Sequence[Sequence[object]], names: Sequence[str]) -> int:
+    return max(range(len(rows)), key=lambda i: _match(rows[i], names))
+
+
+def _with_decimal_points(cells: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Reads "1,5" as 1.5 in a file that shows its commas to be decimal, as "1,500" does not."""
+    commas = {name: pc.match_substring_regex(x, _DECIMAL_COMMA) for name, x in cells.items()}
+    proof = (
+        pc.match_substring_regex(cells[name].filter(mask), _GROUPED.format(mark=","))
+        for name, mask in commas.items()
+    )
+    if all(pc.all(grouped, min_count=0).as_py() for grouped in proof):
+        return cells
+    for name, x in cells.items():
+        if len(dotted := x.filter(pc.match_substring_regex(x, _GROUPED.format(mark=r"\.")))):
+            raise InputError(
+                f"{path} has decimal commas, so {dotted[0].as_py()!r} in the column {name!r} is "
+                "ambiguous; save the file without thousands separators"
+            )
+    return {
+        name: pc.if_else(commas[name], pc.replace_substring(x, ",", "."), x)
+        for name, x in cells.items()
+    }
+
+
+def _as_numbers(cells: Any) -> Any | None:
+    missing = pc.is_in(pc.utf8_lower(cells), pa.array(sorted(MISSING)))
+    try:
+        return pc.if_else(missing, None, cells).cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+
+
+def _as_given(cells: Any) -> pd.Series:
+    """Text stays text, unless it is all integers that would be written the same way again."""
+    cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    if pc.all(pc.match_substring_regex(cells, r"^(0|-?[1-9]\d{0,17})$")).as_py():
+        return cells.cast(pa.int64()).to_pandas(
+            types_mapper={pa.int64(): pd.Int64Dtype()}.get if cells.null_count else None
+        )
+    return cells.to_pandas()
+
+
+def _read_text(
+    path: Path, names: Sequence[str], optional: Sequence[str], labels: Sequence[str]
+) -> Columns:
+    opener = _OPENERS.get(path.suffix.lower(), Path.open)
+    with opener(path, "rb") as file:
+        sample = file.read(_SAMPLE_BYTES)
+    lines = re.findall(rb"[^\r\n]*(?:\r\n?|\n|$)", sample)[:_HEADER_ROWS]
+    text = [line.decode("utf-8-sig") for line in lines]
+    splits = {
+        mark: [next(csv.reader([line], delimiter=mark), []) for line in text] for mark in ",;\t|"
+    }
+    mark = max(splits, key=lambda mark: max(_match(row, names) for row in splits[mark]))
+    top = _header_row(splits[mark], names)
+    # The header is split again from the lines on, since a quoted name may span several.
+    reader = csv.reader(islice(text, top, None), delimiter=mark, skipinitialspace=True)
+    header = next(reader, [])
+    if not header:
+        raise InputError(f"{path} is empty")
+    found = locate(header, names, str(path), optional)
+
+    with opener(path, "rb") as file:
+        file.read(sum(map(len, lines[: top + reader.line_num])))
+        table = pyarrow.csv.read_csv(
+            file,
+            pyarrow.csv.ReadOptions(
+                column_names=[str(i) for i in range(len(header))], block_size=1 << 22
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=mark,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: (
+                    "error" if row.text.strip(f'{mark}" \t') else "skip"
+                ),
+            ),
+            pyarrow.csv.ConvertOptions(
+                include_columns=[str(i) for i in found.values()],
+                column_types={str(i): pa.string() for i in found.values()},
+            ),
+        )
+    columns, unread = {}, {}
+    for name, position in found.items():
+        cells = pc.utf8_trim_whitespace(table[str(position)])
+        table = table.drop_columns(str(position))
+        if name in labels:
+            columns[name] = _as_given(cells)
+        elif (values := _as_numbers(cells)) is not None and not _may_be_grouped(cells, mark):
+            columns[name] = values.to_pandas()
+        else:
+            unread[name] = cells
+    for name, cells in _with_decimal_points(unread, path).items():
+        values = _as_numbers(cells)
+        columns[name] = (cells if values is None else values).to_pandas()
+    return columns
+
+
+def _may_be_grouped(cells: Any, mark: str) -> bool:
+    return (
+        mark != "," and pc.any(pc.match_substring_regex(cells, _GROUPED.format(mark=r"\."))).as_py()
+    )
+
+
+def _read_excel(path: Path, names: Sequence[str]) -> pd.DataFrame:
+    """The first sheet that has the most of the names."""
+    options = {"header": None, "dtype": object, "keep_default_na": False, "na_values": [""]}
+    with pd.ExcelFile(path, engine="openpyxl") as book:
+        tops = {
+            name: pd.read_excel(book, name, nrows=_HEADER_ROWS, **options).to_numpy().tolist()
+            or [[]]
+            for name in book.sheet_names
+        }
+        best = max(tops, key=lambda name: max(_match(row, names)[0] for row in tops[name]))
+        sheet = pd.read_excel(book, best, **options)
+    if sheet.empty:
+        raise InputError(f"{path} is empty")
+    top = _header_row(tops[best], names)
+    return sheet.iloc[top + 1 :].set_axis(sheet.iloc[top], axis=1).dropna(how="all").infer_objects()
+
+
+def _select(
+    frame: pd.DataFrame, names: Sequence[str], optional: Sequence[str], where: str
+) -> Columns:
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    if levels:
+        frame = frame.reset_index(levels)
+    found = locate(frame.columns.tolist(), names, where, optional)
+    return {name: frame.iloc[:, position] for name, position in found.items()}
+
+
+def read_columns(
+    table: Table, names: Sequence[str], *, labels: Sequence[str], optional: Sequence[str] = ()
+) -> Columns:
+    """The columns by the names asked for, without the rows that are empty in all of them.
+
+    `labels` are the columns that a text file must give as they are written, such as "007".
+    """
+    if isinstance(table, pd.DataFrame):
+        columns = _select(table, names, optional, "the table")
+    elif isinstance(table, str | os.PathLike):
+        path = Path(table).expanduser()
+        try:
+            if path.suffix.lower() in (".parquet", ".pq"):
+                with path.open("rb") as file:
+                    columns = _select(pd.read_parquet(file), names, optional, str(path))
+            elif path.suffix.lower() in (".xlsx", ".xlsm", ".xls"):
+                columns = _select(_read_excel(path, names), names, optional, str(path))
+            else:
+                columns = _read_text(path, names, optional, labels)
+        except InputError:
+            raise
+        except UnicodeDecodeError as error:
+            raise InputError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from error
+        except (
+            OSError,
+            EOFError,
+            ValueError,
+            KeyError,
+            csv.Error,
+            lzma.LZMAError,
+            zlib.error,
+            zipfile.BadZipFile,
+        ) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"cannot read the table {path}: {cause}") from error
+    else:
+        raise InputError(f"a table must be a DataFrame or a path, not {type(table).__name__}")
+
+    empty = _blank(columns[names[0]])
+    if empty.any():
+        for column in columns.values():
+            empty &= _blank(column)
+        columns = {name: column[~empty] for name, column in columns.items()}
+    if empty.all() and not len(columns[names[0]]):
+        raise InputError("the table has no rows")
+    return columns
+
+
+def _blank(column: pd.Series) -> Any:
+    blank = column.isna().to_numpy(copy=True)
+    return blank | column.isin([""]).to_numpy() if column.dtype.kind in "OU" else blank

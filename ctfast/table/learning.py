@@ -1,0 +1,170 @@
+"""Reads a training table, holds out units for validation, and learns a Schema from the others."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctfast import limits
+from ctfast.encodings import ENCODINGS, Outcome, choose_encoding
+from ctfast.errors import InputError
+from ctfast.table import cells
+from ctfast.table.clock import Clock
+from ctfast.table.features import Feature, Treatment
+from ctfast.table.files import Columns, Table
+from ctfast.table.records import Records, carried_forward, delayed, place
+from ctfast.table.roles import Roles
+from ctfast.table.rows import Levels, parse_rows, read_table
+from ctfast.table.schema import Schema, filled_treatment
+
+
+@dataclass(frozen=True)
+class TrainingTable:
+    schema: Schema
+    records: Records
+    held_out: np.ndarray  # per step: whether it is for validation
+
+
+def _find_levels(columns: Columns, roles: Roles) -> Levels:
+    levels = {}
+    for name in (*roles.treatments, *roles.covariates, *roles.static):
+        if name in roles.categorical or cells.holds_levels(columns[name], name):
+            found = set(cells.levels_in(columns[name], name))
+            if name in roles.treatments and roles.missing_treatment == "zero":
+                found.add(cells.zero_level(found))
+            if len(found) > limits.LEVELS:
+                raise InputError(
+                    f"the column {name!r} has {len(found):,} levels, such as {min(found)!r}, and "
+                    f"the limit is {limits.LEVELS:,}; merge rare levels, or make it a column of "
+                    "numbers"
+                )
+            if name in roles.valid:
+                raise InputError(f"valid gives a range for {name!r}, which is categorical")
+            levels[name] = tuple(sorted(found))
+    return levels
+
+
+def _needed(
+    records: Records, given: dict[str, np.ndarray], roles: Roles, levels: Levels
+) -> Iterator[np.ndarray]:
+    """What training must see: each treatment's levels, or two of its doses, and a value of every
+    other column. Each array gives a step a label, or NaN."""
+    for name, values in given.items():
+        yield values if name in levels else np.sign(values - np.nanmin(values))
+    for name in roles.outcomes:
+        yield (
+            delayed(np.zeros(len(records.values[name])), records.timeline.starts, np.nan)
+            * records.values[name]
+        )
+    for name in roles.covariates:
+        yield records.values[name] * 0
+    for name in roles.static:
+        yield np.repeat(records.static[name] * 0, records.timeline.lengths)
+
+
+def _hold_out(
+    records: Records, needed: Iterator[np.ndarray], share: float, seed: int
+) -> np.ndarray:
+    """Draws units for validation, then gives back any that training needs for a label."""
+    lengths = records.timeline.lengths
+    usable = np.flatnonzero(lengths > 1)
+    count = min(int(np.ceil(share * len(usable))), len(usable) - 1)
+    held = np.zeros(len(lengths), bool)
+    held[np.random.default_rng(seed).permutation(usable)[:count]] = True
+    unit = np.repeat(np.arange(len(lengths)), lengths)
+    for labels in needed:
+        known = ~np.isnan(labels)
+        for label in np.setdiff1d(labels[known & held[unit]], labels[known & ~held[unit]]):
+            held[unit[np.argmax(labels == label)]] = False
+    return held[unit]
+
+
+def _narrow(
+    values: np.ndarray, seen: np.ndarray, levels: tuple[str, ...]
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Keeps the levels whose codes are in `seen`, and numbers them again. Others become missing."""
+    kept = np.unique(seen[~np.isnan(seen)]).astype(int)
+    codes = np.full(len(levels) + 1, np.nan)
+    codes[kept] = np.arange(len(kept))
+    return codes[np.nan_to_num(values, nan=-1).astype(int)], tuple(levels[code] for code in kept)
+
+
+def _feature(
+    name: str, columns: dict[str, np.ndarray], training: np.ndarray, levels: Levels, *, static: bool
+) -> Feature:
+    seen = columns[name][training]
+    if np.isnan(seen).all():
+        raise InputError(f"the column {name!r} has no valid value in any unit; leave it out")
+    if name not in levels:
+        return Feature.number(name, seen, static=static)
+    columns[name], kept = _narrow(columns[name], seen, levels[name])
+    return Feature(name, bool(np.isnan(seen).any()), kept)
+
+
+def _treatment(
+    name: str, records: Records, given: np.ndarray, training: np.ndarray, levels: Levels
+) -> Treatment:
+    """`given` is NaN on each unit's last step, whose treatment has no recorded effect."""
+    seen = given[training & ~np.isnan(given)]
+    if seen.min() == seen.max():
+        raise InputError(f"the treatment {name!r} never varies, so nothing can be learned about it")
+    if name in levels:
+        records.values[name], kept = _narrow(records.values[name], seen, levels[name])
+        return Treatment(name, kept)
+    return Treatment(name, ("0", "1")) if _is_binary(given) else Treatment.dose(name, seen)
+
+
+def _is_binary(values: np.ndarray) -> bool:
+    return bool(((values == 0) | (values == 1) | np.isnan(values)).all())
+
+
+def _outcome(name: str, records: Records, training: np.ndarray, encoding: str) -> Outcome:
+    values, starts = records.values[name], records.timeline.starts
+    level = carried_forward(values, starts)
+    before = delayed(level, starts, np.nan)
+    measured = training & ~np.isnan(values)
+    if np.count_nonzero(measured) == np.count_nonzero(measured[starts]):
+        raise InputError(f"the outcome {name!r} has no valid value after a unit's first row")
+    pairs = measured & ~np.isnan(before)
+    sample = values[measured], before[pairs], values[pairs]
+    kind = ENCODINGS[choose_encoding(*sample) if encoding == "auto" else encoding]
+    gaps, late = (bool(np.isnan(x[training]).any()) for x in (values, level))
+    return Outcome(name, kind.learn(*sample), gaps, late, nonnegative=bool(sample[0].min() >= 0))
+
+
+def read_training_table(
+    table: Table, roles: Roles, *, encoding: str, validation: float, seed: int
+) -> TrainingTable:
+    columns = read_table(table, roles)
+    levels = _find_levels(columns, roles)
+    rows = parse_rows(columns, roles, levels)
+    records = place(rows, roles, Clock.infer(rows.times, rows.unit))
+    del columns, rows
+    timeline = records.timeline
+
+    given = {}
+    for name in roles.treatments:
+        filled = filled_treatment(
+            records.values[name], name, levels, timeline, roles.missing_treatment
+        )
+        given[name] = filled.copy()
+        given[name][timeline.starts + timeline.lengths - 1] = np.nan
+    held_out = _hold_out(records, _needed(records, given, roles, levels), validation, seed)
+    training = ~held_out
+    schema = Schema(
+        roles,
+        timeline.clock,
+        tuple(
+            _treatment(name, records, given[name], training, levels) for name in roles.treatments
+        ),
+        tuple(_outcome(name, records, training, encoding) for name in roles.outcomes),
+        tuple(
+            _feature(name, records.values, training, levels, static=False)
+            for name in roles.covariates
+        ),
+        tuple(
+            _feature(name, records.static, training[timeline.starts], levels, static=True)
+            for name in roles.static
+        ),
+    )
+    return TrainingTable(schema, records, held_out)

@@ -1,0 +1,42 @@
+"""Finds columns by name, ignoring letter case and surrounding spaces where that is unambiguous."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+from ctfast.errors import InputError, listing
+
+
+def fold(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def locate(
+    header: Sequence[object], names: Iterable[str], where: str, optional: Iterable[str] = ()
+) -> dict[str, int]:
+    """The position of each name in the header. `where` names the table in messages."""
+    exact: dict[str, list[int]] = {}
+    folded: dict[str, list[int]] = {}
+    for position, cell in enumerate(header):
+        exact.setdefault(str(cell).strip(), []).append(position)
+        folded.setdefault(fold(cell), []).append(position)
+    required = list(names)
+    wanted = [*required, *optional]
+    found: dict[str, int] = {}
+    for name in wanted:
+        # A column that spells another wanted name exactly is that name's alone.
+        positions = exact.get(name.strip()) or [
+            position for position in folded.get(fold(name), []) if header[position] not in wanted
+        ]
+        if len(positions) > 1:
+            raise InputError(f"{where} has {len(positions)} columns called {name!r}; keep one")
+        if positions and positions[0] in found.values():
+            raise InputError(f"the column {name!r} is named twice; a column can have only one role")
+        if positions:
+            found[name] = positions[0]
+        elif name in required:
+            near = get_close_matches(name, list(exact), n=1)
+            hint = f"did you mean {near[0]!r}? " if near else ""
+            raise InputError(
+                f"{where} has no column {name!r}; {hint}its columns are {listing(exact, 40)}"
+            )
+    return found

@@ -1,0 +1,172 @@
+"""Rows placed on the time grid: each unit's steps in order, one unit after another."""
+
+import warnings
+from dataclasses import dataclass, replace
+from datetime import tzinfo
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ctfast import limits
+from ctfast.errors import InputError
+from ctfast.series import ranges
+from ctfast.table.cells import unit_key
+from ctfast.table.clock import Clock
+from ctfast.table.roles import Roles
+from ctfast.table.rows import Rows, spell
+from ctfast.table.times import Times
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Which units there are, and when."""
+
+    clock: Clock
+    units: pd.Index
+    first: np.ndarray  # per unit, the tick of step 0
+    lengths: np.ndarray  # per unit, the number of steps
+    zone: tzinfo | None
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Where each unit's step 0 lies in an array of all steps."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def _keys(self) -> dict[str, int]:
+        return {unit_key(unit): index for index, unit in enumerate(self.units.tolist())}
+
+    def find(self, units: pd.Index) -> np.ndarray:
+        """Each unit's index here, or -1."""
+        return np.array([self._keys.get(unit_key(unit), -1) for unit in units.tolist()], np.int64)
+
+    def ticks(self, times: Times, name: str) -> np.ndarray:
+        """Times that refer to these units; those without a time zone are taken to be in theirs."""
+        if isinstance(times, pd.DatetimeIndex) and self.zone is not None:
+            times = (
+                times.tz_convert(self.zone)
+                if times.tz
+                else times.tz_localize(self.zone, "NaT", "NaT")
+            )
+            if times.hasnans:
+                raise InputError(
+                    f"{name} has a time that a clock change makes ambiguous; give its UTC offset"
+                )
+        return self.clock.ticks(times, name)
+
+    def times(self, unit: np.ndarray, step: np.ndarray) -> Times:
+        return self.clock.times(self.clock.after(self.first[unit], step), self.zone)
+
+    def where(self, position: int) -> str:
+        """Names a step by its position in an array of all steps."""
+        unit = np.searchsorted(self.starts, [position], side="right") - 1
+        time = self.times(unit, position - self.starts[unit])[0]
+        return f"for unit {spell(self.units[unit[0]])} at time {time}"
+
+
+@dataclass(frozen=True)
+class Records:
+    timeline: Timeline
+    values: dict[str, np.ndarray]  # per step; NaN where nothing was measured
+    static: dict[str, np.ndarray]  # per unit
+
+    def head(self, lengths: np.ndarray) -> "Records":
+        """Each unit's first steps, at least one."""
+        if np.array_equal(lengths, self.timeline.lengths):
+            return self
+        kept = ranges(self.timeline.starts, lengths)
+        values = {name: x[kept] for name, x in self.values.items()}
+        return Records(replace(self.timeline, lengths=lengths), values, self.static)
+
+
+def carried_forward(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The last measured value at each step; NaN before a unit's first."""
+    source = np.where(np.isnan(values), 0, np.arange(len(values)))
+    source[starts] = starts
+    return values[np.maximum.accumulate(source)]
+
+
+def delayed(values: np.ndarray, starts: np.ndarray, first: float) -> np.ndarray:
+    """The value of the step before; `first` at a unit's step 0."""
+    earlier = np.roll(values, 1, axis=0)
+    earlier[starts] = first
+    return earlier
+
+
+def first_ticks(rows: Rows, ticks: np.ndarray) -> np.ndarray:
+    first = np.full(len(rows.units), np.iinfo(np.int64).max)
+    np.minimum.at(first, rows.unit, ticks)
+    return first
+
+
+def steps_of(rows: Rows, clock: Clock, first: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+    steps, on_grid = clock.steps(first[rows.unit], ticks)
+    if not on_grid.all():
+        raise InputError(
+            f"the row {rows.where(int(on_grid.argmin()))} is not a whole number of steps of "
+            f"{clock} after that unit's first row; round the times to a regular grid"
+        )
+    return steps
+
+
+def grid_lengths(rows: Rows, steps: np.ndarray, clock: Clock) -> np.ndarray:
+    lengths = np.zeros(len(rows.units), np.int64)
+    np.maximum.at(lengths, rows.unit, steps + 1)
+    most = max(limits.GRID_FLOOR, limits.GRID_GROWTH * len(steps))
+    if lengths.max() > limits.STEPS or lengths.sum() > most:
+        raise InputError(
+            f"the row {rows.where(int(steps.argmax()))} lies {steps.max():,} steps of {clock} "
+            f"after that unit's first, and the {len(steps):,} rows would fill "
+            f"{lengths.sum(dtype=float):,.0f} steps, past the limit of {most:,} in all or "
+            f"{limits.STEPS:,} a unit; look for a mistyped time, or use a coarser grid"
+        )
+    return lengths
+
+
+def scatter(rows: Rows, steps: np.ndarray, timeline: Timeline) -> dict[str, np.ndarray]:
+    """Every column on the grid, with NaN for absent rows."""
+    total, positions = int(timeline.lengths.sum()), timeline.starts[rows.unit] + steps
+    if len(positions) == total and (np.diff(positions) == 1).all():
+        return dict(rows.values)
+    if (repeated := np.bincount(positions) > 1).any():
+        row = int(np.argmax(repeated[positions]))
+        raise InputError(
+            f"there is more than one row {rows.where(row)}; keep one row for each unit and time"
+        )
+    placed = {name: np.full(total, np.nan) for name in rows.values}
+    for name, values in rows.values.items():
+        placed[name][positions] = values
+    return placed
+
+
+def split_off_static(values: dict[str, np.ndarray], timeline: Timeline, roles: Roles) -> Records:
+    """A static value is that of the unit's first row, since nothing is filled backward."""
+    static = {}
+    for name in roles.static:
+        carried = carried_forward(values.pop(name), timeline.starts)
+        before = delayed(carried, timeline.starts, np.nan)
+        if (changed := (carried != before) & ~np.isnan(before)).any():
+            raise InputError(
+                f"the static column {name!r} changes {timeline.where(int(changed.argmax()))}; "
+                "correct that cell, or name the column in covariates"
+            )
+        static[name] = carried[timeline.starts]
+        if late := np.count_nonzero(
+            np.isnan(static[name]) & ~np.isnan(carried[timeline.starts + timeline.lengths - 1])
+        ):
+            warnings.warn(
+                f"the static column {name!r} is empty on the first row of {late} units that have "
+                "it later; it counts as missing for them, since nothing is filled backward",
+                stacklevel=2,
+            )
+    return Records(timeline, values, static)
+
+
+def place(rows: Rows, roles: Roles, clock: Clock) -> Records:
+    ticks = clock.ticks(rows.times, f"the column {roles.time!r}")
+    first = first_ticks(rows, ticks)
+    steps = steps_of(rows, clock, first, ticks)
+    zone = getattr(rows.times, "tz", None)
+    timeline = Timeline(clock, rows.units, first, grid_lengths(rows, steps, clock), zone)
+    return split_off_static(scatter(rows, steps, timeline), timeline, roles)

@@ -1,0 +1,131 @@
+"""Which column plays which role, and the options for reading them."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+
+from ctfast.errors import InputError, one_of
+
+Names = str | Iterable[str] | None
+Ranges = Mapping[str, tuple[float | None, float | None]]
+
+
+def _names(role: str, names: Names) -> tuple[str, ...]:
+    given = (
+        ()
+        if names is None
+        else (names,)
+        if isinstance(names, str) or not isinstance(names, Iterable)
+        else tuple(names)
+    )
+    for name in given:
+        if not isinstance(name, str):
+            raise InputError(f"{role} must name columns as text, not {name!r}")
+    return given
+
+
+def _range(name: str, bounds: object) -> tuple[float | None, float | None]:
+    if (
+        isinstance(bounds, tuple | list)
+        and len(bounds) == 2
+        and all(x is None or isinstance(x, Real) for x in bounds)
+    ):
+        low = -math.inf if bounds[0] is None else float(bounds[0])
+        high = math.inf if bounds[1] is None else float(bounds[1])
+        if low <= high:
+            return (None if low == -math.inf else low), (None if high == math.inf else high)
+    raise InputError(f"valid must give {name!r} a range (lowest, highest), not {bounds!r}")
+
+
+@dataclass(frozen=True)
+class Roles:
+    unit: str
+    time: str
+    treatments: tuple[str, ...]
+    outcomes: tuple[str, ...]
+    covariates: tuple[str, ...]
+    static: tuple[str, ...]
+    categorical: tuple[str, ...]
+    valid: dict[str, tuple[float | None, float | None]]
+    missing_treatment: str
+    date_format: str | None
+
+    @staticmethod
+    def of(
+        *,
+        unit: str,
+        time: str,
+        treatments: Names,
+        outcomes: Names,
+        covariates: Names = None,
+        static: Names = None,
+        categorical: Names = None,
+        valid: Ranges | None = None,
+        missing_treatment: str = "error",
+        date_format: str | None = None,
+    ) -> "Roles":
+        for role, name in (("unit", unit), ("time", time)):
+            if not isinstance(name, str):
+                raise InputError(f"{role} must name one column as text, not {name!r}")
+        if not isinstance(valid, Mapping | None):
+            raise InputError(
+                f"valid must map columns to ranges, as {{'dbp': (20, 200)}}, not {valid!r}"
+            )
+        if not isinstance(date_format, str | None):
+            raise InputError(f"date_format must be text, such as '%d/%m/%Y', not {date_format!r}")
+        roles = Roles(
+            unit,
+            time,
+            _names("treatments", treatments),
+            _names("outcomes", outcomes),
+            _names("covariates", covariates),
+            _names("static", static),
+            _names("categorical", categorical),
+            {name: _range(name, bounds) for name, bounds in (valid or {}).items()},
+            one_of("missing_treatment", missing_treatment, ("error", "zero", "previous")),
+            date_format,
+        )
+        roles._check()
+        return roles
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return (*self.treatments, *self.outcomes, *self.covariates, *self.static)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.unit, self.time, *self.variables)
+
+    def own_name(self, name: str) -> str:
+        """Our column `plan`, `origin` or `step`, with underscores until no user's column has it."""
+        while name in self.columns:
+            name += "_"
+        return name
+
+    def _check(self) -> None:
+        if not self.treatments or not self.outcomes:
+            raise InputError("name at least one column in treatments and one in outcomes")
+        by_role = {"unit": (self.unit,), "time": (self.time,)}
+        by_role |= {
+            role: getattr(self, role) for role in ("treatments", "outcomes", "covariates", "static")
+        }
+        for name, count in Counter(self.columns).items():
+            if count > 1:
+                places = " and in ".join(
+                    role for role, names in by_role.items() for n in names if n == name
+                )
+                raise InputError(f"the column {name!r} is named in {places}; give it one role")
+        for name in self.categorical:
+            if name not in self.variables or name in self.outcomes:
+                raise InputError(
+                    f"categorical names {name!r}, which is not a treatment, covariate or static "
+                    "column"
+                )
+        for name in self.valid:
+            if name not in self.variables:
+                raise InputError(
+                    f"valid names {name!r}, which is not a treatment, outcome, covariate or "
+                    "static column"
+                )

@@ -1,0 +1,111 @@
+"""A table's rows, in the order given, with every cell read as a number or as a level's code."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from ctfast.errors import InputError, listing
+from ctfast.table import cells
+from ctfast.table.files import Columns, Table, read_columns
+from ctfast.table.roles import Roles
+from ctfast.table.times import Times, read_times
+
+Levels = Mapping[str, tuple[str, ...]]  # of the columns that are categorical
+
+
+@dataclass(frozen=True)
+class Rows:
+    units: pd.Index  # distinct, in their natural order, as the user gave them
+    unit: np.ndarray  # per row, an index into `units`
+    times: Times
+    values: dict[str, np.ndarray]  # float64; NaN where missing, cells.UNSEEN for an unknown level
+    columns: Columns  # the cells as given, for messages
+
+    def where(self, row: int) -> str:
+        return f"for unit {spell(self.units[self.unit[row]])} at time {self.times[row]}"
+
+
+def spell(cell: object) -> str:
+    return repr(cell.item() if isinstance(cell, np.generic) else cell)
+
+
+def by_position(row: int) -> str:
+    return f"in data row {row + 1}"
+
+
+def read_table(table: Table, roles: Roles) -> Columns:
+    return read_columns(table, roles.columns, labels=(roles.unit, roles.time))
+
+
+def read_units(column: pd.Series, name: str) -> tuple[pd.Index, np.ndarray]:
+    """The distinct units, and each row's index among them, whatever the order of the rows."""
+    if column.dtype.kind in "iu" and not column.hasnans:
+        codes, units = pd.factorize(column.to_numpy(), sort=True)
+        return pd.Index(units), codes
+    codes, found = cells.distinct(column, name)
+    keys = [cells.unit_key(unit) for unit in found]
+    if (empty := np.array([*(not key for key in keys), True])[codes]).any():
+        raise InputError(
+            f"the unit column {name!r} is empty {by_position(int(empty.argmax()))}; give every "
+            "row a unit"
+        )
+    spelling = dict(zip(keys, found, strict=True))
+    ordered = sorted(spelling, key=lambda key: (len(key), key))  # so "9" comes before "10"
+    rank = {key: index for index, key in enumerate(ordered)}
+    return pd.Index([spelling[key] for key in ordered]), np.array([rank[key] for key in keys])[
+        codes
+    ]
+
+
+def read_values(
+    column: cells.Column, name: str, roles: Roles, levels: Levels, where: cells.Where
+) -> np.ndarray:
+    if name in levels:
+        return cells.level_codes(column, name, levels[name])
+    remedy = "" if name in roles.outcomes else ", or name the column in categorical"
+    values = cells.numbers(column, name, where, remedy)
+    if name in roles.valid:
+        low, high = roles.valid[name]
+        values[
+            (values < (-np.inf if low is None else low))
+            | (values > (np.inf if high is None else high))
+        ] = np.nan
+    if (endless := np.abs(values) > 1e100).any():  # squares of these would overflow
+        row = int(endless.argmax())
+        raise InputError(
+            f"the column {name!r} has {values[row]} {where(row)}; empty that cell, or give the "
+            "column a range in valid"
+        )
+    return values
+
+
+def parse_rows(columns: Columns, roles: Roles, levels: Levels) -> Rows:
+    units, unit = read_units(columns[roles.unit], roles.unit)
+    times = read_times(
+        columns[roles.time],
+        roles.time,
+        roles.date_format,
+        lambda row: f"for unit {spell(units[unit[row]])} {by_position(row)}",
+    )
+    rows = Rows(units, unit, times, {}, columns)
+    values = {
+        name: read_values(columns[name], name, roles, levels, rows.where)
+        for name in roles.variables
+    }
+    return replace(rows, values=values)
+
+
+def set_aside_unseen(rows: Rows, roles: Roles, levels: Levels) -> None:
+    """Counts covariate and static levels that training never saw as not measured, and warns."""
+    for name in (*roles.covariates, *roles.static):
+        if name in levels and (unseen := rows.values[name] == cells.UNSEEN).any():
+            found = rows.columns[name][unseen].unique().tolist()
+            warnings.warn(
+                f"the column {name!r} has levels that training did not see ({listing(found, 5)}); "
+                "they count as not measured",
+                stacklevel=2,
+            )
+            rows.values[name][unseen] = np.nan

@@ -1,0 +1,167 @@
+"""All that a model knows of its table: roles, the time step, levels, scaling and encodings."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.config import Config
+from ctfast.encodings import Outcome
+from ctfast.errors import InputError, listing
+from ctfast.series import Series, Targets
+from ctfast.table import cells
+from ctfast.table.clock import Clock
+from ctfast.table.features import Feature, Treatment
+from ctfast.table.files import Table
+from ctfast.table.records import Records, Timeline, carried_forward, delayed, place
+from ctfast.table.roles import Roles
+from ctfast.table.rows import Levels, Rows, parse_rows, read_table, set_aside_unseen, spell
+
+_DOSE_BOUND = 1e6  # in usual doses; far past any real one, and far below overflow in float32
+
+
+def filled_treatment(
+    values: np.ndarray, name: str, levels: Levels, timeline: Timeline, how: str
+) -> np.ndarray:
+    """Fills the gaps as the user chose. Only a unit's last step may stay empty."""
+    if how == "previous":
+        values = carried_forward(values, timeline.starts)
+    elif how == "zero" and name not in levels:
+        values = np.nan_to_num(values)
+    elif how == "zero" and (zero := cells.zero_level(levels[name])) in levels[name]:
+        values = np.nan_to_num(values, nan=levels[name].index(zero))
+    missing = np.isnan(values)
+    missing[timeline.starts + timeline.lengths - 1] = False
+    if missing.any():
+        remedy = {
+            "error": 'fill it in, or fit with missing_treatment="zero" or "previous"',
+            "previous": "there is no earlier value to carry forward, so fill it in",
+            "zero": 'it has no level "0" or "none", so fill it in',
+        }
+        raise InputError(
+            f"the treatment {name!r} is missing {timeline.where(int(missing.argmax()))} (the cell "
+            f"is empty or out of its valid range, or the row is absent); {remedy[how]}"
+        )
+    return values
+
+
+def check_treatment(
+    treatment: Treatment, values: np.ndarray, column: cells.Column, where: cells.Where
+) -> None:
+    if treatment.levels:
+        bad, known = values == cells.UNSEEN, f"its levels are {listing(treatment.levels)}"
+    else:
+        bad = np.abs(values - treatment.centre) > _DOSE_BOUND * treatment.scale
+        known = "that is over a million times its usual dose"
+    if bad.any():
+        row = int(bad.argmax())
+        raise InputError(
+            f"the treatment {treatment.name!r} is {spell(np.asarray(column)[row])} {where(row)}, "
+            f"which training did not see; {known}"
+        )
+
+
+def _inputs(
+    features: tuple[Feature, ...], values: dict[str, np.ndarray], starts: np.ndarray, rows: int
+) -> np.ndarray:
+    out = np.empty((rows, sum(feature.width for feature in features)), np.float32)
+    column = 0
+    for feature in features:
+        x = values[feature.name]
+        feature.write(out[:, column : column + feature.width], x, carried_forward(x, starts))
+        column += feature.width
+    return out
+
+
+@dataclass(frozen=True)
+class Schema:
+    roles: Roles
+    clock: Clock
+    treatments: tuple[Treatment, ...]
+    outcomes: tuple[Outcome, ...]
+    covariates: tuple[Feature, ...]
+    static: tuple[Feature, ...]
+
+    @cached_property
+    def levels(self) -> Levels:
+        features = {
+            f.name: f.levels for f in (*self.covariates, *self.static) if f.levels is not None
+        }
+        return features | {t.name: t.levels for t in self.treatments if t.levels}
+
+    def config(self, **sizes: Any) -> Config:
+        return Config(
+            treatments=sum(treatment.width for treatment in self.treatments),
+            outcomes=sum(outcome.width for outcome in self.outcomes),
+            covariates=sum(feature.width for feature in self.covariates),
+            static=sum(feature.width for feature in self.static),
+            targets=len(self.outcomes),
+            treatment_groups=tuple(treatment.logits for treatment in self.treatments),
+            **sizes,
+        )
+
+    def rows(self, table: Table) -> Rows:
+        rows = parse_rows(read_table(table, self.roles), self.roles, self.levels)
+        for treatment in self.treatments:
+            check_treatment(
+                treatment, rows.values[treatment.name], rows.columns[treatment.name], rows.where
+            )
+        set_aside_unseen(rows, self.roles, self.levels)
+        return rows
+
+    def read(self, table: Table) -> Records:
+        return place(self.rows(table), self.roles, self.clock)
+
+    def given(self, records: Records) -> list[np.ndarray]:
+        """Each treatment at each step."""
+        how, timeline = self.roles.missing_treatment, records.timeline
+        return [
+            filled_treatment(records.values[name], name, self.levels, timeline, how)
+            for name in self.roles.treatments
+        ]
+
+    def treatment_inputs(self, values: list[np.ndarray]) -> np.ndarray:
+        inputs = [treatment.inputs(x) for treatment, x in zip(self.treatments, values, strict=True)]
+        return np.concatenate(inputs, -1, dtype=np.float32)
+
+    def encode(self, records: Records) -> Series:
+        starts, lengths = records.timeline.starts, records.timeline.lengths
+        levels, outcomes = [], []
+        for outcome in self.outcomes:
+            values = records.values[outcome.name]
+            levels.append(level := carried_forward(values, starts))
+            arrays = (level, delayed(level, starts, np.nan), np.isnan(values))
+            outcomes.append(outcome.inputs(*map(torch.from_numpy, arrays)).numpy())
+        streams = [
+            delayed(self.treatment_inputs(self.given(records)), starts, 0),
+            np.hstack(outcomes),
+        ]
+        if self.covariates:
+            streams.append(_inputs(self.covariates, records.values, starts, int(lengths.sum())))
+        static = _inputs(self.static, records.static, np.arange(len(starts)), len(starts))
+        return Series(starts, lengths, tuple(streams), static, np.stack(levels, 1))
+
+    def targets(self, records: Records, series: Series) -> Targets:
+        labels = [t.labels(x) for t, x in zip(self.treatments, self.given(records), strict=True)]
+        outcomes = [
+            outcome.encoding.target(
+                torch.from_numpy(np.roll(records.values[outcome.name], -1)), level
+            ).numpy()
+            for outcome, level in zip(self.outcomes, torch.from_numpy(series.levels).T, strict=True)
+        ]
+        return Targets(
+            np.stack(labels, 1, dtype=np.float32), np.stack(outcomes, 1, dtype=np.float32)
+        )
+
+    def decode(self, prediction: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
+        """The next outcomes, and the inputs that a rollout goes on with."""
+        levels, inputs = [], []
+        for outcome, x, before in zip(
+            self.outcomes, prediction.unbind(1), level.unbind(1), strict=True
+        ):
+            levels.append(outcome.decode(x, before))
+            inputs.append(outcome.inputs(levels[-1], before))
+        return torch.stack(levels, 1), torch.cat(inputs, 1)

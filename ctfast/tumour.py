@@ -1,0 +1,141 @@
+"""A simulator of tumour growth under chemotherapy and radiotherapy, with true counterfactuals.
+
+The model and its constants are those of the Causal Transformer paper's benchmark.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+DAYS = 60
+TREATMENTS = ("none", "chemo", "radio", "both")  # an index's bit 0 is chemo, and bit 1 radio
+_LOOKAHEAD = 20  # days of noise kept past the last, for plans that start there
+
+# By stage I, II, IIIA, IIIB, IV: weight, then the mean, deviation and upper end (cm) of a
+# log-normal first diameter, which is at least 0.3 cm.
+_STAGES = [
+    (1432, 1.72, 4.70, 5.0),
+    (128, 1.96, 1.63, 13.0),
+    (1306, 1.91, 9.40, 13.0),
+    (7248, 2.76, 6.87, 13.0),
+    (12840, 3.86, 8.82, 13.0),
+]
+
+
+def _volume(diameter: np.ndarray | float) -> np.ndarray:
+    return np.pi / 6 * np.asarray(diameter) ** 3
+
+
+def _diameter(volume: np.ndarray) -> np.ndarray:
+    return np.cbrt(6 / np.pi * volume)
+
+
+DEATH = float(_volume(13.0))  # cm³
+_CAPACITY = float(_volume(30.0))
+
+
+@dataclass(frozen=True)
+class Patients:
+    """What is hidden from a model, but for `kind`. Arrays have a row for each patient."""
+
+    kind: np.ndarray
+    growth: np.ndarray
+    radio_sensitivity: np.ndarray
+    chemo_sensitivity: np.ndarray
+    noise: np.ndarray  # [patients, day]
+
+    def step(
+        self,
+        who: np.ndarray,
+        day: np.ndarray | int,
+        volume: np.ndarray,
+        drug: np.ndarray,
+        treatment: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Tomorrow's volume and today's drug level, from today's volume and yesterday's level."""
+        drug = drug / 2 + 5 * (treatment & 1)
+        dose = 2 * (treatment >> 1)
+        growth = self.growth[who] * np.log(_CAPACITY / np.maximum(volume, 1e-300))
+        killed = self.chemo_sensitivity[who] * drug + self.radio_sensitivity[who] * (
+            dose + dose**2 / 10
+        )
+        return (volume * (1 + growth - killed + self.noise[who, day])).clip(0, DEATH), drug
+
+
+def _draw_patients(count: int, rng: np.random.Generator) -> Patients:
+    deviations = np.array([0.168, 7.23e-3])
+    covariance = np.outer(deviations, deviations) * [[1, 0.87], [0.87, 1]]
+    pairs = np.empty((0, 2))
+    while len(pairs) < count:
+        drawn = rng.multivariate_normal([0.0398, 7e-5], covariance, count, method="cholesky")
+        pairs = np.concatenate([pairs, drawn[(drawn > 0).all(1)]])
+    kind = rng.integers(1, 4, count)
+    return Patients(
+        kind,
+        growth=pairs[:count, 1],
+        radio_sensitivity=pairs[:count, 0] + 0.00398 * (kind == 1),
+        chemo_sensitivity=rng.normal(0.028, 0.0007, count) + 0.0028 * (kind == 3),
+        noise=rng.normal(0, 0.01, (count, DAYS + _LOOKAHEAD)),
+    )
+
+
+def _first_volumes(count: int, rng: np.random.Generator) -> np.ndarray:
+    weights, means, deviations, largest = np.array(_STAGES).T
+    stage = rng.choice(len(weights), count, p=weights / weights.sum())
+    diameter = np.full(count, np.nan)
+    while (again := ~((diameter >= 0.3) & (diameter <= largest[stage]))).any():
+        diameter[again] = rng.lognormal(means[stage[again]], deviations[stage[again]])
+    return _volume(diameter)
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Arrays are [patients, day], and mean nothing after a patient's last day."""
+
+    patients: Patients
+    volume: np.ndarray
+    treatment: np.ndarray  # an index into TREATMENTS
+    drug: np.ndarray  # the level left from the day before
+    last_day: np.ndarray
+
+    def table(self) -> pd.DataFrame:
+        who, day = np.nonzero(np.arange(DAYS) <= self.last_day[:, None])
+        return pd.DataFrame(
+            {
+                "patient": who,
+                "day": day,
+                "type": self.patients.kind[who],
+                "volume": self.volume[who, day],
+                "treatment": pd.Categorical.from_codes(self.treatment[who, day], TREATMENTS),
+            }
+        )
+
+    def counterfactual(self, who: np.ndarray, origin: np.ndarray, plans: np.ndarray) -> np.ndarray:
+        """The true volumes, [queries, horizon], under plans of that shape. All share the noise."""
+        volume, drug, volumes = self.volume[who, origin], self.drug[who, origin], []
+        for step, treatment in enumerate(plans.T):
+            volume, drug = self.patients.step(who, origin + step, volume, drug, treatment)
+            volumes.append(volume)
+        return np.stack(volumes, 1)
+
+
+def simulate(count: int, *, confounding: float, seed: int) -> Cohort:
+    """With `confounding` (the paper's γ) above 0, larger tumours are treated more often."""
+    rng = np.random.default_rng(seed)
+    patients, who = _draw_patients(count, rng), np.arange(count)
+    volume, drug = np.zeros((2, count, DAYS))
+    treatment, last_day = np.zeros((count, DAYS), np.int64), np.full(count, DAYS - 1)
+    volume[:, 0] = _first_volumes(count, rng)
+    for day in range(1, DAYS):
+        today, drug[:, day] = patients.step(
+            who, day - 1, volume[:, day - 1], drug[:, day - 1], treatment[:, day - 1]
+        )
+        recovered = rng.random(count) < np.exp(-np.minimum(5.8e8 * today, 700))
+        volume[:, day] = np.where(recovered, 0, today)
+        last_day = np.where(recovered | (today >= DEATH), np.minimum(last_day, day), last_day)
+        recent = _diameter(volume[:, max(day - 15, 0) : day]).mean(1)
+        chance = 1 / (1 + np.exp(-confounding / 13 * (recent - 6.5)))
+        chemo, radio = rng.random((2, count)) < chance
+        treatment[:, day] = chemo + 2 * radio
+    return Cohort(patients, volume, treatment, drug, last_day)

@@ -1,0 +1,64 @@
+"""A small made-up clinic with every kind of column, and quick ways to fit it."""
+
+import numpy as np
+import pandas as pd
+
+import ctfast
+
+ROLES = {
+    "unit": "id",
+    "time": "hour",
+    "treatments": ["vent", "drug", "dose"],
+    "outcomes": ["bp", "size"],
+    "covariates": ["hr", "rhythm"],
+    "static": ["age", "ward"],
+}
+PLANS = {
+    "on": {"vent": 1, "drug": "high", "dose": 2.5},
+    "wean": {"vent": [1, 1, 0, 0], "drug": ["low", "none", "none", "none"], "dose": 0},
+}
+
+
+def clinic(units=30, seed=0, longest=22):
+    """Ragged units that start at different hours, with gaps in all but the treatments."""
+    rng, frames = np.random.default_rng(seed), []
+    for unit in range(units):
+        n = rng.integers(1 if unit else longest, longest + 1)
+        vent = rng.integers(0, 2, n)
+        frame = pd.DataFrame(
+            {
+                "id": f"{unit:03d}",
+                "hour": np.arange(n) + unit % 3,
+                "vent": vent,
+                "drug": rng.choice(["none", "low", "high"], n),
+                "dose": rng.choice([0, 0, 0.5, 1.25, 2.5, 4], n),
+                "bp": (70 + np.cumsum(rng.normal(0, 2, n) + 3 * np.roll(vent, 1) - 1.5)).round(1),
+                "size": np.exp(rng.normal(2, 2) + np.cumsum(rng.normal(0, 0.1, n))).round(4),
+                "hr": rng.normal(80, 10, n).round(),
+                "rhythm": rng.choice(["sinus", "af", "paced"], n),
+                "age": np.nan if unit % 7 == 3 else rng.integers(20, 90),
+                "ward": rng.choice(["east", "west"]),
+            }
+        )
+        for name in ("bp", "hr", "rhythm"):
+            frame[name] = frame[name].mask(rng.random(n) < 0.25)
+        frames.append(frame)
+    return pd.concat(frames, ignore_index=True)
+
+
+def quick_fit(table, **options):
+    sizes = {
+        "epochs": 2,
+        "layers": 2,
+        "hidden": 8,
+        "heads": 2,
+        "max_distance": 4,
+        "progress": False,
+    }
+    return ctfast.fit(table, **ROLES | sizes | options)
+
+
+def same(got, want, **options):
+    """Equal within float32 rounding in the heads, whose sums depend on the number of rows."""
+    got, want = (x.reset_index(drop=True) for x in (got, want))
+    pd.testing.assert_frame_equal(got, want, rtol=1e-5, atol=1e-5, **options)

@@ -1,0 +1,129 @@
+"""A file as people save it gives the DataFrame's result, or a message that names the cause."""
+
+import pandas as pd
+import pytest
+from tables import PLANS, quick_fit, same
+
+import ctfast
+
+
+def text(table, **options):
+    return table.to_csv(index=False, **options)
+
+
+SAVED = {
+    "plain": text,
+    "semicolons and decimal commas": lambda t: text(t, sep=";", decimal=","),
+    "quoted decimal commas": lambda t: text(t, decimal=","),
+    "tabs": lambda t: text(t, sep="\t"),
+    "byte-order mark and CRLF": lambda t: "\ufeff" + text(t, lineterminator="\r\n"),
+    "title rows": lambda t: 'Export of id, hour and "more\n\n' + text(t),
+    "empty rows": lambda t: text(t).replace("\n001", "\n\n,,,,,,,,,,\n  \n001") + ",,\n\n",
+    "trailing empty columns": lambda t: text(t).replace("\n", ",,\n"),
+    "spaces": lambda t: text(t).replace(",", " , "),
+    "upper case": lambda t: text(t).upper(),
+    "NA": lambda t: text(t, na_rep="NA"),
+    "NULL": lambda t: text(t, na_rep="NULL"),
+    "full stops": lambda t: text(t, na_rep="."),
+    "yes and no": lambda t: text(t.assign(vent=t["vent"].map({0: "No", 1: "Yes"}))),
+    "booleans": lambda t: text(t.astype({"vent": bool})),
+    "whole floats": lambda t: text(t.astype({"vent": float, "hour": float})),
+    "other order": lambda t: text(t.iloc[::-1, ::-1]),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_text_file_gives_the_clean_result(model, table, tmp_path, name):
+    path = tmp_path / "table.csv"
+    path.write_bytes(SAVED[name](table).encode())
+    assert quick_fit(path).predict(path, PLANS, 4).equals(model.predict(table, PLANS, 4))
+
+
+@pytest.mark.parametrize("ending", ["csv.gz", "csv.bz2", "csv.xz", "csv.zip", "parquet", "xlsx"])
+def test_every_format_gives_the_clean_result(model, table, tmp_path, ending):
+    path = tmp_path / f"table.{ending}"
+    if ending == "xlsx":
+        with pd.ExcelWriter(path) as book:
+            pd.DataFrame({"notes": ["see the next sheet"]}).to_excel(book, sheet_name="notes")
+            table.to_excel(book, sheet_name="data", index=False, startrow=2, startcol=1)
+    elif ending == "parquet":
+        table.set_index(["id", "hour"]).to_parquet(path)
+    else:
+        table.to_csv(path, index=False)
+    same(quick_fit(str(path)).predict(path, PLANS, 4), model.predict(table, PLANS, 4))
+
+
+def test_units_come_back_as_given(model, table, tmp_path):
+    for units in (["007", "7"], [7, 10], ["NA", "null"]):
+        rows = table[table["id"] < "002"].assign(
+            id=lambda t, units=units: [units[int(x)] for x in t["id"]]
+        )
+        rows.to_csv(tmp_path / "table.csv", index=False)
+        assert set(model.predict(tmp_path / "table.csv", PLANS, 4)["id"]) == set(units)
+
+
+def dated(table, spelling, start="2024-01-05", unit="D"):
+    return table.assign(
+        hour=(pd.Timestamp(start) + pd.to_timedelta(table["hour"], unit)).dt.strftime(spelling)
+    )
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%Y/%m/%d",
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%d.%m.%Y",
+        "%d %b %Y",
+        "%B %d, %Y",
+        "%d-%b-%Y",
+        "%Y-%m-%dT%H:%M:%S",
+    ],
+)
+def test_usual_date_spellings_agree(table, spelling):
+    clean, other = dated(table, "%Y-%m-%d"), dated(table, spelling)
+    assert (
+        quick_fit(other).predict(other, PLANS, 4).equals(quick_fit(clean).predict(clean, PLANS, 4))
+    )
+
+
+def test_an_ambiguous_date_names_the_option_that_settles_it(table):
+    rows = dated(table[table["hour"] < 7], "%d/%m/%Y")
+    with pytest.raises(ctfast.InputError, match=r"'05/01/2024'.*ambiguous.*date_format='%d/%m/%Y'"):
+        quick_fit(rows)
+    result = quick_fit(rows, date_format="%d/%m/%Y").predict(rows[:1], PLANS, 4)
+    assert result["hour"][0] == pd.Timestamp("2024-01-06")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", lambda t: b"", "is empty"),
+        ("t.csv", lambda t: text(t[:0]).encode(), "no rows|Empty"),
+        ("t.csv", lambda t: text(t).encode()[:-12], "Expected 11 columns"),
+        ("t.csv", lambda t: text(t).replace("2.5", "2,5").encode(), "Expected 11 columns"),
+        (
+            "t.csv",
+            lambda t: text(t.assign(hr="1,200")).encode(),
+            "'hr' must hold numbers, but has '1,200'",
+        ),
+        (
+            "t.csv",
+            lambda t: text(t.assign(hr="1.200"), sep=";", decimal=",").encode(),
+            "'1.200'.*ambiguous",
+        ),
+        ("t.csv.gz", lambda t: text(t).encode(), "Not a gzipped file"),
+        ("t.parquet", lambda t: b"PAR1", "cannot read the table"),
+        ("t.xlsx", lambda t: b"nonsense", "cannot read the table"),
+    ],
+)
+def test_an_unreadable_file_names_its_cause(table, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content(table))
+    with pytest.raises(ctfast.InputError, match=message):
+        quick_fit(tmp_path / name)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(ctfast.InputError, match=r"absent\.csv: No such file"):
+        quick_fit(tmp_path / "absent.csv")
