@@ -1,4 +1,4 @@
-"""Sizes past which input is refused before memory is allocated for it. See docs/limits.md."""
+"""Sizes past which input is refused before memory is allocated for it. See docs/tables.md."""
 
 STEPS = 1 << 24  # of one unit; also bounds `context`
 GRID_GROWTH = 50  # steps on the time grid for each row of a table ...

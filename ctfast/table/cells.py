@@ -68,9 +68,9 @@ def holds_levels(column: pd.Series, name: str) -> bool:
 
 def numbers(column: Column, name: str, where: Where, remedy: str = "") -> np.ndarray:
     """float64, with NaN for missing cells."""
-    if isinstance(column, np.ndarray) and _is_numeric(column):
-        return column.astype(np.float64)
     if _is_numeric(column):
+        if isinstance(column, np.ndarray):
+            return column.astype(np.float64)
         return column.to_numpy(np.float64, na_value=np.nan, copy=True)
     codes, cells = distinct(column, name)
     values = [value_of(cell) for cell in cells]
