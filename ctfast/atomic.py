@@ -1,7 +1,7 @@
 """Writes a file whole or not at all."""
 
 import os
-import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,18 +21,18 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def replacing(path: str | os.PathLike) -> Iterator[Path]:
-    """Yields a temporary path, with the same ending, that replaces `path` if the block succeeds."""
+    """Yields a temporary path that replaces `path` if the block succeeds."""
     target = Path(path).expanduser().resolve()
     check_writable(target)
-    temporary = target.with_name(f".{secrets.token_hex(4)}.{target.name[-100:]}")
     try:
-        yield temporary
-        with temporary.open("rb") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            temporary.chmod(target.stat().st_mode)
-        temporary.replace(target)
+        # A folder, so that the file has its final name, which compressed formats record.
+        with tempfile.TemporaryDirectory(prefix=".ctfast-", dir=target.parent) as folder:
+            temporary = Path(folder, target.name)
+            yield temporary
+            with temporary.open("rb") as file:
+                os.fsync(file.fileno())
+            if target.exists():
+                temporary.chmod(target.stat().st_mode)
+            temporary.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        temporary.unlink(missing_ok=True)

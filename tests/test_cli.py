@@ -99,6 +99,7 @@ def test_users_text_is_never_a_formula(run, table):
         (f"{FIT} --out table.csv", "also an input"),
         (f"{FIT} --device cuda:99", "no device 'cuda:99'"),
         (f"{PREDICT} --horizon 5 --out result.csv", "4 values, but the horizon is 5"),
+        (f"{PREDICT} --out result.json", "cannot write the format '.json'"),
         (f"{PREDICT} --plan vent=1", "--plan must look like"),
         (f"{PREDICT} --plan on:vent=0", "two plans are called 'on'"),
         (f"{PREDICT} --out model.safetensors", "also an input"),

@@ -54,7 +54,7 @@ def test_every_format_gives_the_clean_result(model, table, tmp_path, ending):
 
 
 def test_units_come_back_as_given(model, table, tmp_path):
-    for units in (["007", "7"], [7, 10], ["NA", "null"]):
+    for units in (["007", "7"], [7, 10], ["NA", "FR"]):
         rows = table[table["id"] < "002"].assign(
             id=lambda t, units=units: [units[int(x)] for x in t["id"]]
         )
@@ -78,6 +78,9 @@ def dated(table, spelling, start="2024-01-05", unit="D"):
         "%d %b %Y",
         "%B %d, %Y",
         "%d-%b-%Y",
+        "%d/%m/%y",
+        "%m/%d/%y",
+        "%Y-%m-%d %I:%M %p",
         "%Y-%m-%dT%H:%M:%S",
     ],
 )
@@ -127,3 +130,55 @@ def test_an_unreadable_file_names_its_cause(table, tmp_path, name, content, mess
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ctfast.InputError, match=r"absent\.csv: No such file"):
         quick_fit(tmp_path / "absent.csv")
+
+
+def test_numbers_that_may_have_thousands_separators_are_refused(table, tmp_path):
+    whole = table.assign(bp=table["hr"], size=table["hour"], dose=table["vent"] * 2, age=50)
+    whole = whole.astype({"bp": "Int64", "hr": object})
+    (tmp_path / "a.csv").write_text(text(whole.assign(hr="1.003"), sep=";"))
+    (tmp_path / "b.csv").write_text(text(whole.assign(hr="1,254", size="80,5")))
+    for name, message in [("a.csv", r"'1\.003'.*ambiguous"), ("b.csv", "has '1,254'")]:
+        with pytest.raises(ctfast.InputError, match=message):
+            quick_fit(tmp_path / name)
+
+
+def test_codes_that_are_equal_as_numbers_stay_apart(table, tmp_path):
+    codes = {"sinus": "038.1", "af": "38.1", "paced": "38.10"}
+    table.assign(rhythm=table["rhythm"].map(codes)).to_csv(tmp_path / "t.csv", index=False)
+    schema = quick_fit(tmp_path / "t.csv", categorical="rhythm")._schema
+    assert schema.levels["rhythm"] == ("038.1", "38.1", "38.10")
+
+
+def test_a_stated_date_format_is_never_reversed(table):
+    rows = dated(table[table["hour"] < 7], "%d/%m/%Y")
+    rows.loc[3, "hour"] = "01/13/2024"
+    with pytest.raises(ctfast.InputError, match="has '01/13/2024'"):
+        quick_fit(rows, date_format="%d/%m/%Y")
+
+
+def test_a_short_history_has_the_training_tables_order_of_day_and_month(table):
+    rows = dated(table, "%d/%m/%Y")
+    assert quick_fit(rows).predict(rows[:2], PLANS, 4)["origin"][0] == pd.Timestamp("2024-01-06")
+
+
+def test_dates_of_eight_digits_need_their_format(table):
+    rows = dated(table, "%Y%m%d", start="2024-01-28").astype({"hour": int})
+    with pytest.raises(ctfast.InputError, match="date_format='%Y%m%d'"):
+        quick_fit(rows)
+    result = quick_fit(rows, date_format="%Y%m%d").predict(rows[:4], PLANS, 4)
+    assert result["hour"][0] == pd.Timestamp("2024-02-01")
+
+
+@pytest.mark.parametrize(("start", "step"), [("2024-03-30 20:00", "h"), ("2024-03-25", "D")])
+def test_offsets_in_text_across_a_clock_change(model, table, start, step):
+    grid = pd.date_range(start, periods=30, freq=step, tz="Europe/Berlin")
+    rows = table.assign(hour=grid[table["hour"]].astype(str))
+    fitted = quick_fit(rows)
+    got, want = (
+        fitted.predict(rows, PLANS, 4, origins=[str(grid[9])]),
+        model.predict(table, PLANS, 4, origins=[9]),
+    )
+    same(got[["bp", "size"]], want[["bp", "size"]])
+    if step == "h":
+        with pytest.raises(ctfast.InputError, match="time zone"):
+            fitted.predict(rows, PLANS, 4, origins=["2024-03-30 22:00"])

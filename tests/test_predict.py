@@ -192,6 +192,7 @@ def test_a_step_that_no_unit_reaches_has_no_score(model, table):
         ({}, {}, "no plans"),
         (plan_table()[1:], {}, "plan 'on' are 2, 3, 4, but the horizon is 4"),
         (plan_table(step=[1, 2, 3, 4, 1, 2, 2, 4]), {}, "plan 'wean' are 1, 2, 2, 4"),
+        (plan_table(hour=3), {}, "cannot say where a plan starts"),
         (plan_table(id="999"), {}, "unit '999', which is not in the history"),
         (plan_table(id="000", origin=99), {}, "time 99 for unit '000'"),
         (PLANS, {"origins": [3, 99]}, "time 99, at which no unit"),

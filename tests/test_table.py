@@ -191,6 +191,9 @@ def test_a_static_value_is_not_filled_backward(model, table):
         (("hour", 3.5), {}, "whole numbers or dates, but has 3.5"),
         (("hour", "three"), {}, "'hour' must hold numbers, but has 'three'"),
         (("hour", 10**9), {}, "time 1000000000 lies.*mistyped time"),
+        (("id", "NA"), {}, "'id' is empty in data row 4"),
+        (("bp", "no"), {}, "'bp' must hold numbers, but has 'no'"),
+        (lambda t: t.assign(hr=t["hr"].astype(str) + " bpm"), {}, "'hr' must hold numbers.*bpm"),
         (("id", None), {}, "'id' is empty in data row 4"),
         (("bp", "high"), {}, "'bp' must hold numbers, but has 'high' for unit '000' at time 3"),
         (("hr", "<40"), {}, "'hr' must hold numbers, but has '<40'.*categorical"),
@@ -217,3 +220,28 @@ def test_bad_input_names_its_cause(table, change, options, message):
         table = change(table) if callable(change) else with_cell(table, *change)
     with pytest.raises(ctfast.InputError, match=message):
         quick_fit(table, **options)
+
+
+def test_a_few_years_are_calendar_years(table):
+    rows = table[table["hour"] < 4].assign(
+        hour=lambda t: pd.to_datetime((2021 + t["hour"]).astype(str))
+    )
+    assert quick_fit(rows).predict(rows, PLANS, 4)["hour"][0] == pd.Timestamp("2025-01-01")
+
+
+def test_a_valid_range_binds_plans_and_does_not_fill_a_dose_in_silence(table):
+    with pytest.warns(UserWarning, match="'dose' is outside its valid range on 1 rows"):
+        model = quick_fit(
+            with_cell(table, "dose", 50), valid={"dose": (0, 10)}, missing_treatment="zero"
+        )
+    with pytest.raises(ctfast.InputError, match=r"'dose' is -5 in the plan 'p'.*valid range"):
+        model.predict(table, {"p": PLANS["on"] | {"dose": -5}}, 4)
+
+
+def test_an_unseen_treatment_is_an_error_only_where_it_would_be_read(model, table):
+    rows = with_cell(table, "drug", "new")[:5]
+    same(model.predict(rows[:4], PLANS, 4), model.predict(table[:4], PLANS, 4))
+    with pytest.raises(ctfast.InputError, match="'drug' is 'new' for unit '000' at time 3"):
+        model.predict(rows, PLANS, 4)
+    with pytest.raises(ctfast.InputError, match="'drug' has a level for unit '000' at time 3"):
+        model.start(rows[:4]).append(rows[4:])

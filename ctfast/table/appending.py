@@ -75,6 +75,8 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
         supplied = ~np.isnan(given) & (
             ends.undecided[name][unit[known]] if name in ends.undecided else False
         )
+        if name in roles.static:
+            given = np.where(np.isnan(before), np.nan, given)  # only a first row's value counts
         if (differs := ~np.isnan(given) & (given != before) & ~supplied).any():
             raise InputError(
                 f"the column {name!r} {timeline.where(int(heads[differs.argmax()]))} differs from "

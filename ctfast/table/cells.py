@@ -1,6 +1,7 @@
 """Reads a column's cells as numbers or as levels."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Collection
 from typing import TypeAlias
 
@@ -11,33 +12,39 @@ from ctfast.errors import InputError
 
 # "none" is not among these: it is a common level of a treatment.
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "."})
-_TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_TRUTH = {"true": 1, "yes": 1, "false": 0, "no": 0}
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?inf(inity)?", re.ASCII)
 # Such as "1,200", "<5" or "12 %": never levels, unless the user says so.
 _LIKE_A_NUMBER = re.compile(r"[<>=≤≥~$€£+\u2212\s(-]*[.,]?\d[\d.,'\s]*[%$€£)]?")
+# Such as "10 mg". A few of these are levels, and more are measurements.
+_WITH_A_UNIT, _FEW = re.compile(r"[+-]?[\d.,]+\s*[^\d\s.,+-][^\d]*\d?"), 12
 
 Column: TypeAlias = pd.Series | np.ndarray
 Where = Callable[[int], str]  # names a row, for a message
+
+
+def _text(cell: object) -> str:
+    return unicodedata.normalize("NFKC", str(cell)).strip().casefold()
 
 
 def value_of(cell: object) -> float | str:
     """A cell as a number, NaN if it is missing, or else as text without case or outer spaces."""
     if isinstance(cell, int | float | np.number | np.bool_):
         return float(cell)
-    if cell is None or cell is pd.NA or cell is pd.NaT:
+    if cell is None or cell is pd.NA or cell is pd.NaT or (text := _text(cell)) in MISSING:
         return np.nan
-    text = str(cell).strip().casefold()
-    if text in MISSING:
-        return np.nan
-    return float(text) if NUMBER.fullmatch(text) else _TRUTH.get(text, text)
+    return float(text) if NUMBER.fullmatch(text) else text
 
 
 def level_of(cell: object) -> str | None:
-    """One spelling for each level: 1, 1.0, "1" and "yes" are one, as are "Low" and "low"."""
-    value = value_of(cell)
-    if isinstance(value, str):
-        return value
-    return None if np.isnan(value) else repr(value + 0.0).removesuffix(".0")
+    """One spelling for each level: 1, 1.0, "1" and "yes" are one, as are "Low" and "low".
+
+    Other numbers keep their spelling, since "038.1", "38.1" and "38.10" may be different codes.
+    """
+    if (value := value_of(cell)) != value:
+        return None
+    text = _text(cell)
+    return str(_TRUTH.get(text, text if isinstance(value, str) else text.removesuffix(".0")))
 
 
 def _is_numeric(column: Column) -> bool:
@@ -50,6 +57,8 @@ def distinct(column: Column, name: str) -> tuple[np.ndarray, list]:
         codes, cells = pd.factorize(column)
     except TypeError as error:
         raise InputError(f"the column {name!r} must hold single values ({error})") from error
+    if cells.dtype == np.float32:
+        return codes, [float(str(cell)) for cell in np.asarray(cells)]  # 0.1, not 0.10000000149
     return codes, cells.tolist()
 
 
@@ -62,8 +71,11 @@ def holds_levels(column: pd.Series, name: str) -> bool:
     if column.dtype.kind in "mM":
         raise InputError(f"the column {name!r} holds times; turn them into numbers, such as days")
     values = {value for value in map(value_of, distinct(column, name)[1]) if value == value}
-    words = sum(isinstance(x, str) and not _LIKE_A_NUMBER.fullmatch(x) for x in values)
-    return words > len(values) - words
+    words = {x for x in values if isinstance(x, str) and not _LIKE_A_NUMBER.fullmatch(x)}
+    if words <= _TRUTH.keys():
+        return False
+    measurements = {word for word in words if _WITH_A_UNIT.fullmatch(word)}
+    return 2 * len(words - measurements if len(measurements) > _FEW else words) > len(values)
 
 
 def numbers(column: Column, name: str, where: Where, remedy: str = "") -> np.ndarray:
@@ -74,6 +86,8 @@ def numbers(column: Column, name: str, where: Where, remedy: str = "") -> np.nda
         return column.to_numpy(np.float64, na_value=np.nan, copy=True)
     codes, cells = distinct(column, name)
     values = [value_of(cell) for cell in cells]
+    if all(x in (0, 1) or x != x for x in values if not isinstance(x, str)):
+        values = [_TRUTH.get(x, x) if isinstance(x, str) else x for x in values]
     for code, value in enumerate(values):
         if isinstance(value, str):
             raise InputError(
@@ -99,13 +113,25 @@ UNSEEN = -1.0
 def level_codes(column: Column, name: str, levels: tuple[str, ...]) -> np.ndarray:
     """Each cell's index in `levels` as float64: NaN if it is missing, UNSEEN if it is not there."""
     codes, cells = distinct(column, name)
-    index: dict[str | None, float] = {level: code for code, level in enumerate(levels)}
-    index[None] = np.nan
-    return np.array([*(index.get(level_of(cell), UNSEEN) for cell in cells), np.nan])[codes]
+    index: dict[str | None, float] = {
+        None: np.nan,
+        **{level: code for code, level in enumerate(levels)},
+    }
+    by_value: dict[float | str, float] = {}
+    for code, value in enumerate(map(value_of, levels)):
+        by_value[value] = UNSEEN if value in by_value else code
+
+    def code_of(cell: object) -> float:
+        if (level := level_of(cell)) in index:
+            return index[level]
+        return by_value.get(value_of(cell), UNSEEN)  # "3.00" for "3"
+
+    return np.array([*map(code_of, cells), np.nan])[codes]
 
 
 def unit_key(unit: object) -> str:
     """What identifies a unit across tables: 7, 7.0 and "7" are the same, and "007" is another."""
     if isinstance(unit, float) and unit.is_integer():
         return str(int(unit))
-    return str(unit).strip()
+    text = str(unit).strip()
+    return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text

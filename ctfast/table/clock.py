@@ -55,10 +55,11 @@ class Clock:
             return Clock("number", step)
         if step % _DAY:
             return Clock("elapsed", _usual_gap(gaps(Clock("elapsed", 1).ticks(times, "")[order])))
-        if step >= 28 * _DAY and times.is_month_end.all():
-            return Clock("month ends", _usual_gap(gaps(_months(ticks))))
-        if step >= 28 * _DAY and (gaps(ticks) % step).any():
-            return Clock("months", _usual_gap(gaps(_months(ticks))))
+        if step >= 28 * _DAY and len(months := gaps(_months(ticks))):
+            if times.is_month_end.all():
+                return Clock("month ends", _usual_gap(months))
+            if (gaps(ticks) % step).any() or not len(gaps(times.day.to_numpy()[order])):
+                return Clock("months", _usual_gap(months))
         return Clock("days", step)
 
     def ticks(self, times: Times, name: str) -> np.ndarray:

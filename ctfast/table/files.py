@@ -28,8 +28,8 @@ Columns = dict[str, pd.Series]
 
 _HEADER_ROWS = 50  # a header is looked for this far down, below titles and notes
 _SAMPLE_BYTES = 1 << 20
-_DECIMAL_COMMA = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
-_GROUPED = r"^[+-]?[1-9]\d{{0,2}}({mark}\d{{3}})+$"
+_DECIMAL = r"^[+-]?\d*{}\d+([eE][+-]?\d+)?$"
+_GROUPED = r"^[+-]?[1-9]\d{{0,2}}({}\d{{3}})+$"
 
 
 def _open_zip(path: Path, mode: str) -> IO[bytes]:
@@ -59,25 +59,39 @@ def _header_row(rows: Sequence[Sequence[object]], names: Sequence[str]) -> int:
     return max(range(len(rows)), key=lambda i: _match(rows[i], names))
 
 
-def _with_decimal_points(cells: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Reads "1,5" as 1.5 in a file that shows its commas to be decimal, as "1,500" does not."""
-    commas = {name: pc.match_substring_regex(x, _DECIMAL_COMMA) for name, x in cells.items()}
-    proof = (
-        pc.match_substring_regex(cells[name].filter(mask), _GROUPED.format(mark=","))
-        for name, mask in commas.items()
+def _has(cells: Any, pattern: str, *, unless: str = "^$") -> bool:
+    matches = cells.filter(pc.match_substring_regex(cells, pattern))
+    return not pc.all(pc.match_substring_regex(matches, unless), min_count=0).as_py()
+
+
+def _with_decimal_points(columns: dict[str, Any], separator: str, path: Path) -> dict[str, Any]:
+    """Reads "1,5" as 1.5. "1,500" and "1.500" say nothing by themselves, so other cells decide."""
+    commas = [name for name, x in columns.items() if pc.any(pc.match_substring(x, ",")).as_py()]
+    proven = [
+        name
+        for name in commas
+        if _has(columns[name], _DECIMAL.format(","), unless=_GROUPED.format(","))
+    ]
+    if not proven and separator != ";":
+        return columns
+    points = any(
+        _has(x, _DECIMAL.format(r"\."), unless=_GROUPED.format(r"\.")) for x in columns.values()
     )
-    if all(pc.all(grouped, min_count=0).as_py() for grouped in proof):
-        return cells
-    for name, x in cells.items():
-        if len(dotted := x.filter(pc.match_substring_regex(x, _GROUPED.format(mark=r"\.")))):
+    for name, x in columns.items():
+        if not points and len(
+            dotted := x.filter(pc.match_substring_regex(x, _GROUPED.format(r"\.")))
+        ):
             raise InputError(
-                f"{path} has decimal commas, so {dotted[0].as_py()!r} in the column {name!r} is "
-                "ambiguous; save the file without thousands separators"
+                f"{dotted[0].as_py()!r} in the column {name!r} of {path} is ambiguous, since such "
+                "a file may separate thousands with points; save it with commas between the "
+                "cells, and without thousands separators"
             )
-    return {
-        name: pc.if_else(commas[name], pc.replace_substring(x, ",", "."), x)
-        for name, x in cells.items()
-    }
+    for name in commas if proven and not points and separator != "," else proven:
+        x = columns[name]
+        columns[name] = pc.if_else(
+            pc.match_substring_regex(x, _DECIMAL.format(",")), pc.replace_substring(x, ",", "."), x
+        )
+    return columns
 
 
 def _as_numbers(cells: Any) -> Any | None:
@@ -137,26 +151,16 @@ def _read_text(
                 column_types={str(i): pa.string() for i in found.values()},
             ),
         )
-    columns, unread = {}, {}
-    for name, position in found.items():
-        cells = pc.utf8_trim_whitespace(table[str(position)])
-        table = table.drop_columns(str(position))
-        if name in labels:
-            columns[name] = _as_given(cells)
-        elif (values := _as_numbers(cells)) is not None and not _may_be_grouped(cells, mark):
-            columns[name] = values.to_pandas()
-        else:
-            unread[name] = cells
-    for name, cells in _with_decimal_points(unread, path).items():
-        values = _as_numbers(cells)
-        columns[name] = (cells if values is None else values).to_pandas()
+    cells = {
+        name: pc.utf8_trim_whitespace(table[str(position)]) for name, position in found.items()
+    }
+    del table
+    columns = {name: _as_given(cells.pop(name)) for name in labels if name in cells}
+    cells = _with_decimal_points(cells, mark, path)
+    for name in list(cells):
+        values = _as_numbers(x := cells.pop(name))
+        columns[name] = (x if values is None else values).to_pandas()
     return columns
-
-
-def _may_be_grouped(cells: Any, mark: str) -> bool:
-    return (
-        mark != "," and pc.any(pc.match_substring_regex(cells, _GROUPED.format(mark=r"\."))).as_py()
-    )
 
 
 def _read_excel(path: Path, names: Sequence[str]) -> pd.DataFrame:
@@ -201,7 +205,9 @@ def read_columns(
             if path.suffix.lower() in (".parquet", ".pq"):
                 with path.open("rb") as file:
                     columns = _select(pd.read_parquet(file), names, optional, str(path))
-            elif path.suffix.lower() in (".xlsx", ".xlsm", ".xls"):
+            elif path.suffix.lower() == ".xls":
+                raise InputError(f"{path} is in Excel's old format; save it as .xlsx or CSV")
+            elif path.suffix.lower() in (".xlsx", ".xlsm"):
                 columns = _select(_read_excel(path, names), names, optional, str(path))
             else:
                 columns = _read_text(path, names, optional, labels)
@@ -229,11 +235,15 @@ def read_columns(
         for column in columns.values():
             empty &= _blank(column)
         columns = {name: column[~empty] for name, column in columns.items()}
-    if empty.all() and not len(columns[names[0]]):
+    if not len(columns[names[0]]):
         raise InputError("the table has no rows")
     return columns
 
 
 def _blank(column: pd.Series) -> Any:
     blank = column.isna().to_numpy(copy=True)
-    return blank | column.isin([""]).to_numpy() if column.dtype.kind in "OU" else blank
+    return (
+        blank | column.isin([""]).to_numpy()
+        if pd.api.types.is_string_dtype(column.dtype)
+        else blank
+    )

@@ -1,7 +1,7 @@
 """Reads a training table, holds out units for validation, and learns a Schema from the others."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ctfast.table.records import Records, carried_forward, delayed, place
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels, parse_rows, read_table
 from ctfast.table.schema import Schema, filled_treatment
+from ctfast.table.times import training_date_format
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,10 @@ def _outcome(name: str, records: Records, training: np.ndarray, encoding: str) -
 def read_training_table(
     table: Table, roles: Roles, *, encoding: str, validation: float, seed: int
 ) -> TrainingTable:
-    columns = read_table(table, roles)
+    columns = read_table(table, roles, roles.categorical)
+    roles = replace(
+        roles, date_format=training_date_format(columns[roles.time], roles.time, roles.date_format)
+    )
     levels = _find_levels(columns, roles)
     rows = parse_rows(columns, roles, levels)
     records = place(rows, roles, Clock.infer(rows.times, rows.unit))

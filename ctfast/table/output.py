@@ -6,9 +6,10 @@ from pathlib import Path
 import pandas as pd
 
 from ctfast.atomic import replacing
-from ctfast.errors import InputError
+from ctfast.errors import InputError, listing
 from ctfast.table.cells import NUMBER
 
+_ENDINGS = ("", ".csv", ".tsv", ".txt", ".gz", ".bz2", ".xz", ".zip", ".parquet", ".pq", ".xlsx")
 _EXCEL_ROWS = 1_048_575
 
 
@@ -38,6 +39,13 @@ def _write_excel(frame: pd.DataFrame, path: Path) -> None:
             for cell in row:
                 if cell.data_type in "fe":  # openpyxl took text for a formula or an error
                     cell.data_type = "s"
+
+
+def check_format(path: Path | None) -> None:
+    if path is not None and path.suffix.lower() not in _ENDINGS:
+        raise InputError(
+            f"cannot write the format {path.suffix!r}; use one of {listing(_ENDINGS[1:])}"
+        )
 
 
 def write_table(frame: pd.DataFrame, path: Path | None) -> None:

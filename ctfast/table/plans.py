@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 
 from ctfast import limits
 from ctfast.errors import InputError, listing, whole
@@ -48,6 +47,15 @@ def _encode(schema: Schema, columns: Mapping[str, cells.Column], where: cells.Wh
             raise InputError(
                 f"the treatment {name!r} is missing {where(int(missing.argmax()))}; give it a value"
             )
+        if (
+            treatment.name in schema.roles.valid
+            and (outside := schema.roles.invalid(name, values)).any()
+        ):
+            row = int(outside.argmax())
+            raise InputError(
+                f"the treatment {name!r} is {values[row]:g} {where(row)}, outside its valid range "
+                f"{schema.roles.valid[name]}"
+            )
         encoded.append(values)
     return schema.treatment_inputs(encoded)
 
@@ -75,7 +83,7 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
                 f"{listing(treatments)}"
             )
         for treatment, course in plan.items():
-            if isinstance(course, np.ndarray | pd.Series | pd.Index):
+            if hasattr(course, "tolist"):
                 course = course.tolist()
             if not isinstance(course, list | tuple | range):
                 course = [course] * horizon
@@ -99,9 +107,15 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) 
     columns = read_columns(
         table,
         (plan, step, *roles.treatments),
-        optional=(roles.unit, origin),
-        labels=(plan, roles.unit, origin),
+        optional=(roles.unit, origin, roles.time),
+        labels=(plan, roles.unit, origin, *schema.levels),
     )
+    if roles.time in columns and origin not in columns:
+        raise InputError(
+            f"the plan table has the column {roles.time!r}, which cannot say where a plan starts; "
+            f"give that time in a column {origin!r}, or leave {roles.time!r} out to start from "
+            "the last row"
+        )
     codes, names = cells.distinct(columns[plan], plan)
     if (codes < 0).any():
         raise InputError(

@@ -42,17 +42,17 @@ class Timeline:
         return np.array([self._keys.get(unit_key(unit), -1) for unit in units.tolist()], np.int64)
 
     def ticks(self, times: Times, name: str) -> np.ndarray:
-        """Times that refer to these units; those without a time zone are taken to be in theirs."""
-        if isinstance(times, pd.DatetimeIndex) and self.zone is not None:
-            times = (
-                times.tz_convert(self.zone)
-                if times.tz
-                else times.tz_localize(self.zone, "NaT", "NaT")
+        """Of times that refer to these units."""
+        dated = isinstance(times, pd.DatetimeIndex)
+        if (
+            dated
+            and self.clock.kind == "elapsed"
+            and (self.zone is None) != (getattr(times, "tz", None) is None)
+        ):
+            raise InputError(
+                f"only one of {name} and the history has a time zone, so the times are ambiguous; "
+                "give both a zone or a UTC offset, or neither"
             )
-            if times.hasnans:
-                raise InputError(
-                    f"{name} has a time that a clock change makes ambiguous; give its UTC offset"
-                )
         return self.clock.ticks(times, name)
 
     def times(self, unit: np.ndarray, step: np.ndarray) -> Times:
@@ -102,6 +102,11 @@ def first_ticks(rows: Rows, ticks: np.ndarray) -> np.ndarray:
 
 def steps_of(rows: Rows, clock: Clock, first: np.ndarray, ticks: np.ndarray) -> np.ndarray:
     steps, on_grid = clock.steps(first[rows.unit], ticks)
+    if not on_grid.all() and clock.kind == "month ends":
+        raise InputError(
+            f"the row {rows.where(int(on_grid.argmin()))} is off the model's grid, which has a "
+            f"month's last day every {clock}"
+        )
     if not on_grid.all():
         raise InputError(
             f"the row {rows.where(int(on_grid.argmin()))} is not a whole number of steps of "

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 
+import numpy as np
+
 from ctfast.errors import InputError, one_of
 
 Names = str | Iterable[str] | None
@@ -97,6 +99,12 @@ class Roles:
     @property
     def columns(self) -> tuple[str, ...]:
         return (self.unit, self.time, *self.variables)
+
+    def invalid(self, name: str, values: np.ndarray) -> np.ndarray:
+        low, high = self.valid.get(name, (None, None))
+        return (values < (-math.inf if low is None else low)) | (
+            values > (math.inf if high is None else high)
+        )
 
     def own_name(self, name: str) -> str:
         """Our column `plan`, `origin` or `step`, with underscores until no user's column has it."""

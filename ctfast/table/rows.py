@@ -1,7 +1,7 @@
 """A table's rows, in the order given, with every cell read as a number or as a level's code."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,8 +36,8 @@ def by_position(row: int) -> str:
     return f"in data row {row + 1}"
 
 
-def read_table(table: Table, roles: Roles) -> Columns:
-    return read_columns(table, roles.columns, labels=(roles.unit, roles.time))
+def read_table(table: Table, roles: Roles, categorical: Iterable[str]) -> Columns:
+    return read_columns(table, roles.columns, labels=(roles.unit, roles.time, *categorical))
 
 
 def read_units(column: pd.Series, name: str) -> tuple[pd.Index, np.ndarray]:
@@ -47,7 +47,12 @@ def read_units(column: pd.Series, name: str) -> tuple[pd.Index, np.ndarray]:
         return pd.Index(units), codes
     codes, found = cells.distinct(column, name)
     keys = [cells.unit_key(unit) for unit in found]
-    if (empty := np.array([*(not key for key in keys), True])[codes]).any():
+    # Among numbers, "NA" is a missing unit. Among words it may be a name.
+    marks = {key for key in keys if key.casefold() in cells.MISSING}
+    numbered = len(marks) < len(keys) and all(key.isdigit() or key in marks for key in keys)
+    if (
+        empty := np.array([*(not key or (numbered and key in marks) for key in keys), True])[codes]
+    ).any():
         raise InputError(
             f"the unit column {name!r} is empty {by_position(int(empty.argmax()))}; give every "
             "row a unit"
@@ -55,9 +60,9 @@ def read_units(column: pd.Series, name: str) -> tuple[pd.Index, np.ndarray]:
     spelling = dict(zip(keys, found, strict=True))
     ordered = sorted(spelling, key=lambda key: (len(key), key))  # so "9" comes before "10"
     rank = {key: index for index, key in enumerate(ordered)}
-    return pd.Index([spelling[key] for key in ordered]), np.array([rank[key] for key in keys])[
-        codes
-    ]
+    return pd.Index([spelling[key] for key in ordered], tupleize_cols=False), np.array(
+        [rank[key] for key in keys]
+    )[codes]
 
 
 def read_values(
@@ -68,11 +73,15 @@ def read_values(
     remedy = "" if name in roles.outcomes else ", or name the column in categorical"
     values = cells.numbers(column, name, where, remedy)
     if name in roles.valid:
-        low, high = roles.valid[name]
-        values[
-            (values < (-np.inf if low is None else low))
-            | (values > (np.inf if high is None else high))
-        ] = np.nan
+        outside = roles.invalid(name, values)
+        if outside.any() and name in roles.treatments and roles.missing_treatment != "error":
+            warnings.warn(
+                f"the treatment {name!r} is outside its valid range on {outside.sum()} rows, first "
+                f"{where(int(outside.argmax()))}; they are filled as missing ones are "
+                f"({roles.missing_treatment})",
+                stacklevel=2,
+            )
+        values[outside] = np.nan
     if (endless := np.abs(values) > 1e100).any():  # squares of these would overflow
         row = int(endless.argmax())
         raise InputError(

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -33,9 +34,14 @@ def filled_treatment(
         values = np.nan_to_num(values)
     elif how == "zero" and (zero := cells.zero_level(levels[name])) in levels[name]:
         values = np.nan_to_num(values, nan=levels[name].index(zero))
-    missing = np.isnan(values)
+    missing = np.isnan(values) | ((values == cells.UNSEEN) & (name in levels))
     missing[timeline.starts + timeline.lengths - 1] = False
     if missing.any():
+        if not np.isnan(values[missing.argmax()]):
+            raise InputError(
+                f"the treatment {name!r} has a level {timeline.where(int(missing.argmax()))} that "
+                f"training did not see; its levels are {listing(levels[name])}"
+            )
         remedy = {
             "error": 'fill it in, or fit with missing_treatment="zero" or "previous"',
             "previous": "there is no earlier value to carry forward, so fill it in",
@@ -104,11 +110,16 @@ class Schema:
         )
 
     def rows(self, table: Table) -> Rows:
-        rows = parse_rows(read_table(table, self.roles), self.roles, self.levels)
+        rows = parse_rows(read_table(table, self.roles, self.levels), self.roles, self.levels)
         for treatment in self.treatments:
-            check_treatment(
-                treatment, rows.values[treatment.name], rows.columns[treatment.name], rows.where
-            )
+            values = rows.values[treatment.name]
+            if (values == cells.UNSEEN).any() and treatment.levels:
+                # What was given after a unit's last row enters no prediction.
+                times = pd.Series(rows.times)
+                values = np.where(
+                    times == times.groupby(rows.unit).transform("max"), np.nan, values
+                )
+            check_treatment(treatment, values, rows.columns[treatment.name], rows.where)
         set_aside_unseen(rows, self.roles, self.levels)
         return rows
 

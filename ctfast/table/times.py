@@ -9,25 +9,53 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from ctfast.errors import InputError
-from ctfast.table.cells import Where, distinct, numbers, value_of
+from ctfast.table.cells import Where, distinct, numbers, unit_key, value_of
 
 Times: TypeAlias = np.ndarray | pd.DatetimeIndex  # int64, or dates
 
 
-def _parse(cells: list[str], spelling: str) -> pd.DatetimeIndex:
-    """NaT where a cell has another spelling. Times with differing offsets become UTC."""
-    offsets = {
-        match[0]
-        for cell in cells
-        if (match := re.search(r"(?<=\d)\s?(Z|[+-]\d\d:?\d\d)$", cell)) and ":" in cell
-    }
-    return pd.DatetimeIndex(
-        pd.to_datetime(cells, format=spelling, errors="coerce", utc=len(offsets) > 1)
+_OFFSET = re.compile(r"(?<=:\d\d)(\.\d+)?\s?(Z|[+-]\d\d:?\d\d)$")
+# Usual spellings that pandas does not guess.
+_UNGUESSED = [
+    f"{date}{time}"
+    for date in (
+        "%Y-%m-%d",
+        "%d/%m/%y",
+        "%m/%d/%y",
+        "%d.%m.%y",
+        "%d-%m-%y",
+        "%m-%d-%y",
+        "%d-%b-%y",
+        "%d %b %y",
+        "%m/%d/%Y",
+        "%d/%m/%Y",
+        "%d%b%Y",
     )
+    for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+] + ["%b-%y", "%b %Y", "%B %Y", "%m/%Y"]
+
+
+def _parse(cells: list[str], spelling: str) -> pd.DatetimeIndex:
+    """NaT where a cell has another spelling.
+
+    Times with differing UTC offsets become UTC, unless they are days: all at one hour on the wall.
+    """
+    if len({match[2] for cell in cells if (match := _OFFSET.search(cell))}) < 2:
+        return pd.DatetimeIndex(pd.to_datetime(cells, format=spelling, errors="coerce"))
+    wall = _parse([_OFFSET.sub(r"\1", cell) for cell in cells], spelling.removesuffix("%z").strip())
+    if (wall - wall.normalize()).nunique() == 1:
+        return wall
+    return pd.DatetimeIndex(pd.to_datetime(cells, format=spelling, errors="coerce", utc=True))
+
+
+def _order(spelling: str | None) -> str | None:
+    """Which of day and month comes first, where both are numbers before the year."""
+    match = re.match(r"(%[dm]).?%[dm]", spelling or "")
+    return match[1] if match else None
 
 
 def _spellings(cells: list[str]) -> list[str]:
-    if re.match(r"\d{4}-\d", cells[0]):
+    if re.match(r"\d{4}-\d", cells[0]) and not _parse(cells[:1], "ISO8601").hasnans:
         return ["ISO8601"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # pandas warns when it cannot honour `dayfirst`
@@ -36,34 +64,82 @@ def _spellings(cells: list[str]) -> list[str]:
             for cell in (*cells[:24], cells[-1])
             for first in (False, True)
         }
+    guesses |= {spelling for spelling in _UNGUESSED if not _parse(cells[:1], spelling).hasnans}
     # Nobody writes the year, then the day, then the month.
     return sorted(guess for guess in guesses if guess and not re.match(r"%Y.?%d", guess))
 
 
-def _dates(cells: list[str], name: str, date_format: str | None, where: Where) -> pd.DatetimeIndex:
-    """`date_format` is tried first, and settles what the cells leave open."""
+def _dates(
+    cells: list[str], name: str, date_format: str | None, where: Where
+) -> tuple[pd.DatetimeIndex, str]:
+    """The dates and their spelling. Another than `date_format` may do, but never its reverse."""
+    readings = {}
     try:
-        if date_format and not (stated := _parse(cells, date_format)).hasnans:
-            return stated
-        readings = {spelling: _parse(cells, spelling) for spelling in _spellings(cells)}
+        if date_format:
+            readings[date_format] = _parse(cells, date_format)
+        if not date_format or readings[date_format].hasnans:
+            allowed = (None, _order(date_format)) if _order(date_format) else (None, "%d", "%m")
+            readings |= {x: _parse(cells, x) for x in _spellings(cells) if _order(x) in allowed}
     except (ValueError, re.error) as error:
         raise InputError(f"cannot read the dates in the column {name!r}: {error}") from error
     complete = {spelling: dates for spelling, dates in readings.items() if not dates.hasnans}
     if not complete:
-        nearest = min((dates.isna() for dates in readings.values()), key=np.sum, default=[True])
-        bad = int(np.argmax(nearest))
+        bad = int(
+            np.argmax(
+                min((dates.isna() for dates in readings.values()), key=np.sum, default=[True])
+            )
+        )
+        wanted = (
+            f"dates spelled {date_format!r}"
+            if date_format
+            else "whole numbers or dates of one spelling"
+        )
         raise InputError(
-            f"the time column {name!r} must hold whole numbers or dates of one spelling, but has "
-            f"{cells[bad]!r} {where(bad)}; correct that cell, or give the spelling as date_format"
+            f"the time column {name!r} must hold {wanted}, but has {cells[bad]!r} {where(bad)}; "
+            "correct that cell, or fit with the spelling as date_format"
         )
     (spelling, dates), *others = complete.items()
     for other, other_dates in others:
         if (differs := dates != other_dates).any():
             raise InputError(
                 f"the date {cells[int(differs.argmax())]!r} in the column {name!r} is ambiguous; "
-                f"give date_format={spelling!r} or date_format={other!r}"
+                f"write dates as YYYY-MM-DD, or fit with date_format={spelling!r} or "
+                f"date_format={other!r}"
             )
-    return dates
+    return dates, spelling
+
+
+def _date_cells(
+    column: pd.Series, name: str, date_format: str | None
+) -> tuple[np.ndarray, list[str]] | None:
+    """The column's distinct cells as text, if they spell dates."""
+    digits_only = bool(date_format and re.fullmatch(r"(%[YymdHMSj])+", date_format))
+    if column.dtype.kind in "mMb" or (column.dtype.kind in "iuf" and not digits_only):
+        return None
+    codes, cells = distinct(column, name)
+    if digits_only or 2 * sum(isinstance(value_of(cell), str) for cell in cells) > len(cells):
+        return codes, [unit_key(cell) for cell in cells]  # date objects print as ISO 8601
+    return None
+
+
+def training_date_format(column: pd.Series, name: str, date_format: str | None) -> str | None:
+    """What the model keeps, so that any history has the training table's order of day and month."""
+    if date_format or column.hasnans:
+        return date_format
+    if found := _date_cells(column, name, None):
+        codes, cells = found
+        spelling = _dates(
+            cells, name, None, lambda cell: f"in data row {np.argmax(codes == cell) + 1}"
+        )[1]
+        return spelling if _order(spelling) else None
+    if column.dtype.kind in "iuf" and column.between(1900_01_01, 2100_12_31).all():
+        cells = [unit_key(cell) for cell in distinct(column, name)[1]]
+        if not _parse(cells, "%Y%m%d").hasnans:
+            raise InputError(
+                f"the time {cells[0]} in the column {name!r} may be a number or a date; give "
+                "date_format='%Y%m%d', or count time from a smaller number"
+            )
+    return None
 
 
 def read_times(column: pd.Series, name: str, date_format: str | None, where: Where) -> Times:
@@ -78,17 +154,12 @@ def read_times(column: pd.Series, name: str, date_format: str | None, where: Whe
             f"the time column {name!r} holds durations; divide them by the step, to get whole "
             "numbers"
         )
-    if column.dtype.kind in "iu":
-        values = column.to_numpy()
-    else:
-        if column.dtype.kind not in "fb":
-            codes, cells = distinct(column, name)
-            if 2 * sum(isinstance(value_of(cell), str) for cell in cells) > len(cells):
-                text = [str(cell).strip() for cell in cells]  # date objects print as ISO 8601
-                return _dates(
-                    text, name, date_format, lambda cell: where(int(np.argmax(codes == cell)))
-                )[codes]
-        values = numbers(column, name, where)
+    if found := _date_cells(column, name, date_format):
+        codes, cells = found
+        return _dates(cells, name, date_format, lambda cell: where(int(np.argmax(codes == cell))))[
+            0
+        ][codes]
+    values = column.to_numpy() if column.dtype.kind in "iu" else numbers(column, name, where)
     exact = 2**53 if values.dtype.kind == "f" else 2**62
     if (bad := ~((np.abs(values) < exact) & (values == np.round(values)))).any():
         row = int(bad.argmax())
