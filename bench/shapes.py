@@ -1,6 +1,7 @@
 """The benchmark shapes, and seeded random weights and batches for them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -48,12 +49,13 @@ SHAPES = {
     "tumour": Shape(128, 59, _config((4, 1), (4,), 16, 2, 1, 15), 0.1),
     "icu": Shape(64, 47, _config((2, 1, 25), (1, 1), 24, 3, 2, 30), 0.2),
     "long": Shape(2, 1024, _config((4, 1), (4,), 64, 4, 1, 30), 0.1),
+    "gpu-long": Shape(16, 4096, _config((2, 1, 25), (1, 1), 256, 4, 2, 30), 0.1),
 }
 
 
-def random_batch(shape: Shape, device: str = "cpu") -> Batch:
+def random_batch(shape: Shape, device: str = "cpu", seed: int = 0) -> Batch:
     """Full-length sequences. With covariates they come twice, once with a random split."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config, size = shape.config, (shape.batch, shape.steps)
     labels = [torch.randint(max(classes, 2), size) for classes in config.treatment_groups]
     columns = [
@@ -90,10 +92,10 @@ def random_batch(shape: Shape, device: str = "cpu") -> Batch:
     return Batch(streams, *map(placed, rest))
 
 
-def new_trainer(shape: Shape, backend: Backend, device: str = "cpu") -> Trainer:
+def new_trainer(shape: Shape, backend: Backend, device: str = "cpu", **options: Any) -> Trainer:
     layout, generator = layout_of(shape.config), torch.Generator().manual_seed(0)
     weights = (part.initial(generator).to(device) for part in (layout.backbone, layout.classifier))
-    return Trainer(shape.config, backend, *weights, dropout=shape.dropout)
+    return Trainer(shape.config, backend, *weights, dropout=shape.dropout, **options)
 
 
 def train_step(trainer: Trainer, batch: Batch) -> Tensor:

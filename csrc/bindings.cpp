@@ -141,7 +141,8 @@ void advance(const Variant& variant, const Layout& layout, const Array& weights,
   variant.advance(call);
 }
 
-// `tensors` stacks q, k, v and the result, and `grads`, for the backward pass, their gradients.
+// `tensors` stacks q, k, v and the result. For the backward pass, `grads` stacks the gradients of
+// the result, q, k and v.
 void attention(const Variant& variant, const Array& tensors, const Array& lse, const Array& tables,
                const Array& queries, const Array& keys, Index context, const Noise& noise,
                const MaybeArray& grads, const MaybeArray& table_grads, int threads) {
@@ -180,7 +181,7 @@ void attention(const Variant& variant, const Array& tensors, const Array& lse, c
   const py::gil_scoped_release unlocked;
   variant.attention_backward(
       call,
-      {.out = grad + 3 * size, .q = grad, .k = grad + size, .v = grad + 2 * size, .tables = sums});
+      {.out = grad, .q = grad + size, .k = grad + 2 * size, .v = grad + 3 * size, .tables = sums});
 }
 
 void adam_ema(const Variant& variant, const Array& weights, const Array& grad, const Array& mean,

@@ -110,6 +110,8 @@ def fit(
     seed: Annotated[int, Option(help="The same seed gives the same model.")] = 0,
     device: Device = "cpu",
     backend: Backend = "auto",
+    precision: Annotated[str, Option(help="On a GPU: float32, bfloat16 or float16.")] = "float32",
+    recompute: Annotated[bool, Option(help="On a GPU: save memory on very long units.")] = False,
     progress: Progress = True,
 ) -> None:
     """Train a model on a table, and save it."""
@@ -159,8 +161,9 @@ def predict(
     _check_out(out, model, history, plans)
     question = (history, plans or parse_plans(plan or []), horizon)
     options: dict[str, Any] = {"origins": parse_origins(origins), "progress": progress}
-    from ctfast.table.output import write_table
+    from ctfast.table.output import check_format, write_table
 
+    check_format(out)
     loaded = ctfast.load(model, backend=backend, device=device)
     if baseline is None:
         write_table(loaded.predict(*question, **options), out)
@@ -181,8 +184,9 @@ def evaluate(
 ) -> None:
     """Score forecasts under the treatments really given, beside carrying the last value forward."""
     _check_out(out, model, table)
-    from ctfast.table.output import write_table
+    from ctfast.table.output import check_format, write_table
 
+    check_format(out)
     loaded = ctfast.load(model, backend=backend, device=device)
     write_table(
         loaded.evaluate(table, horizon, origins=parse_origins(origins), progress=progress), out

@@ -54,6 +54,8 @@ def fit(
     seed: int = 0,
     device: str | torch.device = "cpu",
     backend: str = "auto",
+    precision: str = "float32",
+    recompute: bool = False,
     progress: bool = True,
 ) -> Model:
     """Trains a Causal Transformer on a table with one row for each unit and time.
@@ -94,7 +96,8 @@ def fit(
         None if count is None else whole(name, count, 1, _MOST) for name, count in counts.items()
     )
     place = find_device(device)
-    kernels = find_backend(backend, place)
+    kernels = find_backend(backend, place, precision, recompute)
+    graphs = place.type == "cuda" and kernels.name == "triton"
 
     data = read_training_table(table, roles, encoding=encoding, validation=validation, seed=seed)
     schema = data.schema
@@ -125,7 +128,7 @@ def fit(
 
     # Small tables get small batches, so that an epoch still has some sixteen updates.
     batch_size = batch_size or (_MOST if token_budget else min(max(len(training) // 16, 4), 64))
-    packer = Packer(series, kernels, place)
+    packer = Packer(series, kernels, place, few_shapes=graphs)
     loaders = [
         Loader(packer, targets, sequences, batch_size, token_budget or _MOST, seed)
         for sequences in (training, checking)
@@ -135,7 +138,16 @@ def fit(
 
     generator, layout = torch.Generator().manual_seed(seed), layout_of(config)
     weights = (part.initial(generator).to(place) for part in (layout.backbone, layout.classifier))
-    trainer = Trainer(config, kernels, *weights, dropout=dropout, balancing=balancing, seed=seed)
+    trainer = Trainer(
+        config,
+        kernels,
+        *weights,
+        dropout=dropout,
+        balancing=balancing,
+        seed=seed,
+        graphs=graphs,
+        scale_loss=precision == "float16",
+    )
     if progress:
         chosen = ", ".join(
             f"{outcome.name} as {outcome.encoding.name}" for outcome in schema.outcomes
@@ -169,6 +181,7 @@ def fit(
         "balancing": balancing,
         "validation": validation,
         "seed": seed,
+        "precision": precision,
     } | {
         name: getattr(config, name)
         for name in ("hidden", "heads", "layers", "max_distance", "context")

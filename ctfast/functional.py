@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ctfast import limits
-from ctfast.backends import find_backend
+from ctfast.backends import backend_name, find_backend
 from ctfast.backends.seam import Dropout, Mask
 from ctfast.errors import InputError, real, whole
 
@@ -84,5 +84,15 @@ def attention(
         None if context is None else whole("context", context, 1, limits.STEPS),
     )
     noise = fresh_dropout(real("dropout", dropout, 0, 1), seed, device)
-    tables = torch.stack([relative_keys, relative_values])
-    return find_backend(backend, device).attention(q, k, v, tables, mask, noise)
+    tables = torch.stack([relative_keys, relative_values]).to(
+        torch.promote_types(q.dtype, torch.float32)
+    )
+    name = backend_name(backend, device)
+    if torch.compiler.is_compiling() and name != "reference":
+        import ctfast.backends.operators as operators
+
+        counter = None if noise is None else noise.counter
+        return operators.attention(
+            q, k, v, tables, mask.queries, mask.keys, counter, mask.context, float(dropout), name
+        )[0]
+    return find_backend(name, device).attention(q, k, v, tables, mask, noise)

@@ -81,16 +81,19 @@ class Part:
 class Layout:
     def __init__(self, config: Config) -> None:
         d, table = config.hidden, (config.max_distance + 1, config.head_width)
-        trunk: Shapes = {"relative_keys": table, "relative_values": table}
+        before: Shapes = {"relative_keys": table, "relative_values": table}
         for stream, width in zip(config.streams, config.widths, strict=True):
-            trunk |= _linear([f"embed.{stream}"], d, width)
-        trunk |= _linear(["embed.static"], d, config.static)
+            before |= _linear([f"embed.{stream}"], d, width)
+        before |= _linear(["embed.static"], d, config.static)
+        blocks: Shapes = {}
         for layer in range(config.layers):
             for stream in config.streams:
-                trunk |= _block(config, layer, stream)
-        trunk |= _linear(["representation"], config.representation, d)
+                blocks |= _block(config, layer, stream)
+        after = _linear(["representation"], config.representation, d)
+        trunk = before | blocks | after
         phi, hidden = config.representation, config.head_hidden
 
+        self.before, self.blocks, self.after = Part(before), Part(blocks), Part(after)
         self.trunk = Part(trunk)
         self.outcome = Part(_head("outcome", phi + config.treatments, hidden, config.targets))
         self.backbone = Part(trunk | self.outcome.shapes)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ctfast.backends import NAMES, find_backend
+from ctfast.backends import NAMES, PRECISIONS, find_backend
 from ctfast.backends.seam import Streams
 from ctfast.config import Config
 from ctfast.errors import InputError, one_of, real
@@ -26,11 +26,20 @@ class Output(NamedTuple):
 class Network(nn.Module):
     """Has two flat parameters, one for each of the method's optimisers: backbone and classifier."""
 
-    def __init__(self, config: Config, *, dropout: float = 0.0, backend: str = "auto") -> None:
+    def __init__(
+        self,
+        config: Config,
+        *,
+        dropout: float = 0.0,
+        backend: str = "auto",
+        precision: str = "float32",
+        recompute: bool = False,
+    ) -> None:
         super().__init__()
         self.config = config
         self.dropout = real("dropout", dropout, 0, 1)
         self.backend = one_of("backend", backend, NAMES)
+        self.precision, self.recompute = one_of("precision", precision, PRECISIONS), recompute
         self.backbone = nn.Parameter(layout_of(config).backbone.initial(None))
         self.classifier = nn.Parameter(layout_of(config).classifier.initial(None))
 
@@ -74,7 +83,14 @@ class Network(nn.Module):
 
         trunk, outcome_head = open_backbone(config, self.backbone)
         dropout = fresh_dropout(self.dropout if self.training else 0, None, device)
-        phi = find_backend(self.backend, device).represent(config, trunk, streams, dropout)
+        backend = find_backend(self.backend, device, self.precision, self.recompute)
+        # torch.compile goes around the kernels, which are already fused.
+        represent = (
+            torch.compiler.disable(backend.represent)
+            if torch.compiler.is_compiling() and backend.name != "reference"
+            else backend.represent
+        )
+        phi = represent(config, trunk, streams, dropout)
         present = (torch.arange(steps, device=device) < lengths[:, None])[..., None]
         logits = open_classifier(config, self.classifier)(phi)
         next_outcome = outcome_head(phi, treatments.where(present, 0))

@@ -1,6 +1,6 @@
 """Encoded units, end to end without padding, and the padded batches that are cut from them."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import torch
@@ -49,37 +49,66 @@ class Sequences:
         return Sequences(self.unit[index], self.starts[index], self.lengths[index])
 
 
+def _rounded(size: int) -> int:
+    """The next of eight sizes in each doubling, which adds at most an eighth."""
+    unit = 1 << max(size.bit_length() - 4, 0)
+    return -(-size // unit) * unit
+
+
 @dataclass(frozen=True)
 class Packer:
+    """With `few_shapes`, batches are padded to round sizes: each shape takes a CUDA graph."""
+
     series: Series
     backend: Backend
     device: torch.device
+    few_shapes: bool = False
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+    def _send(self, host: Tensor) -> Tensor:
+        """From pinned memory a copy does not wait, and PyTorch keeps the memory until it ends."""
+        return (
+            host.pin_memory().to(self.device, non_blocking=True)
+            if self.device.type == "cuda"
+            else host
+        )
 
     def _pack(self, rows: np.ndarray, sequences: Sequences, ahead: int = 0) -> Tensor:
-        out = np.empty((len(sequences), sequences.lengths.max(), rows.shape[1]), np.float32)
-        self.backend.pack(rows, sequences.starts + ahead, sequences.lengths, out)
-        return self._tensor(out)
+        shape = len(sequences), self._steps(sequences), rows.shape[1]
+        out = torch.empty(shape, dtype=torch.float32, pin_memory=self.device.type == "cuda")
+        self.backend.pack(rows, sequences.starts + ahead, sequences.lengths, out.numpy())
+        return self._send(out)
+
+    def _steps(self, sequences: Sequences) -> int:
+        longest = int(sequences.lengths.max())
+        return _rounded(longest) if self.few_shapes else longest
 
     def streams(self, sequences: Sequences, splits: np.ndarray | None = None) -> Streams:
-        return Streams(
-            tuple(self._pack(rows, sequences) for rows in self.series.streams),
-            self._tensor(self.series.static[sequences.unit]),
-            self._tensor(sequences.lengths),
-            self._tensor(sequences.lengths if splits is None else splits),
+        rest = (
+            self.series.static[sequences.unit],
+            sequences.lengths,
+            sequences.lengths if splits is None else splits,
         )
+        values = tuple(self._pack(rows, sequences) for rows in self.series.streams)
+        return Streams(values, *(self._send(torch.from_numpy(x)) for x in rest))
 
     def batch(self, sequences: Sequences, targets: Targets, splits: np.ndarray | None) -> Batch:
         """With `splits`, the sequences come twice: whole, then without covariates from there on."""
-        if splits is not None:
+        if splits is None:
+            splits = sequences.lengths
+        else:
             splits = np.concatenate([sequences.lengths, splits])
             sequences = sequences[np.tile(np.arange(len(sequences)), 2)]
+        if self.few_shapes:
+            empty = (0, _rounded(len(sequences)) - len(sequences))
+            sequences, splits = (
+                Sequences(*(np.pad(x, empty) for x in astuple(sequences))),
+                np.pad(splits, empty),
+            )
+        scored = np.arange(self._steps(sequences)) < sequences.lengths[:, None]
         return Batch(
             self.streams(sequences, splits),
             treatments=self._pack(self.series.streams[0], sequences, ahead=1),
             labels=self._pack(targets.labels, sequences),
             targets=self._pack(targets.outcomes, sequences),
-            scored=self._tensor(np.arange(sequences.lengths.max()) < sequences.lengths[:, None]),
+            scored=self._send(torch.from_numpy(scored)),
         )

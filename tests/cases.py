@@ -66,14 +66,16 @@ def random_case(seed, *, steps=None, batch=None, dropout=None, **sizes):
     return Case(config, trunk, Streams(values, static, lengths, splits), noise)
 
 
-def phi_and_gradients(backend, case):
+def phi_and_gradients(backend, case, scale=1):
     """Φ, and the gradients of a fixed random projection of it, by name."""
     trunk, static, *values = (
         x.clone().requires_grad_() for x in (case.trunk, case.streams.static, *case.streams.values)
     )
     streams = replace(case.streams, values=tuple(values), static=static)
     phi = backend.represent(case.config, trunk, streams, case.dropout)
-    direction = torch.randn(phi.shape, generator=torch.Generator().manual_seed(0)) / phi.numel()
+    direction = (
+        torch.randn(phi.shape, generator=torch.Generator().manual_seed(0)) * scale / phi.numel()
+    )
     phi.backward(direction.to(phi))
     named = layout_of(case.config).trunk.views(trunk.grad) | {"static": static.grad}
     return phi.detach(), named | {f"stream {i}": x.grad for i, x in enumerate(values)}

@@ -1,13 +1,18 @@
 """Options and fixtures that the test modules share."""
 
+import os
 from pathlib import Path
 
 import pytest
 import torch
+from devices import ON_GPU, triton_backend
 from tables import clinic, quick_fit
 
 from ctfast.backends.cpu import VARIANTS, Cpu
 from ctfast.backends.reference import Reference
+
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
 
 KERNELS = {f"cpu-{name}": Cpu(name) for name in VARIANTS}
 BACKENDS = {"reference": Reference(), **KERNELS}
@@ -21,6 +26,15 @@ def pytest_addoption(parser):
         metavar="DIR",
         help="run the golden tests on every .npz file in DIR",
     )
+    parser.addoption(
+        "--shard", default="1/1", metavar="K/N", help="run every N-th test, from the K-th"
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    first, step = map(int, config.getoption("shard").split("/"))
+    items[:] = items[first - 1 :: step]
 
 
 def pytest_generate_tests(metafunc):
@@ -37,9 +51,15 @@ def backend(request):
     return BACKENDS[request.param]
 
 
+@pytest.fixture(params=[*BACKENDS, pytest.param("triton", marks=pytest.mark.triton)])
+def any_backend(request):
+    """Triton too, which is slow where it is interpreted."""
+    return BACKENDS.get(request.param) or triton_backend()
+
+
 @pytest.fixture(params=KERNELS)
 def kernels(request):
-    """Every backend but the reference."""
+    """Each instruction set of the C++ backend."""
     return KERNELS[request.param]
 
 
@@ -58,3 +78,11 @@ def table():
 @pytest.fixture(scope="session")
 def model():
     return quick_fit(clinic())
+
+
+@pytest.fixture
+def nan_in_fresh_tensors():
+    """In this mode torch.empty gives NaN, so a cell that no kernel wrote fails the test."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -20,11 +20,10 @@ def recomputed(case, unit, sequences, splits):
     return phi[torch.arange(len(unit)), lengths - 1]
 
 
-@pytest.mark.parametrize("seed", range(19))
-def test_forked_branches_with_and_without_covariates_equal_recomputing(backend, seed):
-    case, pick = random_case(seed), random.Random(seed)
+def check_forked_branches(backend, case, seed, steps=4):
+    pick = random.Random(seed)
     torch.manual_seed(seed)
-    config, streams, steps = case.config, case.streams, 4
+    config, streams = case.config, case.streams
     _, cache = backend.read(config, case.trunk, streams)
     unit = torch.randint(len(streams.lengths), (pick.choice([1, 3, 17]),))
     seen = torch.tensor([pick.randint(0, int(streams.splits[u])) for u in unit])
@@ -54,6 +53,11 @@ def test_forked_branches_with_and_without_covariates_equal_recomputing(backend, 
         phi = backend.advance(config, case.trunk, cache, branches, tuple(inputs))
         branches = branches.advanced()
         assert_close(phi, recomputed(case, branches.unit, sequences, splits))
+
+
+@pytest.mark.parametrize("seed", range(19))
+def test_forked_branches_with_and_without_covariates_equal_recomputing(backend, seed):
+    check_forked_branches(backend, random_case(seed), seed)
 
 
 def test_a_branch_may_outgrow_a_vector_and_the_context(backend):

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from cases import EDGES, assert_close, assert_gradients_close, poisoned
+from devices import DEVICE, triton_backend
 
 import ctfast
 from ctfast.backends.reference import Reference
@@ -28,10 +29,12 @@ def random_call(seed):
     return (q, k, v, torch.randn(2, distance + 1, width)), mask, dropout
 
 
-def out_and_gradients(backend, tensors, mask, dropout):
+def out_and_gradients(backend, tensors, mask, dropout, scale=1):
     tensors = [x.clone().requires_grad_() for x in tensors]
     out = backend.attention(*tensors, mask, dropout)
-    direction = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)) / out.numel()
+    direction = (
+        torch.randn(out.shape, generator=torch.Generator().manual_seed(0)) * scale / out.numel()
+    )
     grads = torch.autograd.grad(out, tensors, poisoned(direction, mask.queries).to(out))
     return out, {"q": grads[0], "k": grads[1], "v": grads[2], "RK": grads[3][0], "RV": grads[3][1]}
 
@@ -60,10 +63,10 @@ def test_the_public_function_follows_its_definition(name):
     assert_close(out[0, 0], want)
 
 
-def test_huge_scores_neither_overflow_nor_vanish(kernels):
+def test_huge_scores_neither_overflow_nor_vanish(any_backend):
     (q, k, v, tables), mask, _ = random_call(18)
     for factor in (1e4, -1e4):
-        got = kernels.attention(q * factor, k, v, tables, mask, None)
+        got = any_backend.attention(q * factor, k, v, tables, mask, None)
         want = Reference().attention(*(x.double() for x in (q * factor, k, v, tables)), mask, None)
         assert_close(got, want, 1e-2)  # scores near 1e4 are themselves rounded by 1e-3
 
@@ -116,3 +119,31 @@ def test_a_wrong_argument_is_named(change, message):
     arguments |= dict.fromkeys(["relative_keys", "relative_values"], torch.zeros(3, 4))
     with pytest.raises(ctfast.InputError, match=message):
         ctfast.attention(**arguments | change)
+
+
+@pytest.mark.parametrize(
+    "name", ["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)]
+)
+def test_attention_compiles_into_one_graph(name):
+    if name == "triton":
+        triton_backend()
+    device = DEVICE if name == "triton" else "cpu"
+    torch.manual_seed(0)
+    inputs = [
+        torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 9, 12), (2, 4, 4)]
+    ]
+
+    def model(x, tables, counts):
+        q, k, v = x.sin()[:, None].chunk(3, -1)
+        options = {"key_counts": counts, "context": 5, "dropout": 0.2, "seed": 1, "backend": name}
+        return ctfast.attention(q, k, v, *tables, **options).cos().sum()
+
+    # Code generation around an operator is the same for both kernel backends, and is slow.
+    compiled = torch.compile(
+        model,
+        fullgraph=True,
+        backend="inductor" if name == "cpu" or device == "cuda" else "aot_eager",
+    )
+    got, want = (run(*inputs, torch.tensor([9, 3], device=device)) for run in (compiled, model))
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(torch.autograd.grad(got, inputs), torch.autograd.grad(want, inputs))

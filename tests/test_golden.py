@@ -86,14 +86,16 @@ def losses(golden, out):
     return torch.stack(sums) / golden.steps
 
 
-def test_golden_outputs_and_losses(golden, backend):
+def test_golden_outputs_and_losses(golden, any_backend):
+    backend = any_backend
     out = outputs(golden, backend, golden.backbone, golden.classifier)
     for name, got in out.items():
         close(got, golden.data[f"out/{name}"], OUTPUTS, name)
     close(losses(golden, out), golden.data["out/losses"], OUTPUTS)
 
 
-def test_golden_gradients(golden, backend):
+def test_golden_gradients(golden, any_backend):
+    backend = any_backend
     flat = golden.backbone.requires_grad_(), golden.classifier.requires_grad_()
     outcome, confusion, _ = losses(golden, outputs(golden, backend, *flat))
     backbone, classifier = torch.autograd.grad(outcome + golden.settings["alpha"] * confusion, flat)
@@ -106,7 +108,8 @@ def test_golden_gradients(golden, backend):
         close(got, want, GRADIENT_FLOOR + GRADIENT_SHARE * largest, name)
 
 
-def test_golden_rollouts(golden, backend):
+def test_golden_rollouts(golden, any_backend):
+    backend = any_backend
     engine, streams = Engine.of(golden.config, backend, golden.backbone), golden.batch.streams
     origins, plans = golden.data["rollout/origins"], golden.data["rollout/plans"].float()
     phi, cache = engine.read(Streams(streams.values, streams.static, origins + 1, origins + 1))
@@ -123,7 +126,8 @@ def test_golden_rollouts(golden, backend):
     close(got.unflatten(0, (len(origins), -1)), golden.data["rollout/outcomes"], OUTPUTS)
 
 
-def test_golden_training_steps(golden, backend):
+def test_golden_training_steps(golden, any_backend):
+    backend = any_backend
     settings, want = golden.settings, golden.data["train/losses"]
     trainer = Trainer(
         golden.config, backend, golden.backbone, golden.classifier, ema_decay=settings["ema_decay"]

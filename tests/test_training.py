@@ -16,8 +16,8 @@ from ctfast.heads import outcome_loss, treatment_loss
 from ctfast.trainer import alpha_ramp
 
 
-@pytest.mark.parametrize("size", [1, 17, 70_001])
-def test_adam_with_ema_equals_torch(backend, size):
+@pytest.mark.parametrize("size", [1, 17, 33_001])
+def test_adam_with_ema_equals_torch(any_backend, size):
     torch.manual_seed(0)
     weights = torch.randn(size, requires_grad=True)
     ours, average = Optimiser.of(weights.detach()), weights.detach().clone()
@@ -26,7 +26,9 @@ def test_adam_with_ema_equals_torch(backend, size):
         weights.grad = torch.randn(size) * 10.0 ** torch.randint(-9, 3, (size,))
         adam.step()
         average = 0.9 * average + 0.1 * weights.detach()
-        backend.adam_ema(ours, weights.grad, torch.tensor([update, 0.01, 0.9], dtype=torch.float64))
+        any_backend.adam_ema(
+            ours, weights.grad, torch.tensor([update, 0.01, 0.9], dtype=torch.float64)
+        )
     torch.testing.assert_close(ours.weights, weights.detach(), rtol=1e-6, atol=1e-6)
     torch.testing.assert_close(ours.average, average, rtol=1e-6, atol=1e-6)
 
@@ -154,3 +156,4 @@ def test_the_module_learns_in_a_plain_training_loop():
     out = network.eval()(a, y, static=static)
     assert F.mse_loss(out.next_outcome, y + a[..., :1]) < 0.1
     assert torch.equal(out.phi, network(a, y, static=static).phi)
+    assert torch.equal(out.phi, torch.compile(network, backend="eager")(a, y, static=static).phi)

@@ -6,6 +6,7 @@ from ctfast.backends.seam import Backend
 from ctfast.errors import BackendError, InputError, one_of
 
 NAMES = ("auto", "cpu", "triton", "reference")
+PRECISIONS = ("float32", "bfloat16", "float16")
 
 
 def find_device(device: str | torch.device) -> torch.device:
@@ -23,17 +24,25 @@ def find_device(device: str | torch.device) -> torch.device:
     return found
 
 
-def find_backend(name: str, device: torch.device) -> Backend:
-    if one_of("backend", name, NAMES) == "auto":
-        name = "triton" if device.type == "cuda" else "cpu"
+def backend_name(name: str, device: torch.device) -> str:
+    if one_of("backend", name, NAMES) != "auto":
+        return name
+    return "triton" if device.type == "cuda" else "cpu"
+
+
+def find_backend(
+    name: str, device: torch.device, precision: str = "float32", recompute: bool = False
+) -> Backend:
+    name = backend_name(name, device)
+    one_of("precision", precision, PRECISIONS)
+    if name != "triton" and (precision != "float32" or recompute):
+        raise InputError(
+            f'precision and recompute are options of backend="triton", not of {name!r}'
+        )
     if name == "reference":
         from ctfast.backends.reference import Reference
 
         return Reference()
-    if name == "triton":
-        raise BackendError('this version has no Triton kernels; use backend="reference" on a GPU')
-    if device.type != "cpu":
-        raise BackendError(f'backend="cpu" cannot run on the device {str(device)!r}')
     try:
         from ctfast.backends.cpu import Cpu
     except ImportError as error:
@@ -41,4 +50,19 @@ def find_backend(name: str, device: torch.device) -> Backend:
             f"the C++ extension could not be loaded ({error}); install ctfast with pip, or use "
             'backend="reference", which is plain PyTorch'
         ) from error
-    return Cpu()
+    if name == "cpu":
+        if device.type != "cpu":
+            raise BackendError(f'backend="cpu" cannot run on the device {str(device)!r}')
+        return Cpu()
+    try:
+        from ctfast.backends.gpu import INTERPRETED, Triton
+    except ImportError as error:
+        raise BackendError(
+            f'backend="triton" needs Triton, which runs on Linux only ({error})'
+        ) from error
+    if device.type != ("cpu" if INTERPRETED else "cuda"):
+        raise BackendError(
+            f'backend="triton" cannot run on the device {str(device)!r}; it needs device="cuda", '
+            'or device="cpu" with TRITON_INTERPRET=1 set before Python starts'
+        )
+    return Triton(getattr(torch, precision), bool(recompute))

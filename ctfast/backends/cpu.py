@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import ctfast._native as native
+from ctfast.backends.native import Native
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser, Streams, cache_capacity
 from ctfast.config import Config
 from ctfast.errors import InputError
@@ -98,49 +98,23 @@ class _Represent(torch.autograd.Function):
         return None, trunk_grad, *grads
 
 
-def _to_lanes(target: Tensor, x: Tensor, counts: Tensor) -> None:
-    """[batch, heads, steps, width] into [batch, heads, width, stride], with 0 past each count."""
-    present = torch.arange(x.shape[2]) < counts[:, None, None, None]
-    target[..., : x.shape[2]] = torch.from_numpy(_array(x)).mT.where(present, 0)
+def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
+    """Some [batch, heads, steps, width] as [4, batch, heads, width, stride], 0 past a count."""
+    batch, heads, steps, width = tensors[0].shape
+    stride = cache_capacity(steps) | 16  # an odd number of cache lines, so rows do not collide
+    lanes = _empty(4, batch, heads, width, stride).zero_()
+    for target, count, x in zip(lanes, counts, tensors, strict=False):
+        present = torch.arange(steps) < count[:, None, None, None]
+        target[..., :steps] = torch.from_numpy(_array(x)).mT.where(present, 0)
+    return lanes
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: tuple, q: Tensor, k: Tensor, v: Tensor, tables: Tensor) -> Tensor:
-        variant, mask, dropout = call
-        batch, heads, steps, width = q.shape
-        stride = cache_capacity(steps) | 16  # an odd number of cache lines, so rows do not collide
-        tensors, lse = _empty(4, batch, heads, width, stride).zero_(), _empty(batch, heads, stride)
-        for i, (x, counts) in enumerate([(q, mask.queries), (k, mask.keys), (v, mask.keys)]):
-            _to_lanes(tensors[i], x, counts)
-        counts = _array(mask.queries).copy(), _array(mask.keys).copy()
-        ctx.variant, ctx.rest = variant, (*counts, mask.context or _NO_CONTEXT, _noise(dropout))
-        variant.attention(
-            *map(_array, (tensors, lse, tables)), *ctx.rest, None, None, torch.get_num_threads()
-        )
-        ctx.save_for_backward(tensors, lse, tables)
-        asked = torch.arange(steps) < mask.queries[:, None, None]
-        return tensors[3, ..., :steps].mT.where(asked[..., None], 0).contiguous()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, _, tables = ctx.saved_tensors
-        grads = torch.zeros_like(tensors)
-        table_grads = tables.new_zeros(*out_grad.shape[:2], *tables.shape)
-        _to_lanes(grads[3], out_grad, torch.from_numpy(ctx.rest[0]))
-        ctx.variant.attention(
-            *map(_array, ctx.saved_tensors),
-            *ctx.rest,
-            grads.numpy(),
-            table_grads.numpy(),
-            torch.get_num_threads(),
-        )
-        return None, *grads[:3, ..., : out_grad.shape[2]].mT, table_grads.sum((0, 1))
+def _from_lanes(x: Tensor, steps: int) -> Tensor:
+    return x[..., :steps].mT.clone(memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)
-class Cpu:
+class Cpu(Native):
     variant: str = field(default_factory=lambda: next(iter(VARIANTS)))
     name = "cpu"
 
@@ -186,10 +160,51 @@ class Cpu:
         )
         return phi
 
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None
-    ) -> Tensor:
-        return _Attention.apply((VARIANTS[self.variant], mask, dropout), q, k, v, tables)
+    def _attention(
+        self,
+        lanes: Tensor,
+        lse: Tensor,
+        tables: Tensor,
+        mask: Mask,
+        dropout: Dropout | None,
+        *grads: np.ndarray | None,
+    ) -> None:
+        arrays = map(_array, (lanes, lse, tables, mask.queries, mask.keys))
+        VARIANTS[self.variant].attention(
+            *arrays, mask.context or _NO_CONTEXT, _noise(dropout), *grads, torch.get_num_threads()
+        )
+
+    def attention_forward(
+        self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
+    ) -> tuple[Tensor, Tensor]:
+        *qkv, tables = inputs
+        lanes, steps = _to_lanes([mask.queries, mask.keys, mask.keys], qkv), qkv[0].shape[2]
+        lse = torch.zeros_like(lanes[0, :, :, 0])
+        self._attention(lanes, lse, tables, mask, dropout, None, None)
+        asked = torch.arange(steps) < mask.queries[:, None, None]
+        return _from_lanes(lanes[3], steps).masked_fill_(~asked[..., None], 0), lse[
+            ..., :steps
+        ].contiguous()
+
+    def attention_backward(
+        self,
+        inputs: tuple[Tensor, ...],
+        mask: Mask,
+        dropout: Dropout | None,
+        out: Tensor,
+        lse: Tensor,
+        out_grad: Tensor,
+    ) -> tuple[Tensor, ...]:
+        *qkv, tables = inputs
+        lanes, steps = (
+            _to_lanes([mask.queries, mask.keys, mask.keys, mask.queries], [*qkv, out]),
+            out.shape[2],
+        )
+        grads = _to_lanes([mask.queries], [out_grad])
+        sums = tables.new_zeros(*out.shape[:2], *tables.shape)
+        lse = torch.nn.functional.pad(lse, (0, lanes.shape[-1] - steps))
+        self._attention(lanes, lse, tables, mask, dropout, grads.numpy(), sums.numpy())
+        return *(_from_lanes(x, steps) for x in grads[1:]), sums.sum((0, 1))
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
         update, rate, decay = schedule.tolist()
@@ -202,17 +217,3 @@ class Cpu:
             decay,
             torch.get_num_threads(),
         )
-
-    def bucket(
-        self, lengths: np.ndarray, batch_size: int, token_budget: int, seed: int, epoch: int
-    ) -> list[np.ndarray]:
-        order, bounds = native.bucket(lengths, batch_size, token_budget, seed, epoch)
-        return [order[begin:end] for begin, end in pairwise(bounds.tolist())]
-
-    def pack(
-        self, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray
-    ) -> None:
-        native.pack(rows, starts, lengths, out)
-
-    def release(self) -> None:
-        native.release_buffers()

@@ -1,7 +1,5 @@
 """The reference backend: plain PyTorch and NumPy, sharing no code with the kernels."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -27,12 +25,13 @@ def _cache_axes(config: Config) -> tuple[int, ...]:
     return (config.layers, len(config.widths), len(config.widths), 2, config.hidden)
 
 
-@dataclass(frozen=True)
 class Reference:
     """`torch_dropout` swaps the kernels' hashed masks for PyTorch's own, as timing requires."""
 
-    torch_dropout: bool = False
     name = "reference"
+
+    def __init__(self, torch_dropout: bool = False) -> None:
+        self.torch_dropout = torch_dropout
 
     def __str__(self) -> str:
         return "plain PyTorch"
@@ -49,15 +48,15 @@ class Reference:
 
         return drop
 
-    def _run(
+    def run(
         self,
         config: Config,
-        trunk: Tensor,
+        weights: dict[str, Tensor],
         streams: Streams,
         dropout: Dropout | None,
         memory: Tensor | None = None,
     ) -> Tensor:
-        t = torch.arange(streams.values[0].shape[1], device=trunk.device)
+        t = torch.arange(streams.values[0].shape[1], device=streams.static.device)
         distance = t[:, None] - t
         present = [
             t < count[:, None] for count in (streams.lengths, streams.lengths, streams.splits)
@@ -75,7 +74,6 @@ class Reference:
                     memory[:, layer, b, a, part, :, : len(t)] = _only(present[b], x).mT
             return k, v, hidden[b]
 
-        weights = layout_of(config).trunk.views(trunk)
         net = Trunk(
             config, weights, _tables(weights, distance[None]), recall, self._dropper(dropout)
         )
@@ -85,12 +83,12 @@ class Reference:
     def represent(
         self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None
     ) -> Tensor:
-        return self._run(config, trunk, streams, dropout)
+        return self.run(config, layout_of(config).trunk.views(trunk), streams, dropout)
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         batch, steps, _ = streams.values[0].shape
         memory = trunk.new_zeros(batch, *_cache_axes(config), cache_capacity(steps))
-        phi = self._run(config, trunk, streams, None, memory)
+        phi = self.run(config, layout_of(config).trunk.views(trunk), streams, None, memory)
         return phi, Cache(memory.flatten(1, -2), streams.static)
 
     def advance(
@@ -148,12 +146,12 @@ class Reference:
         return _only(asked, attend(q, k, v, pairs, hidden, lambda p: drop(p, 0)))
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
-        update, rate, decay = schedule.tolist()
+        update, rate, decay = schedule
         optimiser.mean.lerp_(grad, 1 - 0.9)
         optimiser.square.lerp_(grad * grad, 1 - 0.999)
         spread = (optimiser.square / (1 - 0.999**update)).sqrt() + 1e-8
         optimiser.weights.sub_(rate / (1 - 0.9**update) * optimiser.mean / spread)
-        optimiser.average.lerp_(optimiser.weights, 1 - decay)
+        optimiser.average.lerp_(optimiser.weights, (1 - decay).float())
 
     def bucket(
         self, lengths: np.ndarray, batch_size: int, token_budget: int, seed: int, epoch: int

@@ -1,0 +1,1 @@
+"""The GPU benchmarks. `scripts/gpu` builds, tests and then runs them."""

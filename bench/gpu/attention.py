@@ -1,0 +1,113 @@
+"""Attention forward and backward, beside plain causal attention, and the sweep over its tiles."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from triton.runtime.errors import OutOfResources
+
+import ctfast
+from bench.flops import attention_flops
+from bench.gpu.meter import Meter
+from bench.timing import Job
+from ctfast.kernels import tiles
+
+_DROPOUT, _DISTANCE = 0.1, 30
+_CANDIDATES = [
+    (64, 32, 4, 2),
+    (32, 64, 4, 2),
+    (64, 64, 4, 2),
+    (64, 64, 4, 3),
+    (128, 32, 8, 3),
+    (32, 128, 8, 3),
+    (128, 64, 8, 3),
+    (64, 128, 8, 3),
+    (32, 32, 4, 1),
+]
+
+
+def _inputs(
+    meter: Meter, batch: int, heads: int, steps: int, width: int, dtype: torch.dtype
+) -> list[Tensor]:
+    torch.manual_seed(0)
+    shapes = [(batch, heads, steps, width)] * 3 + [(_DISTANCE + 1, width)] * 2
+    return [
+        torch.randn(shape, device=meter.device, dtype=dtype, requires_grad=True) for shape in shapes
+    ]
+
+
+def _both_ways(attend: Callable[..., Tensor], inputs: list[Tensor]) -> Job:
+    grad = torch.randn_like(inputs[0])
+
+    def job() -> list[Tensor]:
+        out = attend(*inputs)
+        return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
+
+    return job
+
+
+def _fused(backend: str) -> Callable[..., Tensor]:
+    return lambda *inputs: ctfast.attention(*inputs, dropout=_DROPOUT, seed=0, backend=backend)
+
+
+def _difference(meter: Meter, width: int, dtype: torch.dtype) -> float:
+    """From the reference in float64, as a share of each tensor's largest entry."""
+    inputs = _inputs(meter, 1, 1, 20 if meter.small else 512, width, dtype)
+    out = _fused("triton")(*inputs), _fused("reference")(*(x.double() for x in inputs))
+    grad = torch.randn_like(out[0])
+    got, want = ([x.detach(), *torch.autograd.grad(x, inputs, grad.to(x.dtype))] for x in out)
+    difference = max(
+        float((a - b).abs().max() / b.abs().max()) for a, b in zip(got, want, strict=True)
+    )
+    if not difference < max(8 * torch.finfo(dtype).eps, 1e-4):
+        raise AssertionError(f"attention differs from the reference by {difference:.1e}")
+    return difference
+
+
+def _job(meter: Meter, width: int, dtype: torch.dtype) -> tuple[list[Tensor], Job, int]:
+    # The cross-attentions of gpu-long: 32 sequences, and 6 pairs of streams with 4 heads each.
+    batch, heads, steps = (1, 1, 20) if meter.small else (32, 24, 4096)
+    inputs = _inputs(meter, batch if dtype != torch.float32 else 1, heads, steps, width, dtype)
+    flops = 3 * inputs[0].shape[:2].numel() * attention_flops(steps, steps, width)
+    return inputs, _both_ways(_fused("triton"), inputs), flops
+
+
+def attention_case(meter: Meter) -> dict[str, Any]:
+    difference = _difference(meter, 64, meter.half)
+    inputs, job, flops = _job(meter, 64, meter.half)
+    ours = meter.measure(job, flops)
+    plain = _both_ways(
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dropout_p=_DROPOUT, is_causal=True),
+        inputs[:3],
+    )
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if meter.device == "cuda" else nullcontext():
+        bound = meter.measure(plain, flops)
+    return {
+        "shape": list(inputs[0].shape),
+        "difference": difference,
+        "ctfast": ours,
+        "plain causal": bound,
+    }
+
+
+def sweep(meter: Meter, width: int, dtype: torch.dtype) -> dict[str, Any]:
+    """Tries each kernel's candidates in turn, keeping the best so far for the other kernels."""
+    inputs, job, flops = _job(meter, width, dtype)
+    card = tiles.architecture(inputs[0].device)
+    table, times = tiles.TILES.setdefault(card, {}), {}
+    for kernel in ("forward", "queries", "keys", "tables"):
+        name, found = tiles.entry(kernel, inputs[0]), {}
+        for tile in _CANDIDATES[:2] if meter.small else _CANDIDATES:
+            table[name] = list(tile)
+            try:
+                _difference(meter, width, dtype)
+                found[tile] = meter.measure(job, flops)["ms"] or 0
+            except OutOfResources:
+                continue
+        table[name] = list(min(found, key=found.__getitem__))
+        times[name] = {str(tile): ms for tile, ms in found.items()}
+    return {"ms": times, "tiles": {card: {name: table[name] for name in times}}}

@@ -1,0 +1,50 @@
+"""Times jobs on a GPU, or, in the small mode, under Triton's interpreter."""
+
+import gc
+import statistics
+import time
+from dataclasses import dataclass
+
+import torch
+
+from bench.timing import Job
+
+Figures = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Meter:
+    small: bool  # tiny shapes, which show that the script works and measure nothing
+    device: str
+
+    @property
+    def half(self) -> torch.dtype:
+        return torch.bfloat16 if self.device == "cuda" else torch.float16
+
+    def _wait(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+    def _seconds(self, job: Job, calls: int) -> float:
+        self._wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            job()
+        self._wait()
+        return (time.perf_counter() - start) / calls
+
+    def measure(self, job: Job, flops: float) -> Figures:
+        """The median of five runs of about 0.1 s, after calls that compile and capture."""
+        gpu = self.device == "cuda"
+        if gpu:
+            gc.collect()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            self._seconds(job, 2)
+        seconds = self._seconds(job, 1)
+        if not self.small:
+            seconds = statistics.median(
+                self._seconds(job, max(int(0.1 / seconds), 1)) for _ in range(5)
+            )
+        peak = torch.cuda.max_memory_allocated() / 2**30 if gpu else None
+        return {"ms": seconds * 1e3, "tflops": flops / seconds / 1e12, "peak_gib": peak}

@@ -1,0 +1,275 @@
+"""The Triton backend: the trunk as launches of ctfast.kernels between matrix products."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from ctfast.backends.native import Native
+from ctfast.backends.seam import (
+    Branches,
+    Cache,
+    Dropout,
+    Mask,
+    Optimiser,
+    Streams,
+    cache_capacity,
+    dropout_site,
+)
+from ctfast.config import Config
+from ctfast.errors import BackendError, InputError
+from ctfast.kernels.adam_ema import adam_ema
+from ctfast.kernels.attention import Attention, attention_forward
+from ctfast.kernels.attention_backward import attention_backward
+from ctfast.kernels.band import fold
+from ctfast.kernels.block import Block, Heads, Weights, block_forward
+from ctfast.kernels.decode import Decoder
+from ctfast.kernels.dropout import Noise, noise_at
+from ctfast.kernels.pointwise import StreamMean
+from ctfast.layout import layout_of
+
+INTERPRETED: bool = triton.knobs.runtime.interpret  # as it was when the kernels were defined
+_WIDEST_HEAD, _WIDEST_NETWORK = 128, 8192  # a head's tile, and a norm's row, must fit in registers
+
+
+def _check(dtype: torch.dtype, head_width: int) -> None:
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise InputError(f'backend="triton" takes float32, bfloat16 or float16, not {dtype}')
+    if dtype == torch.bfloat16 and INTERPRETED:
+        raise BackendError("Triton's interpreter gets bfloat16 wrong; use float32 or float16")
+    if head_width > _WIDEST_HEAD:
+        raise InputError(
+            f'backend="triton" takes heads up to {_WIDEST_HEAD} wide, not {head_width}'
+        )
+
+
+@contextmanager
+def _launching(x: Tensor) -> Iterator[None]:
+    """Triton launches on the current device. The precision is ours, not an autocast's."""
+    with (
+        torch.cuda.device(x.device) if x.is_cuda else nullcontext(),
+        torch.autocast(x.device.type, enabled=False),
+    ):
+        yield
+
+
+def _noise(dropout: Dropout | None, site: int) -> Noise | None:
+    return None if dropout is None else noise_at(dropout.rate, dropout.counter, site)
+
+
+class _Trunk:
+    """The flat weights, cut for the kernels. What lies around the blocks is float32."""
+
+    def __init__(self, config: Config, trunk: Tensor, dtype: torch.dtype) -> None:
+        _check(dtype, config.head_width)
+        if trunk.dtype != torch.float32 or config.hidden > _WIDEST_NETWORK:
+            raise InputError(
+                f'backend="triton" takes float32 weights up to {_WIDEST_NETWORK} wide, '
+                f"not {trunk.dtype} of width {config.hidden}"
+            )
+        layout = layout_of(config)
+        before, blocks, after = trunk.split(
+            [layout.before.size, layout.blocks.size, layout.after.size]
+        )
+        self.config, self.dtype = config, dtype
+        self.named = layout.before.views(before) | layout.after.views(after)
+        self.blocks = blocks.view(config.layers, len(config.widths), -1).unbind()
+        tables = torch.stack([self.named["relative_keys"], self.named["relative_values"]])
+        self.folded, self.last_value = fold(tables), tables[1, -1]
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        return F.linear(x.float(), self.named[f"{name}.weight"], self.named[f"{name}.bias"])
+
+    def run(
+        self,
+        streams: Streams,
+        dropout: Dropout | None,
+        block: Callable[[int, Tensor, Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        """block(layer, x, static, counts) gives the next x."""
+        config, t = (
+            self.config,
+            torch.arange(streams.values[0].shape[1], device=streams.static.device),
+        )
+        counts = torch.stack([streams.lengths, streams.lengths, streams.splits])
+        present = (t < counts[..., None])[..., None]
+        embedded = zip(config.streams, streams.values, present, strict=False)
+        x = torch.stack(
+            [self.linear(f"embed.{name}", values.where(mask, 0)) for name, values, mask in embedded]
+        )
+        x, static = x.to(self.dtype), self.linear("embed.static", streams.static)
+        for layer in range(config.layers):
+            x = block(layer, x, static, counts)
+        mean = StreamMean.apply(
+            x, counts[2], _noise(dropout, dropout_site(config, config.layers, 0, 0))
+        )
+        return F.elu(self.linear("representation", mean)).where(present[0], 0)
+
+    def heads(self, layer: int, counts: Tensor, dropout: Dropout | None) -> Heads:
+        noise = _noise(dropout, dropout_site(self.config, layer, 0, 0))
+        tables = self.folded.detach().to(self.dtype)
+        return Heads(
+            Attention(tables, counts, counts, self.config.context, noise, False), self.config.heads
+        )
+
+    def weights(self, layer: int) -> Weights:
+        return Weights.of(self.blocks[layer], self.last_value, self.config.hidden, self.dtype)
+
+
+def _alone(inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None) -> tuple:
+    """The public function's arguments, as a launch with one stream."""
+    q, k, v, tables = inputs
+    _check(q.dtype, q.shape[-1])
+    counts = mask.queries.contiguous(), mask.keys.contiguous()
+    attention = Attention(
+        fold(tables).to(q.dtype), *counts, mask.context, _noise(dropout, 0), False
+    )
+    return attention, *map(_one_stream, (q, k, (v + tables[1, -1]).to(v.dtype)))
+
+
+def _one_stream(x: Tensor) -> Tensor:
+    fits = 128 * (x.stride(-1) + x.stride(-2)) < 2**31  # offsets within a tile are 32-bit
+    return (x if fits else x.contiguous())[None, None]
+
+
+@dataclass(frozen=True)
+class Triton(Native):
+    """`precision` is that of the blocks in training. Caches and rollouts are always float32."""
+
+    precision: torch.dtype = torch.float32
+    recompute: bool = False
+    name = "triton"
+
+    def __str__(self) -> str:
+        return "Triton, interpreted" if INTERPRETED else "Triton"
+
+    def represent(
+        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None
+    ) -> Tensor:
+        net = _Trunk(config, trunk, self.precision)
+
+        def block(layer: int, x: Tensor, static: Tensor, counts: Tensor) -> Tensor:
+            heads = net.heads(layer, counts, dropout)
+            return Block.apply(
+                x, static, net.blocks[layer], net.folded, net.last_value, heads, self.recompute
+            )
+
+        with _launching(trunk):
+            return net.run(streams, dropout, block)
+
+    def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
+        """The cached values are folded: they include RV[L]."""
+        net, (batch, steps, _) = _Trunk(config, trunk, torch.float32), streams.values[0].shape
+        memory = trunk.new_zeros(batch, config.cached, cache_capacity(steps))
+        by_block = memory.unflatten(1, (config.layers, len(config.widths), -1))
+
+        def block(layer: int, x: Tensor, static: Tensor, counts: Tensor) -> Tensor:
+            heads = net.heads(layer, counts, None)
+            out, activations = block_forward(
+                x, static, net.weights(layer), lambda *call: heads.forward(*call)[0], None
+            )
+            present = torch.arange(steps, device=x.device) < counts[: len(x), :, None]
+            kept = activations.own[..., config.hidden :].where(present[..., None], 0)
+            by_block[:, layer, ..., :steps] = kept.permute(1, 0, 3, 2)
+            return out
+
+        with _launching(trunk):
+            return net.run(streams, None, block), Cache(memory, streams.static)
+
+    def advance(
+        self,
+        config: Config,
+        trunk: Tensor,
+        cache: Cache,
+        branches: Branches,
+        inputs: tuple[Tensor, ...],
+    ) -> Tensor:
+        net, streams, count = (
+            _Trunk(config, trunk, torch.float32),
+            len(config.widths),
+            len(branches.unit),
+        )
+        if not 0 <= branches.taken < branches.own.shape[1]:
+            raise ValueError("the branches have no room for another step")
+        axes = (config.layers, streams, streams, 2, config.heads, config.head_width)
+        memory, own = cache.memory.unflatten(1, axes), branches.own.unflatten(2, axes)
+        unit, seen, split = (x.contiguous() for x in (branches.unit, branches.seen, branches.split))
+
+        def attend(layer: int, q: Tensor, projections: Tensor, cross: bool) -> Tensor:
+            if not cross:
+                own[:, branches.taken, layer] = (
+                    projections[:, :, 0, config.hidden :].unflatten(2, axes[2:]).transpose(0, 1)
+                )
+            decode = Decoder(
+                net.folded,
+                memory[:, layer],
+                own[:, :, layer],
+                unit,
+                seen,
+                split,
+                branches.taken,
+                config.context,
+            )
+            return decode(q[:, :, 0].unflatten(2, (-1, *axes[4:])).transpose(1, 2), cross).flatten(
+                3
+            )[:, :, None]
+
+        def block(layer: int, x: Tensor, static: Tensor, counts: Tensor) -> Tensor:
+            return block_forward(x, static, net.weights(layer), partial(attend, layer), None)[0]
+
+        # Each branch is a sequence of one step, whose split says whether it has covariates.
+        absent = [trunk.new_zeros(count, width) for width in config.widths[len(inputs) :]]
+        values, covariates = (
+            tuple(x[:, None] for x in (*inputs, *absent)),
+            branches.split > branches.seen + branches.taken,
+        )
+        step = Streams(
+            values, cache.static[branches.unit], torch.ones_like(branches.seen), covariates.long()
+        )
+        with _launching(trunk):
+            return net.run(step, None, block)[:, 0]
+
+    def attention_forward(
+        self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
+    ) -> tuple[Tensor, Tensor]:
+        out = inputs[0].new_empty(inputs[0].shape)
+        attention, q, k, v = _alone(inputs, mask, dropout)
+        with _launching(out):
+            return out, attention_forward(attention, q, k, v, out[None, None])[0, 0]
+
+    def attention_backward(
+        self,
+        inputs: tuple[Tensor, ...],
+        mask: Mask,
+        dropout: Dropout | None,
+        out: Tensor,
+        lse: Tensor,
+        out_grad: Tensor,
+    ) -> tuple[Tensor, ...]:
+        grads = [torch.empty_like(out) for _ in range(3)]
+        attention, q, k, v = _alone(inputs, mask, dropout)
+        with _launching(out):
+            tables = attention_backward(
+                attention,
+                q,
+                k,
+                v,
+                out[None, None],
+                lse,
+                _one_stream(out_grad),
+                tuple(x[None, None] for x in grads),
+            )
+        # Undoing the folds. The last rows' gradients come from a cancellation, so they are float32.
+        tables[:, -1] = -tables.sum(1)
+        tables[1, -1] += grads[2].sum((0, 1, 2), dtype=torch.float32)
+        return *grads, tables.to(inputs[3].dtype)
+
+    def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
+        buffers = optimiser.weights, optimiser.mean, optimiser.square, optimiser.average
+        with _launching(grad):
+            adam_ema(*buffers, grad.contiguous(), schedule)

@@ -1,0 +1,74 @@
+"""What the two kernel backends share: the C++ bucketer, and attention's tie into autograd."""
+
+from abc import ABC, abstractmethod
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+import ctfast._native as native
+from ctfast.backends.seam import Dropout, Mask
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: "Native", mask: Mask, dropout: Dropout | None, *inputs: Tensor
+    ) -> Tensor:
+        out, lse = backend.attention_forward(inputs, mask, dropout)
+        ctx.save_for_backward(out, lse, *inputs)
+        ctx.backend, ctx.mask, ctx.dropout = backend, mask, dropout
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        out, lse, *inputs = ctx.saved_tensors
+        return (
+            None,
+            None,
+            None,
+            *ctx.backend.attention_backward(inputs, ctx.mask, ctx.dropout, out, lse, out_grad),
+        )
+
+
+class Native(ABC):
+    @abstractmethod
+    def attention_forward(
+        self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
+    ) -> tuple[Tensor, Tensor]:
+        """From q, k, v and the tables: the result and the float32 log-sum-exp, both contiguous."""
+
+    @abstractmethod
+    def attention_backward(
+        self,
+        inputs: tuple[Tensor, ...],
+        mask: Mask,
+        dropout: Dropout | None,
+        out: Tensor,
+        lse: Tensor,
+        out_grad: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """The inputs' gradients, each contiguous and with storage of its own."""
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None
+    ) -> Tensor:
+        return _Attention.apply(self, mask, dropout, q, k, v, tables)
+
+    def bucket(
+        self, lengths: np.ndarray, batch_size: int, token_budget: int, seed: int, epoch: int
+    ) -> list[np.ndarray]:
+        order, bounds = native.bucket(lengths, batch_size, token_budget, seed, epoch)
+        return [order[begin:end] for begin, end in pairwise(bounds.tolist())]
+
+    def pack(
+        self, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray
+    ) -> None:
+        native.pack(rows, starts, lengths, out)
+
+    def release(self) -> None:
+        native.release_buffers()

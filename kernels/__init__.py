@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. They install as ctfast.kernels."""

@@ -1,0 +1,243 @@
+"""Attention's forward pass, flash style: an online softmax, and only the log-sum-exp saved.
+
+One launch covers all of a block's self-attentions, or all its cross-attentions. Queries and results
+are [reader, other, batch, heads, steps, width], where `other` counts the streams that are read.
+Keys and values are [source, reader, batch, heads, steps, width]. Any strides will do.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ctfast.kernels.band import (
+    LOWEST,
+    add_band,
+    blend_band,
+    dot,
+    pair_of,
+    pairwise,
+    sizes_for,
+    softmax_step,
+    strided,
+)
+from ctfast.kernels.dropout import Noise, absorb, column_hash, head_state, keeps
+from ctfast.kernels.tiles import FUSED, tile_for
+
+NO_CONTEXT = 1 << 30
+
+
+class Call(NamedTuple):
+    """The kernel argument that the forward and backward passes share."""
+
+    key_table: Any
+    value_table: Any
+    query_counts: Any
+    key_counts: Any
+    batch: Any
+    heads: Any
+    steps: Any
+    max_distance: Any
+    context: Any
+    cross: Any
+
+
+@dataclass(frozen=True)
+class Attention:
+    """All that a launch needs besides q, k and v."""
+
+    tables: Tensor  # folded, [2, L + 1, width], contiguous and of q's type
+    queries: Tensor  # [streams, batch], contiguous: how many steps ask
+    keys: Tensor  # the same: how many can be read
+    context: int | None
+    noise: Noise | None
+    cross: bool
+
+    def launch(self, kernel: Any, name: str, q: Tensor, tasks: Any, *arguments: Any) -> None:
+        """Runs tasks(sizes) programs for each head."""
+        tile = tile_for(name, q)
+        sizes = sizes_for(q, self.tables, tile)
+        batch, heads, steps = q.shape[2:5]
+        limits = self.tables.shape[1] - 1, self.context or NO_CONTEXT, self.cross
+        call = Call(
+            self.tables[0], self.tables[1], self.queries, self.keys, batch, heads, steps, *limits
+        )
+        kernel[(q.shape[:4].numel() * tasks(sizes),)](
+            *arguments,
+            call,
+            self.noise,
+            sizes,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **FUSED,
+        )
+
+
+class Head(NamedTuple):
+    """One program's head."""
+
+    number: Any
+    reader: Any
+    other: Any
+    source: Any
+    sequence: Any
+    head: Any
+    queries: Any
+    keys: Any
+    state: Any  # of the dropout hash
+
+
+@triton.jit
+def locate(tasks: tl.tensor, call: Call, noise: Noise, S: tl.constexpr) -> Any:
+    """This program's task within its head, and that head."""
+    number = tl.program_id(0) // tasks
+    head, sequence = number % call.heads, number // call.heads % call.batch
+    reader, other, source = pair_of(number // call.heads // call.batch, call.cross, S)
+    queries = tl.load(call.query_counts + reader * call.batch + sequence).to(tl.int32)
+    keys = tl.load(call.key_counts + source * call.batch + sequence).to(tl.int32)
+    state = number
+    if noise is not None:
+        state = head_state(noise, reader * (S.streams + 2) + source, sequence, head)
+    return tl.program_id(0) % tasks, Head(
+        number.to(tl.int64), reader, other, source, sequence, head, queries, keys, state
+    )
+
+
+@triton.jit
+def addresses(
+    x: tl.tuple, head: Head, start: tl.tensor, S: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    """Of a tile of queries, or of keys. Offsets within a tile fit 32 bits, and the rest may not."""
+    first, second = (head.source, head.reader) if KEYS else (head.reader, head.other)
+    base = x[0] + first.to(tl.int64) * x[1] + second.to(tl.int64) * x[2]
+    base += head.sequence.to(tl.int64) * x[3] + head.head.to(tl.int64) * x[4]
+    base += tl.cast(start, tl.int64) * x[5]
+    rows = tl.arange(0, S.keys if KEYS else S.queries)
+    return base + (rows[:, None] * x[5] + tl.arange(0, S.padded)[None, :] * x[6])
+
+
+@triton.jit
+def load_tile(
+    x: tl.tuple,
+    head: Head,
+    start: tl.tensor,
+    S: tl.constexpr,
+    KEYS: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tensor:
+    """Rows past the count are read as 0. Only a tile at an EDGE can have any."""
+    inside = tl.arange(0, S.padded)[None, :] < S.width
+    if EDGE:
+        rows = start + tl.arange(0, S.keys if KEYS else S.queries)
+        inside = inside & (rows[:, None] < (head.keys if KEYS else head.queries))
+    return tl.load(addresses(x, head, start, S, KEYS), inside, 0.0)
+
+
+@triton.jit
+def store_tile(
+    x: tl.tuple,
+    tile: tl.tensor,
+    head: Head,
+    start: tl.tensor,
+    call: Call,
+    S: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    rows = start + tl.arange(0, S.keys if KEYS else S.queries)
+    inside = (rows[:, None] < call.steps) & (tl.arange(0, S.padded)[None, :] < S.width)
+    tl.store(addresses(x, head, start, S, KEYS), tile, inside)
+
+
+@triton.jit
+def key_tiles(m: tl.tensor, head: Head, call: Call, S: tl.constexpr) -> Any:
+    """For the queries from m: the tiles of keys from `begin` to `end`, of which those from `inner`
+    to `outer` need neither a mask nor the tables."""
+    end = tl.where(
+        m < head.queries, tl.minimum(tl.minimum(m + S.queries, head.queries), head.keys), 0
+    )
+    end = (end + S.keys - 1) // S.keys
+    begin = tl.minimum(tl.maximum(m - call.context + 1, 0) // S.keys, end)
+    inner = tl.minimum((tl.maximum(m + S.queries - call.context, 0) + S.keys - 1) // S.keys, end)
+    outer = tl.minimum(tl.maximum(m - call.max_distance + 1, 0), head.keys) // S.keys
+    return begin, inner, tl.minimum(tl.maximum(outer, inner), end), end
+
+
+@triton.jit
+def tile_range(tiles: tl.tuple, EDGE: tl.constexpr) -> Any:
+    """The loop over the plain tiles, or over the edges on both sides of them."""
+    begin, inner, outer, end = tiles
+    return (begin, end - (outer - inner)) if EDGE else (inner, outer)
+
+
+@triton.jit
+def band_range(m: tl.tensor, n: tl.tensor, call: Call, S: tl.constexpr) -> Any:
+    """The distances within the band that the tile of queries from m and keys from n has."""
+    return tl.maximum(m - n - S.keys + 1, 0), tl.minimum(m - n + S.queries, call.max_distance)
+
+
+@triton.jit
+def visible(i: tl.tensor, j: tl.tensor, head: Head, call: Call) -> tl.tensor:
+    return (j <= i) & (i - j < call.context) & (j < head.keys) & (i < head.queries)
+
+
+@triton.jit
+def _forward(
+    Q: tl.tuple,
+    K: tl.tuple,
+    V: tl.tuple,
+    Out: tl.tuple,
+    Lse: tl.tensor,
+    call: Call,
+    noise: Noise,
+    S: tl.constexpr,
+) -> None:
+    blocks = (call.steps + S.queries - 1) // S.queries
+    block, head = locate(blocks, call, noise, S)
+    m = (blocks - 1 - block) * S.queries  # the longest rows start first
+    i = m + tl.arange(0, S.queries)
+    q = load_tile(Q, head, m, S, False, True)
+    if noise is not None:
+        rows = absorb(head.state, i)[:, None]
+    top = tl.full([S.queries], LOWEST, tl.float32)
+    total = tl.zeros([S.queries], tl.float32)
+    out = tl.zeros([S.queries, S.padded], tl.float32)
+
+    tiles = key_tiles(m, head, call, S)
+    for EDGE in tl.static_range(2):
+        first, last = tile_range(tiles, EDGE)
+        for index in range(first, last):
+            n = (
+                tl.where(index < tiles[1], index, index + tiles[2] - tiles[1]) if EDGE else index
+            ) * S.keys
+            j = n + tl.arange(0, S.keys)[None, :]
+            scores = pairwise(q, load_tile(K, head, n, S, True, EDGE), 0)
+            if EDGE:
+                nearest, end = band_range(m, n, call, S)
+                scores = add_band(scores, q, call.key_table, i[:, None] - j, nearest, end, S, 0)
+                scores = tl.where(visible(i[:, None], j, head, call), scores, float("-inf"))
+            weights, fade, top, total = softmax_step(scores, top, total, S)
+            if noise is not None:
+                weights = tl.where(keeps(noise, rows, column_hash(j)), weights, 0.0)
+            out = dot(weights, load_tile(V, head, n, S, True, EDGE), out * fade[:, None])
+            if EDGE:
+                out = blend_band(out, weights, call.value_table, i - n, nearest, end, S)
+
+    total = tl.where(total == 0, 1.0, total)  # a query with no key
+    scale = tl.where(i < head.queries, 1 / total, 0.0)
+    if noise is not None:
+        scale *= noise.scale
+    store_tile(Out, out * scale[:, None], head, m, call, S, False)
+    tl.store(Lse + head.number * call.steps + i, top + tl.log2(total), i < call.steps)
+
+
+def attention_forward(attention: Attention, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
+    """Fills `out`, with 0 past each count, and returns the log-sum-exp in base 2."""
+    lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
+    tensors = map(strided, (q, k, v, out))
+    attention.launch(
+        _forward, "forward", q, lambda s: triton.cdiv(q.shape[4], s.queries), *tensors, lse
+    )
+    return lse

@@ -1,0 +1,257 @@
+"""Attention's backward pass.
+
+Queries, keys and the tables each have a kernel that computes the scores again and owns what it
+writes, so there are no atomics and gradients are deterministic.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ctfast.kernels.attention import (
+    NO_CONTEXT,
+    Attention,
+    Call,
+    Head,
+    band_range,
+    key_tiles,
+    load_tile,
+    locate,
+    store_tile,
+    tile_range,
+    visible,
+)
+from ctfast.kernels.band import (
+    LOG2_E,
+    add_band,
+    blend_band,
+    diagonals,
+    dot,
+    pairwise,
+    sizes_for,
+    strided,
+)
+from ctfast.kernels.dropout import Noise, absorb, column_hash, keeps
+from ctfast.kernels.tiles import tile_for
+
+
+@triton.jit
+def _per_query(x: tl.tensor, m: tl.tensor, head: Head, call: Call, S: tl.constexpr) -> tl.tensor:
+    i = m + tl.arange(0, S.queries)
+    return tl.load(x + head.number * call.steps + i, i < head.queries, 0.0)
+
+
+@triton.jit
+def _tile_gradients(
+    asking: tl.tuple,
+    k: tl.tensor,
+    v: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    head: Head,
+    call: Call,
+    noise: Noise,
+    S: tl.constexpr,
+    EDGE: tl.constexpr,
+    QUERY_AXIS: tl.constexpr,
+) -> Any:
+    """The probabilities that dropout kept, unscaled, and the gradient of the scaled scores."""
+    q, dout, lse, delta = asking
+    i = tl.expand_dims(m + tl.arange(0, S.queries), 1 - QUERY_AXIS)
+    j = tl.expand_dims(n + tl.arange(0, S.keys), QUERY_AXIS)
+    scores = pairwise(q, k, QUERY_AXIS)
+    if EDGE:
+        nearest, end = band_range(m, n, call, S)
+        scores = add_band(scores, q, call.key_table, i - j, nearest, end, S, QUERY_AXIS)
+        scores = tl.where(visible(i, j, head, call), scores, float("-inf"))
+    p = tl.exp2(scores * (S.scale * LOG2_E) - tl.expand_dims(lse, 1 - QUERY_AXIS))
+    dp = pairwise(dout, v, QUERY_AXIS)
+    if EDGE:
+        dp = add_band(dp, dout, call.value_table, i - j, nearest, end, S, QUERY_AXIS)
+    kept = p
+    if noise is not None:
+        keep = keeps(noise, absorb(head.state, i), column_hash(j))
+        kept, dp = tl.where(keep, p, 0.0), tl.where(keep, dp * noise.scale, 0.0)
+    return kept, p * (dp - tl.expand_dims(delta, 1 - QUERY_AXIS))
+
+
+@triton.jit
+def _queries(
+    Q: tl.tuple,
+    K: tl.tuple,
+    V: tl.tuple,
+    Dout: tl.tuple,
+    Lse: tl.tensor,
+    Delta: tl.tensor,
+    Out: tl.tuple,
+    Dq: tl.tuple,
+    call: Call,
+    noise: Noise,
+    S: tl.constexpr,
+) -> None:
+    """Also writes Delta, each query's dout . out, for the other two kernels."""
+    blocks = (call.steps + S.queries - 1) // S.queries
+    block, head = locate(blocks, call, noise, S)
+    m = (blocks - 1 - block) * S.queries
+    i = m + tl.arange(0, S.queries)
+    dout = load_tile(Dout, head, m, S, False, True)
+    delta = tl.sum(dout.to(tl.float32) * load_tile(Out, head, m, S, False, True), 1)
+    tl.store(Delta + head.number * call.steps + i, delta, i < call.steps)
+    # A query past the count has q = 0, dout = 0 and lse = 0, so even a plain tile gives it nothing.
+    asking = load_tile(Q, head, m, S, False, True), dout, _per_query(Lse, m, head, call, S), delta
+    dq = tl.zeros([S.queries, S.padded], tl.float32)
+
+    tiles = key_tiles(m, head, call, S)
+    for EDGE in tl.static_range(2):
+        first, last = tile_range(tiles, EDGE)
+        for index in range(first, last):
+            n = (
+                tl.where(index < tiles[1], index, index + tiles[2] - tiles[1]) if EDGE else index
+            ) * S.keys
+            k, v = load_tile(K, head, n, S, True, EDGE), load_tile(V, head, n, S, True, EDGE)
+            ds = _tile_gradients(asking, k, v, m, n, head, call, noise, S, EDGE, 0)[1]
+            dq = dot(ds, k, dq)
+            if EDGE:
+                nearest, end = band_range(m, n, call, S)
+                dq = blend_band(dq, ds, call.key_table, i - n, nearest, end, S)
+    store_tile(Dq, dq * S.scale, head, m, call, S, False)
+
+
+@triton.jit
+def _asking(
+    Q: tl.tuple,
+    Dout: tl.tuple,
+    Lse: tl.tensor,
+    Delta: tl.tensor,
+    m: tl.tensor,
+    head: Head,
+    call: Call,
+    S: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> Any:
+    q, dout = load_tile(Q, head, m, S, False, EDGE), load_tile(Dout, head, m, S, False, EDGE)
+    return q, dout, _per_query(Lse, m, head, call, S), _per_query(Delta, m, head, call, S)
+
+
+@triton.jit
+def _query_tiles(n: tl.tensor, head: Head, call: Call, S: tl.constexpr) -> Any:
+    """As key_tiles, for the queries that read the keys from n."""
+    end = tl.where(n < head.keys, tl.minimum(n + S.keys - 1 + call.context, head.queries), 0)
+    end = (end + S.queries - 1) // S.queries
+    begin = tl.minimum(n // S.queries, end)
+    inner = tl.minimum((n + S.keys - 1 + call.max_distance + S.queries - 1) // S.queries, end)
+    outer = (
+        tl.where(n + S.keys <= head.keys, tl.minimum(n + call.context, head.queries), 0)
+        // S.queries
+    )
+    return begin, inner, tl.maximum(outer, inner), end
+
+
+@triton.jit
+def _keys(
+    Q: tl.tuple,
+    K: tl.tuple,
+    V: tl.tuple,
+    Dout: tl.tuple,
+    Lse: tl.tensor,
+    Delta: tl.tensor,
+    Dk: tl.tuple,
+    Dv: tl.tuple,
+    call: Call,
+    noise: Noise,
+    S: tl.constexpr,
+) -> None:
+    block, head = locate((call.steps + S.keys - 1) // S.keys, call, noise, S)
+    n = block * S.keys
+    k, v = load_tile(K, head, n, S, True, True), load_tile(V, head, n, S, True, True)
+    dk = tl.zeros([S.keys, S.padded], tl.float32)
+    dv = tl.zeros([S.keys, S.padded], tl.float32)
+
+    tiles = _query_tiles(n, head, call, S)
+    for EDGE in tl.static_range(2):
+        first, last = tile_range(tiles, EDGE)
+        for index in range(first, last):
+            m = (
+                tl.where(index < tiles[1], index, index + tiles[2] - tiles[1]) if EDGE else index
+            ) * S.queries
+            asking = _asking(Q, Dout, Lse, Delta, m, head, call, S, EDGE)
+            kept, ds = _tile_gradients(asking, k, v, m, n, head, call, noise, S, EDGE, 1)
+            dk, dv = dot(ds, asking[0], dk), dot(kept, asking[1], dv)
+    if noise is not None:
+        dv *= noise.scale
+    store_tile(Dk, dk * S.scale, head, n, call, S, True)
+    store_tile(Dv, dv, head, n, call, S, True)
+
+
+@triton.jit
+def _tables(
+    Q: tl.tuple,
+    K: tl.tuple,
+    V: tl.tuple,
+    Dout: tl.tuple,
+    Lse: tl.tensor,
+    Delta: tl.tensor,
+    Sums: tl.tensor,
+    chunks: tl.tensor,
+    groups: tl.tensor,
+    call: Call,
+    noise: Noise,
+    S: tl.constexpr,
+) -> None:
+    """One chunk of distances, over every `groups`-th tile of queries."""
+    task, head = locate(chunks * groups, call, noise, S)
+    first = task % chunks * S.distances
+    dkeys = tl.zeros([S.distances, S.padded], tl.float32)
+    dvalues = tl.zeros([S.distances, S.padded], tl.float32)
+    for m in range(task // chunks * S.queries, head.queries, groups * S.queries):
+        asking = _asking(Q, Dout, Lse, Delta, m, head, call, S, True)
+        begin = tl.maximum(m - first - S.distances + 1, 0)
+        for n in range(begin, tl.minimum(m - first + S.queries, head.keys), S.keys):
+            k, v = load_tile(K, head, n, S, True, True), load_tile(V, head, n, S, True, True)
+            kept, ds = _tile_gradients(asking, k, v, m, n, head, call, noise, S, True, 0)
+            lead = m - first - n + tl.arange(0, S.queries)
+            dkeys = dot(tl.trans(diagonals(ds, lead, S)), asking[0], dkeys)
+            dvalues = dot(tl.trans(diagonals(kept, lead, S)), asking[1], dvalues)
+    if noise is not None:
+        dvalues *= noise.scale
+    r, f = tl.arange(0, S.distances)[:, None], tl.arange(0, S.padded)[None, :]
+    sums = Sums + (tl.program_id(0).to(tl.int64) * S.distances + r) * 2 * S.width + f
+    tl.store(sums, dkeys * S.scale, f < S.width)
+    tl.store(sums + S.width, dvalues, f < S.width)
+
+
+def attention_backward(
+    attention: Attention,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    grads: tuple[Tensor, ...],
+) -> Tensor:
+    """Fills this launch's share of grads = (dq, dk, dv). Returns the folded tables' gradient, in
+    float32, with 0 in its last row."""
+    steps, width = q.shape[4:]
+    shared = (*map(strided, (q, k, v, dout)), lse, torch.empty_like(lse))
+    dq, dk, dv = map(strided, grads)
+    attention.launch(
+        _queries, "queries", q, lambda s: triton.cdiv(steps, s.queries), *shared, strided(out), dq
+    )
+    attention.launch(_keys, "keys", q, lambda s: triton.cdiv(steps, s.keys), *shared, dk, dv)
+
+    table_grads = torch.zeros_like(attention.tables, dtype=torch.float32)
+    if band := min(attention.tables.shape[1] - 1, steps, attention.context or NO_CONTEXT):
+        sizes = sizes_for(q, attention.tables, tile_for("tables", q))
+        chunks = triton.cdiv(band, sizes.distances)
+        # A wide band gets fewer groups, so that the partial sums stay linear in the steps.
+        groups = triton.cdiv(steps, sizes.queries * max(chunks, 4))
+        sums = lse.new_empty(q.shape[:4].numel() * groups, chunks * sizes.distances, 2, width)
+        attention.launch(
+            _tables, "tables", q, lambda _: chunks * groups, *shared, sums, chunks, groups
+        )
+        table_grads[:, :band] = sums.sum(0)[:band].transpose(0, 1)
+    return table_grads

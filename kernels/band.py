@@ -1,0 +1,122 @@
+"""The relative tables' share of attention, which lies on the band of the first L diagonals.
+
+The tables are *folded*: their last row has been subtracted from every row, and the values' has been
+added to the values. That changes no result, and leaves nothing to do beyond the band. Within it,
+products with a chunk of table rows are gathered between [query, distance] and [query, key].
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ctfast.kernels.tiles import Tile, padded
+
+LOWEST = tl.constexpr(-1e30)  # a running maximum before any key; finite, so differences are not NaN
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def fold(tables: Tensor) -> Tensor:
+    """[2, L + 1, width] in float32. The caller adds tables[1, -1] to the values."""
+    return tables.float() - tables[:, -1:].float()
+
+
+class Sizes(NamedTuple):
+    """What a kernel is compiled for."""
+
+    queries: int  # in a tile
+    keys: int
+    distances: int  # in a chunk of the tables
+    width: int
+    padded: int
+    scale: float
+    streams: int
+
+
+def sizes_for(q: Tensor, tables: Tensor, tile: Tile) -> Any:
+    """q is [streams, others, ..., width]."""
+    width, distances = q.shape[-1], 16 if tables.shape[1] <= 17 else 32
+    return Sizes(tile.queries, tile.keys, distances, width, padded(width), width**-0.5, len(q))
+
+
+def strided(x: Tensor) -> tuple:
+    return (x, *x.stride())
+
+
+@triton.jit
+def pair_of(pair: tl.tensor, cross: tl.tensor, S: tl.constexpr) -> Any:
+    """The reader, which of the streams that it reads this is, and that stream."""
+    others = tl.where(cross, S.streams - 1, 1)
+    reader, other = pair // others, pair % others
+    return reader, other, tl.where(cross, other + (other >= reader).to(pair.dtype), reader)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """Summed in float32. float32 inputs keep all their bits, rather than TF32's ten."""
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit
+def pairwise(by_query: tl.tensor, other: tl.tensor, QUERY_AXIS: tl.constexpr) -> tl.tensor:
+    return dot(by_query, tl.trans(other)) if QUERY_AXIS == 0 else dot(other, tl.trans(by_query))
+
+
+@triton.jit
+def table_chunk(table: tl.tensor, first: tl.tensor, rows: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    r, f = first + tl.arange(0, S.distances)[:, None], tl.arange(0, S.padded)[None, :]
+    return tl.load(table + r * S.width + f, (r < rows) & (f < S.width), 0.0)
+
+
+@triton.jit
+def add_band(
+    x: tl.tensor,
+    by_query: tl.tensor,
+    table: tl.tensor,
+    distance: tl.tensor,
+    nearest: tl.tensor,
+    end: tl.tensor,
+    S: tl.constexpr,
+    QUERY_AXIS: tl.constexpr,
+) -> tl.tensor:
+    """x + by_query[i] . table[distance[i, j]], where `nearest` <= distance < `end`."""
+    for first in tl.range(nearest, end, S.distances, num_stages=1):
+        terms = pairwise(by_query, table_chunk(table, first, end, S), QUERY_AXIS)
+        index = distance - first
+        moved = tl.gather(terms, index & (S.distances - 1), 1 - QUERY_AXIS)
+        x += tl.where((index >= 0) & (index < S.distances), moved, 0.0)
+    return x
+
+
+@triton.jit
+def diagonals(x: tl.tensor, lead: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """[i, r] = x[i, lead[i] - r], or 0 outside the tile."""
+    column = lead[:, None] - tl.arange(0, S.distances)[None, :]
+    moved = tl.gather(x, column & (S.keys - 1), 1)
+    return tl.where((column >= 0) & (column < S.keys), moved, 0.0)
+
+
+@triton.jit
+def blend_band(
+    total: tl.tensor,
+    weights: tl.tensor,
+    table: tl.tensor,
+    lead: tl.tensor,
+    nearest: tl.tensor,
+    end: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """total[i] + the sum over j of weights[i, j] * table[lead[i] - j], for the same distances."""
+    for first in tl.range(nearest, end, S.distances, num_stages=1):
+        total = dot(diagonals(weights, lead - first, S), table_chunk(table, first, end, S), total)
+    return total
+
+
+@triton.jit
+def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor, S: tl.constexpr) -> Any:
+    """One tile of an online softmax in base 2: its weights, the old ones' fading, the state."""
+    new_top = tl.maximum(top, tl.max(scores, 1) * (S.scale * LOG2_E))
+    weights = tl.exp2(scores * (S.scale * LOG2_E) - new_top[:, None])
+    fade = tl.exp2(top - new_top)
+    return weights, fade, new_top, total * fade + tl.sum(weights, 1)

@@ -1,0 +1,56 @@
+"""Dropout masks, from the same hash as the C++ kernels and the reference (ctfast/hashing.py)."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ctfast.hashing import threshold
+
+
+class Noise(NamedTuple):
+    """A kernel argument. The seed and step stay on the device, so a CUDA graph can replay it."""
+
+    counter: Any
+    site: Any  # the first stream's; each further stream's is `streams + 2` later
+    threshold: Any
+    scale: Any  # of what is kept
+
+
+def noise_at(rate: float, counter: Tensor, site: int) -> Noise:
+    return Noise(counter, site, threshold(rate), 1 / (1 - rate))
+
+
+@triton.jit
+def absorb(state: tl.tensor, value: tl.tensor) -> tl.tensor:
+    x = (state ^ value.to(tl.uint32)) + 0x9E3779B9
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def head_state(noise: Noise, site: tl.tensor, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """`site` counts from noise.site. absorb(state, i) is then the hash of row i."""
+    state = absorb(absorb(0, tl.load(noise.counter)), tl.load(noise.counter + 1))
+    return absorb(absorb(absorb(state, noise.site + site), sequence), head)
+
+
+@triton.jit
+def column_hash(j: tl.tensor) -> tl.tensor:
+    return absorb(0x5BD1E995, j)
+
+
+@triton.jit
+def keeps(noise: Noise, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return ((rows ^ columns) * 0x9E3779B1).to(tl.int32, bitcast=True) >= noise.threshold
+
+
+@triton.jit
+def feature_scales(
+    noise: Noise, site: tl.tensor, token: tl.tensor, steps: tl.tensor, f: tl.tensor
+) -> tl.tensor:
+    """[tokens, features]: 0 where dropped, else the scale. Tokens run over [batch, steps]."""
+    rows = absorb(head_state(noise, site, token // steps, token * 0), token % steps)
+    return tl.where(keeps(noise, rows[:, None], column_hash(f)[None, :]), noise.scale, 0.0)

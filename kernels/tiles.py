@@ -1,0 +1,50 @@
+"""Tile sizes, from a table: autotuning would make results depend on timing, and cannot be captured.
+
+tiles.json maps an architecture, such as "sm_90", to entries named "kernel/bits/padded width". The
+"default" entries compile for sm_80 and sm_90 within their shared memory, and are not tuned by
+timing. `python -m bench.gpu --sweep` measures entries for the card at hand.
+"""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# Options of every launch. Triton is changing its default for fused multiply-adds.
+FUSED = {"enable_fp_fusion": True}
+
+TABLE = Path(__file__).with_name("tiles.json")
+TILES: dict[str, dict[str, list[int]]] = json.loads(TABLE.read_text())
+
+
+def padded(width: int) -> int:
+    """A power of two, and at least the 16 that tl.dot needs. Padding exists only in registers."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
+@cache
+def architecture(device: torch.device) -> str:
+    return (
+        "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        if device.type == "cuda"
+        else "default"
+    )
+
+
+def entry(kernel: str, q: torch.Tensor) -> str:
+    return f"{kernel}/{8 * q.element_size()}/{padded(q.shape[-1])}"
+
+
+def tile_for(kernel: str, q: torch.Tensor) -> Tile:
+    name = entry(kernel, q)
+    return Tile(*TILES.get(architecture(q.device), {}).get(name, TILES["default"][name]))

@@ -1,0 +1,76 @@
+"""The Triton backend for tests with CPU tensors: on a GPU if there is one, else interpreted."""
+
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
+
+import pytest
+import torch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+
+
+def moved(x, device):
+    if is_dataclass(x):
+        return replace(
+            x, **{field.name: moved(getattr(x, field.name), device) for field in fields(x)}
+        )
+    if isinstance(x, tuple):
+        return tuple(moved(item, device) for item in x)
+    return x.to(device, copy=True) if isinstance(x, torch.Tensor) else x
+
+
+class Shuttle:
+    """Copies a backend's arguments to the device and its results back, differentiably."""
+
+    def __init__(self, backend):
+        self.backend = backend
+
+    def __getattr__(self, name):
+        return lambda *arguments: moved(
+            getattr(self.backend, name)(*moved(arguments, DEVICE)), "cpu"
+        )
+
+    def advance(self, *arguments):
+        there = moved(arguments, DEVICE)
+        phi = self.backend.advance(*there)
+        arguments[3].own.copy_(there[3].own)
+        return phi.cpu()
+
+    def adam_ema(self, optimiser, *rest):
+        there = moved(optimiser, DEVICE)
+        self.backend.adam_ema(there, *moved(rest, DEVICE))
+        for field in fields(there):
+            getattr(optimiser, field.name).copy_(getattr(there, field.name))
+
+
+@cache
+def hasten_interpreter():
+    """Drops two costs that change no result: patching the language again for every helper that a
+    kernel calls, and computing overflow checks that only a debug build asserts."""
+    from triton.runtime import interpreter
+
+    builder, function = interpreter.interpreter_builder, interpreter.InterpretedFunction
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    run, call, patched = function.run, function.__call__, set()
+
+    def launch(self, *arguments, **options):
+        patched.clear()
+        return run(self, *arguments, **options)
+
+    def helper(self, *arguments, **options):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*arguments, **options)
+        patched.add(self.fn.__module__)
+        return call(self, *arguments, **options)
+
+    function.run, function.__call__ = launch, helper
+
+
+def triton_backend(**options):
+    pytest.importorskip("triton")
+    if not ON_GPU:
+        hasten_interpreter()
+    from ctfast.backends.gpu import Triton
+
+    return Shuttle(Triton(**options))
