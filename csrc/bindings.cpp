@@ -32,46 +32,106 @@ struct Tape {
   Buffer activations;
 };
 
-std::unique_ptr<Tape> stack_forward(const Variant& variant, const Layout& layout,
-                                    const Array& weights, const Arrays& inputs,
-                                    const Array& statics, const Array& lengths, const Array& splits,
-                                    const Noise& noise, const Array& phi, const MaybeArray& memory,
-                                    bool keep, int threads) {
-  StackForward io{};
-  io.phi = output("phi", phi, {kAny, kAny, layout.phi.outputs});
-  const Index batch = phi.shape(0), steps = phi.shape(1);
-  require(steps <= kMostSteps, "too many steps");
-  require(std::ssize(inputs) == layout.streams, "there must be one input for each stream");
-  for (Index a = 0; a < layout.streams; ++a) {
-    io.inputs[a] = input("a stream", inputs[a], {batch, steps, layout.embed[a].inputs});
+// A checked batch. It holds on to its arrays.
+struct Batch {
+  Batch(const Layout& layout, const Array& weights, const Arrays& streams, const Array& statics,
+        const Array& lengths, const Array& splits, const Noise& noise, int threads)
+      : layout(layout), arrays(streams), call{this->layout,
+                                              input("weights", weights, {layout.size}),
+                                              0,
+                                              0,
+                                              nullptr,
+                                              nullptr,
+                                              noise,
+                                              checked(threads)} {
+    require(std::ssize(streams) == layout.streams, "there must be one input for each stream");
+    input("a stream", streams[0], {kAny, kAny, kAny});
+    call.batch = streams[0].shape(0);
+    call.steps = streams[0].shape(1);
+    require(call.steps <= kMostSteps, "too many steps");
+    for (Index a = 0; a < layout.streams; ++a) {
+      inputs.streams[a] =
+          input("a stream", streams[a], {call.batch, call.steps, layout.embed[a].inputs});
+    }
+    inputs.statics = input("static", statics, {call.batch, layout.embed_static.inputs});
+    call.lengths = counts("lengths", lengths, call.batch, call.steps);
+    call.splits = counts("splits", splits, call.batch, [&](Index b) { return call.lengths[b]; });
+    arrays.insert(arrays.end(), {weights, statics, lengths, splits});
   }
-  io.statics = input("static", statics, {batch, layout.embed_static.inputs});
+  Batch(const Batch&) = delete;
+
+  const Layout layout;
+  Arrays arrays;
+  StackCall call;
+  StackInputs inputs{};
+};
+
+std::unique_ptr<Tape> stack_forward(const Variant& variant, const Batch& batch, const Array& phi,
+                                    const MaybeArray& memory, bool keep) {
+  const StackCall& call = batch.call;
+  StackForward io{};
+  io.phi = output("phi", phi, {call.batch, call.steps, call.layout.phi.outputs});
   if (memory) {
-    io.memory = output("memory", *memory, {batch, layout.cached(), kAny});
+    io.memory = output("memory", *memory, {call.batch, call.layout.cached(), kAny});
     io.capacity = memory->shape(2);
-    require(io.capacity >= steps && io.capacity % kMaxLanes == 0,
+    require(io.capacity >= call.steps && io.capacity % kMaxLanes == 0,
             "memory must hold every step, in a multiple of 16");
   }
-  const std::int64_t* length = counts("lengths", lengths, batch, steps);
-  const std::int64_t* split = counts("splits", splits, batch, [=](Index b) { return length[b]; });
-  const StackCall call{
-      layout,          input("weights", weights, {layout.size}), batch, steps, length, split, noise,
-      checked(threads)};
-
   const py::gil_scoped_release unlocked;
   std::unique_ptr<Tape> tape;
   if (keep) {
     tape.reset(new Tape{variant,
-                        layout,
-                        steps,
-                        {length, length + batch},
-                        {split, split + batch},
-                        noise,
+                        call.layout,
+                        call.steps,
+                        {call.lengths, call.lengths + call.batch},
+                        {call.splits, call.splits + call.batch},
+                        call.noise,
                         Buffer(variant.tape_size(call))});
     io.tape = tape->activations.data();
   }
-  variant.stack_forward(call, io);
+  variant.stack_forward(call, batch.inputs, io);
   return tape;
+}
+
+// A head's weights and hidden width, then the groups, extra inputs, labels, factor and gradient.
+using TermArrays =
+    std::tuple<Array, Index, std::vector<Index>, MaybeArray, MaybeArray, float, MaybeArray>;
+
+Term checked_term(const StackCall& call, const TermArrays& arrays) {
+  const auto& [weights, hidden, groups, extra, labels, factor, grad] = arrays;
+  require(hidden >= 1 && hidden <= kMostSteps && !groups.empty(), "a head must not be empty");
+  Term term{};
+  Index inputs = call.layout.phi.outputs, outputs = 0;
+  for (Index size : groups) {
+    require(size >= 0 && size <= 1 << 20, "a group's size must be from 0 to 2^20");
+    outputs += std::max<Index>(size, 1);
+  }
+  if (extra) {
+    term.extra = input("extra", *extra, {call.batch, call.steps, kAny});
+    inputs += extra->shape(2);
+  }
+  require(inputs <= kMostSteps && outputs <= kMostSteps, "a head is too wide");
+  const Index second = (inputs + 1) * hidden;
+  term.hidden = {0, inputs * hidden, hidden, inputs};
+  term.out = {second, second + outputs * hidden, outputs, hidden};
+  term.weights = input("a head's weights", weights, {term.size()});
+  term.groups = groups;
+  term.factor = factor;
+  if (labels) term.labels = input("labels", *labels, {call.batch, call.steps, std::ssize(groups)});
+  if (grad) term.weights_grad = output("a head's gradient", *grad, {term.size()});
+  return term;
+}
+
+void objective(const Variant& variant, const Batch& batch, const std::vector<TermArrays>& terms,
+               const Array& scored, const Array& losses, const MaybeArray& weights_grad) {
+  const StackCall& call = batch.call;
+  Objective io{};
+  for (const TermArrays& term : terms) io.terms.push_back(checked_term(call, term));
+  io.scored = input<bool>("scored", scored, {call.batch, call.steps});
+  io.losses = output("losses", losses, {std::ssize(terms)});
+  if (weights_grad) io.weights_grad = output("weights_grad", *weights_grad, {call.layout.size});
+  const py::gil_scoped_release unlocked;
+  variant.objective(call, batch.inputs, io);
 }
 
 void stack_backward(const Tape& tape, const Array& weights, const Array& phi_grad,
@@ -239,10 +299,14 @@ PYBIND11_MODULE(_native, module) {
         require(rate >= 0 && rate < 1, "dropout must be at least 0 and below 1");
         return Noise{rate, seed, step};
       }));
+  py::class_<Batch>(module, "Batch")
+      .def(py::init<const Layout&, const Array&, const Arrays&, const Array&, const Array&,
+                    const Array&, const Noise&, int>());
   py::class_<Tape>(module, "Tape").def("backward", ctfast::stack_backward);
   py::class_<Variant>(module, "Variant")
       .def_readonly("name", &Variant::name)
       .def("stack", ctfast::stack_forward)
+      .def("objective", ctfast::objective)
       .def("advance", ctfast::advance)
       .def("attention", ctfast::attention)
       .def("adam_ema", ctfast::adam_ema);

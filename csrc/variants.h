@@ -27,12 +27,15 @@ struct StackCall {
   int threads;
 };
 
+struct StackInputs {
+  std::array<const float*, kMaxStreams> streams;  // [batch, steps, width]
+  const float* statics;                           // [batch, static width]
+};
+
 struct StackForward {
-  std::array<const float*, kMaxStreams> inputs;  // [batch, steps, width]
-  const float* statics;                          // [batch, static width]
-  float* phi;                                    // [batch, steps, representation]
-  float* tape;                                   // what the backward pass needs, or null
-  float* memory;                                 // [batch, layout.cached(), capacity], or null
+  float* phi;     // [batch, steps, representation]
+  float* tape;    // what the backward pass needs, or null
+  float* memory;  // [batch, layout.cached(), capacity], or null
   Index capacity;
 };
 
@@ -42,6 +45,26 @@ struct StackBackward {
   float* weights_grad;
   std::array<float*, kMaxStreams> input_grads;  // each may be null
   float* statics_grad;                          // may be null
+};
+
+// A head, out(ELU(hidden([representation, extra]))), and its loss. See ctfast/heads.py.
+struct Term {
+  Index size() const { return out.bias + out.outputs; }
+
+  const float* weights;
+  Linear hidden, out;
+  std::vector<Index> groups;  // 0: a number; 1: a logit; more: that many classes
+  const float* extra;         // [batch, steps, width], or null
+  const float* labels;        // [batch, steps, groups], or null for the uniform distribution
+  float factor;
+  float* weights_grad;  // or null
+};
+
+struct Objective {
+  std::vector<Term> terms;
+  const bool* scored;   // [batch, steps]
+  float* losses;        // per term, without its factor
+  float* weights_grad;  // the trunk's, or null
 };
 
 // One step for many branches. A branch sees the first `seen` steps of its unit's memory, then its
@@ -87,8 +110,9 @@ struct AdamCall {
 struct Variant {
   const char* name;
   Index (*tape_size)(const StackCall&);
-  void (*stack_forward)(const StackCall&, const StackForward&);
+  void (*stack_forward)(const StackCall&, const StackInputs&, const StackForward&);
   void (*stack_backward)(const StackCall&, const StackBackward&);
+  void (*objective)(const StackCall&, const StackInputs&, const Objective&);
   void (*advance)(const AdvanceCall&);
   void (*attention_forward)(const AttentionCall&);
   void (*attention_backward)(const AttentionCall&, const AttentionGrads&);

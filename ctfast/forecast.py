@@ -20,7 +20,7 @@ def read_histories(
     engine: Engine, series: Series, sequences: Sequences
 ) -> Iterator[tuple[np.ndarray, Tensor, Cache]]:
     """Reads sequences of similar length together. Yields their indices, Φ and cache."""
-    packer = Packer(series, engine.backend, engine.device)
+    packer = Packer(series, engine.backend, engine.device, engine.device.type == "cuda")
     budget = max(_HISTORY_FLOATS // engine.config.cached, 1)
     room = np.maximum(sequences.lengths, CACHE_UNIT)
     for batch in engine.backend.bucket(room, len(sequences) + 1, budget, 0, 0):

@@ -1,5 +1,6 @@
 """Replays a training step as a CUDA graph, since at small sizes a step is all launch overhead."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ class Graphed:
     """
 
     def __init__(self, device: torch.device) -> None:
+        gc.collect()  # an old graph that was freed during a capture would break it
         self._device = device
         self._stream = torch.cuda.Stream(device)
         # Graphs may share memory: they run one at a time, and each result is copied out at once.
@@ -40,7 +42,8 @@ class Graphed:
             captured = self._captured[shapes] = self._captured[shapes] or self._capture(
                 step, inputs
             )
-            torch._foreach_copy_(captured.inputs, inputs)
+            for fixed, x in zip(captured.inputs, inputs, strict=True):
+                fixed.copy_(x)
             captured.graph.replay()
             return captured.output.clone()
 
@@ -54,6 +57,6 @@ class Graphed:
 
     def _capture(self, step: Step, inputs: tuple[Tensor, ...]) -> _Captured:
         graph, fixed = torch.cuda.CUDAGraph(), [torch.empty_like(x) for x in inputs]
-        with torch.cuda.graph(graph, self._pool, self._stream):
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             output = step(*fixed)
         return _Captured(graph, fixed, output)

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ctfast.backends.seam import Backend, Dropout, Objective, Streams
 from ctfast.config import Config
-from ctfast.layout import Part, layout_of
+from ctfast.layout import layout_of
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,14 @@ class Head:
     weights: tuple[Tensor, ...]
 
     @staticmethod
-    def of(part: Part, flat: Tensor) -> "Head":
-        return Head(tuple(part.views(flat).values()))
+    def of(flat: Tensor, inputs: int, hidden: int) -> "Head":
+        outputs = (len(flat) - (inputs + 1) * hidden) // (hidden + 1)
+        first, first_bias, second, second_bias = flat.split(
+            [hidden * inputs, hidden, outputs * hidden, outputs]
+        )
+        return Head(
+            (first.view(hidden, inputs), first_bias, second.view(outputs, hidden), second_bias)
+        )
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         x = torch.cat(inputs, -1) if len(inputs) > 1 else inputs[0]
@@ -27,34 +34,56 @@ class Head:
 
 def open_backbone(config: Config, backbone: Tensor) -> tuple[Tensor, Head]:
     """The trunk's flat weights, and the outcome head, which takes Φ(t) and A(t)."""
-    layout = layout_of(config)
-    trunk, outcome = layout.split(backbone)
-    return trunk, Head.of(layout.outcome, outcome)
+    trunk, outcome = layout_of(config).split(backbone)
+    return trunk, Head.of(outcome, config.representation + config.treatments, config.head_hidden)
 
 
 def open_classifier(config: Config, classifier: Tensor) -> Head:
-    return Head.of(layout_of(config).classifier, classifier)
+    return Head.of(classifier, config.representation, config.head_hidden)
 
 
-def outcome_loss(prediction: Tensor, targets: Tensor, scored: Tensor) -> Tensor:
-    """Squared error over the scored steps. A target of NaN was not measured, and adds nothing."""
-    return (prediction - targets).where(scored[..., None] & ~targets.isnan(), 0).square().sum()
+def group_loss(
+    results: Tensor, groups: tuple[int, ...], labels: Tensor | None, scored: Tensor
+) -> Tensor:
+    """Summed over the groups and the scored steps; see Term. A label of NaN adds nothing.
 
-
-def treatment_loss(config: Config, logits: Tensor, labels: Tensor | None, scored: Tensor) -> Tensor:
-    """Cross-entropy over the scored steps, as the mean over treatments.
-
-    `labels` holds each treatment's class. Without it the target is the uniform distribution, which
-    makes this the confusion loss.
+    Without labels the target is the uniform distribution, which makes this the confusion loss.
     """
-    total = logits.new_zeros(())
-    for group, z in enumerate(logits.split(list(config.treatment_groups), -1)):
-        label = None if labels is None else labels[..., group].where(scored, 0)
-        if z.shape[-1] == 1:
-            z = z[..., 0]
-            loss = F.softplus(z) - z * (0.5 if label is None else label)
-        else:
-            chosen = z.mean(-1) if label is None else z.gather(-1, label.long()[..., None])[..., 0]
+    total = results.new_zeros(())
+    for group, z in enumerate(results.split([max(size, 1) for size in groups], -1)):
+        counts = scored if labels is None else scored & ~labels[..., group].isnan()
+        label = None if labels is None else labels[..., group].masked_fill(~counts, 0)
+        if groups[group] > 1:
+            classes = torch.arange(groups[group], device=z.device)
+            chosen = z.mean(-1) if label is None else (z * (label[..., None] == classes)).sum(-1)
             loss = z.logsumexp(-1) - chosen
-        total = total + loss.where(scored, 0).sum()
-    return total / len(config.treatment_groups)
+        else:
+            z, target = z[..., 0], 0.5 if label is None else label
+            loss = F.softplus(z) - z * target if groups[group] else (z - target).square()
+        total = total + loss.masked_fill(~counts, 0).sum()
+    return total
+
+
+@torch.enable_grad()
+def differentiate(
+    backend: Backend,
+    config: Config,
+    trunk: Tensor,
+    streams: Streams,
+    dropout: Dropout | None,
+    objective: Objective,
+) -> tuple[Tensor, Tensor]:
+    """Backend.differentiate, by autograd."""
+    trunk = trunk.detach().requires_grad_(objective.trains_trunk)
+    heads = [term.head.detach().requires_grad_(term.learns) for term in objective.terms]
+    phi, losses = backend.represent(config, trunk, streams, dropout), []
+    for term, flat in zip(objective.terms, heads, strict=True):
+        inputs = (phi,) if term.extra is None else (phi, term.extra)
+        results = Head.of(flat, sum(x.shape[-1] for x in inputs), config.head_hidden)(*inputs)
+        losses.append(group_loss(results, term.groups, term.labels, objective.scored))
+    wanted = [x for x in (trunk, *heads) if x.requires_grad]
+    total = torch.stack(
+        [term.factor * loss for term, loss in zip(objective.terms, losses, strict=True)]
+    ).sum()
+    grads = torch.cat(torch.autograd.grad(total, wanted)) if wanted else trunk.new_empty(0)
+    return torch.stack(losses).detach(), grads

@@ -1,5 +1,6 @@
 """The Causal Transformer as a torch module, for people with their own training loop."""
 
+import sys
 from typing import NamedTuple
 
 import torch
@@ -84,12 +85,9 @@ class Network(nn.Module):
         trunk, outcome_head = open_backbone(config, self.backbone)
         dropout = fresh_dropout(self.dropout if self.training else 0, None, device)
         backend = find_backend(self.backend, device, self.precision, self.recompute)
-        # torch.compile goes around the kernels, which are already fused.
-        represent = (
-            torch.compiler.disable(backend.represent)
-            if torch.compiler.is_compiling() and backend.name != "reference"
-            else backend.represent
-        )
+        represent = backend.represent
+        if backend.name != "reference" and "torch._dynamo" in sys.modules:  # a slow import
+            represent = torch.compiler.disable(represent)  # the kernels are already fused
         phi = represent(config, trunk, streams, dropout)
         present = (torch.arange(steps, device=device) < lengths[:, None])[..., None]
         logits = open_classifier(config, self.classifier)(phi)

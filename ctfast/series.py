@@ -49,15 +49,16 @@ class Sequences:
         return Sequences(self.unit[index], self.starts[index], self.lengths[index])
 
 
-def _rounded(size: int) -> int:
-    """The next of eight sizes in each doubling, which adds at most an eighth."""
-    unit = 1 << max(size.bit_length() - 4, 0)
+def _rounded(size: int, unit: int = 1) -> int:
+    """The next multiple of `unit` among eight sizes in each doubling."""
+    unit = max(unit, (1 << size.bit_length()) // 16)
     return -(-size // unit) * unit
 
 
 @dataclass(frozen=True)
 class Packer:
-    """With `few_shapes`, batches are padded to round sizes: each shape takes a CUDA graph."""
+    """With `few_shapes`, batches are padded to round sizes. Each shape takes a CUDA graph, and
+    Triton compiles a kernel again for a length that is no multiple of 16."""
 
     series: Series
     backend: Backend
@@ -80,7 +81,7 @@ class Packer:
 
     def _steps(self, sequences: Sequences) -> int:
         longest = int(sequences.lengths.max())
-        return _rounded(longest) if self.few_shapes else longest
+        return _rounded(longest, 16) if self.few_shapes else longest
 
     def streams(self, sequences: Sequences, splits: np.ndarray | None = None) -> Streams:
         rest = (

@@ -1,15 +1,15 @@
 """One training step: two optimisers, each facing the moving average of the other's weights."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ctfast.backends.seam import Backend, Dropout, Optimiser, Streams
+from ctfast.backends.seam import Backend, Dropout, Objective, Optimiser, Streams, Term
 from ctfast.config import Config
 from ctfast.graphs import Graphed
-from ctfast.heads import open_backbone, open_classifier, outcome_loss, treatment_loss
+from ctfast.layout import layout_of
 
 BALANCING = ("confusion", "reversal")
 _FIRST_SCALE, _SCALE_GROWTH = 2.0**16, 2 ** (1 / 2000)  # the pace of torch.amp.GradScaler
@@ -90,7 +90,7 @@ class Trainer:
         counters = [self.seed, 2 * n % 2**32, self.seed, (2 * n + 1) % 2**32]
         # All that changes from step to step is in device memory, where a replayed graph reads it.
         scalars = torch.tensor(
-            [n, learning_rate, decay, alpha, mean_steps, *counters],
+            [n, learning_rate, decay, alpha, 1 / mean_steps, *counters],
             dtype=torch.float64,
             pin_memory=self.device.type == "cuda",
         ).to(self.device, non_blocking=True)
@@ -103,61 +103,82 @@ class Trainer:
         )
 
     def _step(self, batch: Batch, scalars: Tensor) -> Tensor:
-        schedule, (alpha, mean_steps), counters = (
+        schedule, (alpha, per_step), counters = (
             scalars[:3],
             scalars[3:5].float(),
             scalars[5:].long(),
         )
-        outcome, balance, grad = self.backbone_gradient(batch, counters[:2], alpha, mean_steps)
+        first, grad = self.backbone_gradient(batch, counters[:2], alpha, per_step)
         self.backend.adam_ema(self.backbone, grad, schedule)
-        classifier, grad = self.classifier_gradient(batch, counters[2:], mean_steps)
+        second, grad = self.classifier_gradient(batch, counters[2:], per_step)
         self.backend.adam_ema(self.classifier, grad, schedule)
-        return torch.stack([outcome, balance, classifier]) / mean_steps
+        losses = torch.cat([first, second]) * per_step
+        losses[1:] /= len(self.config.treatment_groups)
+        return losses
 
-    def _represent(self, trunk: Tensor, batch: Batch, counter: Tensor) -> Tensor:
-        dropout = Dropout(self.dropout, counter) if self.dropout else None
-        return self.backend.represent(self.config, trunk, batch.streams, dropout)
-
-    def _scaled_gradient(self, loss: Tensor, weights: Tensor) -> Tensor:
-        """A gradient that overflows counts as 0 and halves the scale, which otherwise creeps up."""
-        if self.loss_scale is None:
-            return torch.autograd.grad(loss, weights)[0]
-        grad = torch.autograd.grad(loss * self.loss_scale, weights)[0] / self.loss_scale
-        overflowed = ~grad.isfinite().all()
-        self.loss_scale.mul_(
-            torch.full_like(self.loss_scale, _SCALE_GROWTH).masked_fill_(overflowed, 0.5)
-        )
-        return grad.masked_fill_(overflowed, 0)
-
-    @torch.enable_grad()
-    def backbone_gradient(
-        self, batch: Batch, counter: Tensor, alpha: Tensor, mean_steps: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The summed outcome and balancing losses, and the gradient."""
-        live = self.backbone.weights.detach().requires_grad_()
-        trunk, outcome_head = open_backbone(self.config, live)
-        phi = self._represent(trunk, batch, counter)
-        outcome = outcome_loss(outcome_head(phi, batch.treatments), batch.targets, batch.scored)
-        logits = open_classifier(self.config, self.classifier.average)(phi)
-        reversal = self.balancing == "reversal"
-        balance = treatment_loss(
-            self.config, logits, batch.labels if reversal else None, batch.scored
-        )
-        loss = (outcome + (-alpha if reversal else alpha) * balance) / mean_steps
-        return outcome.detach(), balance.detach(), self._scaled_gradient(loss, live)
-
-    @torch.enable_grad()
-    def classifier_gradient(
-        self, batch: Batch, counter: Tensor, mean_steps: Tensor
+    def _differentiate(
+        self,
+        trunk: Tensor,
+        batch: Batch,
+        counter: Tensor | None,
+        *terms: Term,
+        trains_trunk: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        trunk, _ = open_backbone(self.config, self.backbone.average)
-        live = self.classifier.weights.detach().requires_grad_()
-        logits = open_classifier(self.config, live)(self._represent(trunk, batch, counter))
-        loss = treatment_loss(self.config, logits, batch.labels, batch.scored)
-        return loss.detach(), torch.autograd.grad(loss / mean_steps, live)[0]
+        dropout = Dropout(self.dropout, counter) if self.dropout and counter is not None else None
+        objective = Objective(terms, batch.scored, trains_trunk)
+        return self.backend.differentiate(self.config, trunk, batch.streams, dropout, objective)
+
+    def _outcome_term(self, head: Tensor, batch: Batch, factor: Tensor | None = None) -> Term:
+        term = Term(head, (0,) * self.config.targets, batch.targets, batch.treatments)
+        return term if factor is None else replace(term, factor=factor, learns=True)
+
+    def backbone_gradient(
+        self, batch: Batch, counter: Tensor, alpha: Tensor, per_step: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The summed outcome and balancing losses, and the backbone's gradient."""
+        trunk, head = layout_of(self.config).split(self.backbone.weights)
+        groups, reversal = self.config.treatment_groups, self.balancing == "reversal"
+        factor = per_step if self.loss_scale is None else per_step * self.loss_scale
+        balance = Term(
+            self.classifier.average,
+            groups,
+            batch.labels if reversal else None,
+            factor=factor * alpha / (-len(groups) if reversal else len(groups)),
+        )
+        losses, grad = self._differentiate(
+            trunk,
+            batch,
+            counter,
+            self._outcome_term(head, batch, factor),
+            balance,
+            trains_trunk=True,
+        )
+        if self.loss_scale is not None:
+            # A gradient that overflows counts as 0 and halves the scale, which otherwise creeps up.
+            overflowed = ~grad.isfinite().all()
+            grad = (grad / self.loss_scale).masked_fill_(overflowed, 0)
+            self.loss_scale.mul_(
+                torch.full_like(self.loss_scale, _SCALE_GROWTH).masked_fill_(overflowed, 0.5)
+            )
+        return losses, grad
+
+    def classifier_gradient(
+        self, batch: Batch, counter: Tensor, per_step: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        trunk, groups = (
+            layout_of(self.config).split(self.backbone.average)[0],
+            self.config.treatment_groups,
+        )
+        term = Term(
+            self.classifier.weights,
+            groups,
+            batch.labels,
+            factor=per_step / len(groups),
+            learns=True,
+        )
+        return self._differentiate(trunk, batch, counter, term)
 
     def validation_loss(self, batch: Batch) -> Tensor:
         """The summed outcome loss of the averaged weights."""
-        trunk, outcome_head = open_backbone(self.config, self.backbone.average)
-        phi = self.backend.represent(self.config, trunk, batch.streams, None)
-        return outcome_loss(outcome_head(phi, batch.treatments), batch.targets, batch.scored)
+        trunk, head = layout_of(self.config).split(self.backbone.average)
+        return self._differentiate(trunk, batch, None, self._outcome_term(head, batch))[0][0]

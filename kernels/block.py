@@ -181,6 +181,11 @@ class Block(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.autocast(dout.device.type, enabled=False):
+            return Block._backward(ctx, dout)
+
+    @staticmethod
+    def _backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         x, static, flat, last_value, self_out, self_lse, cross_out, cross_lse, *kept = (
             ctx.saved_tensors
         )

@@ -64,7 +64,7 @@ def _standardise(x: tl.tensor, inside: tl.tensor, S: tl.constexpr) -> Any:
     return centred / (deviation + 1e-6), deviation
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "steps"])
 def _forward(
     X: tl.tensor,
     Z: tl.tensor,
@@ -94,7 +94,7 @@ def _forward(
     tl.store(Y + row * S.hidden + f, y, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "steps"])
 def _backward(
     X: tl.tensor,
     Z: tl.tensor,

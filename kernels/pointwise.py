@@ -29,7 +29,7 @@ def _cells(
     return token, f, cell, (token < tokens)[:, None] & (f < WIDTH)[None, :]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "steps"])
 def _relu_dropout(
     X: tl.tensor,
     steps: tl.tensor,
@@ -48,7 +48,7 @@ def _relu_dropout(
     tl.store(X + cell, x, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def _relu_dropout_backward(
     Y: tl.tensor,
     Dy: tl.tensor,
@@ -84,7 +84,7 @@ def relu_dropout_backward_(y: Tensor, dy: Tensor, noise: Noise | None) -> Tensor
     return dy
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "steps"])
 def _stream_mean(
     X: tl.tensor,
     Mean: tl.tensor,

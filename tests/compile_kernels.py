@@ -2,6 +2,7 @@
 
     python tests/compile_kernels.py sm_90 [SHAPE:PRECISION ...]
 
+SHAPE is a benchmark shape, a head width for attention alone, or "ones".
 Prints a line of JSON for each binary. Nothing runs, so tensors are allocated and never filled.
 TRITON_INTERPRET must not be set.
 """
@@ -25,8 +26,9 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 from bench.shapes import SHAPES, new_trainer, random_batch
 from ctfast.backends.gpu import Triton
-from ctfast.backends.seam import Branches, Cache, Dropout, Mask, cache_capacity
+from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Streams, cache_capacity
 from ctfast.heads import open_backbone
+from ctfast.layout import layout_of
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -107,12 +109,33 @@ def launch_network(name, dtype):
     backend.advance(shape.config, trunk, cache, Branches.at(cache, units, units + 1, 4), inputs)
 
 
+def launch_ones(dtype):
+    """With every size 1, which Triton turns into a constant."""
+    backend, one, x = Triton(dtype), torch.ones(1, dtype=torch.int64), torch.zeros(1, 1, 1)
+    config = replace(
+        SHAPES["icu"].config,
+        treatments=1,
+        covariates=1,
+        hidden=2,
+        heads=1,
+        max_distance=1,
+        context=1,
+    )
+    trunk, streams = torch.zeros(layout_of(config).trunk.size), Streams((x, x, x), x[0], one, one)
+    backend.represent(
+        config, trunk.clone().requires_grad_(), streams, Dropout(0.1, torch.tensor([0, 0]))
+    ).sum().backward()
+    cache = backend.read(config, trunk, streams)[1]
+    backend.advance(
+        config, trunk, cache, Branches.at(cache, one - 1, one, 2).advanced(), (x[0], x[0])
+    )
+
+
 def launch_attention(width, dtype):
-    """With every size 1, which Triton turns into a constant, or else at a usual size."""
-    steps = 1 if width == 1 else 256
+    steps = 256
     q, tables = (
         torch.zeros(1, 1, steps, width, dtype=dtype, requires_grad=True),
-        torch.zeros(2, 2 if width == 1 else 31, width),
+        torch.zeros(2, 31, width),
     )
     mask = Mask(torch.tensor([steps]), torch.tensor([steps]), steps)
     Triton().attention(q, q, q, tables, mask, Dropout(0.1, torch.tensor([0, 0]))).sum().backward()
@@ -124,5 +147,7 @@ if __name__ == "__main__":
         with compiling_for(TARGETS[sys.argv[1]], case):
             if name.isdigit():
                 launch_attention(int(name), getattr(torch, precision))
+            elif name == "ones":
+                launch_ones(getattr(torch, precision))
             else:
                 launch_network(name, getattr(torch, precision))

@@ -27,7 +27,7 @@ class Recording(TorchDispatchMode):
         return result
 
     @contextmanager
-    def capturing(self, *where):
+    def capturing(self, *where, **options):
         """Capturing a graph runs nothing, so what was written in place is put back."""
         with self:
             yield

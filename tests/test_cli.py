@@ -5,7 +5,6 @@ import subprocess
 import sys
 import warnings
 
-import openpyxl
 import pandas as pd
 import pytest
 from tables import PLANS, same
@@ -79,6 +78,8 @@ def test_results_can_go_to_a_file_of_any_format(run, model, table):
 
 
 def test_users_text_is_never_a_formula(run, table):
+    import openpyxl  # here, so that the GPU tests can be collected without it
+
     table.replace({"id": {"000": "=1+1", "001": "-5"}}).to_csv("table.csv", index=False)
     units = set(frame(run(PREDICT)[1])["id"])
     assert {"'=1+1", "-5"} < units

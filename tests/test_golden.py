@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import ctfast
 from ctfast.backends.seam import Streams
-from ctfast.heads import open_backbone, open_classifier, outcome_loss, treatment_loss
+from ctfast.heads import group_loss, open_backbone, open_classifier
 from ctfast.layout import layout_of
 from ctfast.rollout import Engine
 from ctfast.trainer import Batch, Trainer
@@ -77,11 +77,11 @@ def outputs(golden, backend, backbone, classifier):
 
 
 def losses(golden, out):
-    batch, logits = golden.batch, out["treatment_logits"]
+    batch, logits, groups = golden.batch, out["treatment_logits"], golden.config.treatment_groups
     sums = [
-        outcome_loss(out["next_outcome"], batch.targets, batch.scored),
-        treatment_loss(golden.config, logits, None, batch.scored),
-        treatment_loss(golden.config, logits, batch.labels, batch.scored),
+        group_loss(out["next_outcome"], (0,) * golden.config.targets, batch.targets, batch.scored),
+        group_loss(logits, groups, None, batch.scored) / len(groups),
+        group_loss(logits, groups, batch.labels, batch.scored) / len(groups),
     ]
     return torch.stack(sums) / golden.steps
 

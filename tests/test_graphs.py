@@ -62,7 +62,7 @@ def test_padding_to_few_shapes_changes_no_loss():
     batches = [
         Packer(series, Cpu(), torch.device("cpu"), few).batch(*arguments) for few in (False, True)
     ]
-    assert [batch.scored.shape for batch in batches] == [(34, 35), (36, 36)]
+    assert [batch.scored.shape for batch in batches] == [(34, 35), (36, 48)]
     losses = [
         new_trainer(SHAPE, Cpu()).step(batch, learning_rate=0.01, alpha=1, mean_steps=1000)
         for batch in batches

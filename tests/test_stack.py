@@ -8,7 +8,7 @@ import torch
 from cases import assert_close, assert_gradients_close, phi_and_gradients, random_case
 
 from ctfast.backends.reference import Reference
-from ctfast.backends.seam import Streams
+from ctfast.backends.seam import Objective, Streams, Term
 
 
 @cache
@@ -90,3 +90,43 @@ def test_a_graph_can_be_kept_and_run_backward_twice(kernels):
 def test_denormals_are_flushed_inside_the_kernels_only(kernels):
     phi_and_gradients(kernels, random_case(15))
     assert (torch.full((200_000,), 1e-30) * 1e-10 > 0).all()
+
+
+@pytest.mark.parametrize("seed", range(21))
+def test_the_fused_objective_equals_autograd(kernels, seed):
+    case = random_case(seed)
+    torch.manual_seed(seed)
+    size, hidden = case.streams.values[0].shape[:2], case.config.head_hidden
+    scored = (torch.arange(size[1]) < case.streams.lengths[:, None]) & (torch.rand(size) < 0.8)
+
+    def term(groups, extra, labelled, learns):
+        inputs, outputs = case.config.representation + extra, sum(max(n, 1) for n in groups)
+        head = 0.3 * torch.randn((inputs + 1) * hidden + (hidden + 1) * outputs)
+        labels = torch.stack(
+            [torch.randint(max(n, 2), size) if n else torch.randn(size) for n in groups], -1
+        )
+        labels = labels.masked_fill(torch.rand(labels.shape) < 0.2, torch.nan) if labelled else None
+        return Term(
+            head,
+            groups,
+            labels,
+            torch.randn(*size, extra) if extra else None,
+            torch.randn(()) / scored.numel(),
+            learns,
+        )
+
+    terms = term((0, 3, 1, 0), 2, True, True), term((1, 4), 0, False, seed % 2 == 0)
+    call = (
+        case.config,
+        case.trunk,
+        case.streams,
+        case.dropout,
+        Objective(terms, scored, seed % 3 > 0),
+    )
+    fill_working_memory_with_nan(kernels, case)
+    (losses, grads), (want_losses, want_grads) = (
+        kernels.differentiate(*call),
+        Reference().differentiate(*call),
+    )
+    assert_close(losses / scored.numel(), want_losses / scored.numel())
+    assert_gradients_close({"all": grads}, {"all": want_grads}, share=1e-4)

@@ -12,7 +12,7 @@ from tables import PLANS, clinic, quick_fit, same
 import ctfast
 from bench.shapes import SHAPES, Shape, new_trainer, random_batch
 from ctfast.backends.seam import Optimiser
-from ctfast.heads import outcome_loss, treatment_loss
+from ctfast.heads import group_loss
 from ctfast.trainer import alpha_ramp
 
 
@@ -39,21 +39,20 @@ def test_alpha_ramps_from_nothing_to_all():
     )
 
 
-def test_mixed_treatments_give_the_mean_of_their_losses():
+def test_mixed_treatments_give_the_sum_of_their_losses():
     torch.manual_seed(0)
-    config = ctfast.Config(treatments=1, outcomes=1, targets=1, treatment_groups=(1, 3, 1))
     logits, scored = torch.randn(2, 5, 5), torch.rand(2, 5) < 0.7
     labels = torch.stack([torch.randint(n, (2, 5)) for n in (2, 3, 2)], -1).float()
     z, y = logits[scored], labels[scored]
     binary = F.binary_cross_entropy_with_logits(z[:, [0, 4]], y[:, [0, 2]], reduction="sum")
-    want = (binary + F.cross_entropy(z[:, 1:4], y[:, 1].long(), reduction="sum")) / 3
-    torch.testing.assert_close(treatment_loss(config, logits, labels, scored), want)
+    want = binary + F.cross_entropy(z[:, 1:4], y[:, 1].long(), reduction="sum")
+    torch.testing.assert_close(group_loss(logits, (1, 3, 1), labels, scored), want)
 
 
 def test_an_unmeasured_outcome_adds_neither_loss_nor_gradient():
     prediction = torch.tensor([[[1.0, 2.0], [3.0, 4.0]]], requires_grad=True)
     targets = torch.tensor([[[torch.nan, 5.0], [0.0, 0.0]]])
-    loss = outcome_loss(prediction, targets, torch.tensor([[True, False]]))
+    loss = group_loss(prediction, (0, 0), targets, torch.tensor([[True, False]]))
     assert loss == 9
     assert torch.autograd.grad(loss, prediction)[0].flatten().tolist() == [0, -6, 0, 0]
 
@@ -63,7 +62,7 @@ def test_gradient_reversal_gives_the_backbone_minus_alpha_times_the_classifiers_
     trainer, batch = new_trainer(shape, backend), random_batch(shape)
     trainer.balancing = "reversal"
     with_alpha, without = (
-        trainer.backbone_gradient(batch, None, alpha, 1)[2] for alpha in (0.5, 0)
+        trainer.backbone_gradient(batch, None, alpha, 1)[1] for alpha in (0.5, 0)
     )
 
     network, streams = ctfast.Network(shape.config, backend="reference"), batch.streams

@@ -80,6 +80,15 @@ def test_half_precision_is_within_its_rounding(dtype):
     assert (got - want).norm() < 32 * rounding * want.norm()
 
 
+def test_an_autocast_around_both_passes_does_not_reach_the_blocks():
+    case = random_case(0, **CASES[0])
+    with torch.autocast(DEVICE):
+        phi, grads = phi_and_gradients(triton_backend(), case)
+    want_phi, want_grads = phi_and_gradients(Reference(), case.in_float64())
+    assert_close(phi, want_phi)
+    assert_gradients_close(grads, want_grads, floor=1e-3, share=0.05)  # torch's own maps are cast
+
+
 def saved_bytes(backend, case):
     storages = {}
 
@@ -129,6 +138,12 @@ def test_a_step_never_waits_for_the_device():
     batch = random_batch(TINY, DEVICE)
     with Recording() as recording:  # which raises on an operation that would wait
         train_step(trainer, batch)
+    if ON_GPU:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            train_step(trainer, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
     assert len(recording.operations) > 100
 
 

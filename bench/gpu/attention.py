@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from triton.runtime.errors import OutOfResources
+from triton.errors import TritonError
 
 import ctfast
 from bench.flops import attention_flops
@@ -31,10 +31,10 @@ _CANDIDATES = [
 
 
 def _inputs(
-    meter: Meter, batch: int, heads: int, steps: int, width: int, dtype: torch.dtype
+    meter: Meter, size: tuple[int, int, int], width: int, dtype: torch.dtype
 ) -> list[Tensor]:
     torch.manual_seed(0)
-    shapes = [(batch, heads, steps, width)] * 3 + [(_DISTANCE + 1, width)] * 2
+    shapes = [(*size, width)] * 3 + [(_DISTANCE + 1, width)] * 2
     return [
         torch.randn(shape, device=meter.device, dtype=dtype, requires_grad=True) for shape in shapes
     ]
@@ -56,7 +56,7 @@ def _fused(backend: str) -> Callable[..., Tensor]:
 
 def _difference(meter: Meter, width: int, dtype: torch.dtype) -> float:
     """From the reference in float64, as a share of each tensor's largest entry."""
-    inputs = _inputs(meter, 1, 1, 20 if meter.small else 512, width, dtype)
+    inputs = _inputs(meter, (1, 1, 20) if meter.small else (16, 2, 512), width, dtype)
     out = _fused("triton")(*inputs), _fused("reference")(*(x.double() for x in inputs))
     grad = torch.randn_like(out[0])
     got, want = ([x.detach(), *torch.autograd.grad(x, inputs, grad.to(x.dtype))] for x in out)
@@ -71,7 +71,7 @@ def _difference(meter: Meter, width: int, dtype: torch.dtype) -> float:
 def _job(meter: Meter, width: int, dtype: torch.dtype) -> tuple[list[Tensor], Job, int]:
     # The cross-attentions of gpu-long: 32 sequences, and 6 pairs of streams with 4 heads each.
     batch, heads, steps = (1, 1, 20) if meter.small else (32, 24, 4096)
-    inputs = _inputs(meter, batch if dtype != torch.float32 else 1, heads, steps, width, dtype)
+    inputs = _inputs(meter, (batch if dtype != torch.float32 else 1, heads, steps), width, dtype)
     flops = 3 * inputs[0].shape[:2].numel() * attention_flops(steps, steps, width)
     return inputs, _both_ways(_fused("triton"), inputs), flops
 
@@ -106,8 +106,8 @@ def sweep(meter: Meter, width: int, dtype: torch.dtype) -> dict[str, Any]:
             try:
                 _difference(meter, width, dtype)
                 found[tile] = meter.measure(job, flops)["ms"] or 0
-            except OutOfResources:
-                continue
+            except (TritonError, RuntimeError, AssertionError) as error:
+                print(f"{name} {tile} is left out: {error}")
         table[name] = list(min(found, key=found.__getitem__))
         times[name] = {str(tile): ms for tile, ms in found.items()}
     return {"ms": times, "tiles": {card: {name: table[name] for name in times}}}

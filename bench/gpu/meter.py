@@ -34,7 +34,7 @@ class Meter:
         return (time.perf_counter() - start) / calls
 
     def measure(self, job: Job, flops: float) -> Figures:
-        """The median of five runs of about 0.1 s, after calls that compile and capture."""
+        """After calls that compile and capture: the median of five runs, or one of over 1 s."""
         gpu = self.device == "cuda"
         if gpu:
             gc.collect()
@@ -42,7 +42,7 @@ class Meter:
             torch.cuda.reset_peak_memory_stats()
             self._seconds(job, 2)
         seconds = self._seconds(job, 1)
-        if not self.small:
+        if not self.small and seconds < 1:
             seconds = statistics.median(
                 self._seconds(job, max(int(0.1 / seconds), 1)) for _ in range(5)
             )

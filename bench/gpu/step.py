@@ -65,8 +65,8 @@ def step_case(meter: Meter, name: str, precision: torch.dtype) -> dict[str, Any]
                 graphs=True,
             )
             break
-        except torch.OutOfMemoryError:
-            if shape.steps == 1:
+        except RuntimeError as error:  # the compiler wraps torch.OutOfMemoryError in its own errors
+            if "out of memory" not in str(error) or shape.steps == 1:
                 raise
             shape = replace(shape, steps=shape.steps // 2)
     return {

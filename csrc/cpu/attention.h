@@ -18,7 +18,7 @@ struct HeadGrads {
 };
 
 // One worker's scratch memory, and the two passes that use it.
-class Attention {
+class alignas(64) Attention {
  public:
   Attention(Arena& arena, Index width, Index steps)
       : keys_(arena, width, steps),

@@ -78,6 +78,17 @@ struct Source {
   Index width = 0, distances = 0;
 };
 
+// Walks through a Source, a feature or a row at a time.
+struct Cursor {
+  const float *data, *table;
+  Index data_step, table_step;
+
+  void advance() {
+    data += data_step;
+    table += table_step;
+  }
+};
+
 // Row n is the distance begin + n. For the queries from i, its keys are one load at i - distance.
 struct Band {
   Index begin, size, keys;
@@ -88,12 +99,17 @@ struct Band {
   Bits column(const Dropout& dropout, Index i, Index n) const {
     return dropout.columns_from(i - begin - n);
   }
-  template <bool ByFeature>
-  Vec read(const Source& from, Index i, Index n, Index f) const {
-    const Index r = begin + n;
-    const float position = ByFeature ? from.table.by_feature[f * from.distances + r]
-                                     : from.table.by_distance[r * from.width + f];
-    return load(from.near[f] + kLanes + i - r) + position;
+  Cursor by_feature(const Source& from, Index i, Index n) const {
+    return {from.near.data + kLanes + i - begin - n, from.table.by_feature + begin + n,
+            from.near.stride, from.distances};
+  }
+  static Vec row(const Cursor& at, Index n) { return load(at.data - n) + at.table[n]; }
+  Cursor by_row(const Source& from, Index i, Index f) const {
+    return {from.near[f] + kLanes + i - begin, from.table.by_distance + begin * from.width + f, -1,
+            from.width};
+  }
+  static Vec feature(const Source& from, const Cursor& at, Index f) {
+    return load(at.data + f * from.near.stride) + at.table[f];
   }
 };
 
@@ -109,9 +125,15 @@ struct Far {
     return within(i - first_query(n), context - max_distance);
   }
   Bits column(const Dropout& dropout, Index, Index n) const { return dropout.column(begin + n); }
-  template <bool ByFeature>
-  Vec read(const Source& from, Index, Index n, Index f) const {
-    return splat(from.far[f][begin + n]);
+  Cursor by_feature(const Source& from, Index, Index n) const {
+    return {from.far.data + begin + n, nullptr, from.far.stride, 0};
+  }
+  static Vec row(const Cursor& at, Index n) { return splat(at.data[n]); }
+  Cursor by_row(const Source& from, Index, Index f) const {
+    return {from.far[f] + begin, nullptr, 1, 0};
+  }
+  static Vec feature(const Source& from, const Cursor& at, Index f) {
+    return splat(at.data[f * from.far.stride]);
   }
 };
 
@@ -128,20 +150,30 @@ void each_chunk(const Positions& positions, Index keys, Index first, Index last,
 }
 
 // finish(n, the sum over f of x[f] * source(n, f)), for n < rows and the queries from i.
+// A row may be finished twice.
 template <class Chunk, class Finish>
 CTFAST_INLINE void score(const Chunk& chunk, const Source& source, Index i, Index rows, Rows x,
                          Finish finish) {
-  in_groups<8>(rows, [&]<int Size>(Index n) {
+  auto group = [&]<int Size>(Index n) {
     Vec sum[Size] = {};
-    for (Index f = 0; f < source.width; ++f) {
+    Cursor at = chunk.by_feature(source, i, n);
+    for (Index f = 0; f < source.width; ++f, at.advance()) {
       const Vec feature = load(x[f]);
 #pragma GCC unroll 8
-      for (int k = 0; k < Size; ++k)
-        sum[k] += feature * chunk.template read<true>(source, i, n + k, f);
+      for (int k = 0; k < Size; ++k) sum[k] += feature * Chunk::row(at, k);
     }
 #pragma GCC unroll 8
     for (int k = 0; k < Size; ++k) finish(n + k, sum[k]);
-  });
+  };
+  // Small groups wait on their own sums, so the last one overlaps its neighbour instead.
+  Index n = 0;
+  if (rows >= 8) {
+    for (; n + 4 < rows; n += 8) group.template operator()<8>(std::min(n, rows - 8));
+  }
+  if (rows >= 4) {
+    for (; n + 1 < rows; n += 4) group.template operator()<4>(std::min(n, rows - 4));
+  }
+  for (; n < rows; ++n) group.template operator()<1>(n);
 }
 
 // finish(f, the sum over n < rows of weights[n] * source(n, f)), for the queries from i.
@@ -150,11 +182,11 @@ CTFAST_INLINE void blend(const Chunk& chunk, const Source& source, Index i, Inde
                          Rows weights, Finish finish) {
   in_groups<8>(source.width, [&]<int Size>(Index f) {
     Vec sum[Size] = {};
-    for (Index n = 0; n < rows; ++n) {
+    Cursor at = chunk.by_row(source, i, f);
+    for (Index n = 0; n < rows; ++n, at.advance()) {
       const Vec weight = load(weights[n]);
 #pragma GCC unroll 8
-      for (int k = 0; k < Size; ++k)
-        sum[k] += weight * chunk.template read<false>(source, i, n, f + k);
+      for (int k = 0; k < Size; ++k) sum[k] += weight * Chunk::feature(source, at, k);
     }
 #pragma GCC unroll 8
     for (int k = 0; k < Size; ++k) finish(f + k, sum[k]);

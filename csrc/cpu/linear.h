@@ -83,6 +83,12 @@ void linear_input_backward(const float* weights, const Linear& map, Rows dy, Row
           [=](Index k, Index t, Vec sum) { store(dx[k] + t, then(k, t, sum)); });
 }
 
+// A `then`, and its derivative in terms of its result.
+struct Elu {
+  Vec operator()(Index, Index, Vec x) const { return x > 0.0f ? x : exp2(x * kLog2E) - 1.0f; }
+  static Vec backward(Vec y, Vec dy) { return y > 0.0f ? dy : dy * (y + 1.0f); }
+};
+
 // A `then` that adds another matrix.
 struct Plus {
   Rows other;

@@ -26,7 +26,14 @@ CTFAST_INLINE Vec load(const float* from) { return *reinterpret_cast<const Unali
 CTFAST_INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 CTFAST_INLINE Vec splat(float x) { return x - Vec{}; }
 // Like the hardware, gives `b` where either is NaN.
-CTFAST_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+CTFAST_INLINE Vec max(Vec a, Vec b) {
+  // GCC does not find the one instruction by itself.
+#if CTFAST_LANES == 8 && defined(__AVX__)
+  return __builtin_ia32_maxps256(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
 CTFAST_INLINE Vec only(Ints mask, Vec x) { return mask ? x : Vec{}; }
 
 CTFAST_INLINE Vec sqrt(Vec x) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention.h"
+#include "parts.h"
 #include "trunk_backward.h"
 
 namespace ctfast::CTFAST_VARIANT {
@@ -64,6 +65,42 @@ struct Stack {
     to_columns(x, width, count, [&](Index t) { return array + (b * call.steps + t) * width; });
   }
 
+  // Fills pass.saved.phi.
+  template <class Projected>
+  void forward(const Pass& pass, const StackInputs& inputs, Projected projected) {
+    const Activations& saved = pass.saved;
+    const Index b = pass.sequence, length = pass.columns[0], statics = layout.embed_static.inputs;
+    for (Index a = 0; a < layout.streams; ++a) {
+      read(inputs.streams[a], layout.embed[a].inputs, b, pass.columns[a], saved.inputs[a]);
+    }
+    assign(saved.statics, statics, length,
+           [&](Index f, Index) { return splat(inputs.statics[b * statics + f]); });
+    for (Index t = 0; t < length; t += kLanes) {
+      store(saved.has_covariates + t, only(within(t, pass.columns[kCovariates]), splat(1.0f)));
+    }
+    auto attend = [&](const Site& site, int worker) {
+      attention[worker].forward(positions, head(pass, site));
+    };
+    trunk_forward(pass, attend, projected);
+  }
+
+  // From the representation's gradient in grads.ends to a part's sums.
+  void backward(const Pass& pass, const Gradients& grads, const Parts& parts, Index part) {
+    trunk_backward(pass, grads, parts.trunk(part), [&](const Site& site, int worker) {
+      const StreamGrads &reader = grads.streams[site.reader], &source = grads.streams[site.source];
+      const Index row = site.head * layout.head_width();
+      float* tables = parts.tables(
+          part, (site.reader * layout.streams + site.source) * layout.heads + site.head);
+      attention[worker].backward(positions, head(pass, site),
+                                 {.out = reader.out(site.source).from_row(row),
+                                  .q = reader.query(site.reader, site.source).from_row(row),
+                                  .k = source.key(site.reader).from_row(row),
+                                  .v = source.value(site.reader).from_row(row),
+                                  .key_table = tables,
+                                  .value_table = tables + layout.table_size()});
+    });
+  }
+
   const StackCall& call;
   const Layout& layout;
   const std::vector<Index> offsets;
@@ -72,7 +109,8 @@ struct Stack {
   Scratch<Attention> attention;
 };
 
-inline void stack_forward(const StackCall& call, const StackForward& io) {
+inline void stack_forward(const StackCall& call, const StackInputs& inputs,
+                          const StackForward& io) {
   const Layout& layout = call.layout;
   const Schedule schedule(call.batch, call.steps, call.threads);
   Stack stack(call);
@@ -81,19 +119,6 @@ inline void stack_forward(const StackCall& call, const StackForward& io) {
   schedule.run([&](Index b, int slot, Team team) {
     const Activations saved = io.tape ? stack.taped(io.tape, b) : untaped[slot];
     const Pass pass = stack.pass(saved, b, team);
-    const Index length = pass.columns[0], statics = layout.embed_static.inputs;
-    for (Index a = 0; a < layout.streams; ++a) {
-      stack.read(io.inputs[a], layout.embed[a].inputs, b, pass.columns[a], saved.inputs[a]);
-    }
-    assign(saved.statics, statics, length,
-           [&](Index f, Index) { return splat(io.statics[b * statics + f]); });
-    for (Index t = 0; t < length; t += kLanes) {
-      store(saved.has_covariates + t, only(within(t, pass.columns[kCovariates]), splat(1.0f)));
-    }
-
-    auto attend = [&](const Site& site, int worker) {
-      stack.attention[worker].forward(stack.positions, stack.head(pass, site));
-    };
     auto remember = [&](Index layer, Index a) {
       if (!io.memory) return;
       const Index rows = 2 * layout.streams * layout.hidden, count = pass.columns[a];
@@ -104,8 +129,8 @@ inline void stack_forward(const StackCall& call, const StackForward& io) {
                return t < count ? only(within(t, count), load(from[f] + t)) : Vec{};
              });
     };
-    trunk_forward(pass, attend, remember);
-    stack.write(io.phi, layout.phi.outputs, b, length, saved.phi);
+    stack.forward(pass, inputs, remember);
+    stack.write(io.phi, layout.phi.outputs, b, pass.columns[0], saved.phi);
   });
 }
 
@@ -130,59 +155,22 @@ inline void inputs_backward(const Stack& stack, const Pass& pass, const Gradient
 }
 
 inline void stack_backward(const StackCall& call, const StackBackward& io) {
-  // Sequences are dealt into parts, each with its own sum of gradients, and within a part each
-  // head has its own for the tables. The parts depend on the shapes alone, never on the threads.
-  constexpr Index kMostParts = 32, kMostFloats = 1 << 26;
   const Layout& layout = call.layout;
-  const Index sites = layout.streams * layout.streams * layout.heads,
-              tables = 2 * layout.table_size();
-  const Index part_size = round_up(layout.size + sites * tables, kMaxLanes);
-  const Index parts =
-      std::max<Index>(1, std::min({call.batch, kMostParts, kMostFloats / part_size}));
-  const Buffer buffer(parts * part_size);
-  const Rows sums{buffer.data(), part_size};
-  const Schedule schedule(parts, call.steps, call.threads);
+  const Parts parts(call, true, 0);
+  const Schedule schedule(parts.count, call.steps, call.threads);
   Stack stack(call);
   Scratch<Gradients> gradients(schedule.slots(), layout, call.steps);
 
   schedule.run([&](Index part, int slot, Team team) {
-    const Gradients& grads = gradients[slot];
-    const Rows table_sums{sums[part] + layout.size, tables};
-    std::fill_n(sums[part], part_size, 0.0f);
-    for (Index b = part; b < call.batch; b += parts) {
+    parts.each_sequence(part, [&](Index b) {
       const Activations saved = stack.taped(io.tape, b);
       const Pass pass = stack.pass(saved, b, team);
-      stack.read(io.phi_grad, layout.phi.outputs, b, pass.columns[0], grads.ends);
-      trunk_backward(pass, grads, sums[part], [&](const Site& site, int worker) {
-        const StreamGrads &reader = grads.streams[site.reader],
-                          &source = grads.streams[site.source];
-        const Index row = site.head * layout.head_width();
-        float* own =
-            table_sums[(site.reader * layout.streams + site.source) * layout.heads + site.head];
-        stack.attention[worker].backward(stack.positions, stack.head(pass, site),
-                                         {.out = reader.out(site.source).from_row(row),
-                                          .q = reader.query(site.reader, site.source).from_row(row),
-                                          .k = source.key(site.reader).from_row(row),
-                                          .v = source.value(site.reader).from_row(row),
-                                          .key_table = own,
-                                          .value_table = own + layout.table_size()});
-      });
-      inputs_backward(stack, pass, grads, io);
-    }
-    // The value table follows the key table in the flat buffer, as it does here.
-    for (Index site = 0; site < sites; ++site) {
-      for (Index i = 0; i < tables; ++i) sums[part][layout.key_table + i] += table_sums[site][i];
-    }
+      stack.read(io.phi_grad, layout.phi.outputs, b, pass.columns[0], gradients[slot].ends);
+      stack.backward(pass, gradients[slot], parts, part);
+      inputs_backward(stack, pass, gradients[slot], io);
+    });
   });
-
-  constexpr Index kSlice = 4096;
-  Team{call.threads}.each(round_up(layout.size, kSlice) / kSlice, [&](Index slice, int) {
-    const Index begin = slice * kSlice, end = std::min(begin + kSlice, layout.size);
-    std::copy(sums[0] + begin, sums[0] + end, io.weights_grad + begin);
-    for (Index part = 1; part < parts; ++part) {
-      for (Index i = begin; i < end; ++i) io.weights_grad[i] += sums[part][i];
-    }
-  });
+  parts.total(parts.trunk(0), layout.size, io.weights_grad);
 }
 
 }  // namespace ctfast::CTFAST_VARIANT

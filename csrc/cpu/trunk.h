@@ -174,8 +174,7 @@ inline void represent(const Pass& pass, Index t, Index count) {
     return sum * pass.share(i);
   });
   drop(pass.mean_dropout(), mean, layout.hidden, t, count);
-  linear_forward(pass.weights, layout.phi, mean, saved.phi.from_column(t), count,
-                 [](Index, Index, Vec x) { return x > 0.0f ? x : exp2(x * kLog2E) - 1.0f; });
+  linear_forward(pass.weights, layout.phi, mean, saved.phi.from_column(t), count, Elu{});
 }
 
 // Fills saved.phi from saved.inputs, saved.statics and saved.has_covariates.

@@ -40,10 +40,8 @@ inline void represent_backward(const Pass& pass, const Gradients& grads, float* 
   const Layout& layout = pass.layout;
   const Rows phi = pass.saved.phi.from_column(t), dphi = grads.ends.from_column(t),
              dmean = grads.streams[0].w;
-  assign(dphi, layout.phi.outputs, count, [=](Index f, Index i) {
-    const Vec y = load(phi[f] + i), dy = load(dphi[f] + i);
-    return y > 0.0f ? dy : dy * (y + 1.0f);
-  });
+  assign(dphi, layout.phi.outputs, count,
+         [=](Index f, Index i) { return Elu::backward(load(phi[f] + i), load(dphi[f] + i)); });
   linear_weights_backward(weights_grad, layout.phi, pass.saved.mean.from_column(t), dphi, count);
   linear_input_backward(pass.weights, layout.phi, dphi, dmean, count,
                         [&](Index, Index i, Vec x) { return x * pass.share(t + i); });

@@ -2,7 +2,7 @@
 #include "adam_ema.h"
 #include "advance.h"
 #include "attention_batch.h"
-#include "stack.h"
+#include "objective.h"
 
 #define CTFAST_QUOTE(name) #name
 #define CTFAST_NAME(name) CTFAST_QUOTE(name)
@@ -13,6 +13,7 @@ extern const Variant variant{.name = CTFAST_NAME(CTFAST_VARIANT),
                              .tape_size = tape_size,
                              .stack_forward = stack_forward,
                              .stack_backward = stack_backward,
+                             .objective = objective,
                              .advance = advance,
                              .attention_forward = attention_forward,
                              .attention_backward = attention_backward,

@@ -11,7 +11,16 @@ from torch.autograd.function import once_differentiable
 
 import ctfast._native as native
 from ctfast.backends.native import Native
-from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser, Streams, cache_capacity
+from ctfast.backends.seam import (
+    Branches,
+    Cache,
+    Dropout,
+    Mask,
+    Objective,
+    Optimiser,
+    Streams,
+    cache_capacity,
+)
 from ctfast.config import Config
 from ctfast.errors import InputError
 
@@ -42,6 +51,17 @@ def _noise(dropout: Dropout | None) -> Any:
     )
 
 
+def _batch(config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None) -> Any:
+    return native.Batch(
+        _layout(config),
+        _array(trunk),
+        [_array(x) for x in streams.values],
+        *(_array(x) for x in (streams.static, streams.lengths, streams.splits)),
+        _noise(dropout),
+        torch.get_num_threads(),
+    )
+
+
 def _stack(
     variant: Any,
     config: Config,
@@ -54,18 +74,7 @@ def _stack(
 ) -> tuple[Tensor, Any]:
     """Φ and, with `keep`, the tape for the backward pass."""
     phi = _empty(*streams.values[0].shape[:2], config.representation)
-    tape = variant.stack(
-        _layout(config),
-        _array(trunk),
-        [_array(x) for x in streams.values],
-        *(_array(x) for x in (streams.static, streams.lengths, streams.splits)),
-        _noise(dropout),
-        phi.numpy(),
-        memory,
-        keep,
-        torch.get_num_threads(),
-    )
-    return phi, tape
+    return phi, variant.stack(_batch(config, trunk, streams, dropout), phi.numpy(), memory, keep)
 
 
 class _Represent(torch.autograd.Function):
@@ -130,6 +139,37 @@ class Cpu(Native):
         if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
             return _Represent.apply(call, *inputs)
         return _stack(*call)[0]
+
+    def differentiate(
+        self,
+        config: Config,
+        trunk: Tensor,
+        streams: Streams,
+        dropout: Dropout | None,
+        objective: Objective,
+    ) -> tuple[Tensor, Tensor]:
+        sizes = [
+            len(trunk) * objective.trains_trunk,
+            *(len(t.head) * t.learns for t in objective.terms),
+        ]
+        losses, grads = _empty(len(objective.terms)), _empty(sum(sizes))
+        trunk_grad, *head_grads = (x.numpy() if len(x) else None for x in grads.split(sizes))
+        terms = [
+            (
+                _array(term.head),
+                config.head_hidden,
+                term.groups,
+                *(None if x is None else _array(x) for x in (term.extra, term.labels)),
+                float(term.factor),
+                grad,
+            )
+            for term, grad in zip(objective.terms, head_grads, strict=True)
+        ]
+        batch = _batch(config, trunk, streams, dropout)
+        VARIANTS[self.variant].objective(
+            batch, terms, _array(objective.scored), losses.numpy(), trunk_grad
+        )
+        return losses, grads
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         batch, steps, _ = streams.values[0].shape

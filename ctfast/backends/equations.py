@@ -20,11 +20,11 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    tables: Tensor,
+    tables: list[Tensor],
     hidden: Tensor,
     drop: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """q, k, v: [batch, heads, steps, e]. tables: RK and RV by pair, [2, batch or 1, i, j, e]."""
+    """q, k, v: [batch, heads, steps, e]. tables: RK and RV by pair, [batch or 1, i, j, e]."""
     scores = (q @ k.mT + torch.einsum("bhie,bije->bhij", q, tables[0])) / math.sqrt(q.shape[-1])
     p = drop(scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1))
     out = p @ v + torch.einsum("bhij,bije->bhie", p, tables[1])
@@ -41,7 +41,7 @@ class Trunk:
 
     config: Config
     weights: dict[str, Tensor]
-    tables: Tensor
+    tables: list[Tensor]
     recall: Recall
     drop: Drop
 

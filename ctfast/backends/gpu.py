@@ -23,6 +23,7 @@ from ctfast.backends.seam import (
 )
 from ctfast.config import Config
 from ctfast.errors import BackendError, InputError
+from ctfast.heads import differentiate
 from ctfast.kernels.adam_ema import adam_ema
 from ctfast.kernels.attention import Attention, attention_forward
 from ctfast.kernels.attention_backward import attention_backward
@@ -129,7 +130,9 @@ def _alone(inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None) -> t
     attention = Attention(
         fold(tables).to(q.dtype), *counts, mask.context, _noise(dropout, 0), False
     )
-    return attention, *map(_one_stream, (q, k, (v + tables[1, -1]).to(v.dtype)))
+    return attention, *map(
+        _one_stream, (q, k, torch.add(v, tables[1, -1], out=v.new_empty(v.shape)))
+    )
 
 
 def _one_stream(x: Tensor) -> Tensor:
@@ -161,6 +164,8 @@ class Triton(Native):
 
         with _launching(trunk):
             return net.run(streams, dropout, block)
+
+    differentiate = differentiate
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """The cached values are folded: they include RV[L]."""

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ctfast import heads
 from ctfast.backends.equations import Drop, Trunk, attend, out_of_reach
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser, Streams, cache_capacity
 from ctfast.config import Config
@@ -12,9 +13,14 @@ from ctfast.hashing import absorb, keep_mask
 from ctfast.layout import layout_of
 
 
-def _tables(weights: dict[str, Tensor], distance: Tensor) -> Tensor:
-    tables = torch.stack([weights["relative_keys"], weights["relative_values"]])
-    return tables[:, distance.clamp(0, tables.shape[1] - 1)]
+def _tables(weights: dict[str, Tensor], distance: Tensor) -> list[Tensor]:
+    return _by_pair([weights["relative_keys"], weights["relative_values"]], distance)
+
+
+def _by_pair(tables: list[Tensor], distance: Tensor) -> list[Tensor]:
+    """As an embedding, whose backward pass is made for many repeats of few rows."""
+    rows = distance.clamp(0, len(tables[0]) - 1)
+    return [F.embedding(rows, table) for table in tables]
 
 
 def _only(present: Tensor, x: Tensor) -> Tensor:
@@ -85,6 +91,8 @@ class Reference:
     ) -> Tensor:
         return self.run(config, layout_of(config).trunk.views(trunk), streams, dropout)
 
+    differentiate = heads.differentiate
+
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         batch, steps, _ = streams.values[0].shape
         memory = trunk.new_zeros(batch, *_cache_axes(config), cache_capacity(steps))
@@ -136,7 +144,7 @@ class Reference:
         distance = t[:, None] - t
         asked, present = (t < count[:, None, None] for count in (mask.queries, mask.keys))
         hidden = out_of_reach(distance, mask.context) | ~present[:, None]
-        pairs = tables.to(q.dtype)[:, distance[None].clamp(0, tables.shape[1] - 1)]
+        pairs = _by_pair(list(tables.to(q.dtype)), distance[None])
         q, k, v, drop = (
             _only(asked, q),
             _only(present, k),

@@ -42,6 +42,27 @@ def dropout_site(config: Config, layer: int, stream: int, place: int) -> int:
 
 
 @dataclass(frozen=True)
+class Term:
+    """A head on [Φ, extra], and the loss of its results, summed over typed groups of them."""
+
+    head: Tensor  # flat: hidden weight and bias, then output weight and bias
+    groups: tuple[int, ...]  # 0: a number, by squared error; 1: a logit; more: that many classes
+    labels: Tensor | None  # [batch, steps, groups], NaN where not measured; None means uniform
+    extra: Tensor | None = None  # [batch, steps, width]
+    factor: Tensor | float = 1.0  # its weight in the gradients
+    learns: bool = False  # whether the head's gradient is wanted
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The sum of some terms over the scored steps."""
+
+    terms: tuple[Term, ...]
+    scored: Tensor  # [batch, steps], bool; false past each length
+    trains_trunk: bool = False
+
+
+@dataclass(frozen=True)
 class Cache:
     """The keys and values of histories. Cells past a history's end are 0."""
 
@@ -111,6 +132,17 @@ class Backend(Protocol):
         self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None
     ) -> Tensor:
         """Φ, [batch, steps, representation], differentiable, and 0 past each length."""
+
+    def differentiate(
+        self,
+        config: Config,
+        trunk: Tensor,
+        streams: Streams,
+        dropout: Dropout | None,
+        objective: Objective,
+    ) -> tuple[Tensor, Tensor]:
+        """Each term's loss, without its factor, and the wanted gradients end to end: the trunk's,
+        then the heads'. ctfast.heads.differentiate defines this; a backend may fuse it."""
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """Φ, and the cache from which any step of these histories can be an origin."""
