@@ -13,11 +13,18 @@ from ctfast.config import Config
 class Peer(Reference):
     """`compiler` is a torch.compile backend. A half `precision` means autocast."""
 
-    def __init__(self, compiler: str | None = None, precision: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self,
+        compiler: str | None = None,
+        precision: torch.dtype = torch.float32,
+        dynamic: bool = False,
+    ) -> None:
         super().__init__(torch_dropout=True)
         run: Callable[..., Tensor] = super().run
         self._run = (
-            torch.compile(run, backend=compiler, fullgraph=True, dynamic=False) if compiler else run
+            torch.compile(run, backend=compiler, fullgraph=True, dynamic=dynamic)
+            if compiler
+            else run
         )
         self._precision = precision
 

@@ -1,33 +1,97 @@
-"""One training step: both parts, with Adam and the moving averages."""
+"""One training step, with both parts, Adam and the moving averages; and a whole epoch of them."""
 
 from typing import Any
 
 import pytest
 import torch
 
+from bench.flops import step_flops
+from bench.peers import Peer
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
-from bench.timing import Race
-from ctfast.backends.cpu import Cpu
+from bench.tables import fit_icu_shape, random_table
+from bench.timing import Job, Race
+from ctfast.backends.cpu import VARIANTS, Cpu
 from ctfast.backends.reference import Reference
+from ctfast.backends.seam import Backend
+
+TARGETS = {
+    "tumour": {"reference": 20, "compiled": 12},
+    "icu": {"reference": 20, "compiled": 12},
+    "long": {"reference": 30},
+}
+_PRODUCT = 1536  # the side of the matrices whose product gives the machine's rate
 
 
-@pytest.mark.parametrize("name", ["tumour", "icu"])
-def test_training_step(benchmark: Any, races: list[Race], name: str) -> None:
-    shape, batch = SHAPES[name], random_batch(SHAPES[name])
-    ours, hashed = new_trainer(shape, Cpu()), new_trainer(shape, Reference())
-    losses = [
-        torch.stack([train_step(trainer, batch) for _ in range(3)]) for trainer in (ours, hashed)
-    ]
-    race = Race(f"step, {name}", float((losses[0] - losses[1]).abs().max()))
-    assert race.difference < 1e-4
+def stepper(name: str, backend: Backend) -> Job:
+    trainer, batch = new_trainer(SHAPES[name], backend), random_batch(SHAPES[name])
+    return lambda: train_step(trainer, batch)
 
-    eager = new_trainer(shape, Reference(torch_dropout=True))
-    race.run(
-        benchmark,
-        lambda: train_step(ours, batch),
-        {"reference": lambda: train_step(eager, batch)},
-        rounds=7,
-        repeats=5,
+
+def loss_difference(name: str, *backends: Backend) -> float:
+    """Over three steps with the same dropout masks."""
+    steppers = (stepper(name, backend) for backend in backends)
+    ours, theirs = (torch.stack([step() for _ in range(3)]) for step in steppers)
+    return float((ours - theirs).abs().max())
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_training_step(benchmark: Any, races: list[Race], compiler: str | None, name: str) -> None:
+    race = Race(f"step, {name}", loss_difference(name, Cpu(), Reference()), tolerance=1e-4)
+    square = torch.randn(_PRODUCT, _PRODUCT)
+    peers = {"reference": stepper(name, Peer()), "product": lambda: square @ square}
+    if compiler:
+        peers["compiled"] = stepper(name, Peer(compiler))
+    race.run(benchmark, stepper(name, Cpu()), peers, rounds=7, repeats=5)
+    rate = step_flops(SHAPES[name].config, random_batch(SHAPES[name]).streams) / race.median
+    machine = 2 * _PRODUCT**3 / min(race.peers.pop("product"))
+    race.notes.append(
+        f"{rate / 1e9:.0f} GFLOP/s, {rate / machine:.0%} of a matrix product's {machine / 1e9:.0f}"
     )
     races.append(race)
-    assert race.ratio("reference") >= 8
+    assert all(race.ratio(peer) >= TARGETS[name].get(peer, 1) for peer in race.peers)
+
+
+@pytest.mark.parametrize(
+    ("newer", "older", "most"), [("avx512", "avx2", 2.2), ("avx2", "baseline", None)]
+)
+def test_instruction_sets(
+    benchmark: Any, races: list[Race], newer: str, older: str, most: float | None
+) -> None:
+    if newer not in VARIANTS:
+        pytest.skip(f"this processor has no {newer}")
+    race = Race(
+        f"step, icu, {newer}", loss_difference("icu", Cpu(newer), Cpu(older)), tolerance=1e-4
+    )
+    race.run(
+        benchmark,
+        stepper("icu", Cpu(newer)),
+        {older: stepper("icu", Cpu(older))},
+        rounds=15,
+        repeats=1,
+    )
+    races.append(race)
+    assert most is None or race.ratio(older) <= most
+
+
+def test_epoch_through_fit(benchmark: Any, races: list[Race]) -> None:
+    """All of `fit` for one epoch, reading and validation included, against as many bare steps."""
+    small = random_table(40, 12, 25)
+    logs = [
+        fit_icu_shape(small, epochs=2, backend=name).training_log for name in ("cpu", "reference")
+    ]
+    race = Race(
+        "fit, one icu epoch", float((logs[0] - logs[1]).abs().max(axis=None)), tolerance=1e-4
+    )
+    table, step = (
+        random_table(3556, 48, 25),
+        stepper("icu", Cpu()),
+    )  # 50 batches, and a tenth held out
+    race.run(
+        benchmark,
+        lambda: fit_icu_shape(table, epochs=1),
+        {"bare steps": lambda: [step() for _ in range(50)]},
+        rounds=5,
+        repeats=1,
+    )
+    races.append(race)
+    assert race.ratio("bare steps") >= 1 / 1.25

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-Job = Callable[[], object]
+Job = Callable[[], Any]
 
 
 def seconds(job: Job) -> float:
@@ -20,10 +20,15 @@ class Race:
     """ctfast against its peers on one case. Times are in seconds."""
 
     case: str
-    difference: float  # the largest, between ctfast's result and the first peer's
+    difference: float  # the largest between the results, which is checked before any timing
+    tolerance: float
     ours: list[float] = field(default_factory=list)
     peers: dict[str, list[float]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not self.difference <= self.tolerance:
+            raise AssertionError(f"{self.case}: the results differ by {self.difference:.1e}")
 
     @property
     def median(self) -> float:
@@ -33,10 +38,16 @@ class Race:
         return statistics.median(self.peers[peer]) / self.median
 
     def run(
-        self, benchmark: Any, ours: Job, peers: dict[str, Job], rounds: int, repeats: int
+        self,
+        benchmark: Any,
+        ours: Job,
+        peers: dict[str, Job],
+        rounds: int,
+        repeats: int,
+        warm: bool = True,
     ) -> None:
         """Each round runs every peer once, then ctfast `repeats` times under pytest-benchmark."""
-        for job in (ours, *peers.values()):
+        for job in (ours, *peers.values()) if warm else ():
             job()
         calls = iter(range(rounds * repeats))
 
@@ -48,14 +59,11 @@ class Race:
         benchmark.pedantic(
             lambda: self.ours.append(seconds(ours)), setup=peers_turn, rounds=rounds * repeats
         )
-        benchmark.extra_info.update(
-            {f"times faster than {peer}": self.ratio(peer) for peer in peers}
-        )
-        benchmark.extra_info["largest difference"] = self.difference
+        benchmark.extra_info.update(peers=self.peers, difference=self.difference, notes=self.notes)
 
     def __str__(self) -> str:
         peers = (
-            f"{peer} {statistics.median(times) * 1e3:,.2f} ms ({self.ratio(peer):,.1f}x)"
+            f"{peer} {statistics.median(times) * 1e3:,.2f} ms ({self.ratio(peer):,.2f}x)"
             for peer, times in self.peers.items()
         )
         parts = [
@@ -64,4 +72,4 @@ class Race:
             f"difference {self.difference:.1e}",
             *self.notes,
         ]
-        return f"{self.case:<22}" + "; ".join(parts)
+        return f"{self.case}: " + "; ".join(parts)

@@ -68,3 +68,11 @@ def parse_origins(text: str | None) -> str | list[str | int] | None:
         else:
             origins.append(part.strip())
     return origins
+
+
+def parse_context(text: str) -> int | str | None:
+    if text in ("auto", "none"):
+        return None if text == "none" else text
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise InputError(f"--context must be a number of steps, none or auto, not {text!r}")
+    return int(text)

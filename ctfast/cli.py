@@ -1,5 +1,6 @@
 """The command line. Heavy modules are imported inside the commands, so that help is instant."""
 
+import os
 import platform
 import sys
 import warnings
@@ -11,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import ctfast
-from ctfast.arguments import parse_names, parse_origins, parse_plans, parse_ranges
+from ctfast.arguments import parse_context, parse_names, parse_origins, parse_plans, parse_ranges
 from ctfast.atomic import check_writable
 from ctfast.errors import BackendError, InputError
 
@@ -102,8 +103,8 @@ def fit(
     layers: Annotated[int, Option(help="Transformer blocks.")] = 1,
     max_distance: Annotated[int, Option(help="Longer lags share one position.")] = 15,
     window: Annotated[
-        int | None, Option("--context", help="Attend to this many steps only.")
-    ] = None,
+        str, Option("--context", help="Attend to this many steps only; or none, or auto.")
+    ] = "auto",
     dropout: Annotated[float, Option(help="The rate.")] = 0.1,
     alpha: Annotated[float, Option(help="The weight of the balancing loss.")] = 0.01,
     balancing: Annotated[str, Option(help="confusion or reversal.")] = "confusion",
@@ -112,6 +113,13 @@ def fit(
     backend: Backend = "auto",
     precision: Annotated[str, Option(help="On a GPU: float32, bfloat16 or float16.")] = "float32",
     recompute: Annotated[bool, Option(help="On a GPU: save memory on very long units.")] = False,
+    distributed: Annotated[
+        bool | None, Option(help="Train with the other processes.", show_default="under torchrun")
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, Option(help="Keep the state of training in this file.")
+    ] = None,
+    resume: Annotated[bool, Option(help="Go on from --checkpoint.")] = False,
     progress: Progress = True,
 ) -> None:
     """Train a model on a table, and save it."""
@@ -123,8 +131,14 @@ def fit(
     }
     for role in ("treatments", "outcomes", "covariates", "static", "categorical"):
         options[role] = parse_names(options[role])
-    options |= {"valid": parse_ranges(valid), "context": window}
+    options |= {"valid": parse_ranges(valid), "context": parse_context(window)}
     model = ctfast.fit(table, **options)
+    if (
+        os.environ.get("RANK", "0") != "0"
+        and distributed is not False
+        and "MASTER_ADDR" in os.environ
+    ):
+        return
     model.save(out)
     if progress:
         print(

@@ -65,6 +65,11 @@ class Config:
         return self.hidden // self.heads
 
     @property
+    def reach(self) -> int | None:
+        """How many earlier steps can affect a step, if there is a context."""
+        return None if self.context is None else self.layers * (self.context - 1)
+
+    @property
     def cached(self) -> int:
         """Floats in a cache for each step: [layers, streams, readers, key or value, hidden]."""
         return self.layers * len(self.widths) ** 2 * 2 * self.hidden

@@ -78,7 +78,8 @@ class Change(Level):
 def _best_floor(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
     """The floor under which changes look most like N(0, (|level| + floor)²), and how many nats a
     step that gains over changes of one size."""
-    change, size = after - before, np.abs(before)
+    some = slice(None, None, len(before) // 200_000 + 1)
+    change, size = after[some] - before[some], np.abs(before[some])
     if not change.any() or not size.any():
         return 1.0, 0.0
     floors = size.mean() * 10.0 ** np.arange(-5, 1.1, 0.5)

@@ -1,73 +1,74 @@
-"""The training loop: bucketed epochs, validation, early stopping."""
+"""The training loop: epochs, validation and early stopping, from any point that it has reached."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from ctfast.errors import InputError
-from ctfast.series import Packer, Sequences, Targets
-from ctfast.trainer import Batch, Trainer, alpha_ramp
+from ctfast.loader import Loader
+from ctfast.trainer import Trainer, alpha_ramp
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
 
 
-@dataclass(frozen=True)
-class Epoch:
-    batches: Iterator[Batch]
-    count: int
-    mean_steps: float  # scored steps in a batch, on average
+@dataclass
+class Run:
+    """How far training has come. With the trainer's state, this is all that a checkpoint needs."""
 
-
-@dataclass(frozen=True)
-class Loader:
-    """Seeded batches of some sequences."""
-
-    packer: Packer
-    targets: Targets
-    sequences: Sequences
-    batch_size: int
-    token_budget: int
-    seed: int
-
-    def epoch(self, number: int) -> Epoch:
-        lengths = self.sequences.lengths
-        buckets = self.packer.backend.bucket(
-            lengths, self.batch_size, self.token_budget, self.seed, number
-        )
-        doubled = len(self.packer.series.streams) == 3
-        splits = np.random.default_rng([self.seed, number]).integers(1, lengths + 1)
-        batches = (
-            self.packer.batch(self.sequences[some], self.targets, splits[some] if doubled else None)
-            for some in buckets
-        )
-        return Epoch(
-            batches, len(buckets), (1 + doubled) * int(lengths.sum()) / max(len(buckets), 1)
-        )
-
-
-@dataclass(frozen=True)
-class Result:
-    backbone: Tensor
-    classifier: Tensor
-    best_epoch: int  # counted from 1
-    log: list[dict[str, Any]]
+    losses: Tensor  # this rank's, summed over the batches of the unfinished epoch
+    batches: int = 0  # done in that epoch
+    log: list[dict[str, Any]] = field(default_factory=list)  # an entry for each finished epoch
+    best_epoch: int = 0  # counted from 1
+    best: tuple[Tensor, ...] = ()  # its averaged backbone and classifier
 
 
 def _validate(trainer: Trainer, loader: Loader) -> float | None:
     epoch = loader.epoch(0)
     if not epoch.count:
         return None
-    total = torch.stack([trainer.validation_loss(batch) for batch in epoch.batches]).sum()
-    return float(total) / (epoch.count * epoch.mean_steps)
+    total = torch.stack([trainer.validation_loss(batch) for batch in epoch.batches]).sum(
+        0, keepdim=True
+    )
+    return float(trainer.processes.total(total)) / (epoch.count * epoch.mean_steps)
+
+
+def _finish_epoch(run: Run, trainer: Trainer, validation: Loader, learning_rate: float) -> None:
+    """Keeps the averaged weights with the lowest validation loss, or the last if there is none."""
+    outcome, balance, classifier = (trainer.processes.total(run.losses) / run.batches).tolist()
+    held_out, weights = _validate(trainer, validation), trainer.averages()
+    if not math.isfinite(
+        outcome + balance + classifier + (held_out or 0) + float(torch.cat(weights).sum())
+    ):
+        raise InputError(
+            f"the loss became NaN or infinite in epoch {len(run.log) + 1}; lower learning_rate "
+            f"(it is {learning_rate:g}), or set wild outcome values aside with valid"
+        )
+    run.log.append(
+        {
+            "epoch": len(run.log) + 1,
+            "outcome_loss": outcome,
+            "balancing_loss": balance,
+            "classifier_loss": classifier,
+            "validation_loss": held_out,
+        }
+    )
+    if (
+        not run.best
+        or held_out is None
+        or held_out < run.log[run.best_epoch - 1]["validation_loss"]
+    ):
+        run.best_epoch, run.best = len(run.log), tuple(x.clone() for x in weights)
+    run.batches = 0
+    run.losses.zero_()
 
 
 def run_epochs(
+    run: Run,
     trainer: Trainer,
     training: Loader,
     validation: Loader,
@@ -77,60 +78,36 @@ def run_epochs(
     learning_rate: float,
     alpha: float,
     progress: bool,
-) -> Result:
-    """Keeps the averaged weights with the lowest validation loss, or the last if there is none."""
-    log: list[dict[str, Any]] = []
-    best, lowest = None, math.inf
+    pause: Callable[[], None],
+) -> None:
+    """`pause` is called wherever the run could be taken up again."""
     with tqdm(
-        total=epochs, desc="training", disable=not progress, mininterval=0.5, bar_format=_BAR
+        total=epochs,
+        initial=len(run.log),
+        desc="training",
+        disable=not progress,
+        mininterval=0.5,
+        bar_format=_BAR,
     ) as bar:
-        for number in range(epochs):
-            epoch, losses = training.epoch(number), []
-            ramped = alpha * alpha_ramp(number, epochs)
-            for batch in epoch.batches:
-                losses.append(
-                    trainer.step(
-                        batch,
-                        learning_rate=learning_rate,
-                        alpha=ramped,
-                        mean_steps=epoch.mean_steps,
-                    )
-                )
-                bar.update(min(1 / epoch.count, epochs - bar.n))
-            outcome, balance, classifier = torch.stack(losses).mean(0).tolist()
-            held_out = _validate(trainer, validation)
-            weights = trainer.backbone.average, trainer.classifier.average
-            if not math.isfinite(
-                outcome
-                + balance
-                + classifier
-                + (held_out or 0)
-                + sum(float(x.sum()) for x in weights)
-            ):
-                raise InputError(
-                    f"the loss became NaN or infinite in epoch {number + 1}; lower learning_rate "
-                    f"(it is {learning_rate:g}), or set wild outcome values aside with valid"
-                )
-            log.append(
-                {
-                    "epoch": number + 1,
-                    "outcome_loss": outcome,
-                    "balancing_loss": balance,
-                    "classifier_loss": classifier,
-                    "validation_loss": held_out,
-                }
+        while (number := len(run.log)) < min(epochs, run.best_epoch + patience):
+            epoch, ramped = (
+                training.epoch(number, skip=run.batches),
+                alpha * alpha_ramp(number, epochs),
             )
+            for batch in epoch.batches:
+                run.losses += trainer.step(
+                    batch, learning_rate=learning_rate, alpha=ramped, mean_steps=epoch.mean_steps
+                )
+                run.batches += 1
+                bar.update(number + run.batches / epoch.count - bar.n)
+                pause()
+            _finish_epoch(run, trainer, validation, learning_rate)
+            shown = {
+                "loss": run.log[-1]["outcome_loss"],
+                "validation": run.log[-1]["validation_loss"],
+            }
             bar.set_postfix_str(
-                f"loss {outcome:.4f}"
-                + ("" if held_out is None else f", validation {held_out:.4f}"),
+                ", ".join(f"{name} {x:.4f}" for name, x in shown.items() if x is not None),
                 refresh=False,
             )
-            if best is None or held_out is None or held_out < lowest:
-                best, lowest = (
-                    Result(weights[0].clone(), weights[1].clone(), number + 1, log),
-                    held_out or 0,
-                )
-            elif number + 1 - best.best_epoch >= patience:
-                break
-    assert best is not None
-    return best
+            pause()

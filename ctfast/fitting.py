@@ -1,26 +1,36 @@
 """`fit`: from a table and its roles to a Model."""
 
-import math
+import hashlib
+import os
 import sys
+import warnings
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
 
-from ctfast import limits
+from ctfast.atomic import check_writable
 from ctfast.backends import find_backend, find_device
-from ctfast.encodings import ENCODINGS
-from ctfast.epochs import Loader, run_epochs
-from ctfast.errors import one_of, real, whole
+from ctfast.backends.seam import Backend
+from ctfast.checkpoint import Checkpoint
+from ctfast.config import Config
+from ctfast.epochs import Run, run_epochs
+from ctfast.errors import InputError
 from ctfast.layout import layout_of
+from ctfast.loader import Loader, cut_sequences
 from ctfast.model import Model
 from ctfast.model_file import Fitted
-from ctfast.series import Packer, Sequences
+from ctfast.processes import Processes, joined, launched_by_torchrun, own_device
+from ctfast.series import Packer, Sequences, Series, Targets
+from ctfast.settings import NO_LIMIT, Settings
 from ctfast.table.files import Table
 from ctfast.table.learning import read_training_table
 from ctfast.table.roles import Names, Ranges, Roles
-from ctfast.trainer import BALANCING, Trainer
-
-_MOST = 1 << 40
+from ctfast.table.schema import Schema
+from ctfast.trainer import Trainer
 
 
 def fit(
@@ -47,7 +57,7 @@ def fit(
     heads: int | None = None,
     layers: int = 1,
     max_distance: int = 15,
-    context: int | None = None,
+    context: int | Literal["auto"] | None = "auto",
     dropout: float = 0.1,
     alpha: float = 0.01,
     balancing: str = "confusion",
@@ -56,6 +66,9 @@ def fit(
     backend: str = "auto",
     precision: str = "float32",
     recompute: bool = False,
+    distributed: bool | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    resume: bool | str | os.PathLike = False,
     progress: bool = True,
 ) -> Model:
     """Trains a Causal Transformer on a table with one row for each unit and time.
@@ -76,120 +89,195 @@ def fit(
         missing_treatment=missing_treatment,
         date_format=date_format,
     )
-    one_of("encoding", encoding, ("auto", *ENCODINGS))
-    one_of("balancing", balancing, BALANCING)
-    validation, dropout = real("validation", validation, 0, 1), real("dropout", dropout, 0, 1)
-    learning_rate, alpha = (
-        real("learning_rate", learning_rate, sys.float_info.min),
-        real("alpha", alpha, 0),
-    )
-    seed = whole("seed", seed, 0, 2**32 - 1)
-    counts = {
-        "epochs": epochs,
-        "patience": patience,
-        "batch_size": batch_size,
-        "token_budget": token_budget,
-        "hidden": hidden,
-        "heads": heads,
-    }
-    epochs, patience, batch_size, token_budget, hidden, heads = (
-        None if count is None else whole(name, count, 1, _MOST) for name, count in counts.items()
-    )
-    place = find_device(device)
-    kernels = find_backend(backend, place, precision, recompute)
-    graphs = place.type == "cuda" and kernels.name == "triton"
-
-    data = read_training_table(table, roles, encoding=encoding, validation=validation, seed=seed)
-    schema = data.schema
-    if heads is None:
-        heads = (
-            3
-            if hidden is None
-            else max(
-                n for n in range(1, max(min(hidden, limits.WIDTH) // 8, 1) + 1) if hidden % n == 0
-            )
-        )
-    hidden = hidden or 8 * heads
-    config = schema.config(
+    settings = Settings(
+        encoding=encoding,
+        validation=validation,
+        epochs=epochs,
+        patience=patience,
+        batch_size=batch_size,
+        token_budget=token_budget,
+        learning_rate=learning_rate,
         hidden=hidden,
         heads=heads,
         layers=layers,
         max_distance=max_distance,
         context=context,
-        representation=hidden,
-        head_hidden=max(hidden, 24),
+        dropout=dropout,
+        alpha=alpha,
+        balancing=balancing,
+        precision=precision,
+        seed=seed,
+    ).checked()
+    together = launched_by_torchrun() if distributed is None else distributed
+    place = find_device(own_device(find_device(device), together))
+    kernels = find_backend(backend, place, precision, recompute)
+    source, target = _checkpoint_paths(checkpoint, resume)
+    with joined(place, together) as processes:
+        try:
+            fitted = _train(
+                table,
+                roles,
+                settings,
+                kernels,
+                place,
+                processes,
+                source,
+                target,
+                progress and processes.rank == 0,
+            )
+        finally:
+            kernels.release()
+    return Model(fitted, backend, place)
+
+
+def _checkpoint_paths(
+    checkpoint: str | os.PathLike | None, resume: bool | str | os.PathLike
+) -> tuple[Path | None, Path | None]:
+    """The checkpoint to start from, and the one to keep."""
+    target = None if checkpoint is None else Path(checkpoint).expanduser()
+    source = Path(resume).expanduser() if isinstance(resume, str | os.PathLike) else None
+    if resume is True:
+        if target is None:
+            raise InputError("resume needs checkpoint, the file to go on from")
+        source = target if target.exists() else None
+        if source is None:
+            warnings.warn(
+                f"there is no checkpoint {target} yet, so training starts afresh", stacklevel=3
+            )
+    if target := target or source:
+        check_writable(target)
+        if target.exists() and not (source and source.exists() and source.samefile(target)):
+            raise InputError(
+                f"the checkpoint {target} already exists; resume from it, or choose another name"
+            )
+    return source, target
+
+
+def _digest(series: Series, targets: Targets) -> str:
+    digest = hashlib.sha256()
+    for array in (series.lengths, series.static, *series.streams, np.nan_to_num(targets.outcomes)):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def _train(
+    table: Table,
+    roles: Roles,
+    settings: Settings,
+    backend: Backend,
+    device: torch.device,
+    processes: Processes,
+    source: Path | None,
+    target: Path | None,
+    progress: bool,
+) -> Fitted:
+    data = read_training_table(
+        table, roles, encoding=settings.encoding, validation=settings.validation, seed=settings.seed
     )
-    series = schema.encode(data.records)
+    schema, kept, series = data.schema, data.kept, data.schema.encode(data.records)
     targets = schema.targets(data.records, series)
-    everyone = Sequences(np.arange(len(series.lengths)), series.starts, series.lengths - 1)
-    held_out, usable = data.held_out[series.starts], everyone.lengths > 0
-    training, checking = everyone[usable & ~held_out], everyone[usable & held_out]
     del data
+    config = schema.config(**settings.sizes(int(series.lengths.max())))
+    border = np.maximum(kept - 1, 0)  # step t is scored on row t + 1
+    parts = (
+        cut_sequences(series, config, 0 * border, border),
+        cut_sequences(series, config, border, series.lengths - 1),
+    )
 
-    # Small tables get small batches, so that an epoch still has some sixteen updates.
-    batch_size = batch_size or (_MOST if token_budget else min(max(len(training) // 16, 4), 64))
-    packer = Packer(series, kernels, place, few_shapes=graphs)
-    loaders = [
-        Loader(packer, targets, sequences, batch_size, token_budget or _MOST, seed)
-        for sequences in (training, checking)
-    ]
-    epochs = epochs or min(max(math.ceil(3000 / loaders[0].epoch(0).count), 5), 200)
-    patience = patience or max(epochs // 4, 10)
+    graphs = device.type == "cuda" and backend.name == "triton"
+    packer, limits = (
+        Packer(series, backend, device, few_shapes=graphs),
+        settings.batch_limits(len(parts[0])),
+    )
+    training, validation = (
+        Loader(
+            packer,
+            targets,
+            part,
+            limits[0] or NO_LIMIT,
+            limits[1] or NO_LIMIT,
+            settings.seed,
+            processes,
+        )
+        for part in parts
+    )
+    epochs, patience = settings.duration(training.epoch(0).count)
+    chosen = asdict(settings) | {
+        name: getattr(config, name) for name in ("hidden", "heads", "context")
+    }
+    chosen |= {
+        "epochs": epochs,
+        "patience": patience,
+        "batch_size": limits[0],
+        "token_budget": limits[1],
+    }
 
-    generator, layout = torch.Generator().manual_seed(seed), layout_of(config)
-    weights = (part.initial(generator).to(place) for part in (layout.backbone, layout.classifier))
+    generator, layout = torch.Generator().manual_seed(settings.seed), layout_of(config)
     trainer = Trainer(
         config,
-        kernels,
-        *weights,
-        dropout=dropout,
-        balancing=balancing,
-        seed=seed,
-        graphs=graphs,
-        scale_loss=precision == "float16",
+        backend,
+        *(part.initial(generator).to(device) for part in (layout.backbone, layout.classifier)),
+        dropout=settings.dropout,
+        balancing=settings.balancing,
+        seed=settings.seed,
+        graphs=graphs and processes.size == 1,
+        scale_loss=settings.precision == "float16",
+        processes=processes,
     )
+    run = Run(torch.zeros(3, device=device))
+
+    def fitted() -> Fitted:
+        backbone, classifier = (x.cpu() for x in run.best or trainer.averages())
+        return Fitted(
+            schema, config, backbone, classifier, chosen | {"best_epoch": run.best_epoch}, run.log
+        )
+
+    digest = _digest(series, targets) if target or processes.size > 1 else ""
+    if source:
+        Checkpoint(source, trainer, run, fitted, digest).restore()
+    if processes.size > 1:
+        processes.check_same(
+            hashlib.sha256(repr((digest, chosen, trainer.updates)).encode()).hexdigest()
+        )
     if progress:
-        chosen = ", ".join(
-            f"{outcome.name} as {outcome.encoding.name}" for outcome in schema.outcomes
-        )
-        print(
-            f"{len(training):,} units to train on and {len(checking):,} to validate; a step is "
-            f"{schema.clock}; encoding {chosen}; backend {kernels.name}",
-            file=sys.stderr,
-        )
-    try:
-        result = run_epochs(
+        print(_summary(schema, config, parts, backend, processes), file=sys.stderr)
+    keeping = (
+        Checkpoint(target, trainer, run, fitted, digest).kept()
+        if target
+        else nullcontext(lambda: None)
+    )
+    with keeping as pause:
+        run_epochs(
+            run,
             trainer,
-            *loaders,
+            training,
+            validation,
             epochs=epochs,
             patience=patience,
-            learning_rate=learning_rate,
-            alpha=alpha,
+            learning_rate=settings.learning_rate,
+            alpha=settings.alpha,
             progress=progress,
+            pause=pause,
         )
-    finally:
-        kernels.release()
-    settings = {
-        "epochs": epochs,
-        "best_epoch": result.best_epoch,
-        "patience": patience,
-        "batch_size": None if batch_size == _MOST else batch_size,
-        "token_budget": token_budget,
-        "learning_rate": learning_rate,
-        "dropout": dropout,
-        "alpha": alpha,
-        "balancing": balancing,
-        "validation": validation,
-        "seed": seed,
-        "precision": precision,
-    } | {
-        name: getattr(config, name)
-        for name in ("hidden", "heads", "layers", "max_distance", "context")
-    }
-    return Model(
-        Fitted(
-            schema, config, result.backbone.cpu(), result.classifier.cpu(), settings, result.log
-        ),
-        backend,
-        place,
+    return fitted()
+
+
+def _summary(
+    schema: Schema,
+    config: Config,
+    parts: tuple[Sequences, ...],
+    backend: Backend,
+    processes: Processes,
+) -> str:
+    training, validation = (
+        f"{(x.lengths - x.lead).sum():,} steps of {len(np.unique(x.unit)):,} units" for x in parts
     )
+    facts = [
+        f"training on {training}, validating on {validation}",
+        f"a step is {schema.clock}",
+        *(f"{outcome.name} is encoded as {outcome.encoding.name}" for outcome in schema.outcomes),
+        *([f"the context is {config.context} steps"] if config.context else []),
+        f"backend {backend.name}"
+        + (f" in {processes.size} processes" if processes.size > 1 else ""),
+    ]
+    return "; ".join(facts)

@@ -14,6 +14,15 @@ from ctfast.series import Packer, Sequences, Series, ranges
 # second fits a CPU's last-level cache; a GPU wants more work in each launch.
 _HISTORY_FLOATS = 1 << 23
 _BRANCH_FLOATS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_STRETCH = 4096
+
+
+def reaching(
+    engine: Engine, series: Series, unit: np.ndarray, first: np.ndarray, last: np.ndarray
+) -> Sequences:
+    """What must be read of each unit, for its steps from `first` to `last` to be origins."""
+    lead = first if engine.config.reach is None else np.minimum(first, engine.config.reach)
+    return Sequences(unit, series.starts[unit] + first - lead, last + 1 - first + lead, lead)
 
 
 def read_histories(
@@ -43,25 +52,27 @@ def forecast(
     horizon: int,
     plans: Callable[[np.ndarray], np.ndarray],
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Rolls out from each (unit, step), given by unit. Yields some queries' indices and answers.
+    """Rolls out from each (unit, step). Yields some queries' indices and answers.
 
     plans(indices) gives those queries' treatments, [queries, horizon, width].
     """
-    units, first, counts = np.unique(unit, return_index=True, return_counts=True)
-    end = np.maximum.reduceat(step, first) + 1
-    begin = np.zeros_like(end)
-    if engine.config.context:
-        # Each block looks back context - 1 steps, so earlier ones cannot reach any origin.
-        reach = engine.config.layers * (engine.config.context - 1)
-        begin = np.maximum(np.minimum.reduceat(step, first) - reach, 0)
-    sequences = Sequences(units, series.starts[units] + begin, end - begin)
+    # With a context, a long unit is read in stretches, each with the steps that can reach it.
+    stretch = series.starts[unit] + (0 if engine.config.reach is None else step // _STRETCH)
+    order = np.argsort(stretch, kind="stable")
+    first = np.flatnonzero(np.diff(stretch[order], prepend=-1))
+    counts = np.diff(first, append=len(order))
+    sequences = reaching(
+        engine,
+        series,
+        unit[order[first]],
+        np.minimum.reduceat(step[order], first),
+        np.maximum.reduceat(step[order], first),
+    )
 
     for batch, phi, cache in read_histories(engine, series, sequences):
-        index, row = (
-            ranges(first[batch], counts[batch]),
-            np.repeat(np.arange(len(batch)), counts[batch]),
-        )
-        local = step[index] - begin[batch][row]
+        index = order[ranges(first[batch], counts[batch])]
+        row = np.repeat(np.arange(len(batch)), counts[batch])
+        local = series.starts[unit[index]] + step[index] - sequences.starts[batch][row]
         for some in chunks(engine, len(index), horizon):
             queries = index[some]
             level = series.levels[series.starts[unit[queries]] + step[queries]]

@@ -224,5 +224,5 @@ class Model:
 def load(
     path: str | os.PathLike, *, backend: str = "auto", device: str | torch.device = "cpu"
 ) -> Model:
-    """Opens a saved model, on any backend and device."""
-    return Model(read_model(path), backend, device)
+    """Opens a saved model, or the best weights in a checkpoint, on any backend and device."""
+    return Model(read_model(path)[0], backend, device)

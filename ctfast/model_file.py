@@ -38,6 +38,14 @@ class Fitted:
     log: list[dict[str, Any]]  # the losses of each epoch
 
 
+@dataclass(frozen=True)
+class Training:
+    """What a checkpoint holds besides the model."""
+
+    position: dict[str, Any]
+    buffers: dict[str, Tensor]
+
+
 def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(description.encode())
     for name in sorted(tensors):
@@ -74,10 +82,12 @@ def _schema(described: dict[str, Any]) -> Schema:
     )
 
 
-def write_model(fitted: Fitted, path: str | os.PathLike) -> None:
+def write_model(fitted: Fitted, path: str | os.PathLike, training: Training | None = None) -> None:
     layout = layout_of(fitted.config)
     weights = layout.backbone.views(fitted.backbone) | layout.classifier.views(fitted.classifier)
     tensors = {f"networks.0.{name}": x.cpu().clone() for name, x in weights.items()}
+    if training:
+        tensors |= {f"training.{name}": x.cpu().clone() for name, x in training.buffers.items()}
     network = {name: getattr(fitted.config, name) for name in _SIZES}
     description = json.dumps(
         {
@@ -85,6 +95,7 @@ def write_model(fitted: Fitted, path: str | os.PathLike) -> None:
             "written_by": __version__,
             "table": _describe(fitted.schema),
             "networks": [{"sizes": network, "settings": fitted.settings, "log": fitted.log}],
+            "training": training and training.position,
         },
         allow_nan=False,
     )
@@ -93,7 +104,7 @@ def write_model(fitted: Fitted, path: str | os.PathLike) -> None:
         temporary.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
-def read_model(path: str | os.PathLike) -> Fitted:
+def read_model(path: str | os.PathLike) -> tuple[Fitted, Training | None]:
     path = Path(path).expanduser()
     if not path.is_file():
         raise InputError(f"there is no model file {path}")
@@ -120,7 +131,9 @@ def read_model(path: str | os.PathLike) -> Fitted:
         flat = layout.backbone.flatten(weights), layout.classifier.flatten(weights)
         if not torch.cat(flat).isfinite().all():
             raise InputError(f"the model file {path} has weights that are not finite")
-        return Fitted(schema, config, *flat, network["settings"], network["log"])
+        buffers = {name.removeprefix("training."): x for name, x in tensors.items()}
+        training = Training(described["training"], buffers) if described.get("training") else None
+        return Fitted(schema, config, *flat, network["settings"], network["log"]), training
     except InputError:
         raise
     except (

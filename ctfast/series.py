@@ -41,12 +41,15 @@ class Sequences:
     unit: np.ndarray
     starts: np.ndarray  # rows of the series
     lengths: np.ndarray
+    lead: np.ndarray  # the first steps, which are only read, for the sake of the others
 
     def __len__(self) -> int:
         return len(self.unit)
 
     def __getitem__(self, index: np.ndarray) -> "Sequences":
-        return Sequences(self.unit[index], self.starts[index], self.lengths[index])
+        return Sequences(
+            self.unit[index], self.starts[index], self.lengths[index], self.lead[index]
+        )
 
 
 def _rounded(size: int, unit: int = 1) -> int:
@@ -80,7 +83,7 @@ class Packer:
         return self._send(out)
 
     def _steps(self, sequences: Sequences) -> int:
-        longest = int(sequences.lengths.max())
+        longest = int(sequences.lengths.max(initial=1))
         return _rounded(longest, 16) if self.few_shapes else longest
 
     def streams(self, sequences: Sequences, splits: np.ndarray | None = None) -> Streams:
@@ -99,13 +102,14 @@ class Packer:
         else:
             splits = np.concatenate([sequences.lengths, splits])
             sequences = sequences[np.tile(np.arange(len(sequences)), 2)]
-        if self.few_shapes:
-            empty = (0, _rounded(len(sequences)) - len(sequences))
+        if self.few_shapes or not len(sequences):  # a rank may get none of a small batch
+            empty = (0, _rounded(len(sequences) or 1) - len(sequences))
             sequences, splits = (
                 Sequences(*(np.pad(x, empty) for x in astuple(sequences))),
                 np.pad(splits, empty),
             )
-        scored = np.arange(self._steps(sequences)) < sequences.lengths[:, None]
+        t = np.arange(self._steps(sequences))
+        scored = (t >= sequences.lead[:, None]) & (t < sequences.lengths[:, None])
         return Batch(
             self.streams(sequences, splits),
             treatments=self._pack(self.series.streams[0], sequences, ahead=1),

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ctfast.backends.seam import Branches, Cache, cache_capacity
 from ctfast.errors import InputError
-from ctfast.forecast import chunks, read_histories
+from ctfast.forecast import chunks, reaching, read_histories
 from ctfast.rollout import Engine
-from ctfast.series import Sequences, Series
+from ctfast.series import Series
 from ctfast.table.appending import Ends, continue_with
 from ctfast.table.files import Table
 from ctfast.table.plans import PlanSpec, read_plans
@@ -65,18 +65,12 @@ class State:
 
     def _read(self, series: Series, units: np.ndarray) -> np.ndarray:
         place = np.empty((len(units), 2), np.int64)
-        sequences = Sequences(units, series.starts[units], series.lengths[units])
+        last = series.lengths[units] - 1
+        sequences = reaching(self._engine, series, units, last, last)
         for batch, phi, cache in read_histories(self._engine, series, sequences):
-            rows, held, context = (
-                np.arange(len(batch)),
-                sequences.lengths[batch],
-                self._engine.config.context,
-            )
-            shard = _Shard(cache, held, phi[rows, held - 1])
-            if context and held.max() > 2 * context:
-                shard.make_room(context)
+            rows, held = np.arange(len(batch)), sequences.lengths[batch]
             place[batch, 0], place[batch, 1] = len(self._shards), rows
-            self._shards.append(shard)
+            self._shards.append(_Shard(cache, held, phi[rows, held - 1]))
         return place
 
     @torch.inference_mode()

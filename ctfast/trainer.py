@@ -9,7 +9,9 @@ from torch import Tensor
 from ctfast.backends.seam import Backend, Dropout, Objective, Optimiser, Streams, Term
 from ctfast.config import Config
 from ctfast.graphs import Graphed
+from ctfast.hashing import absorb
 from ctfast.layout import layout_of
+from ctfast.processes import ALONE, Processes
 
 BALANCING = ("confusion", "reversal")
 _FIRST_SCALE, _SCALE_GROWTH = 2.0**16, 2 ** (1 / 2000)  # the pace of torch.amp.GradScaler
@@ -64,6 +66,7 @@ class Trainer:
         seed: int = 0,
         graphs: bool = False,
         scale_loss: bool = False,
+        processes: Processes = ALONE,
     ) -> None:
         self.config, self.backend, self.device = config, backend, backbone.device
         self.backbone, self.classifier = Optimiser.of(backbone), Optimiser.of(classifier)
@@ -73,21 +76,35 @@ class Trainer:
             ema_decay,
             seed,
         )
-        self.updates = 0
+        self.updates, self.processes = 0, processes
         self.loss_scale = backbone.new_full((), _FIRST_SCALE) if scale_loss else None
         self._graphed = Graphed(self.device) if graphs else None
+
+    def averages(self) -> tuple[Tensor, Tensor]:
+        return self.backbone.average, self.classifier.average
+
+    def buffers(self) -> dict[str, Tensor]:
+        """All the state besides `updates`, by name."""
+        optimisers = {"backbone": self.backbone, "classifier": self.classifier}
+        named = {
+            f"{part}.{name}": x
+            for part, optimiser in optimisers.items()
+            for name, x in vars(optimiser).items()
+        }
+        return named if self.loss_scale is None else named | {"loss_scale": self.loss_scale}
 
     def step(
         self, batch: Batch, *, learning_rate: float, alpha: float, mean_steps: float
     ) -> Tensor:
-        """Returns the outcome, balancing and classifier losses before their updates.
+        """Returns the outcome, balancing and classifier losses of this rank, before the updates.
 
         Losses are divided by `mean_steps`, the epoch's mean number of scored steps in a batch.
         The batch's own number would give the steps of short units more weight.
         """
         self.updates = n = self.updates + 1
         decay = min(self.ema_decay, (1 + n) / (10 + n))
-        counters = [self.seed, 2 * n % 2**32, self.seed, (2 * n + 1) % 2**32]
+        seed = absorb(self.seed, self.processes.rank) if self.processes.rank else self.seed
+        counters = [seed, 2 * n % 2**32, seed, (2 * n + 1) % 2**32]
         # All that changes from step to step is in device memory, where a replayed graph reads it.
         scalars = torch.tensor(
             [n, learning_rate, decay, alpha, 1 / mean_steps, *counters],
@@ -153,6 +170,7 @@ class Trainer:
             balance,
             trains_trunk=True,
         )
+        self.processes.total(grad)
         if self.loss_scale is not None:
             # A gradient that overflows counts as 0 and halves the scale, which otherwise creeps up.
             overflowed = ~grad.isfinite().all()
@@ -176,7 +194,8 @@ class Trainer:
             factor=per_step / len(groups),
             learns=True,
         )
-        return self._differentiate(trunk, batch, counter, term)
+        losses, grad = self._differentiate(trunk, batch, counter, term)
+        return losses, self.processes.total(grad)
 
     def validation_loss(self, batch: Batch) -> Tensor:
         """The summed outcome loss of the averaged weights."""

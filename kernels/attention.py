@@ -202,8 +202,8 @@ def _forward(
     if noise is not None:
         rows = absorb(head.state, i)[:, None]
     top = tl.full([S.queries], LOWEST, tl.float32)
-    total = tl.zeros([S.queries], tl.float32)
-    out = tl.zeros([S.queries, S.padded], tl.float32)
+    total = tl.full([S.queries], 0.0, tl.float32)
+    out = tl.full([S.queries, S.padded], 0.0, tl.float32)
 
     tiles = key_tiles(m, head, call, S)
     for EDGE in tl.static_range(2):

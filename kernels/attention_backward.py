@@ -102,7 +102,7 @@ def _queries(
     tl.store(Delta + head.number * call.steps + i, delta, i < call.steps)
     # A query past the count has q = 0, dout = 0 and lse = 0, so even a plain tile gives it nothing.
     asking = load_tile(Q, head, m, S, False, True), dout, _per_query(Lse, m, head, call, S), delta
-    dq = tl.zeros([S.queries, S.padded], tl.float32)
+    dq = tl.full([S.queries, S.padded], 0.0, tl.float32)
 
     tiles = key_tiles(m, head, call, S)
     for EDGE in tl.static_range(2):
@@ -167,8 +167,8 @@ def _keys(
     block, head = locate((call.steps + S.keys - 1) // S.keys, call, noise, S)
     n = block * S.keys
     k, v = load_tile(K, head, n, S, True, True), load_tile(V, head, n, S, True, True)
-    dk = tl.zeros([S.keys, S.padded], tl.float32)
-    dv = tl.zeros([S.keys, S.padded], tl.float32)
+    dk = tl.full([S.keys, S.padded], 0.0, tl.float32)
+    dv = tl.full([S.keys, S.padded], 0.0, tl.float32)
 
     tiles = _query_tiles(n, head, call, S)
     for EDGE in tl.static_range(2):
@@ -204,8 +204,8 @@ def _tables(
     """One chunk of distances, over every `groups`-th tile of queries."""
     task, head = locate(chunks * groups, call, noise, S)
     first = task % chunks * S.distances
-    dkeys = tl.zeros([S.distances, S.padded], tl.float32)
-    dvalues = tl.zeros([S.distances, S.padded], tl.float32)
+    dkeys = tl.full([S.distances, S.padded], 0.0, tl.float32)
+    dvalues = tl.full([S.distances, S.padded], 0.0, tl.float32)
     for m in range(task // chunks * S.queries, head.queries, groups * S.queries):
         asking = _asking(Q, Dout, Lse, Delta, m, head, call, S, True)
         begin = tl.maximum(m - first - S.distances + 1, 0)

@@ -23,7 +23,7 @@ def fold(tables: Tensor) -> Tensor:
 
 
 class Sizes(NamedTuple):
-    """What a kernel is compiled for."""
+    """What a kernel is compiled for. Triton 3.6 cannot pass these to tl.zeros, so use tl.full."""
 
     queries: int  # in a tile
     keys: int

@@ -73,8 +73,8 @@ def _decode(
     oldest = tl.maximum(now - call.context + 1, tl.program_id(2) * call.span)
     stop = tl.minimum(tl.minimum(seen, present), (tl.program_id(2) + 1) * call.span)
     top = tl.full([S.queries], LOWEST, tl.float32)
-    total = tl.zeros([S.queries], tl.float32)
-    out = tl.zeros([S.queries, S.padded], tl.float32)
+    total = tl.full([S.queries], 0.0, tl.float32)
+    out = tl.full([S.queries, S.padded], 0.0, tl.float32)
 
     waiting = tl.where(real & (oldest < stop), tl.load(call.unit + branch, real, 0), _NONE)
     unit = tl.min(waiting)

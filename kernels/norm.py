@@ -79,10 +79,10 @@ def _forward(
 ) -> None:
     token, f, row, inside = _rows(tokens, S)
     x = tl.load(X + row * S.hidden + f, inside, 0.0).to(tl.float32)
-    y = tl.zeros([S.rows, S.padded], tl.float32)
+    y = tl.full([S.rows, S.padded], 0.0, tl.float32)
     if Static is not None:
         y += tl.load(Static + (token // steps)[:, None] * S.hidden + f, inside, 0.0)
-    for other in tl.static_range(S.others):
+    for other in tl.static_range(tl.constexpr(S.others)):
         z = tl.load(Z + (row * S.others + other) * S.hidden + f, inside, 0.0).to(tl.float32)
         if noise is not None:
             z *= feature_scales(noise, tl.program_id(1) * (S.streams + 2), token, steps, f)
@@ -113,8 +113,8 @@ def _backward(
     token, f, row, inside = _rows(tokens, S)
     x = tl.load(X + row * S.hidden + f, inside, 0.0).to(tl.float32)
     dy = tl.load(Dy + row * S.hidden + f, inside, 0.0).to(tl.float32)
-    dx = tl.zeros([S.rows, S.padded], tl.float32)
-    for other in tl.static_range(S.others):
+    dx = tl.full([S.rows, S.padded], 0.0, tl.float32)
+    for other in tl.static_range(tl.constexpr(S.others)):
         cell, slot, scales = (row * S.others + other) * S.hidden + f, _slot(other, S), 1.0
         if noise is not None:
             scales = feature_scales(noise, tl.program_id(1) * (S.streams + 2), token, steps, f)

@@ -106,7 +106,9 @@ def _stream_mean(
     share = tl.where(third, 1 / 3, 1 / 2)
     if noise is not None:
         share = share * feature_scales(noise, tl.program_id(2), token, steps, f)
-    mean = tl.load(Mean + cell, inside, 0.0) if BACKWARD else tl.zeros([ROWS, COLUMNS], tl.float32)
+    mean = (
+        tl.load(Mean + cell, inside, 0.0) if BACKWARD else tl.full([ROWS, COLUMNS], 0.0, tl.float32)
+    )
     for stream in tl.static_range(STREAMS):
         x, present = X + tl.cast(tokens, tl.int64) * WIDTH * stream + cell, third | (stream < 2)
         if BACKWARD:

@@ -7,8 +7,8 @@ import torch
 from ctfast.backends.cpu import Cpu
 from ctfast.backends.reference import Reference
 from ctfast.config import Config
-from ctfast.epochs import Loader
 from ctfast.layout import layout_of
+from ctfast.loader import Loader
 from ctfast.series import Packer, Sequences, Series, Targets
 from ctfast.trainer import Trainer
 
@@ -75,7 +75,7 @@ def test_a_step_weighs_the_same_in_a_short_unit_as_in_a_long_one(size, budget, c
     targets = Targets(
         zeros, np.repeat(np.where(lengths == 3, 10, 1), lengths)[:, None].astype(np.float32)
     )
-    sequences = Sequences(np.arange(27), starts, lengths - 1)
+    sequences = Sequences(np.arange(27), starts, lengths - 1, 0 * starts)
     epoch = Loader(
         Packer(series, Cpu(), torch.device("cpu")), targets, sequences, size, budget, 0
     ).epoch(0)

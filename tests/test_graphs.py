@@ -55,7 +55,7 @@ def test_padding_to_few_shapes_changes_no_loss():
 
     series = Series(starts, lengths + 1, tuple(map(noise, config.widths)), noise(1)[:17], noise(1))
     arguments = (
-        Sequences(np.arange(17), starts, lengths),
+        Sequences(np.arange(17), starts, lengths, 0 * starts),
         Targets(noise(2).round(), noise(1)),
         lengths // 2,
     )

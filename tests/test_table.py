@@ -52,9 +52,10 @@ def test_gaps_are_carried_forward_with_a_flag_and_never_backward():
 def test_scaling_and_levels_come_from_the_training_units_alone(table):
     data = read(table, validation=0.3)
     changed = table.copy()
-    changed.loc[data.held_out, ["bp", "hr", "age", "dose"]] *= 5
-    changed.loc[data.held_out, "rhythm"] = "flutter"
-    assert 0 < data.held_out.mean() < 0.5
+    held_out = np.repeat(data.kept == 0, data.records.timeline.lengths)
+    changed.loc[held_out, ["bp", "hr", "age", "dose"]] *= 5
+    changed.loc[held_out, "rhythm"] = "flutter"
+    assert 0 < held_out.mean() < 0.5
     assert read(changed, validation=0.3).schema == data.schema
 
 

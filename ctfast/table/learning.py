@@ -1,4 +1,4 @@
-"""Reads a training table, holds out units for validation, and learns a Schema from the others."""
+"""Reads a training table, holds out a part for validation, and learns a Schema from the rest."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,18 +12,20 @@ from ctfast.table import cells
 from ctfast.table.clock import Clock
 from ctfast.table.features import Feature, Treatment
 from ctfast.table.files import Columns, Table
-from ctfast.table.records import Records, carried_forward, delayed, place
+from ctfast.table.records import Records, Timeline, carried_forward, delayed, place
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels, parse_rows, read_table
 from ctfast.table.schema import Schema, filled_treatment
 from ctfast.table.times import training_date_format
+
+_FEW_UNITS, _LONG_UNIT = 50, 100
 
 
 @dataclass(frozen=True)
 class TrainingTable:
     schema: Schema
     records: Records
-    held_out: np.ndarray  # per step: whether it is for validation
+    kept: np.ndarray  # per unit, how many of its first steps are for training; the rest validate
 
 
 def _find_levels(columns: Columns, roles: Roles) -> Levels:
@@ -63,21 +65,37 @@ def _needed(
         yield np.repeat(records.static[name] * 0, records.timeline.lengths)
 
 
+def _first_steps(timeline: Timeline, counts: np.ndarray) -> np.ndarray:
+    return np.arange(timeline.lengths.sum()) < np.repeat(timeline.starts + counts, timeline.lengths)
+
+
 def _hold_out(
     records: Records, needed: Iterator[np.ndarray], share: float, seed: int
 ) -> np.ndarray:
-    """Draws units for validation, then gives back any that training needs for a label."""
-    lengths = records.timeline.lengths
-    usable = np.flatnonzero(lengths > 1)
-    count = min(int(np.ceil(share * len(usable))), len(usable) - 1)
-    held = np.zeros(len(lengths), bool)
-    held[np.random.default_rng(seed).permutation(usable)[:count]] = True
-    unit = np.repeat(np.arange(len(lengths)), lengths)
+    """How many steps each unit keeps for training.
+
+    Whole units are drawn for validation or, where a few long ones are all there is, their ends.
+    Then any unit is given back without which training would lack a label.
+    """
+    timeline, lengths = records.timeline, records.timeline.lengths
+    usable, kept = np.flatnonzero(lengths > 1), lengths.copy()
+    if len(usable) == 1 or (len(usable) < _FEW_UNITS and lengths[usable].mean() >= _LONG_UNIT):
+        kept = np.maximum(lengths - (share * lengths).astype(np.int64), np.minimum(lengths, 2))
+    else:
+        count = min(int(np.ceil(share * len(usable))), len(usable) - 1)
+        kept[np.random.default_rng(seed).permutation(usable)[:count]] = 0
+    training = _first_steps(timeline, kept)
     for labels in needed:
         known = ~np.isnan(labels)
-        for label in np.setdiff1d(labels[known & held[unit]], labels[known & ~held[unit]]):
-            held[unit[np.argmax(labels == label)]] = False
-    return held[unit]
+        codes = labels[known].astype(np.int16)
+        everywhere = np.bincount(codes)
+        for label in np.flatnonzero(
+            (everywhere > 0) & (np.bincount(codes[training[known]], minlength=len(everywhere)) == 0)
+        ):
+            unit = np.searchsorted(timeline.starts, np.argmax(labels == label), side="right") - 1
+            kept[unit] = lengths[unit]
+            training[timeline.starts[unit] :][: lengths[unit]] = True
+    return kept
 
 
 def _narrow(
@@ -153,8 +171,8 @@ def read_training_table(
         )
         given[name] = filled.copy()
         given[name][timeline.starts + timeline.lengths - 1] = np.nan
-    held_out = _hold_out(records, _needed(records, given, roles, levels), validation, seed)
-    training = ~held_out
+    kept = _hold_out(records, _needed(records, given, roles, levels), validation, seed)
+    training = _first_steps(timeline, kept)
     schema = Schema(
         roles,
         timeline.clock,
@@ -171,4 +189,4 @@ def read_training_table(
             for name in roles.static
         ),
     )
-    return TrainingTable(schema, records, held_out)
+    return TrainingTable(schema, records, kept)

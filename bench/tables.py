@@ -1,0 +1,51 @@
+"""Made-up tables, and models of the benchmark shapes fitted to them."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import ctfast
+
+
+def random_table(units: int, steps: int, covariates: int, seed: int = 0) -> pd.DataFrame:
+    """Two binary treatments, one outcome and one static column, with nothing missing."""
+    rng, rows = np.random.default_rng(seed), units * steps
+    columns = {
+        "unit": np.repeat(np.arange(units), steps),
+        "time": np.tile(np.arange(steps), units),
+        "a": rng.integers(0, 2, rows),
+        "b": rng.integers(0, 2, rows),
+        "y": rng.normal(size=(units, steps)).cumsum(1).ravel(),
+        "s": np.repeat(rng.normal(size=units), steps),
+    }
+    return pd.DataFrame(
+        columns | {f"x{i}": rng.normal(size=rows) for i in range(covariates)}, copy=False
+    )
+
+
+def fit_table(table: pd.DataFrame, **options: Any) -> ctfast.Model:
+    covariates = [name for name in table if name.startswith("x")]
+    return ctfast.fit(
+        table,
+        unit="unit",
+        time="time",
+        treatments=["a", "b"],
+        outcomes="y",
+        covariates=covariates,
+        static="s",
+        progress=False,
+        **options,
+    )
+
+
+def fit_icu_shape(table: pd.DataFrame, **options: Any) -> ctfast.Model:
+    sizes = {
+        "hidden": 24,
+        "heads": 3,
+        "layers": 2,
+        "max_distance": 30,
+        "dropout": 0.2,
+        "batch_size": 64,
+    }
+    return fit_table(table, encoding="level", **sizes | options)
