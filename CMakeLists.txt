@@ -41,6 +41,9 @@ function(add_variant name lanes)
   add_library(${name} OBJECT csrc/cpu/variant.cpp)
   target_compile_definitions(${name} PRIVATE CTFAST_VARIANT=${name} CTFAST_LANES=${lanes})
   target_compile_options(${name} PRIVATE ${ARGN})
+  # Rows are a few vectors long: GCC must neither call memset for them nor merge their loops.
+  target_compile_options(${name} PRIVATE
+    $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns -fno-loop-unroll-and-jam>)
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 

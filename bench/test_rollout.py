@@ -14,6 +14,7 @@ from bench.peers import Peer
 from bench.tables import fit_icu_shape, random_table
 from bench.timing import Race
 from ctfast.backends.seam import Streams
+from ctfast.heads import open_backbone
 
 
 @pytest.fixture(scope="module")
@@ -32,13 +33,15 @@ def random_plans(count: int, horizon: int) -> tuple[dict[str, dict], Tensor]:
 def recomputing(
     model: ctfast.Model, history: pd.DataFrame, courses: Tensor, peer: Peer
 ) -> Callable[[int], Tensor]:
-    """For one unit, from an origin. All plans are one batch, and the table is encoded beforehand."""
+    """For one unit, from an origin. Plans are one batch, and the table is encoded beforehand."""
     schema, engine = model._schema, model._engine
     series, (count, horizon, _) = schema.encode(schema.read(history)), courses.shape
     encoded, static = (
         [torch.from_numpy(x) for x in series.streams],
         torch.from_numpy(series.static).expand(count, -1),
     )
+
+    head = open_backbone(engine.config, model._fitted.backbone)[1]
 
     @torch.no_grad()
     def roll_out(origin: int) -> Tensor:
@@ -53,9 +56,7 @@ def recomputing(
                 tuple(x[:, : now + 1].contiguous() for x in values), static, splits + step, splits
             )
             phi = peer.represent(engine.config, engine.trunk, streams, None)[:, -1]
-            level, values[1][:, now + 1] = schema.decode(
-                engine.outcome_head(phi, courses[:, step]), level
-            )
+            level, values[1][:, now + 1] = schema.decode(head(phi, courses[:, step]), level)
             values[0][:, now + 1] = courses[:, step]
             levels.append(level)
         return torch.cat(levels, 1)

@@ -97,24 +97,42 @@ std::unique_ptr<Tape> stack_forward(const Variant& variant, const Batch& batch, 
 using TermArrays =
     std::tuple<Array, Index, std::vector<Index>, MaybeArray, MaybeArray, float, MaybeArray>;
 
+Term checked_head(const Array& weights, Index inputs, Index hidden, Index outputs) {
+  for (Index width : {inputs, hidden, outputs}) {
+    require(width >= 1 && width <= kMostSteps, "a head's widths must be from 1 to 2^30");
+  }
+  const Index second = (inputs + 1) * hidden;
+  Term term{};
+  term.hidden = {0, inputs * hidden, hidden, inputs};
+  term.out = {second, second + outputs * hidden, outputs, hidden};
+  term.weights = input("a head's weights", weights, {term.size()});
+  return term;
+}
+
+void head(const Variant& variant, const Array& weights, Index hidden, const Array& phi,
+          const Array& extra, const Array& out) {
+  float* results = output("out", out, {kAny, kAny});
+  const Index rows = out.shape(0);
+  const float *from = input("phi", phi, {rows, kAny}),
+              *beside = input("extra", extra, {rows, kAny});
+  HeadCall call{checked_head(weights, phi.shape(1) + extra.shape(1), hidden, out.shape(1)), rows,
+                phi.shape(1), from, results};
+  call.term.extra = beside;
+  const py::gil_scoped_release unlocked;
+  variant.head(call);
+}
+
 Term checked_term(const StackCall& call, const TermArrays& arrays) {
   const auto& [weights, hidden, groups, extra, labels, factor, grad] = arrays;
-  require(hidden >= 1 && hidden <= kMostSteps && !groups.empty(), "a head must not be empty");
-  Term term{};
-  Index inputs = call.layout.phi.outputs, outputs = 0;
+  Index outputs = 0;
   for (Index size : groups) {
     require(size >= 0 && size <= 1 << 20, "a group's size must be from 0 to 2^20");
     outputs += std::max<Index>(size, 1);
   }
-  if (extra) {
-    term.extra = input("extra", *extra, {call.batch, call.steps, kAny});
-    inputs += extra->shape(2);
-  }
-  require(inputs <= kMostSteps && outputs <= kMostSteps, "a head is too wide");
-  const Index second = (inputs + 1) * hidden;
-  term.hidden = {0, inputs * hidden, hidden, inputs};
-  term.out = {second, second + outputs * hidden, outputs, hidden};
-  term.weights = input("a head's weights", weights, {term.size()});
+  const float* beside = extra ? input("extra", *extra, {call.batch, call.steps, kAny}) : nullptr;
+  Term term = checked_head(weights, call.layout.phi.outputs + (extra ? extra->shape(2) : 0), hidden,
+                           outputs);
+  term.extra = beside;
   term.groups = groups;
   term.factor = factor;
   if (labels) term.labels = input("labels", *labels, {call.batch, call.steps, std::ssize(groups)});
@@ -307,6 +325,7 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("name", &Variant::name)
       .def("stack", ctfast::stack_forward)
       .def("objective", ctfast::objective)
+      .def("head", ctfast::head)
       .def("advance", ctfast::advance)
       .def("attention", ctfast::attention)
       .def("adam_ema", ctfast::adam_ema);

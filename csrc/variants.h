@@ -60,6 +60,14 @@ struct Term {
   float* weights_grad;  // or null
 };
 
+// A head's results alone. Only the term's weights and `extra` are read.
+struct HeadCall {
+  Term term;
+  Index rows, phi_width;
+  const float* phi;  // [rows, phi_width]
+  float* out;        // [rows, outputs]
+};
+
 struct Objective {
   std::vector<Term> terms;
   const bool* scored;   // [batch, steps]
@@ -113,6 +121,7 @@ struct Variant {
   void (*stack_forward)(const StackCall&, const StackInputs&, const StackForward&);
   void (*stack_backward)(const StackCall&, const StackBackward&);
   void (*objective)(const StackCall&, const StackInputs&, const Objective&);
+  void (*head)(const HeadCall&);
   void (*advance)(const AdvanceCall&);
   void (*attention_forward)(const AttentionCall&);
   void (*attention_backward)(const AttentionCall&, const AttentionGrads&);

@@ -1,6 +1,7 @@
 """The sizes of a network."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 from ctfast import limits
 from ctfast.errors import InputError, whole
@@ -69,7 +70,7 @@ class Config:
         """How many earlier steps can affect a step, if there is a context."""
         return None if self.context is None else self.layers * (self.context - 1)
 
-    @property
+    @cached_property
     def cached(self) -> int:
         """Floats in a cache for each step: [layers, streams, readers, key or value, hidden]."""
         return self.layers * len(self.widths) ** 2 * 2 * self.hidden

@@ -1,18 +1,28 @@
 """How an outcome enters the network, and how a prediction leaves it.
 
 An encoding says what the head's result is measured from, and in what unit, given the outcome's last
-level. Training targets and rollouts both follow from that. Tensors are float64, and a level of NaN
+level. Training targets and rollouts both follow from that. Arrays are float64, and a level of NaN
 means that the outcome has not been measured yet.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
 
+# Tensors on a GPU, and otherwise NumPy arrays, whose small operations are several times faster.
+Array: TypeAlias = Any
 _BOUND = 30.0  # of an input, in standard deviations; keeps a wild value finite in float32
+
+
+def library_of(x: Array) -> Any:
+    return np if isinstance(x, np.ndarray) else torch
+
+
+def joined(parts: list[Array]) -> Array:
+    """Along the last axis."""
+    return parts[0] if len(parts) == 1 else library_of(parts[0]).concat(parts, axis=-1)
 
 
 def _spread(values: np.ndarray) -> float:
@@ -34,18 +44,18 @@ class Level:
         mean = float(values.mean())
         return Level(mean, _spread(values - mean) or abs(mean) or 1.0)
 
-    def frame(self, level: Tensor) -> tuple[Tensor | float, Tensor | float]:
+    def frame(self, level: Array) -> tuple[Array, Array]:
         """The base and the unit: next level = base + unit * prediction."""
         return self.mean, self.deviation
 
-    def inputs(self, level: Tensor, previous: Tensor) -> list[Tensor]:
+    def inputs(self, level: Array, previous: Array) -> list[Array]:
         return [(level - self.mean) / self.deviation]
 
-    def target(self, following: Tensor, level: Tensor) -> Tensor:
+    def target(self, following: Array, level: Array) -> Array:
         base, unit = self.frame(level)
         return (following - base) / unit
 
-    def decode(self, prediction: Tensor, level: Tensor) -> Tensor:
+    def decode(self, prediction: Array, level: Array) -> Array:
         base, unit = self.frame(level)
         return base + unit * prediction
 
@@ -63,15 +73,14 @@ class Change(Level):
         level = Level.learn(values, before, after)
         return Change(level.mean, level.deviation, _spread(after - before) or level.deviation)
 
-    def unit(self, level: Tensor) -> Tensor:
-        return torch.full_like(level, self.usual_change)
+    def unit(self, level: Array) -> Array:
+        return 0 * level + self.usual_change
 
-    def frame(self, level: Tensor) -> tuple[Tensor, Tensor]:
-        return level.nan_to_num(self.mean), self.unit(level).masked_fill_(
-            level.isnan(), self.deviation
-        )
+    def frame(self, level: Array) -> tuple[Array, Array]:
+        where, known = library_of(level).where, level == level
+        return where(known, level, self.mean), where(known, self.unit(level), self.deviation)
 
-    def inputs(self, level: Tensor, previous: Tensor) -> list[Tensor]:
+    def inputs(self, level: Array, previous: Array) -> list[Array]:
         return [(level - self.mean) / self.deviation, (level - previous) / self.usual_change]
 
 
@@ -105,11 +114,11 @@ class Relative(Change):
         usual = _spread((after - before) / (np.abs(before) + floor)) or 1.0
         return Relative(level.mean, level.deviation, usual, floor, log.mean, log.deviation)
 
-    def unit(self, level: Tensor) -> Tensor:
-        return (level.abs() + self.floor) * self.usual_change
+    def unit(self, level: Array) -> Array:
+        return (abs(level) + self.floor) * self.usual_change
 
-    def inputs(self, level: Tensor, previous: Tensor) -> list[Tensor]:
-        log = (level / self.floor).asinh()
+    def inputs(self, level: Array, previous: Array) -> list[Array]:
+        log = library_of(level).asinh(level / self.floor)
         return [
             (log - self.log_mean) / self.log_deviation,
             (level - previous) / self.unit(previous),
@@ -139,15 +148,19 @@ class Outcome:
     def width(self) -> int:
         return self.encoding.width + self.gaps + self.late
 
-    def inputs(self, level: Tensor, previous: Tensor, unmeasured: Tensor | None = None) -> Tensor:
+    def inputs(self, level: Array, previous: Array, unmeasured: Array = None) -> Array:
         """float32 [..., width]. Without `unmeasured`, every level counts as just measured."""
-        columns = self.encoding.inputs(level, previous)
+        library, columns = library_of(level), self.encoding.inputs(level, previous)
         if self.gaps:
-            columns.append(torch.zeros_like(level) if unmeasured is None else unmeasured)
+            columns.append(0 * level if unmeasured is None else unmeasured)
         if self.late:
-            columns.append(level.isnan())
-        return torch.stack(columns, -1).nan_to_num_(0.0).clamp_(-_BOUND, _BOUND).float()
+            columns.append(level != level)
+        x = joined([column[..., None] for column in columns])
+        return library.asarray(
+            library.where(x == x, x, 0).clip(-_BOUND, _BOUND), dtype=library.float32
+        )
 
-    def decode(self, prediction: Tensor, level: Tensor) -> Tensor:
-        following = self.encoding.decode(prediction.double(), level)
-        return following.clamp_(min=0) if self.nonnegative else following
+    def decode(self, prediction: Array, level: Array) -> Array:
+        library = library_of(level)
+        following = self.encoding.decode(library.asarray(prediction, dtype=library.float64), level)
+        return following.clip(0, None) if self.nonnegative else following

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.backends.seam import CACHE_UNIT, Cache
-from ctfast.rollout import Decode, Engine
+from ctfast.backends.seam import CACHE_UNIT, Cache, Rollout
+from ctfast.engine import Engine
 from ctfast.series import Packer, Sequences, Series, ranges
 
 # Floats in the histories that are read at once, and in the branches that advance together. The
@@ -38,14 +38,18 @@ def read_histories(
 
 def chunks(engine: Engine, count: int, horizon: int) -> list[slice]:
     """Divides branches into groups that advance together."""
-    size = max(_BRANCH_FLOATS[engine.device.type] // (horizon * engine.config.cached), 64)
+    size = max(
+        _BRANCH_FLOATS["cpu" if engine.trunk.is_cpu else "cuda"]
+        // (horizon * engine.config.cached),
+        64,
+    )
     return [slice(begin, begin + size) for begin in range(0, count, size)]
 
 
 @torch.inference_mode()
 def forecast(
     engine: Engine,
-    decode: Decode,
+    decode: Callable,
     series: Series,
     unit: np.ndarray,
     step: np.ndarray,
@@ -58,7 +62,7 @@ def forecast(
     """
     # With a context, a long unit is read in stretches, each with the steps that can reach it.
     stretch = series.starts[unit] + (0 if engine.config.reach is None else step // _STRETCH)
-    order = np.argsort(stretch, kind="stable")
+    order = np.argsort(series.starts[unit] + step, kind="stable")  # an origin's plans side by side
     first = np.flatnonzero(np.diff(stretch[order], prepend=-1))
     counts = np.diff(first, append=len(order))
     sequences = reaching(
@@ -76,10 +80,6 @@ def forecast(
         for some in chunks(engine, len(index), horizon):
             queries = index[some]
             level = series.levels[series.starts[unit[queries]] + step[queries]]
-            rows, steps, levels, treatments = engine.tensors(
-                row[some], local[some], level, plans(queries)
-            )
-            answers = engine.roll_out(
-                cache, rows, steps + 1, phi[rows, steps], levels, treatments, decode
-            )
-            yield queries, answers.cpu().numpy()
+            rows, steps = row[some], local[some]
+            rollout = Rollout(rows, steps + 1, phi[rows, steps], level, plans(queries), decode)
+            yield queries, engine.roll_out(cache, rollout)

@@ -1,12 +1,13 @@
-"""The two heads on Φ, and their losses. Losses are sums; the trainer divides them."""
+"""The heads on Φ in plain PyTorch: their losses in training, and their loop in a rollout."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctfast.backends.seam import Backend, Dropout, Objective, Streams
+from ctfast.backends.seam import Backend, Branches, Cache, Dropout, Objective, Rollout, Streams
 from ctfast.config import Config
 from ctfast.layout import layout_of
 
@@ -62,6 +63,24 @@ def group_loss(
             loss = F.softplus(z) - z * target if groups[group] else (z - target).square()
         total = total + loss.masked_fill(~counts, 0).sum()
     return total
+
+
+def roll_out(
+    backend: Backend, config: Config, trunk: Tensor, head: Tensor, cache: Cache, rollout: Rollout
+) -> np.ndarray:
+    """Backend.roll_out, with everything on the device until the end."""
+    arrays = rollout.unit, rollout.seen, rollout.level, rollout.plans
+    unit, seen, level, plans = (torch.from_numpy(x).to(trunk.device) for x in arrays)
+    predict = Head.of(head, config.representation + config.treatments, config.head_hidden)
+    phi, horizon, levels = rollout.phi, plans.shape[1], []
+    branches = Branches.at(cache, unit, seen, horizon - 1)
+    for treatment in plans.unbind(1):
+        level, inputs = rollout.decode(predict(phi, treatment), level)
+        levels.append(level)
+        if len(levels) < horizon:
+            phi = backend.advance(config, trunk, cache, branches, (treatment, inputs))
+            branches = branches.advanced()
+    return torch.stack(levels, 1).cpu().numpy()
 
 
 @torch.enable_grad()

@@ -11,10 +11,10 @@ from tqdm.auto import tqdm
 
 from ctfast import limits
 from ctfast.backends import find_backend, find_device
+from ctfast.engine import Engine
 from ctfast.errors import InputError, whole
 from ctfast.forecast import forecast
 from ctfast.model_file import Fitted, read_model, write_model
-from ctfast.rollout import Engine
 from ctfast.series import Series
 from ctfast.state import State
 from ctfast.table.files import Table

@@ -8,10 +8,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ctfast.backends.seam import Branches, Cache, cache_capacity
+from ctfast.backends.seam import Branches, Cache, Rollout, cache_capacity
+from ctfast.engine import Engine
 from ctfast.errors import InputError
 from ctfast.forecast import chunks, reaching, read_histories
-from ctfast.rollout import Engine
 from ctfast.series import Series
 from ctfast.table.appending import Ends, continue_with
 from ctfast.table.files import Table
@@ -93,7 +93,6 @@ class State:
                 place[more.unit[~more.known]] = self._read(series, np.flatnonzero(~more.known))
             self._place, self._ends = place, more.ends
 
-    @torch.inference_mode()
     def predict(self, plans: PlanSpec, horizon: int) -> pd.DataFrame:
         """Equals `Model.predict` from the last row of every history."""
         schema, engine = self._schema, self._engine
@@ -101,7 +100,10 @@ class State:
             timeline = self._ends.timeline
             courses = read_plans(plans, schema, timeline, horizon)
             queries = find_queries(courses, None, timeline, schema.roles)
-            if (past := queries.step != timeline.lengths[queries.unit] - 1).any():
+            if (
+                courses.origin is not None
+                and (past := queries.step != timeline.lengths[queries.unit] - 1).any()
+            ):
                 place = timeline.where(
                     int((timeline.starts[queries.unit] + queries.step)[past.argmax()])
                 )
@@ -109,22 +111,18 @@ class State:
                     "a state predicts from each unit's last row, but a plan starts earlier, "
                     f"{place}; use model.predict"
                 )
-            levels = np.stack(
-                [self._ends.values[name][queries.unit] for name in schema.roles.outcomes], 1
-            )
+            levels = np.array(
+                [self._ends.values[name][queries.unit] for name in schema.roles.outcomes]
+            ).T
             answers = np.empty((len(levels), horizon, levels.shape[1]))
             shards, rows = self._place[queries.unit].T
-            for index in np.unique(shards):
-                shard, mine = self._shards[index], np.flatnonzero(shards == index)
+            for index in set(shards.tolist()):
+                shard, mine = self._shards[index], (shards == index).nonzero()[0]
                 for some in (mine[part] for part in chunks(engine, len(mine), horizon)):
-                    row, seen, level, treatments = engine.tensors(
-                        rows[some],
-                        shard.held[rows[some]],
-                        levels[some],
-                        courses.inputs[queries.course[some]],
+                    row, treatments = rows[some], courses.inputs[queries.course[some]]
+                    phi = shard.phi.index_select(0, *engine.tensors(row))
+                    rollout = Rollout(
+                        row, shard.held[row], phi, levels[some], treatments, schema.decode
                     )
-                    found = engine.roll_out(
-                        shard.cache, row, seen, shard.phi[row], level, treatments, schema.decode
-                    )
-                    answers[some] = found.cpu().numpy()
+                    answers[some] = engine.roll_out(shard.cache, rollout)
         return answer_table(answers, queries, courses, timeline, schema.roles)

@@ -1,8 +1,8 @@
 """Tile sizes, from a table: autotuning would make results depend on timing, and cannot be captured.
 
-tiles.json maps an architecture, such as "sm_90", to entries named "kernel/bits/padded width". The
-"default" entries compile for sm_80 and sm_90 within their shared memory, and are not tuned by
-timing. `python -m bench.gpu --sweep` measures entries for the card at hand.
+tiles.json maps an architecture, such as "sm_90", to entries named "kernel/bits/padded width", and
+"default" serves the rest. The entries were chosen to fit shared memory and, in half precision at
+width 64, not to spill. None comes from timing; `python -m bench.gpu --sweep` measures them.
 """
 
 import json

@@ -34,6 +34,7 @@ def check_forked_branches(backend, case, seed, steps=4):
 
     for step in range(steps):
         index = torch.randint(len(sequences), (pick.choice([1, 5, 8, 50 if seed < 10 else 9]),))
+        index = index.sort().values if step % 2 else index  # so that neighbours share a history
         branches, splits = branches.select(index), splits[index]
         inputs = [torch.randn(len(index), width) for width in config.widths]
         sequences = [

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 import ctfast
-from ctfast.backends.seam import Streams
+from ctfast.backends.seam import Rollout, Streams
+from ctfast.engine import Engine
 from ctfast.heads import group_loss, open_backbone, open_classifier
 from ctfast.layout import layout_of
-from ctfast.rollout import Engine
 from ctfast.trainer import Batch, Trainer
 
 # Plain PyTorch in float32 meets each of these with over 15 times to spare.
@@ -114,15 +114,16 @@ def test_golden_rollouts(golden, any_backend):
     origins, plans = golden.data["rollout/origins"], golden.data["rollout/plans"].float()
     phi, cache = engine.read(Streams(streams.values, streams.static, origins + 1, origins + 1))
     unit = torch.arange(len(origins)).repeat_interleave(len(plans))
-    got = engine.roll_out(
-        cache,
-        unit,
-        origins[unit] + 1,
+    seen, level = origins[unit] + 1, streams.values[1][unit, origins[unit]]
+    rollout = Rollout(
+        unit.numpy(),
+        seen.numpy(),
         phi[unit, origins[unit]],
-        streams.values[1][unit, origins[unit]],
-        plans.repeat(len(origins), 1, 1),
+        level.numpy(),
+        plans.repeat(len(origins), 1, 1).numpy(),
         decode=lambda prediction, level: (prediction, prediction),
     )
+    got = torch.from_numpy(engine.roll_out(cache, rollout))
     close(got.unflatten(0, (len(origins), -1)), golden.data["rollout/outcomes"], OUTPUTS)
 
 

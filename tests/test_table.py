@@ -119,10 +119,11 @@ def test_a_dose_is_binned_by_quantiles_with_a_bin_for_zero():
 
 
 @pytest.mark.parametrize("name", ENCODINGS)
-def test_decoding_a_target_gives_the_outcome_back(name):
+@pytest.mark.parametrize("array", [np.asarray, torch.as_tensor])
+def test_decoding_a_target_gives_the_outcome_back(name, array):
     values = np.array([0, 0.1, 3, 50, 40, 0, 7])
     encoding = ENCODINGS[name].learn(values, values[:-1], values[1:])
-    following, level = torch.tensor(values), torch.tensor([np.nan, *values[:-1]])
+    following, level = array(values), array(np.array([np.nan, *values[:-1]]))
     torch.testing.assert_close(encoding.decode(encoding.target(following, level), level), following)
 
 

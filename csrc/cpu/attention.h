@@ -129,12 +129,11 @@ class alignas(64) Attention {
     const Vec fade = exp2(top - new_top);
     const Bits queries = dropout.rows_from(i);
     Vec sum = total * fade;
-    for (Index n = 0; n < rows; ++n) {
-      const Vec weight = exp2(load(p[n]) - new_top);
+    exponentials(p, rows, new_top, [&](Index n, Vec weight) {
       sum += weight;
       store(p[n], dropout.on ? only(dropout.keeps(queries, chunk.column(dropout, i, n)), weight)
                              : weight);
-    }
+    });
     top = new_top;
     total = sum;
     blend(chunk, values_, i, rows, p,
@@ -153,13 +152,13 @@ class alignas(64) Attention {
     score(chunk, values_, i, rows, inner(dout_).from_column(t),
           [&](Index n, Vec dp) { store(ds[n], dp); });
     const Bits queries = dropout.rows_from(i);
-    for (Index n = 0; n < rows; ++n) {
-      const Vec weight = only(chunk.visible(i, n), exp2(load(p[n]) - lse));
+    exponentials(p, rows, lse, [&](Index n, Vec weight) {
+      weight = only(chunk.visible(i, n), weight);
       const Vec kept =
           dropout.on ? only(dropout.keeps(queries, chunk.column(dropout, i, n)), weight) : weight;
       store(p[n], kept);
       store(ds[n], kept * load(ds[n]) - weight * delta);
-    }
+    });
     const float scale = scale_;
     blend(chunk, keys_, i, rows, ds,
           [&](Index f, Vec x) { store(dq[f], load(dq[f]) + x * scale); });

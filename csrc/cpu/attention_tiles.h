@@ -60,15 +60,18 @@ struct Source {
     table = with;
     width = positions.width;
     distances = positions.max_distance + 1;
-    const Index keys = std::min(head.keys, head.queries);
-    const float* last = table.by_distance + positions.max_distance * width;
+    const Index queries = head.queries, keys = std::min(head.keys, queries);
+    const Index far_keys = std::min(keys, queries - positions.max_distance);
+    const float* last = with.by_distance + positions.max_distance * width;
     for (Index f = 0; f < width; ++f) {
-      store(near[f], Vec{});
-      for (Index j = 0; j < head.queries; j += kLanes) {
-        const Vec x = j < keys ? load(from[f] + j) : Vec{};
-        store(near[f] + kLanes + j, x);
-        store(far[f] + j, x + last[f]);
-      }
+      const float* x = from[f];
+      float *to_near = near[f], *to_far = far[f];
+      const Vec position = splat(last[f]);
+      store(to_near, Vec{});
+      Index j = 0;
+      for (; j < far_keys; j += kLanes) store(to_far + j, load(x + j) + position);
+      for (j = 0; j < keys; j += kLanes) store(to_near + kLanes + j, load(x + j));
+      for (; j < queries; j += kLanes) store(to_near + kLanes + j, Vec{});
     }
   }
 
@@ -190,6 +193,17 @@ CTFAST_INLINE void blend(const Chunk& chunk, const Source& source, Index i, Inde
     }
 #pragma GCC unroll 8
     for (int k = 0; k < Size; ++k) finish(f + k, sum[k]);
+  });
+}
+
+// finish(n, 2^(scores[n] - shift)), for n < rows. Four at a time, since each is one long chain.
+template <class Finish>
+CTFAST_INLINE void exponentials(Rows scores, Index rows, Vec shift, Finish finish) {
+  in_groups<4>(rows, [&]<int Size>(Index n) {
+    Vec x[Size];
+    for (int k = 0; k < Size; ++k) x[k] = load(scores[n + k]) - shift;
+    exp2(x);
+    for (int k = 0; k < Size; ++k) finish(n + k, x[k]);
   });
 }
 

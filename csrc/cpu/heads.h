@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "linear.h"
+#include "team.h"
 
 namespace ctfast::CTFAST_VARIANT {
 
@@ -19,16 +20,20 @@ class Scorer {
         out_(arena.rows(term.out.outputs, stride_for(steps))),
         labels_(arena.rows(std::ssize(term.groups), stride_for(steps))) {}
 
+  // The results of `count` rows from `first`.
+  void apply(const HeadCall& call, Index first, Index count) const {
+    to_columns(in_, phi_width_, count,
+               [&](Index t) { return call.phi + (first + t) * phi_width_; });
+    forward(first, count);
+    to_records(call.out + first * term_.out.outputs, term_.out.outputs, count, out_);
+  }
+
   // The loss of `count` steps from `first`, an index into [batch, steps]. Adds the gradient of
   // factor * loss to `phi_grad` and to `weights_grad`, where those are not null.
   float score(Rows phi, Index first, Index count, const bool* scored, Rows phi_grad,
               float* weights_grad) const {
-    const Index extra = term_.hidden.inputs - phi_width_, groups = std::ssize(term_.groups);
+    const Index groups = std::ssize(term_.groups);
     assign(in_, phi_width_, count, [=](Index f, Index t) { return load(phi[f] + t); });
-    if (extra > 0) {
-      to_columns(in_.from_row(phi_width_), extra, count,
-                 [&](Index t) { return term_.extra + (first + t) * extra; });
-    }
     // A step that is not scored is treated as a label that was not measured.
     for (Index t = 0; t < round_up(count, kLanes); ++t) {
       for (Index g = 0; g < groups; ++g) {
@@ -38,8 +43,7 @@ class Scorer {
                                        : 0.5f;
       }
     }
-    linear_forward(term_.weights, term_.hidden, in_, hidden_, count, Elu{});
-    linear_forward(term_.weights, term_.out, hidden_, out_, count);
+    forward(first, count);
     const float loss = losses(count);
     if (!phi_grad.data && !weights_grad) return loss;
 
@@ -59,6 +63,17 @@ class Scorer {
   }
 
  private:
+  // From the representation in in_ to out_.
+  void forward(Index first, Index count) const {
+    const Index extra = term_.hidden.inputs - phi_width_;
+    if (extra > 0) {
+      to_columns(in_.from_row(phi_width_), extra, count,
+                 [&](Index t) { return term_.extra + (first + t) * extra; });
+    }
+    linear_forward(term_.weights, term_.hidden, in_, hidden_, count, Elu{});
+    linear_forward(term_.weights, term_.out, hidden_, out_, count);
+  }
+
   // Sums the loss, and replaces out_ by its gradient.
   CTFAST_KERNEL float losses(Index count) const {
     Vec total{};
@@ -113,5 +128,14 @@ class Scorer {
   Index phi_width_;
   Rows in_, hidden_, hidden_grad_, out_, labels_;
 };
+
+inline void head(const HeadCall& call) {
+  constexpr Index kRows = 96;
+  [[maybe_unused]] const FlushDenormals flush;
+  Scratch<Scorer> scorer(1, call.term, call.phi_width, std::min(call.rows, kRows));
+  for (Index first = 0; first < call.rows; first += kRows) {
+    scorer[0].apply(call, first, std::min(kRows, call.rows - first));
+  }
+}
 
 }  // namespace ctfast::CTFAST_VARIANT

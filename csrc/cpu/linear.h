@@ -6,6 +6,7 @@
 namespace ctfast::CTFAST_VARIANT {
 
 // A tile of rows by three vectors fills the register file: 16 registers, or 32 with AVX-512.
+// Narrower tiles are taller, so that enough sums are under way to hide their latency.
 constexpr int kTileRows = kLanes == 16 ? 8 : 4;
 
 // finish(m, t, the sum over k of weight[m * down + k * along] * x[k][t]), for m < rows.
@@ -14,24 +15,30 @@ CTFAST_KERNEL void product(const float* weight, Index down, Index along, Index r
                            Rows x, Index columns, Finish finish) {
   in_groups<3>(round_up(columns, kLanes) / kLanes, [&]<int Vectors>(Index vector) {
     const Index t = vector * kLanes;
-    in_groups<kTileRows>(rows, [&]<int Height>(Index m) {
-      Vec sum[Height][Vectors] = {};
-      const float *w = weight + m * down, *in = x.data + t;
-      for (Index k = 0; k < depth; ++k) {
+    in_groups < Vectors == 1
+        ? 8
+        : Vectors == 2 && kTileRows<6 ? 6 : kTileRows>(
+                              rows,
+                              [&]<int Height>(Index m) {
+                                Vec sum[Height][Vectors] = {};
+                                const float *w = weight + m * down, *in = x.data + t;
+                                for (Index k = 0; k < depth; ++k) {
 #pragma GCC unroll 8
-        for (int i = 0; i < Height; ++i) {
+                                  for (int i = 0; i < Height; ++i) {
 #pragma GCC unroll 8
-          for (int j = 0; j < Vectors; ++j) {
-            sum[i][j] += w[i * down + k * along] * load(in + k * x.stride + j * kLanes);
-          }
-        }
-      }
+                                    for (int j = 0; j < Vectors; ++j) {
+                                      sum[i][j] += w[i * down + k * along] *
+                                                   load(in + k * x.stride + j * kLanes);
+                                    }
+                                  }
+                                }
 #pragma GCC unroll 8
-      for (int i = 0; i < Height; ++i) {
+                                for (int i = 0; i < Height; ++i) {
 #pragma GCC unroll 8
-        for (int j = 0; j < Vectors; ++j) finish(m + i, t + j * kLanes, sum[i][j]);
-      }
-    });
+                                  for (int j = 0; j < Vectors; ++j)
+                                    finish(m + i, t + j * kLanes, sum[i][j]);
+                                }
+                              });
   });
 }
 

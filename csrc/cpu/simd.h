@@ -56,16 +56,29 @@ CTFAST_INLINE Ints within(Index first, Index count) {
 }
 
 // 2^x for x <= 127, to a relative 3e-7; exactly 0 from -127 down. NaN stays NaN.
-CTFAST_INLINE Vec exp2(Vec x) {
+template <int Count>
+CTFAST_INLINE void exp2(Vec (&x)[Count]) {
   constexpr float kRound = 12582912.0f + 127.0f;  // 1.5 * 2^23, and the exponent's bias
-  x = max(splat(-127.0f), x);
-  const Vec rounded = x + kRound, f = x - (rounded - kRound);
-  // Fitted to the relative error on [-1/2, 1/2].
-  Vec p = f * 0.00132647272f + 0.00967151281f;
-  p = p * f + 0.0555073374f;
-  p = p * f + 0.240222421f;
-  p = p * f + 0.693146978f;
-  return (p * f + 1.0f) * Vec(Bits(rounded) << 23);
+  // A polynomial fitted to the relative error on [-1/2, 1/2].
+  constexpr float kTerms[] = {0.00132647272f, 0.00967151281f, 0.0555073374f,
+                              0.240222421f,   0.693146978f,   1.0f};
+  Vec rounded[Count], p[Count];
+  for (int k = 0; k < Count; ++k) {
+    x[k] = max(splat(-127.0f), x[k]);
+    rounded[k] = x[k] + kRound;
+    x[k] -= rounded[k] - kRound;
+    p[k] = splat(kTerms[0]);
+  }
+  for (int term = 1; term < 6; ++term) {
+    for (int k = 0; k < Count; ++k) p[k] = p[k] * x[k] + kTerms[term];
+  }
+  for (int k = 0; k < Count; ++k) x[k] = p[k] * Vec(Bits(rounded[k]) << 23);
+}
+
+CTFAST_INLINE Vec exp2(Vec x) {
+  Vec one[] = {x};
+  exp2(one);
+  return one[0];
 }
 
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;

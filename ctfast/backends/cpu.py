@@ -18,6 +18,7 @@ from ctfast.backends.seam import (
     Mask,
     Objective,
     Optimiser,
+    Rollout,
     Streams,
     cache_capacity,
 )
@@ -26,13 +27,15 @@ from ctfast.errors import InputError
 
 # The instruction sets that this processor has, fastest first.
 VARIANTS = {variant.name: variant for variant in native.variants()}
+_TYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
 _NO_CONTEXT = 1 << 30
 
 
 def _array(x: Tensor) -> np.ndarray:
-    if x.is_floating_point() and x.dtype != torch.float32:
+    if x.dtype not in _TYPES:
         raise InputError(f'backend="cpu" computes in torch.float32, not in {x.dtype}')
-    return x.detach().contiguous().numpy()
+    array = x.numpy(force=True)
+    return array if array.flags.c_contiguous else array.copy()
 
 
 def _empty(*shape: int) -> Tensor:
@@ -185,7 +188,7 @@ class Cpu(Native):
         branches: Branches,
         inputs: tuple[Tensor, ...],
     ) -> Tensor:
-        phi = _empty(len(branches.unit), config.representation)
+        phi = np.empty((branches.unit.shape[0], config.representation), np.float32)
         VARIANTS[self.variant].advance(
             _layout(config),
             *map(
@@ -195,10 +198,44 @@ class Cpu(Native):
             branches.own.numpy(),
             branches.taken,
             [_array(x) for x in inputs],
-            phi.numpy(),
+            phi,
             torch.get_num_threads(),
         )
-        return phi
+        return torch.from_numpy(phi)
+
+    def roll_out(
+        self, config: Config, trunk: Tensor, head: Tensor, cache: Cache, rollout: Rollout
+    ) -> np.ndarray:
+        """In NumPy throughout: a small rollout's time would otherwise go on handling tensors."""
+        unit, seen, origin, level, plans, decode = rollout
+        variant, threads, (count, horizon, _) = (
+            VARIANTS[self.variant],
+            torch.get_num_threads(),
+            plans.shape,
+        )
+        own = np.empty((count, horizon - 1, config.cached), np.float32)
+        fixed = (
+            _layout(config),
+            _array(trunk),
+            _array(cache.memory),
+            _array(cache.static),
+            unit,
+            seen,
+            seen,
+            own,
+        )
+        weights, phi = _array(head), _array(origin).copy()
+        results, levels = (
+            np.empty((count, config.targets), np.float32),
+            np.empty((count, horizon, level.shape[1])),
+        )
+        for step, treatment in enumerate(plans.transpose(1, 0, 2).copy()):
+            variant.head(weights, config.head_hidden, phi, treatment, results)
+            level, inputs = decode(results, level)
+            levels[:, step] = level
+            if step + 1 < horizon:
+                variant.advance(*fixed, step, (treatment, inputs), phi, threads)
+        return levels
 
     def _attention(
         self,

@@ -23,7 +23,7 @@ from ctfast.backends.seam import (
 )
 from ctfast.config import Config
 from ctfast.errors import BackendError, InputError
-from ctfast.heads import differentiate
+from ctfast.heads import differentiate, roll_out
 from ctfast.kernels.adam_ema import adam_ema
 from ctfast.kernels.attention import Attention, attention_forward
 from ctfast.kernels.attention_backward import attention_backward
@@ -166,6 +166,7 @@ class Triton(Native):
             return net.run(streams, dropout, block)
 
     differentiate = differentiate
+    roll_out = roll_out
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """The cached values are folded: they include RV[L]."""

@@ -92,6 +92,7 @@ class Reference:
         return self.run(config, layout_of(config).trunk.views(trunk), streams, dropout)
 
     differentiate = heads.differentiate
+    roll_out = heads.roll_out
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         batch, steps, _ = streams.values[0].shape

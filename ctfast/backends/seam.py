@@ -1,7 +1,8 @@
 """What the network asks of a backend, and the tensors that pass between them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -100,6 +101,19 @@ class Branches:
         return Branches(self.unit, self.seen, self.split, self.own, self.taken + 1)
 
 
+class Rollout(NamedTuple):
+    """Fixed plans for branches that have no covariates after their origins."""
+
+    unit: np.ndarray  # as in Branches
+    seen: np.ndarray
+    phi: Tensor  # at the origin
+    level: np.ndarray  # the outcomes there
+    plans: np.ndarray  # [branches, horizon, width]
+    # (the head's results, the last outcomes) -> (the next outcomes, the outcome stream's input).
+    # It must take both arrays and tensors.
+    decode: Callable[[Any, Any], tuple[Any, Any]]
+
+
 @dataclass(frozen=True)
 class Mask:
     """Query i reads the keys j <= i with j < keys and i - j < context."""
@@ -160,6 +174,12 @@ class Backend(Protocol):
         `inputs` are [branches, width]. Covariates are read where the split covers the step, and
         may be left out if it nowhere does.
         """
+
+    def roll_out(
+        self, config: Config, trunk: Tensor, head: Tensor, cache: Cache, rollout: Rollout
+    ) -> np.ndarray:
+        """The outcomes, [branches, horizon, outcomes]. ctfast.heads.roll_out defines this in terms
+        of `advance`; a backend may take a shorter way."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None

@@ -3,6 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -19,7 +21,7 @@ _LIKE_A_NUMBER = re.compile(r"[<>=≤≥~$€£+\u2212\s(-]*[.,]?\d[\d.,'\s]*[%$
 # Such as "10 mg". A few of these are levels, and more are measurements.
 _WITH_A_UNIT, _FEW = re.compile(r"[+-]?[\d.,]+\s*[^\d\s.,+-][^\d]*\d?"), 12
 
-Column: TypeAlias = pd.Series | np.ndarray
+Column: TypeAlias = pd.Series | list
 Where = Callable[[int], str]  # names a row, for a message
 
 
@@ -47,14 +49,16 @@ def level_of(cell: object) -> str | None:
     return str(_TRUTH.get(text, text if isinstance(value, str) else text.removesuffix(".0")))
 
 
-def _is_numeric(column: Column) -> bool:
+def _is_numeric(column: pd.Series) -> bool:
     return column.dtype.kind in "biuf"
 
 
 def distinct(column: Column, name: str) -> tuple[np.ndarray, list]:
     """Each cell's index among the distinct cells, -1 if it is empty, and those cells."""
     try:
-        codes, cells = pd.factorize(column)
+        codes, cells = pd.factorize(
+            np.fromiter(column, object) if isinstance(column, list) else column
+        )
     except TypeError as error:
         raise InputError(f"the column {name!r} must hold single values ({error})") from error
     if cells.dtype == np.float32:
@@ -80,9 +84,10 @@ def holds_levels(column: pd.Series, name: str) -> bool:
 
 def numbers(column: Column, name: str, where: Where, remedy: str = "") -> np.ndarray:
     """float64, with NaN for missing cells."""
-    if _is_numeric(column):
-        if isinstance(column, np.ndarray):
-            return column.astype(np.float64)
+    if isinstance(column, list):
+        if set(map(type, column)) <= {int, float}:
+            return np.array(column, np.float64)
+    elif _is_numeric(column):
         return column.to_numpy(np.float64, na_value=np.nan, copy=True)
     codes, cells = distinct(column, name)
     values = [value_of(cell) for cell in cells]
@@ -110,9 +115,8 @@ def zero_level(levels: Collection[str]) -> str:
 UNSEEN = -1.0
 
 
-def level_codes(column: Column, name: str, levels: tuple[str, ...]) -> np.ndarray:
-    """Each cell's index in `levels` as float64: NaN if it is missing, UNSEEN if it is not there."""
-    codes, cells = distinct(column, name)
+@lru_cache(maxsize=256)
+def _coder(levels: tuple[str, ...]) -> Callable[[object], float]:
     index: dict[str | None, float] = {
         None: np.nan,
         **{level: code for code, level in enumerate(levels)},
@@ -121,12 +125,22 @@ def level_codes(column: Column, name: str, levels: tuple[str, ...]) -> np.ndarra
     for code, value in enumerate(map(value_of, levels)):
         by_value[value] = UNSEEN if value in by_value else code
 
+    @lru_cache(maxsize=1024, typed=True)
     def code_of(cell: object) -> float:
         if (level := level_of(cell)) in index:
             return index[level]
         return by_value.get(value_of(cell), UNSEEN)  # "3.00" for "3"
 
-    return np.array([*map(code_of, cells), np.nan])[codes]
+    return code_of
+
+
+def level_codes(column: Column, name: str, levels: tuple[str, ...]) -> np.ndarray:
+    """Each cell's index in `levels` as float64: NaN if it is missing, UNSEEN if it is not there."""
+    if isinstance(column, list):
+        with suppress(TypeError):  # `distinct` names the fault
+            return np.fromiter(map(_coder(levels), column), np.float64, len(column))
+    codes, cells = distinct(column, name)
+    return np.array([*map(_coder(levels), cells), np.nan])[codes]
 
 
 def unit_key(unit: object) -> str:

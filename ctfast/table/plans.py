@@ -66,7 +66,7 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
     names, treatments = list(plans), schema.roles.treatments
     columns: dict[str, list] = {treatment: [] for treatment in treatments}
     for name, plan in plans.items():
-        if not isinstance(plan, Mapping):
+        if not isinstance(plan, (dict, Mapping)):
             raise InputError(
                 f"the plan {name!r} must map treatments to values, as in "
                 f"{{{name!r}: {{{treatments[0]!r}: ...}}}}, not be {plan!r}"
@@ -85,7 +85,7 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
         for treatment, course in plan.items():
             if hasattr(course, "tolist"):
                 course = course.tolist()
-            if not isinstance(course, list | tuple | range):
+            if not isinstance(course, (list, tuple, range)):
                 course = [course] * horizon
             if len(course) != horizon:
                 raise InputError(
@@ -95,7 +95,7 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
             columns[treatment] += course
     inputs = _encode(
         schema,
-        {name: np.fromiter(values, object) for name, values in columns.items()},
+        columns,
         lambda row: f"in the plan {names[row // horizon]!r} at step {row % horizon + 1}",
     )
     return Plans(names, inputs.reshape(len(names), horizon, -1), np.arange(len(names)))

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.internals import create_dataframe_from_blocks
 
 from ctfast import limits
 from ctfast.errors import InputError, listing
@@ -107,6 +109,12 @@ def _dated_queries(plans: Plans, ticks: np.ndarray, timeline: Timeline) -> Queri
 
 def find_queries(plans: Plans, origins: Origins, timeline: Timeline, roles: Roles) -> Queries:
     """Pairs each course with the units and origins that it applies to."""
+    if origins is None and plans.unit is None and plans.origin is None:
+        check_size(len(timeline.lengths) * len(plans.plan) * plans.horizon)
+        unit, courses = np.divmod(
+            np.arange(len(timeline.lengths) * len(plans.plan)), len(plans.plan)
+        )
+        return Queries(unit, timeline.lengths[unit] - 1, courses)
     if plans.origin is not None:
         queries = _dated_queries(plans, plans.origin, timeline)
         if origins is not None:
@@ -154,21 +162,44 @@ def baseline_of(
     return np.flatnonzero(~is_base), np.flatnonzero(is_base)[found]
 
 
+@lru_cache(maxsize=64, typed=True)
+def _index(*names: object) -> pd.Index:
+    """Inferring the type of some names takes longer than a small rollout."""
+    return pd.Index(names, tupleize_cols=False)
+
+
+def _take(values: pd.Index, positions: np.ndarray) -> Any:
+    return (
+        values.values[positions]
+        if isinstance(values.dtype, np.dtype)
+        else values.array.take(positions)
+    )
+
+
+def _block(column: Any) -> Any:
+    """As pandas stores a column."""
+    values = column.array if isinstance(column, pd.Index) else column
+    if isinstance(column.dtype, np.dtype):
+        return np.asarray(values)[None]
+    return values.reshape(1, -1) if isinstance(column.dtype, pd.DatetimeTZDtype) else values
+
+
 def answer_table(
     answers: np.ndarray, queries: Queries, plans: Plans, timeline: Timeline, roles: Roles
 ) -> pd.DataFrame:
     """`answers` is [queries, horizon, outcomes]."""
-    horizon = plans.horizon
-    unit, origin = np.repeat(queries.unit, horizon), np.repeat(queries.step, horizon)
-    step = np.tile(np.arange(1, horizon + 1), len(queries.unit))
-    columns = {
-        roles.unit: timeline.units.array.take(unit),
-        roles.own_name("plan"): pd.Index(plans.names, tupleize_cols=False).array.take(
-            np.repeat(plans.plan[queries.course], horizon)
-        ),
-        roles.own_name("origin"): timeline.times(unit, origin),
-        roles.own_name("step"): step,
-        roles.time: timeline.times(unit, origin + step),
-    }
-    columns |= {name: answers[..., k].ravel() for k, name in enumerate(roles.outcomes)}
-    return pd.DataFrame(columns, copy=False)
+    query, step = np.divmod(np.arange(len(queries.unit) * plans.horizon), plans.horizon)
+    unit, origin = queries.unit[query], queries.step[query]
+    step += 1
+    columns = [
+        _take(timeline.units, unit),
+        _take(_index(*plans.names), plans.plan[queries.course][query]),
+        timeline.times(unit, origin),
+        step,
+        timeline.times(unit, origin + step),
+        *(answers[..., k].ravel() for k in range(answers.shape[-1])),
+    ]
+    names = _index(*roles.result_columns)
+    # The usual constructor checks each column, which takes as long as a small rollout.
+    blocks = [(_block(column), np.array([position])) for position, column in enumerate(columns)]
+    return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(step)), names.view())

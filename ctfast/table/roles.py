@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 
 import numpy as np
@@ -99,6 +100,15 @@ class Roles:
     @property
     def columns(self) -> tuple[str, ...]:
         return (self.unit, self.time, *self.variables)
+
+    @cached_property
+    def result_columns(self) -> tuple[str, ...]:
+        return (
+            self.unit,
+            *map(self.own_name, ("plan", "origin", "step")),
+            self.time,
+            *self.outcomes,
+        )
 
     def invalid(self, name: str, values: np.ndarray) -> np.ndarray:
         low, high = self.valid.get(name, (None, None))

@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from ctfast.config import Config
-from ctfast.encodings import Outcome
+from ctfast.encodings import Array, Outcome, joined
 from ctfast.errors import InputError, listing
 from ctfast.series import Series, Targets
 from ctfast.table import cells
@@ -65,7 +63,7 @@ def check_treatment(
     if bad.any():
         row = int(bad.argmax())
         raise InputError(
-            f"the treatment {treatment.name!r} is {spell(np.asarray(column)[row])} {where(row)}, "
+            f"the treatment {treatment.name!r} is {spell(list(column)[row])} {where(row)}, "
             f"which training did not see; {known}"
         )
 
@@ -145,7 +143,7 @@ class Schema:
             values = records.values[outcome.name]
             levels.append(level := carried_forward(values, starts))
             arrays = (level, delayed(level, starts, np.nan), np.isnan(values))
-            outcomes.append(outcome.inputs(*map(torch.from_numpy, arrays)).numpy())
+            outcomes.append(outcome.inputs(*arrays))
         streams = [
             delayed(self.treatment_inputs(self.given(records)), starts, 0),
             np.hstack(outcomes),
@@ -158,21 +156,18 @@ class Schema:
     def targets(self, records: Records, series: Series) -> Targets:
         labels = [t.labels(x) for t, x in zip(self.treatments, self.given(records), strict=True)]
         outcomes = [
-            outcome.encoding.target(
-                torch.from_numpy(np.roll(records.values[outcome.name], -1)), level
-            ).numpy()
-            for outcome, level in zip(self.outcomes, torch.from_numpy(series.levels).T, strict=True)
+            outcome.encoding.target(np.roll(records.values[outcome.name], -1), level)
+            for outcome, level in zip(self.outcomes, series.levels.T, strict=True)
         ]
         return Targets(
             np.stack(labels, 1, dtype=np.float32), np.stack(outcomes, 1, dtype=np.float32)
         )
 
-    def decode(self, prediction: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
+    def decode(self, prediction: Array, level: Array) -> tuple[Array, Array]:
         """The next outcomes, and the inputs that a rollout goes on with."""
         levels, inputs = [], []
-        for outcome, x, before in zip(
-            self.outcomes, prediction.unbind(1), level.unbind(1), strict=True
-        ):
-            levels.append(outcome.decode(x, before))
-            inputs.append(outcome.inputs(levels[-1], before))
-        return torch.stack(levels, 1), torch.cat(inputs, 1)
+        for k, outcome in enumerate(self.outcomes):
+            following = outcome.decode(prediction[:, k], level[:, k])
+            levels.append(following[:, None])
+            inputs.append(outcome.inputs(following, level[:, k]))
+        return joined(levels), joined(inputs)
