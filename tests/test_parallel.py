@@ -90,12 +90,14 @@ def test_two_processes_give_the_model_of_one(table, tmp_path):
 
 def test_all_ranks_end_with_the_same_weights_also_after_one_is_interrupted(tmp_path):
     code = """
+import signal
 from ctfast.trainer import Trainer
+signal.signal(signal.SIGINT, signal.default_int_handler)
 quick_fit(clinic()).save(f"{sys.argv[1]}/unbroken{rank}")
 step = Trainer.step
 def stopping(self, *arguments, **options):
     if self.updates == 9 and rank == 1:
-        os.kill(os.getpid(), 2)
+        os.kill(os.getpid(), signal.SIGINT)
     return step(self, *arguments, **options)
 Trainer.step = stopping
 try:
