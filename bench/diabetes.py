@@ -26,8 +26,13 @@ def main(path: str) -> None:
         covariates=["hour_of_day", "basal_u_per_h", "long_acting_u"],
         static="regimen",
     )
-    print(f"trained in {time.perf_counter() - start:.0f} s with {model.settings}")
-    print(model.evaluate(table[~seen], horizon=12).iloc[[5, 11]].to_string(index=False))
+    seconds, scores = (
+        time.perf_counter() - start,
+        model.evaluate(table[~seen], horizon=12).iloc[[5, 11]],
+    )
+    print(f"trained in {seconds:.0f} s with {model.settings}\n{scores.to_string(index=False)}")
+    if not (seconds < 300 and (scores["rmse"] < scores["carry_forward_rmse"]).all()):
+        sys.exit("the aim is five minutes, and to beat carrying forward at 30 and 60 minutes")
 
 
 if __name__ == "__main__":

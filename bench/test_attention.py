@@ -33,7 +33,7 @@ def test_attention(benchmark: Any, races: list[Race], compiler: str | None) -> N
     pairs = zip(both_ways(fused), both_ways(partial(fused, backend="reference")), strict=True)
     race = Race(
         "attention, long",
-        max(float((a - b).abs().max() / b.abs().max()) for a, b in pairs),
+        float(torch.stack([(a - b).abs().max() / b.abs().max() for a, b in pairs]).max()),
         tolerance=1e-4,
     )
     peers: dict[str, Callable[..., Tensor]] = {"reference": reference}

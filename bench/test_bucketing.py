@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.timing import Race
+from bench.timing import Race, largest_difference
 from ctfast.backends.cpu import Cpu
 from ctfast.backends.reference import Reference
 from ctfast.settings import NO_LIMIT
@@ -17,7 +17,9 @@ def test_bucketing(benchmark: Any, races: list[Race]) -> None:
     call = lengths, 64, NO_LIMIT, 0, 0
     ours, theirs = Cpu().bucket(*call), Reference().bucket(*call)
     race = Race(
-        "bucketing", np.abs(np.concatenate(ours) - np.concatenate(theirs)).max(), tolerance=0
+        "bucketing",
+        largest_difference(*(np.concatenate([*x, list(map(len, x))]) for x in (ours, theirs))),
+        tolerance=0,
     )
     race.run(
         benchmark,

@@ -12,7 +12,7 @@ from torch import Tensor
 import ctfast
 from bench.peers import Peer
 from bench.tables import fit_icu_shape, random_table
-from bench.timing import Race
+from bench.timing import Race, largest_difference
 from ctfast.backends.seam import Streams
 from ctfast.heads import open_backbone
 
@@ -71,7 +71,7 @@ def test_serving(
     state, eager = model.start(history), recomputing(model, history, courses, Peer())
     race = Race(
         "serve",
-        np.abs(state.predict(plans, 5)["y"] - eager(47).numpy().ravel()).max(),
+        largest_difference(state.predict(plans, 5)["y"], eager(47)),
         tolerance=1e-4,
     )
     peers = {"reference": lambda: eager(47)}
@@ -85,15 +85,15 @@ def test_serving(
 
 
 def test_bulk_rollout(benchmark: Any, races: list[Race], model: ctfast.Model) -> None:
-    """The reference is timed on one of the 1,000 patients, who are all of one length."""
+    """The reference is timed on the last of the 1,000 patients, who are all of one length."""
     table, (plans, courses) = random_table(1000, 48, 25, seed=1), random_plans(10, 6)
-    eager = recomputing(model, table[:48], courses, Peer())
+    eager = recomputing(model, table[-48:], courses, Peer())
 
     def sample() -> Tensor:
         return torch.stack([eager(origin) for origin in range(48)], 1)
 
-    ours = model.predict(table, plans, 6, origins="all")["y"][: 10 * 48 * 6]
-    race = Race("bulk rollout", np.abs(ours - sample().numpy().ravel()).max(), tolerance=1e-4)
+    ours = model.predict(table, plans, 6, origins="all")["y"].iloc[-10 * 48 * 6 :]
+    race = Race("bulk rollout", largest_difference(ours, sample()), tolerance=1e-4)
     race.run(
         benchmark,
         lambda: model.predict(table, plans, 6, origins="all"),

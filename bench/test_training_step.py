@@ -9,7 +9,7 @@ from bench.flops import step_flops
 from bench.peers import Peer
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
 from bench.tables import fit_icu_shape, random_table
-from bench.timing import Job, Race
+from bench.timing import Job, Race, largest_difference
 from ctfast.backends.cpu import VARIANTS, Cpu
 from ctfast.backends.reference import Reference
 from ctfast.backends.seam import Backend
@@ -79,9 +79,7 @@ def test_epoch_through_fit(benchmark: Any, races: list[Race]) -> None:
     logs = [
         fit_icu_shape(small, epochs=2, backend=name).training_log for name in ("cpu", "reference")
     ]
-    race = Race(
-        "fit, one icu epoch", float((logs[0] - logs[1]).abs().max(axis=None)), tolerance=1e-4
-    )
+    race = Race("fit, one icu epoch", largest_difference(*logs), tolerance=1e-4)
     table, step = (
         random_table(3556, 48, 25),
         stepper("icu", Cpu()),

@@ -6,7 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 Job = Callable[[], Any]
+
+
+def largest_difference(ours: Any, theirs: Any) -> float:
+    """Between arrays, tensors or tables. NaN anywhere gives NaN, which no tolerance admits."""
+    return float(np.abs(np.asarray(ours).ravel() - np.asarray(theirs).ravel()).max())
 
 
 def seconds(job: Job) -> float:

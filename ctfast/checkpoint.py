@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
-
 from ctfast.epochs import Run
 from ctfast.errors import InputError
 from ctfast.model_file import Fitted, Training, read_model, write_model
@@ -53,12 +51,11 @@ class Checkpoint:
     fitted: Callable[[], Fitted]  # the model so far
     data: str  # a digest of the encoded table
 
-    def _buffers(self) -> dict[str, Tensor]:
-        return self.trainer.buffers() | {"losses": self.run.losses}
-
     def save(self) -> None:
         processes = self.trainer.processes
-        buffers = self._buffers() | {"losses": processes.total(self.run.losses.clone())}
+        losses = self.run.losses.new_zeros(processes.size, 3)
+        losses[processes.rank] = self.run.losses
+        buffers = self.trainer.buffers() | {"losses": processes.total(losses)}
         if processes.rank == 0:
             position = {
                 "data": self.data,
@@ -84,10 +81,10 @@ class Checkpoint:
                 f"the checkpoint {self.path} was made from another table or other roles; resume "
                 "with the same, or start a new checkpoint"
             )
-        for name, buffer in self._buffers().items():
+        for name, buffer in self.trainer.buffers().items():
             buffer.copy_(training.buffers[name])
-        if self.trainer.processes.rank:
-            self.run.losses.zero_()  # rank 0 has the sum over all ranks
+        processes = self.trainer.processes  # perhaps not as many as before
+        self.run.losses.copy_(training.buffers["losses"][processes.rank :: processes.size].sum(0))
         self.trainer.updates, self.run.batches = (
             training.position["updates"],
             training.position["batches"],

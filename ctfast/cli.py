@@ -1,6 +1,5 @@
 """The command line. Heavy modules are imported inside the commands, so that help is instant."""
 
-import os
 import platform
 import sys
 import warnings
@@ -133,11 +132,9 @@ def fit(
         options[role] = parse_names(options[role])
     options |= {"valid": parse_ranges(valid), "context": parse_context(window)}
     model = ctfast.fit(table, **options)
-    if (
-        os.environ.get("RANK", "0") != "0"
-        and distributed is not False
-        and "MASTER_ADDR" in os.environ
-    ):
+    import torch.distributed as dist
+
+    if dist.is_available() and dist.is_initialized() and dist.get_rank():
         return
     model.save(out)
     if progress:

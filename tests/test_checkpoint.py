@@ -48,7 +48,9 @@ def test_a_killed_run_resumes_exactly(table, tmp_path, number):
 
 
 def test_ctrl_c_at_any_step_loses_no_update(model, table, tmp_path, monkeypatch, request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    inherited = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a background job has none
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     step, updates = Trainer.step, []
 

@@ -76,3 +76,10 @@ def test_memory_follows_the_rows_not_the_longest_unit():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20e6
+
+
+def test_a_validation_part_without_outcomes_does_not_stop_training():
+    table = series([400, 400])
+    with pytest.warns(UserWarning, match="no measured outcome"):
+        model = ctfast.fit(table.assign(y=table["y"].mask(table["t"] > 350)), epochs=3, **ROLES)
+    assert model.settings["best_epoch"] == 3

@@ -110,6 +110,7 @@ except KeyboardInterrupt:
     models = [
         ctfast.load(tmp_path / f"{name}{rank}") for name in ("unbroken", "resumed") for rank in "01"
     ]
+    assert all(model.training_log.equals(models[0].training_log) for model in models)
     assert all(model._fitted.backbone.equal(models[0]._fitted.backbone) for model in models)
 
 

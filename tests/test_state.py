@@ -5,6 +5,7 @@ import pytest
 from tables import PLANS, clinic, quick_fit, same
 
 import ctfast
+from ctfast.engine import Engine
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,7 @@ def test_a_state_with_a_context_stays_bounded():
     state = model.start(table[table["hour"] < 70])
     state.append(table[table["hour"] >= 70])
     same(state.predict(PLANS, 4), model.predict(table, PLANS, 4))
-    assert all(shard.cache.memory.shape[-1] == 16 for shard in state._shards)
+    assert all(shard.cache.memory.shape[-1] == 16 for shard in state._contents.shards)
 
 
 @pytest.mark.parametrize("how", ["zero", "previous"])
@@ -74,3 +75,31 @@ def test_a_state_refuses_an_earlier_origin(model, table):
     plan = pd.DataFrame([{"plan": "p", "step": 1, "origin": 2, **PLANS["on"]}])
     with pytest.raises(ctfast.InputError, match="a plan starts earlier"):
         model.start(table).predict(plan, 1)
+
+
+def test_an_interrupted_append_changes_nothing(model, table, monkeypatch):
+    advance, calls = Engine.advance, iter(range(100))
+
+    def interrupted(*arguments):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return advance(*arguments)
+
+    early, state = table["hour"] < 6, model.start(table[table["hour"] < 6])
+    before = state.predict(PLANS, 4)
+    monkeypatch.setattr(Engine, "advance", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        state.append(table[~early])
+    assert state.predict(PLANS, 4).equals(before)
+    state.append(table[~early])
+    same(state.predict(PLANS, 4), model.predict(table, PLANS, 4))
+
+
+def test_one_growing_unit_does_not_enlarge_the_others(model):
+    table = clinic(40, longest=300)
+    table = table[(table["hour"] < 5) | (table["id"] == "000")]
+    state = model.start(table[table["hour"] < 5])
+    state.append(table[table["hour"] >= 5])
+    same(state.predict(PLANS, 4), model.predict(table, PLANS, 4))
+    room = sum(shard.cache.memory[:, 0].numel() for shard in state._contents.shards)
+    assert room <= 2 * 304 + 39 * 16

@@ -60,8 +60,10 @@ def _difference(meter: Meter, width: int, dtype: torch.dtype) -> float:
     out = _fused("triton")(*inputs), _fused("reference")(*(x.double() for x in inputs))
     grad = torch.randn_like(out[0])
     got, want = ([x.detach(), *torch.autograd.grad(x, inputs, grad.to(x.dtype))] for x in out)
-    difference = max(
-        float((a - b).abs().max() / b.abs().max()) for a, b in zip(got, want, strict=True)
+    difference = float(
+        torch.stack(
+            [(a - b).abs().max() / b.abs().max() for a, b in zip(got, want, strict=True)]
+        ).max()
     )
     if not difference < max(8 * torch.finfo(dtype).eps, 1e-4):
         raise AssertionError(f"attention differs from the reference by {difference:.1e}")

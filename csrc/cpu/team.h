@@ -73,12 +73,14 @@ struct Team {
   }
 };
 
-// Shares out the threads: one to each job where there are enough jobs to keep them all busy, and
-// otherwise all of them to one job after another.
+// Shares out the threads: one to each job or, where few long jobs would leave them idle,
+// all of them to one job after another.
 struct Schedule {
   Schedule(Index jobs, Index steps, int threads) : jobs(jobs), threads(threads) {
-    const bool long_jobs = steps >= 256;  // below this, waking a team costs more than it saves
-    together = long_jobs && jobs < 4 * threads && jobs % threads != 0;
+    // Below 256 steps, waking a team costs more than it saves. Within a job only attention uses
+    // more threads than there are streams, so a team is taken to be worth 4/5 of at most 4 threads.
+    const Index rounds = round_up(jobs, threads) / threads;
+    together = steps >= 256 && 5 * jobs < 4 * rounds * std::min(threads, 4);
   }
 
   // How many jobs run at once.

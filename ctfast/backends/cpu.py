@@ -83,23 +83,20 @@ def _stack(
 class _Represent(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple, trunk: Tensor, *inputs: Tensor) -> Tensor:
-        phi, tape = _stack(*call, keep=True)
-        # The tape rides on a saved tensor, so that autograd frees it as it frees its own.
-        carrier = _empty(0)
-        carrier.tape = tape  # type: ignore[attr-defined]
-        ctx.save_for_backward(trunk, carrier)
+        phi, ctx.tape = _stack(*call, keep=True)
+        ctx.save_for_backward(trunk)
         ctx.shapes = [x.shape for x in inputs]
         return phi
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, phi_grad: Tensor) -> tuple[Tensor | None, ...]:
-        trunk, carrier = ctx.saved_tensors
+        (trunk,) = ctx.saved_tensors
         trunk_grad = _empty(len(trunk))
         wanted = zip(ctx.shapes, ctx.needs_input_grad[2:], strict=True)
         grads = [_empty(*shape) if needed else None for shape, needed in wanted]
         *values, static = (None if grad is None else grad.numpy() for grad in grads)
-        carrier.tape.backward(
+        ctx.tape.backward(
             _array(trunk),
             _array(phi_grad),
             trunk_grad.numpy(),

@@ -1,5 +1,6 @@
 """Reads a training table, holds out a part for validation, and learns a Schema from the rest."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -123,7 +124,7 @@ def _feature(
 def _treatment(
     name: str, records: Records, given: np.ndarray, training: np.ndarray, levels: Levels
 ) -> Treatment:
-    """`given` is NaN on each unit's last step, whose treatment has no recorded effect."""
+    """`given` holds each treatment on the next row, where it is trained or validated."""
     seen = given[training & ~np.isnan(given)]
     if seen.min() == seen.max():
         raise InputError(f"the treatment {name!r} never varies, so nothing can be learned about it")
@@ -169,10 +170,19 @@ def read_training_table(
         filled = filled_treatment(
             records.values[name], name, levels, timeline, roles.missing_treatment
         )
-        given[name] = filled.copy()
-        given[name][timeline.starts + timeline.lengths - 1] = np.nan
+        given[name] = delayed(filled, timeline.starts, np.nan)
     kept = _hold_out(records, _needed(records, given, roles, levels), validation, seed)
     training = _first_steps(timeline, kept)
+    scored = ~training & ~_first_steps(timeline, np.ones_like(kept))
+    if scored.any() and all(
+        np.isnan(records.values[name][scored]).all() for name in roles.outcomes
+    ):
+        warnings.warn(
+            "the part held out for validation has no measured outcome, so training uses it too "
+            "and does not stop early; try another seed or a larger validation",
+            stacklevel=4,
+        )
+        kept, training = timeline.lengths, np.ones_like(training)
     schema = Schema(
         roles,
         timeline.clock,
