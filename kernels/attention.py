@@ -173,6 +173,13 @@ def tile_range(tiles: tl.tuple, EDGE: tl.constexpr) -> Any:
 
 
 @triton.jit
+def tile_at(index: tl.tensor, tiles: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
+    """The tile for an index of that loop. The edges' loop jumps over the plain tiles."""
+    _, inner, outer, _ = tiles
+    return tl.where(index < inner, index, index + outer - inner) if EDGE else index
+
+
+@triton.jit
 def band_range(m: tl.tensor, n: tl.tensor, call: Call, S: tl.constexpr) -> Any:
     """The distances within the band that the tile of queries from m and keys from n has."""
     return tl.maximum(m - n - S.keys + 1, 0), tl.minimum(m - n + S.queries, call.max_distance)
@@ -209,9 +216,7 @@ def _forward(
     for EDGE in tl.static_range(2):
         first, last = tile_range(tiles, EDGE)
         for index in range(first, last):
-            n = (
-                tl.where(index < tiles[1], index, index + tiles[2] - tiles[1]) if EDGE else index
-            ) * S.keys
+            n = tile_at(index, tiles, EDGE) * S.keys
             j = n + tl.arange(0, S.keys)[None, :]
             scores = pairwise(q, load_tile(K, head, n, S, True, EDGE), 0)
             if EDGE:

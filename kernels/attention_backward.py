@@ -21,6 +21,7 @@ from ctfast.kernels.attention import (
     load_tile,
     locate,
     store_tile,
+    tile_at,
     tile_range,
     visible,
 )
@@ -108,9 +109,7 @@ def _queries(
     for EDGE in tl.static_range(2):
         first, last = tile_range(tiles, EDGE)
         for index in range(first, last):
-            n = (
-                tl.where(index < tiles[1], index, index + tiles[2] - tiles[1]) if EDGE else index
-            ) * S.keys
+            n = tile_at(index, tiles, EDGE) * S.keys
             k, v = load_tile(K, head, n, S, True, EDGE), load_tile(V, head, n, S, True, EDGE)
             ds = _tile_gradients(asking, k, v, m, n, head, call, noise, S, EDGE, 0)[1]
             dq = dot(ds, k, dq)
@@ -174,9 +173,7 @@ def _keys(
     for EDGE in tl.static_range(2):
         first, last = tile_range(tiles, EDGE)
         for index in range(first, last):
-            m = (
-                tl.where(index < tiles[1], index, index + tiles[2] - tiles[1]) if EDGE else index
-            ) * S.queries
+            m = tile_at(index, tiles, EDGE) * S.queries
             asking = _asking(Q, Dout, Lse, Delta, m, head, call, S, EDGE)
             kept, ds = _tile_gradients(asking, k, v, m, n, head, call, noise, S, EDGE, 1)
             dk, dv = dot(ds, asking[0], dk), dot(kept, asking[1], dv)
