@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from ctfast.functional import attention
     from ctfast.model import Model, load
     from ctfast.network import Network
+    from ctfast.report.diagnosis import Diagnosis
     from ctfast.state import State
 
 __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "Config",
+    "Diagnosis",
     "InputError",
     "Model",
     "Network",
@@ -33,6 +35,7 @@ __all__ = [
 # Imported on first use, since torch takes seconds and `ctfast --help` does not need it.
 _HOMES = {
     "Config": "config",
+    "Diagnosis": "report.diagnosis",
     "Model": "model",
     "Network": "network",
     "State": "state",

@@ -6,12 +6,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ctfast.epochs import Run
 from ctfast.errors import InputError
-from ctfast.model_file import Fitted, Training, read_model, write_model
+from ctfast.fitted import Fitted
+from ctfast.model_file import Progress, read_model, write_model
 from ctfast.trainer import Trainer
 
 _INTERVAL = 300  # seconds between checkpoints within one epoch
@@ -43,13 +47,46 @@ def _deferred_signals() -> Iterator[list[int]]:
             signal.raise_signal(signal.SIGTERM)
 
 
+class Saved(NamedTuple):
+    path: Path
+    fitted: Fitted  # its last network is the one in training
+    position: dict[str, Any]
+    buffers: dict[str, Tensor]
+
+
+def read_checkpoint(path: Path) -> Saved:
+    fitted, progress = read_model(path)
+    if progress is None:
+        raise InputError(f"{path} is a finished model, not a checkpoint; it cannot be resumed")
+    return Saved(path, fitted, progress.position, progress.buffers)
+
+
+def _outline(fitted: Fitted) -> tuple:
+    """All that tells a table in format version 1, whose digest held only on one processor."""
+    return fitted.schema.roles, fitted.config, [y.encoding.mean for y in fitted.schema.outcomes]
+
+
+def check_resumable(saved: Saved, fitted: Fitted, data: str) -> None:
+    for name, value in fitted.settings.items():
+        if (before := saved.fitted.settings.get(name, value)) != value:
+            raise InputError(
+                f"the checkpoint {saved.path} was made with {name}={before!r}, not {value!r}; "
+                "resume with the same options, or start a new checkpoint"
+            )
+    if _outline(saved.fitted) != _outline(fitted) or saved.position.get("records", data) != data:
+        raise InputError(
+            f"the checkpoint {saved.path} was made from another table or other roles; resume "
+            "with the same, or start a new checkpoint"
+        )
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     trainer: Trainer
     run: Run
-    fitted: Callable[[], Fitted]  # the model so far
-    data: str  # a digest of the encoded table
+    fitted: Fitted  # with the networks that are finished
+    data: str  # a digest of the table
 
     def save(self) -> None:
         processes = self.trainer.processes
@@ -58,39 +95,24 @@ class Checkpoint:
         buffers = self.trainer.buffers() | {"losses": processes.total(losses)}
         if processes.rank == 0:
             position = {
-                "data": self.data,
+                "records": self.data,
                 "updates": self.trainer.updates,
                 "batches": self.run.batches,
             }
-            write_model(self.fitted(), self.path, Training(position, buffers))
+            networks = (*self.fitted.networks, self.run.trained(self.trainer))
+            write_model(
+                replace(self.fitted, networks=networks), self.path, Progress(position, buffers)
+            )
 
-    def restore(self) -> None:
-        saved, training = read_model(self.path)
-        if training is None:
-            raise InputError(
-                f"{self.path} is a finished model, not a checkpoint; it cannot be resumed"
-            )
-        for name, value in self.fitted().settings.items():
-            if name != "best_epoch" and saved.settings.get(name, value) != value:
-                raise InputError(
-                    f"the checkpoint {self.path} was made with {name}={saved.settings[name]!r}, "
-                    f"not {value!r}; resume with the same options, or start a new checkpoint"
-                )
-        if training.position["data"] != self.data:
-            raise InputError(
-                f"the checkpoint {self.path} was made from another table or other roles; resume "
-                "with the same, or start a new checkpoint"
-            )
-        for name, buffer in self.trainer.buffers().items():
-            buffer.copy_(training.buffers[name])
-        processes = self.trainer.processes  # perhaps not as many as before
-        self.run.losses.copy_(training.buffers["losses"][processes.rank :: processes.size].sum(0))
-        self.trainer.updates, self.run.batches = (
-            training.position["updates"],
-            training.position["batches"],
-        )
-        self.run.log, self.run.best_epoch = saved.log, saved.settings["best_epoch"]
-        self.run.best = (saved.backbone, saved.classifier) if saved.log else ()
+    def restore(self, saved: Saved) -> None:
+        run, trainer, network = self.run, self.trainer, saved.fitted.networks[-1]
+        for name, buffer in trainer.buffers().items():
+            buffer.copy_(saved.buffers[name])
+        processes = trainer.processes  # perhaps not as many as before
+        run.losses.copy_(saved.buffers["losses"][processes.rank :: processes.size].sum(0))
+        trainer.updates, run.batches = saved.position["updates"], saved.position["batches"]
+        run.log, run.best_epoch = network.log, network.best_epoch
+        run.best = (network.backbone, network.classifier) if network.log else ()
 
     @contextmanager
     def kept(self) -> Iterator[Callable[[], None]]:

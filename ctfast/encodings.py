@@ -35,6 +35,7 @@ class Level:
 
     name: ClassVar[str] = "level"
     width: ClassVar[int] = 1
+    logits: ClassVar[int] = 0  # the head's result is a number, scored by squared error
     mean: float
     deviation: float
 
@@ -58,6 +59,32 @@ class Level:
     def decode(self, prediction: Array, level: Array) -> Array:
         base, unit = self.frame(level)
         return base + unit * prediction
+
+    def error_scale(self, level: np.ndarray) -> np.ndarray:
+        """What the error of a predicted level is proportional to."""
+        return np.full_like(level, self.deviation)
+
+
+@dataclass(frozen=True)
+class Binary(Level):
+    """Predicts the probability of a 1, as a logit."""
+
+    name: ClassVar[str] = "binary"
+    logits: ClassVar[int] = 1
+    final: bool  # nothing ever followed a 1, so a rollout goes on as if there had been none
+
+    @classmethod
+    def learn(cls, values: np.ndarray, before: np.ndarray, after: np.ndarray) -> "Binary":
+        return Binary(0.5, 0.5, final=not before.any())
+
+    def inputs(self, level: Array, previous: Array) -> list[Array]:
+        return super().inputs(0 * level if self.final else level, previous)
+
+    def target(self, following: Array, level: Array) -> Array:
+        return following
+
+    def decode(self, prediction: Array, level: Array) -> Array:
+        return (1 + library_of(prediction).tanh(prediction / 2)) / 2
 
 
 @dataclass(frozen=True)
@@ -117,6 +144,9 @@ class Relative(Change):
     def unit(self, level: Array) -> Array:
         return (abs(level) + self.floor) * self.usual_change
 
+    def error_scale(self, level: np.ndarray) -> np.ndarray:
+        return self.unit(level)
+
     def inputs(self, level: Array, previous: Array) -> list[Array]:
         log = library_of(level).asinh(level / self.floor)
         return [
@@ -125,7 +155,7 @@ class Relative(Change):
         ]
 
 
-ENCODINGS: dict[str, type[Level]] = {kind.name: kind for kind in (Level, Change, Relative)}
+ENCODINGS: dict[str, type[Level]] = {kind.name: kind for kind in (Level, Change, Relative, Binary)}
 
 
 def choose_encoding(values: np.ndarray, before: np.ndarray, after: np.ndarray) -> str:

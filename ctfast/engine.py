@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ctfast.backends.seam import Backend, Branches, Cache, Rollout, Streams
 from ctfast.config import Config
+from ctfast.gformula.chain import Chain
+from ctfast.heads import Head
 from ctfast.layout import layout_of
 
 
@@ -18,10 +20,16 @@ class Engine:
     backend: Backend
     trunk: Tensor
     outcome_head: Tensor
+    joint: tuple[Chain, dict[str, Tensor]] | None  # for G-computation
 
     @staticmethod
-    def of(config: Config, backend: Backend, backbone: Tensor) -> "Engine":
-        return Engine(config, backend, *layout_of(config).split(backbone))
+    def of(
+        config: Config, backend: Backend, backbone: Tensor, chain: Chain | None, joint: Tensor
+    ) -> "Engine":
+        trunk, head = layout_of(config).split(backbone)
+        return Engine(
+            config, backend, trunk, head, (chain, chain.part.views(joint)) if chain else None
+        )
 
     @cached_property
     def device(self) -> torch.device:
@@ -33,9 +41,15 @@ class Engine:
     def read(self, streams: Streams) -> tuple[Tensor, Cache]:
         return self.backend.read(self.config, self.trunk, streams)
 
-    def advance(self, cache: Cache, branches: Branches, *inputs: Tensor) -> tuple[Tensor, Branches]:
-        phi = self.backend.advance(self.config, self.trunk, cache, branches, inputs)
-        return phi, branches.advanced()
+    def advance(self, cache: Cache, branches: Branches, *inputs: Tensor) -> Tensor:
+        return self.backend.advance(self.config, self.trunk, cache, branches, inputs)
+
+    def predict(self, phi: Tensor, treatments: Tensor) -> np.ndarray:
+        """The outcome head's results."""
+        head = Head.of(
+            self.outcome_head, phi.shape[1] + treatments.shape[1], self.config.head_hidden
+        )
+        return head(phi, treatments).cpu().numpy()
 
     def roll_out(self, cache: Cache, rollout: Rollout) -> np.ndarray:
         return self.backend.roll_out(self.config, self.trunk, self.outcome_head, cache, rollout)

@@ -10,7 +10,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ctfast.errors import InputError
+from ctfast.fitted import Trained
 from ctfast.loader import Loader
+from ctfast.settings import Settings
 from ctfast.trainer import Trainer, alpha_ramp
 
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
@@ -26,6 +28,10 @@ class Run:
     best_epoch: int = 0  # counted from 1
     best: tuple[Tensor, ...] = ()  # its averaged backbone and classifier
 
+    def trained(self, trainer: Trainer) -> Trained:
+        backbone, classifier = (x.cpu() for x in self.best or trainer.averages())
+        return Trained(backbone, classifier, self.log, self.best_epoch)
+
 
 def _validate(trainer: Trainer, loader: Loader) -> float | None:
     epoch = loader.epoch(0)
@@ -39,11 +45,9 @@ def _validate(trainer: Trainer, loader: Loader) -> float | None:
 
 def _finish_epoch(run: Run, trainer: Trainer, validation: Loader, learning_rate: float) -> None:
     """Keeps the averaged weights with the lowest validation loss, or the last if there is none."""
-    outcome, balance, classifier = (trainer.processes.total(run.losses) / run.batches).tolist()
+    losses = (trainer.processes.total(run.losses) / run.batches).tolist()
     held_out, weights = _validate(trainer, validation), trainer.averages()
-    if not math.isfinite(
-        outcome + balance + classifier + (held_out or 0) + float(torch.cat(weights).sum())
-    ):
+    if not math.isfinite(sum(losses) + (held_out or 0) + float(torch.cat(weights).sum())):
         raise InputError(
             f"the loss became NaN or infinite in epoch {len(run.log) + 1}; lower learning_rate "
             f"(it is {learning_rate:g}), or set wild outcome values aside with valid"
@@ -51,9 +55,7 @@ def _finish_epoch(run: Run, trainer: Trainer, validation: Loader, learning_rate:
     run.log.append(
         {
             "epoch": len(run.log) + 1,
-            "outcome_loss": outcome,
-            "balancing_loss": balance,
-            "classifier_loss": classifier,
+            **dict(zip(trainer.loss_names, losses, strict=True)),
             "validation_loss": held_out,
         }
     )
@@ -72,36 +74,33 @@ def run_epochs(
     trainer: Trainer,
     training: Loader,
     validation: Loader,
-    *,
-    epochs: int,
-    patience: int,
-    learning_rate: float,
-    alpha: float,
-    progress: bool,
+    settings: Settings,
+    title: str | None,
     pause: Callable[[], None],
 ) -> None:
-    """`pause` is called wherever the run could be taken up again."""
+    """A `title` brings a progress bar. `pause` is called wherever the run could be resumed."""
+    epochs, patience = settings.epochs, settings.patience
+    assert epochs and patience
     with tqdm(
         total=epochs,
         initial=len(run.log),
-        desc="training",
-        disable=not progress,
+        desc=title,
+        disable=not title,
         mininterval=0.5,
         bar_format=_BAR,
     ) as bar:
         while (number := len(run.log)) < min(epochs, run.best_epoch + patience):
-            epoch, ramped = (
-                training.epoch(number, skip=run.batches),
-                alpha * alpha_ramp(number, epochs),
-            )
+            epoch = training.epoch(number, run.batches, settings.cropped(number / epochs))
+            alpha = settings.alpha * alpha_ramp(number, epochs)
             for batch in epoch.batches:
+                rate = settings.rate((number + run.batches / epoch.count) / epochs, trainer.updates)
                 run.losses += trainer.step(
-                    batch, learning_rate=learning_rate, alpha=ramped, mean_steps=epoch.mean_steps
+                    batch, learning_rate=rate, alpha=alpha, mean_steps=epoch.mean_steps
                 )
                 run.batches += 1
                 bar.update(number + run.batches / epoch.count - bar.n)
                 pause()
-            _finish_epoch(run, trainer, validation, learning_rate)
+            _finish_epoch(run, trainer, validation, settings.learning_rate)
             shown = {
                 "loss": run.log[-1]["outcome_loss"],
                 "validation": run.log[-1]["validation_loss"],

@@ -1,7 +1,7 @@
 """The errors that ctfast raises, and the checks on options that share their wording."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from numbers import Integral, Real
 
@@ -14,9 +14,9 @@ class BackendError(RuntimeError):
     """The backend or device that was asked for cannot run here."""
 
 
-def listing(items: Iterable[object], most: int = 12) -> str:
+def listing(items: Iterable[object], most: int = 12, spell: Callable[[object], str] = repr) -> str:
     """The first few items, quoted, for a message."""
-    shown = [repr(item) for item in islice(items, most + 1)]
+    shown = [spell(item) for item in islice(items, most + 1)]
     return ", ".join([*shown[:most], "..."] if len(shown) > most else shown)
 
 

@@ -1,12 +1,12 @@
-"""Runs rollouts over encoded units, in chunks whose memory does not grow with the table."""
+"""Reads histories up to their origins, in chunks whose memory does not grow with the table."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ctfast.backends.seam import CACHE_UNIT, Cache, Rollout
+from ctfast.backends.seam import CACHE_UNIT, Cache
 from ctfast.engine import Engine
 from ctfast.series import Packer, Sequences, Series, ranges
 
@@ -14,7 +14,21 @@ from ctfast.series import Packer, Sequences, Series, ranges
 # second fits a CPU's last-level cache; a GPU wants more work in each launch.
 _HISTORY_FLOATS = 1 << 23
 _BRANCH_FLOATS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_FEWEST = 32  # queries in a chunk, however long their futures, up to the size of a GPU's chunk
 _STRETCH = 4096
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where some futures begin."""
+
+    cache: Cache
+    row: np.ndarray  # of the cache
+    seen: np.ndarray  # its steps through the origin
+    phi: Tensor  # at the origin
+
+    def __getitem__(self, index: np.ndarray) -> "Start":
+        return Start(self.cache, self.row[index], self.seen[index], self.phi[index])
 
 
 def reaching(
@@ -36,30 +50,17 @@ def read_histories(
         yield batch, *engine.read(packer.streams(sequences[batch]))
 
 
-def chunks(engine: Engine, count: int, horizon: int) -> list[slice]:
-    """Divides branches into groups that advance together."""
-    size = max(
-        _BRANCH_FLOATS["cpu" if engine.trunk.is_cpu else "cuda"]
-        // (horizon * engine.config.cached),
-        64,
-    )
+def chunks(engine: Engine, count: int, floats: int) -> list[slice]:
+    """Groups of queries that advance together. One query's futures take that many floats."""
+    size = max(_BRANCH_FLOATS["cpu" if engine.trunk.is_cpu else "cuda"] // floats, 1)
+    size = max(size, min(_FEWEST, _BRANCH_FLOATS["cuda"] // floats))
     return [slice(begin, begin + size) for begin in range(0, count, size)]
 
 
-@torch.inference_mode()
-def forecast(
-    engine: Engine,
-    decode: Callable,
-    series: Series,
-    unit: np.ndarray,
-    step: np.ndarray,
-    horizon: int,
-    plans: Callable[[np.ndarray], np.ndarray],
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Rolls out from each (unit, step). Yields some queries' indices and answers.
-
-    plans(indices) gives those queries' treatments, [queries, horizon, width].
-    """
+def origins_in_chunks(
+    engine: Engine, series: Series, unit: np.ndarray, step: np.ndarray, floats: int
+) -> Iterator[tuple[np.ndarray, Start]]:
+    """Yields the indices of some of the (unit, step) queries, and where they start."""
     # With a context, a long unit is read in stretches, each with the steps that can reach it.
     stretch = series.starts[unit] + (0 if engine.config.reach is None else step // _STRETCH)
     order = np.argsort(series.starts[unit] + step, kind="stable")  # an origin's plans side by side
@@ -77,9 +78,6 @@ def forecast(
         index = order[ranges(first[batch], counts[batch])]
         row = np.repeat(np.arange(len(batch)), counts[batch])
         local = series.starts[unit[index]] + step[index] - sequences.starts[batch][row]
-        for some in chunks(engine, len(index), horizon):
-            queries = index[some]
-            level = series.levels[series.starts[unit[queries]] + step[queries]]
+        for some in chunks(engine, len(index), floats):
             rows, steps = row[some], local[some]
-            rollout = Rollout(rows, steps + 1, phi[rows, steps], level, plans(queries), decode)
-            yield queries, engine.roll_out(cache, rollout)
+            yield index[some], Start(cache, rows, steps + 1, phi[rows, steps])

@@ -44,7 +44,11 @@ def open_classifier(config: Config, classifier: Tensor) -> Head:
 
 
 def group_loss(
-    results: Tensor, groups: tuple[int, ...], labels: Tensor | None, scored: Tensor
+    results: Tensor,
+    groups: tuple[int, ...],
+    labels: Tensor | None,
+    scored: Tensor,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """Summed over the groups and the scored steps; see Term. A label of NaN adds nothing.
 
@@ -61,7 +65,8 @@ def group_loss(
         else:
             z, target = z[..., 0], 0.5 if label is None else label
             loss = F.softplus(z) - z * target if groups[group] else (z - target).square()
-        total = total + loss.masked_fill(~counts, 0).sum()
+        loss = loss.masked_fill(~counts, 0)
+        total = total + (loss if weights is None else loss * weights).sum()
     return total
 
 

@@ -17,7 +17,7 @@ from ctfast.errors import InputError
 Shapes = dict[str, tuple[int, ...]]
 
 
-def _linear(names: list[str], outputs: int, inputs: int) -> Shapes:
+def linear_shapes(names: list[str], outputs: int, inputs: int) -> Shapes:
     """Maps of one input. Their weights are adjacent, so a kernel can apply them as one matrix."""
     return {
         **{f"{name}.weight": (outputs, inputs) for name in names},
@@ -29,19 +29,21 @@ def _norm(name: str, width: int) -> Shapes:
     return {f"{name}.norm.weight": (width,), f"{name}.norm.bias": (width,)}
 
 
-def _head(name: str, inputs: int, hidden: int, outputs: int) -> Shapes:
-    return _linear([f"{name}.hidden"], hidden, inputs) | _linear([f"{name}.out"], outputs, hidden)
+def head_shapes(name: str, inputs: int, hidden: int, outputs: int) -> Shapes:
+    return linear_shapes([f"{name}.hidden"], hidden, inputs) | linear_shapes(
+        [f"{name}.out"], outputs, hidden
+    )
 
 
 def _block(config: Config, layer: int, a: str) -> Shapes:
     d, streams, mine = config.hidden, config.streams, f"blocks.{layer}.{a}"
     read = [f"blocks.{layer}.{b}.reads_{a}.{part}" for b in streams for part in ("key", "value")]
-    shapes = _linear([f"{mine}.reads_{a}.query", *read], d, d)
-    shapes |= _linear([f"{mine}.reads_{b}.query" for b in streams if b != a], d, d)
+    shapes = linear_shapes([f"{mine}.reads_{a}.query", *read], d, d)
+    shapes |= linear_shapes([f"{mine}.reads_{b}.query" for b in streams if b != a], d, d)
     for b in streams:
         shapes |= _norm(f"{mine}.reads_{b}", d)
-    shapes |= _linear([f"{mine}.feed_forward.up"], 4 * d, d)
-    shapes |= _linear([f"{mine}.feed_forward.down"], d, 4 * d)
+    shapes |= linear_shapes([f"{mine}.feed_forward.up"], 4 * d, d)
+    shapes |= linear_shapes([f"{mine}.feed_forward.down"], d, 4 * d)
     return shapes | _norm(f"{mine}.feed_forward", d)
 
 
@@ -83,21 +85,21 @@ class Layout:
         d, table = config.hidden, (config.max_distance + 1, config.head_width)
         before: Shapes = {"relative_keys": table, "relative_values": table}
         for stream, width in zip(config.streams, config.widths, strict=True):
-            before |= _linear([f"embed.{stream}"], d, width)
-        before |= _linear(["embed.static"], d, config.static)
+            before |= linear_shapes([f"embed.{stream}"], d, width)
+        before |= linear_shapes(["embed.static"], d, config.static)
         blocks: Shapes = {}
         for layer in range(config.layers):
             for stream in config.streams:
                 blocks |= _block(config, layer, stream)
-        after = _linear(["representation"], config.representation, d)
+        after = linear_shapes(["representation"], config.representation, d)
         trunk = before | blocks | after
         phi, hidden = config.representation, config.head_hidden
 
         self.before, self.blocks, self.after = Part(before), Part(blocks), Part(after)
         self.trunk = Part(trunk)
-        self.outcome = Part(_head("outcome", phi + config.treatments, hidden, config.targets))
+        self.outcome = Part(head_shapes("outcome", phi + config.treatments, hidden, config.targets))
         self.backbone = Part(trunk | self.outcome.shapes)
-        self.classifier = Part(_head("classifier", phi, hidden, sum(config.treatment_groups)))
+        self.classifier = Part(head_shapes("classifier", phi, hidden, sum(config.treatment_groups)))
         if (size := self.backbone.size + self.classifier.size) > limits.PARAMETERS:
             raise InputError(
                 f"the network would have {size:,} parameters and the limit is "

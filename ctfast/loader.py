@@ -1,9 +1,10 @@
 """Cuts units into sequences, and those into each epoch's batches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from ctfast.config import Config
 from ctfast.processes import ALONE, Processes
@@ -11,6 +12,7 @@ from ctfast.series import Packer, Sequences, Series, Targets, ranges
 from ctfast.trainer import Batch
 
 _WINDOW = 256  # scored steps, unless the reach is so long that its warm-up would dominate
+_CROPPED = 16  # in a shorter unit, the time since its start is too likely to matter
 
 
 def cut_sequences(series: Series, config: Config, begin: np.ndarray, end: np.ndarray) -> Sequences:
@@ -46,20 +48,40 @@ class Loader:
     token_budget: int
     seed: int
     processes: Processes = ALONE
+    masks_covariates: bool = True
+    looking_back: tuple[list[int], ...] = ()  # each stream's inputs that are 0 at a first step
 
-    def epoch(self, number: int, skip: int = 0) -> Epoch:
-        lengths, lead = self.sequences.lengths, self.sequences.lead
+    def epoch(self, number: int, skip: int = 0, crop: float = 0.0) -> Epoch:
+        """A share `crop` of the longer sequences that begin their unit begin at a random step."""
+        sequences = self.sequences
+        if crop:
+            rng = np.random.default_rng([self.seed, number, 1])
+            may = (sequences.starts == self.packer.series.starts[sequences.unit]) & (
+                sequences.lead == 0
+            )
+            chosen = may & (sequences.lengths >= _CROPPED) & (rng.random(len(may)) < crop)
+            # Early cuts are likelier, since what follows them is more like a true beginning.
+            cut = chosen * (1 + (sequences.lengths - 1) * rng.random(len(may)) ** 2).astype(int)
+            sequences = replace(
+                sequences, starts=sequences.starts + cut, lengths=sequences.lengths - cut
+            )
+        lengths, lead = sequences.lengths, sequences.lead
         buckets = self.packer.backend.bucket(
             lengths, self.batch_size, self.token_budget, self.seed, number
         )
-        doubled = len(self.packer.series.streams) == 3
+        doubled = self.masks_covariates and len(self.packer.series.streams) == 3
         splits = np.random.default_rng([self.seed, number]).integers(lead + 1, lengths + 1)
 
         def batch(bucket: np.ndarray) -> Batch:
             mine = self.processes.share(bucket, lengths)
-            return self.packer.batch(
-                self.sequences[mine], self.targets, splits[mine] if doubled else None
+            packed = self.packer.batch(
+                sequences[mine], self.targets, splits[mine] if doubled else None
             )
+            if crop:
+                fresh = torch.from_numpy(np.tile(cut[mine] > 0, 1 + doubled)).nonzero()
+                for values, columns in zip(packed.streams.values, self.looking_back, strict=False):
+                    values[fresh, 0, torch.tensor(columns, dtype=torch.int64)] = 0
+            return packed
 
         steps = (1 + doubled) * int((lengths - lead).sum())
         return Epoch(map(batch, buckets[skip:]), len(buckets), steps / max(len(buckets), 1))

@@ -1,72 +1,72 @@
-"""A fitted model: predictions under plans, their differences, and their held-out error."""
+"""A fitted model, and all that can be asked of it. docs/python.md describes each option."""
 
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
 
 from ctfast import limits
+from ctfast.atomic import check_writable
+from ctfast.averages import FEWEST_REFITS, average_table
 from ctfast.backends import find_backend, find_device
-from ctfast.engine import Engine
+from ctfast.checks import scoring
+from ctfast.checks.natural import natural_course
 from ctfast.errors import InputError, whole
-from ctfast.forecast import forecast
-from ctfast.model_file import Fitted, read_model, write_model
-from ctfast.series import Series
+from ctfast.fitted import Fitted
+from ctfast.forecaster import Forecaster, checked_interval
+from ctfast.histories import Histories
+from ctfast.model_file import read_model, write_model
+from ctfast.question import Question
+from ctfast.report.diagnosis import Diagnosis, diagnose
+from ctfast.report.summary import summary_html
+from ctfast.search.goal import Goal, Options
+from ctfast.search.tree import Search
 from ctfast.state import State
 from ctfast.table.files import Table
-from ctfast.table.plans import Plans, PlanSpec, read_plans
-from ctfast.table.queries import (
-    Origins,
-    Queries,
-    answer_table,
-    baseline_of,
-    find_origins,
-    find_queries,
-)
-from ctfast.table.records import Records
+from ctfast.table.plans import PlanSpec
+from ctfast.table.queries import Origins, check_size, find_origins
+from ctfast.table.roles import Ranges
 
-
-def _through(records: Records, unit: np.ndarray, step: np.ndarray) -> Records:
-    """Each unit up to its last listed step. What follows is not read, and so may have gaps."""
-    lengths = np.ones_like(records.timeline.lengths)
-    np.maximum.at(lengths, unit, step + 1)
-    return records.head(np.minimum(lengths, records.timeline.lengths))
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Model:
-    """Made by `ctfast.fit` or `ctfast.load`."""
+    """Made by `ctfast.fit` or `ctfast.load`. `draws` and `seed` are for G-computation."""
 
     def __init__(self, fitted: Fitted, backend: str, device: str | torch.device) -> None:
-        place = find_device(device)
-        self._fitted, self._schema = fitted, fitted.schema
-        self._engine = Engine.of(
-            fitted.config, find_backend(backend, place), fitted.backbone.to(place)
-        )
+        self._fitted, self._schema, self._device = fitted, fitted.schema, find_device(device)
+        self._backend = find_backend(backend, self._device)
+        self._forecaster = Forecaster.of(fitted, fitted.ensemble, self._backend, self._device)
 
     def __repr__(self) -> str:
         roles = self._schema.roles
         return (
             f"<ctfast.Model of {', '.join(roles.outcomes)} under {', '.join(roles.treatments)}; "
-            f"backend {self._engine.backend.name}>"
+            f"method {self._fitted.settings['method']}; backend {self._backend.name}>"
         )
 
+    def _repr_html_(self) -> str:
+        return summary_html(self._fitted)
+
     def __reduce__(self) -> tuple:
-        return Model, (self._fitted, self._engine.backend.name, str(self._engine.device))
+        return Model, (self._fitted, self._backend.name, str(self._device))
 
     @property
     def settings(self) -> dict[str, Any]:
         """The options that the model was trained with, those that `fit` chose included."""
         encodings = {outcome.name: outcome.encoding.name for outcome in self._schema.outcomes}
-        return self._fitted.settings | {"encoding": encodings}
+        best = self._fitted.networks[0].best_epoch
+        return self._fitted.settings | {"best_epoch": best, "encoding": encodings}
 
     @property
     def training_log(self) -> pd.DataFrame:
-        """The losses, with a row for each epoch."""
-        return pd.DataFrame(self._fitted.log)
+        """The first network's losses, with a row for each epoch."""
+        return pd.DataFrame(self._fitted.networks[0].log)
 
     def predict(
         self,
@@ -75,17 +75,21 @@ class Model:
         horizon: int,
         *,
         origins: Origins = None,
+        interval: float | None = None,
+        draws: int | None = None,
+        seed: int = 0,
         progress: bool = False,
     ) -> pd.DataFrame:
         """The expected outcomes under each plan, with a row for each unit, plan, origin and step.
 
-        `plans` maps names to {treatment: one value, or one for each step}, or is a table.
+        `plans` maps names to {treatment: one value, one for each step, or a rule}, or is a table.
         `origins` is "last", "all" or a list of times. By default it is "last", or the origins that
-        a plan table names.
+        a plan table names. `interval`, such as 0.9, adds bounds for the unit's future outcome.
         """
-        records, courses, queries = self._ask(history, plans, horizon, origins)
-        answers = self._answer(records, courses, queries, progress)
-        return answer_table(answers, queries, courses, records.timeline, self._schema.roles)
+        sampling = self._forecaster.sampling(draws, seed, interval)
+        question = Question.read(self._fitted, history, plans, horizon, origins)
+        answers = question.answers(self._forecaster, sampling, progress)
+        return question.table(answers, question.queries)
 
     def effect(
         self,
@@ -95,130 +99,205 @@ class Model:
         *,
         baseline: Any,
         origins: Origins = None,
+        draws: int | None = None,
+        seed: int = 0,
         progress: bool = False,
     ) -> pd.DataFrame:
         """As `predict`, but each other plan's outcomes minus those under the plan `baseline`."""
-        records, courses, queries = self._ask(history, plans, horizon, origins)
-        others, base = baseline_of(queries, courses, baseline, records.timeline)
-        answers = self._answer(records, courses, queries, progress)
-        return answer_table(
-            answers[others] - answers[base],
-            queries[others],
-            courses,
-            records.timeline,
-            self._schema.roles,
+        sampling = self._forecaster.sampling(draws, seed)
+        question = Question.read(self._fitted, history, plans, horizon, origins)
+        others, base = question.against(baseline)
+        answers = question.answers(self._forecaster, sampling, progress)
+        return question.table(answers[others] - answers[base], question.queries[others])
+
+    def average_effect(
+        self,
+        history: Table,
+        plans: PlanSpec,
+        horizon: int,
+        *,
+        baseline: Any,
+        by: str | None = None,
+        origins: Origins = None,
+        interval: float | None = None,
+        draws: int | None = None,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> pd.DataFrame:
+        """The mean of `effect` over the histories, or within the subgroups of the column `by`.
+
+        `interval` adds a confidence interval, and needs a model fitted with `refits`.
+        """
+        fitted, forecasters = self._fitted, [self._forecaster]
+        if interval is not None:
+            interval = checked_interval(interval)
+            if len(fitted.refits) < FEWEST_REFITS:
+                raise InputError(
+                    "a confidence interval needs networks refitted on resampled units; fit with "
+                    "refits=20 (--refits 20)"
+                )
+            forecasters += self._refits()
+        question = Question.read(fitted, history, plans, horizon, origins)
+        answers = (question.answers(x, x.sampling(draws, seed), progress) for x in forecasters)
+        return average_table(question, baseline, by, answers, interval)
+
+    def search(
+        self,
+        history: Table,
+        horizon: int,
+        *,
+        minimise: str | None = None,
+        maximise: str | None = None,
+        within: Ranges | None = None,
+        over: str | None = None,
+        choices: Mapping[str, Any] | None = None,
+        costs: Mapping[str, Any] | None = None,
+        budget: float | None = None,
+        best: int = 3,
+        beam: int | None = None,
+        supported: bool = True,
+        origins: Origins = None,
+        draws: int | None = None,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> pd.DataFrame:
+        """Each history's `best` plans, numbered from 1, with their predicted outcomes.
+
+        With a `budget`, `costs` limit the plans. Without one they are added to the score.
+        """
+        schema, forecaster, support = self._schema, self._forecaster, self._fitted.support
+        horizon, best = (
+            whole("horizon", horizon, 1, limits.HORIZON),
+            whole("best", best, 1, limits.BEAM),
         )
+        usual = max(32 if forecaster.sampled else 1024, best)
+        beam = whole("beam", usual if beam is None else beam, 1, limits.BEAM)
+        goal = Goal.of(schema, minimise, maximise, within, over)
+        options = Options.of(schema, choices, costs, budget, supported)
+        if supported and support is None:
+            raise InputError(
+                "this model has no record of the data's support, being a checkpoint or of format "
+                "version 1; fit it again, or search with supported=False"
+            )
+        sampling, records = forecaster.sampling(draws, seed), schema.read(history)
+        unit, step = find_origins(origins, records.timeline, schema.roles)
+        check_size(len(unit) * best * horizon)
+        histories, support = (
+            Histories.through(schema, records, unit, step),
+            support if supported else None,
+        )
+        search = Search(
+            forecaster, histories, goal, options, support, sampling, horizon, beam, best
+        )
+        return search.run(unit, step, progress)
 
     def evaluate(
-        self, table: Table, horizon: int, *, origins: Origins = "all", progress: bool = False
+        self,
+        table: Table,
+        horizon: int,
+        *,
+        origins: Origins = "all",
+        interval: float | None = None,
+        draws: int | None = None,
+        seed: int = 0,
+        progress: bool = False,
     ) -> pd.DataFrame:
         """The error under the treatments really given, beside carrying the last value forward.
 
         This is a forecasting score. It cannot show whether effects are right.
         """
-        horizon, names = whole("horizon", horizon, 1, limits.HORIZON), self._schema.roles.outcomes
-        records = self._schema.read(table)
-        unit, step = find_origins(
-            "all" if origins is None else origins, records.timeline, self._schema.roles
+        sampling = self._forecaster.sampling(draws, seed, interval)
+        followed = scoring.Followed.read(
+            self._schema, table, "all" if origins is None else origins, horizon
         )
-        followed = step < records.timeline.lengths[unit] - 1
-        if not followed.any():
-            raise InputError("no origin has a later row to be scored on; choose earlier origins")
-        unit, step = unit[followed], step[followed]
-        records = _through(records, unit, step + horizon)
-        series = self._schema.encode(records)
-        measured = np.stack([records.values[name] for name in names], 1)
-        origin, last = series.starts[unit] + step, (series.starts + series.lengths - 1)[unit]
-        ahead = np.arange(1, min(horizon, (last - origin).max()) + 1)
+        return scoring.score(self._forecaster, followed, int(horizon), sampling, progress)
 
-        def following(some: np.ndarray) -> np.ndarray:
-            return np.minimum(origin[some, None] + ahead, last[some, None])
+    def natural_course(
+        self,
+        table: Table,
+        horizon: int,
+        *,
+        origins: Origins = "first",
+        draws: int | None = None,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> pd.DataFrame:
+        """Each column's mean when G-computation treats as the records did, beside the observed."""
+        followed = scoring.Followed.read(
+            self._schema, table, "first" if origins is None else origins, horizon
+        )
+        sampling = self._forecaster.sampling(draws, seed)
+        return natural_course(self._forecaster, followed, int(horizon), sampling, progress)
 
-        sums = np.zeros((3, horizon, len(names)))
-        for some, answers in self._forecast(
-            series,
-            unit,
-            step,
-            len(ahead),
-            lambda some: series.streams[0][following(some)],
-            progress,
-        ):
-            truth, level = measured[following(some)], series.levels[origin[some], None]
-            scored = (origin[some, None] + ahead <= last[some, None])[..., None] & ~np.isnan(
-                truth + level
+    def calibrate(self, table: Table, horizon: int) -> "Model":
+        """A copy whose conformal intervals come from these units, which must be new to it."""
+        if self._forecaster.sampled:
+            raise InputError(
+                "G-computation's intervals come from its draws, and are not calibrated"
             )
-            terms = (1, (answers - truth) ** 2, (level - truth) ** 2)
-            sums[:, : len(ahead)] += [np.where(scored, term, 0).sum(0) for term in terms]
-        count, error, carried = (x.T.ravel() for x in sums)
-        divisor = np.where(count > 0, count, np.nan)
-        return pd.DataFrame(
-            {
-                "outcome": np.repeat(names, horizon),
-                "step": np.tile(np.arange(1, horizon + 1), len(names)),
-                "n": count.astype(np.int64),
-                "rmse": np.sqrt(error / divisor),
-                "carry_forward_rmse": np.sqrt(carried / divisor),
-            }
+        calibration = scoring.calibrate_on(self._forecaster, self._fitted, table, horizon)
+        return Model(
+            replace(self._fitted, calibration=calibration), self._backend.name, self._device
         )
+
+    def diagnose(self, table: Table, horizon: int = 5, *, progress: bool = False) -> Diagnosis:
+        """Tables that show how far the model can be trusted, on its training table or another."""
+        return diagnose(self._fitted, self._forecaster, table, horizon, progress)
+
+    def report(
+        self,
+        table: Table,
+        path: str | os.PathLike,
+        plans: PlanSpec | None = None,
+        horizon: int = 5,
+        *,
+        baseline: Any = None,
+        by: str | None = None,
+        origins: Origins = None,
+        progress: bool = False,
+    ) -> None:
+        """Writes the diagnosis, and the answers under any plans, as a self-contained HTML page."""
+        from ctfast.report.answers import answer_plans
+        from ctfast.report.page import write_page
+
+        check_writable(Path(path).expanduser())
+        forecasters, answered = [self._forecaster, *self._refits()], None
+        if plans is not None:
+            asked = table, plans, horizon, origins
+            answered = answer_plans(self._fitted, forecasters, asked, baseline, by, progress)
+        elif not (baseline is by is origins is None):
+            raise InputError("baseline, by and origins go with plans; give some")
+        write_page(path, self._fitted, self.diagnose(table, horizon, progress=progress), answered)
+
+    def plot(
+        self,
+        history: Table,
+        plans: PlanSpec,
+        horizon: int,
+        *,
+        units: Any = None,
+        origin: Any = None,
+        interval: float | None = None,
+    ) -> "Figure":
+        """A few units' histories, and their predicted outcomes under each plan."""
+        from ctfast.report.figures import curves, of_units
+
+        sampling = self._forecaster.sampling(None, 0, interval)
+        origins = None if origin is None else [origin]
+        question = of_units(Question.read(self._fitted, history, plans, horizon, origins), units)
+        return curves(question, question.answers(self._forecaster, sampling, False))
 
     def start(self, history: Table) -> State:
         """Reads histories once, for many later calls of `append` and `predict`."""
-        return State(self._schema, self._engine, history)
+        return State(self._forecaster, history)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one safetensors file. If that fails, a file already there is left as it was."""
         write_model(self._fitted, path)
 
-    def _ask(
-        self, history: Table, plans: PlanSpec, horizon: int, origins: Origins
-    ) -> tuple[Records, Plans, Queries]:
-        records = self._schema.read(history)
-        courses = read_plans(plans, self._schema, records.timeline, horizon)
-        return (
-            records,
-            courses,
-            find_queries(courses, origins, records.timeline, self._schema.roles),
-        )
-
-    def _answer(
-        self, records: Records, courses: Plans, queries: Queries, progress: bool
-    ) -> np.ndarray:
-        series = self._schema.encode(_through(records, queries.unit, queries.step))
-        answers = np.empty((len(queries.unit), courses.horizon, len(self._schema.outcomes)))
-        for some, found in self._forecast(
-            series,
-            queries.unit,
-            queries.step,
-            courses.horizon,
-            lambda some: courses.inputs[queries.course[some]],
-            progress,
-        ):
-            answers[some] = found
-        return answers
-
-    def _forecast(
-        self,
-        series: Series,
-        unit: np.ndarray,
-        step: np.ndarray,
-        horizon: int,
-        plans: Callable[[np.ndarray], np.ndarray],
-        progress: bool,
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        with tqdm(
-            total=len(unit),
-            desc="rolling out",
-            unit="plan",
-            unit_scale=True,
-            disable=not progress,
-            delay=1,
-            leave=False,
-        ) as bar:
-            for some, answers in forecast(
-                self._engine, self._schema.decode, series, unit, step, horizon, plans
-            ):
-                bar.update(len(some))
-                yield some, answers
+    def _refits(self) -> list[Forecaster]:
+        fitted = self._fitted
+        return [Forecaster.of(fitted, (x,), self._backend, self._device) for x in fitted.refits]
 
 
 def load(

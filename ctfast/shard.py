@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ctfast.backends.seam import Branches, Cache, cache_capacity
 from ctfast.engine import Engine
+from ctfast.forecast import Start
 from ctfast.series import Series
 
 
@@ -18,6 +20,10 @@ class Shard:
     cache: Cache
     held: np.ndarray  # the steps in the cache
     phi: Tensor  # at the last step
+
+    def start(self, rows: np.ndarray) -> Start:
+        phi = self.phi.index_select(0, torch.from_numpy(rows).to(self.phi.device))
+        return Start(self.cache, rows, self.held[rows], phi)
 
     def _kept(self, context: int | None) -> np.ndarray:
         return self.held if context is None else np.minimum(self.held, context)
@@ -67,7 +73,7 @@ class Shard:
             branches = Branches.at(self.cache, row, seen, 1).with_covariates(
                 bool(engine.config.covariates)
             )
-            phi[row], branches = engine.advance(self.cache, branches, *inputs)
+            phi[row] = engine.advance(self.cache, branches, *inputs)
             self.cache.memory[row, :, seen] = branches.own[:, 0]
         shard = replace(self, held=self.held + more, phi=phi)
         if context and shard.held.max() > 4 * context + 16:

@@ -45,13 +45,15 @@ class Batch:
         return Batch(Streams(tensors[7:], *tensors[4:7]), *tensors[:4])
 
 
-def alpha_ramp(epoch: int, epochs: int) -> float:
+def alpha_ramp(epoch: float, epochs: int) -> float:
     """The share of α that applies in an epoch, counted from 0."""
     return 2 / (1 + math.exp(-10 * epoch / epochs)) - 1
 
 
 class Trainer:
     """`graphs` replays steps as CUDA graphs. `scale_loss` keeps float16 gradients in range."""
+
+    loss_names = ("outcome_loss", "balancing_loss", "classifier_loss")
 
     def __init__(
         self,
@@ -62,6 +64,7 @@ class Trainer:
         *,
         dropout: float = 0.0,
         balancing: str = "confusion",
+        outcome_groups: tuple[int, ...] | None = None,
         ema_decay: float = 0.99,
         seed: int = 0,
         graphs: bool = False,
@@ -77,6 +80,7 @@ class Trainer:
             seed,
         )
         self.updates, self.processes = 0, processes
+        self.outcome_groups = outcome_groups or (0,) * config.targets
         self.loss_scale = backbone.new_full((), _FIRST_SCALE) if scale_loss else None
         self._graphed = Graphed(self.device) if graphs else None
 
@@ -146,7 +150,7 @@ class Trainer:
         return self.backend.differentiate(self.config, trunk, batch.streams, dropout, objective)
 
     def _outcome_term(self, head: Tensor, batch: Batch, factor: Tensor | None = None) -> Term:
-        term = Term(head, (0,) * self.config.targets, batch.targets, batch.treatments)
+        term = Term(head, self.outcome_groups, batch.targets, batch.treatments)
         return term if factor is None else replace(term, factor=factor, learns=True)
 
     def backbone_gradient(
@@ -170,7 +174,9 @@ class Trainer:
             balance,
             trains_trunk=True,
         )
-        self.processes.total(grad)
+        return losses, self._unscaled(self.processes.total(grad))
+
+    def _unscaled(self, grad: Tensor) -> Tensor:
         if self.loss_scale is not None:
             # A gradient that overflows counts as 0 and halves the scale, which otherwise creeps up.
             overflowed = ~grad.isfinite().all()
@@ -178,7 +184,7 @@ class Trainer:
             self.loss_scale.mul_(
                 torch.full_like(self.loss_scale, _SCALE_GROWTH).masked_fill_(overflowed, 0.5)
             )
-        return losses, grad
+        return grad
 
     def classifier_gradient(
         self, batch: Batch, counter: Tensor, per_step: Tensor

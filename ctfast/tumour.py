@@ -32,7 +32,7 @@ def _diameter(volume: np.ndarray) -> np.ndarray:
 
 
 DEATH = float(_volume(13.0))  # cm³
-_CAPACITY = float(_volume(30.0))
+CAPACITY = float(_volume(30.0))
 
 
 @dataclass(frozen=True)
@@ -56,14 +56,14 @@ class Patients:
         """Tomorrow's volume and today's drug level, from today's volume and yesterday's level."""
         drug = drug / 2 + 5 * (treatment & 1)
         dose = 2 * (treatment >> 1)
-        growth = self.growth[who] * np.log(_CAPACITY / np.maximum(volume, 1e-300))
+        growth = self.growth[who] * np.log(CAPACITY / np.maximum(np.abs(volume), 1e-300))
         killed = self.chemo_sensitivity[who] * drug + self.radio_sensitivity[who] * (
             dose + dose**2 / 10
         )
-        return (volume * (1 + growth - killed + self.noise[who, day])).clip(0, DEATH), drug
+        return volume * (1 + growth - killed + self.noise[who, day]), drug
 
 
-def _draw_patients(count: int, rng: np.random.Generator) -> Patients:
+def draw_patients(count: int, rng: np.random.Generator) -> Patients:
     deviations = np.array([0.168, 7.23e-3])
     covariance = np.outer(deviations, deviations) * [[1, 0.87], [0.87, 1]]
     pairs = np.empty((0, 2))
@@ -111,31 +111,44 @@ class Cohort:
             }
         )
 
-    def counterfactual(self, who: np.ndarray, origin: np.ndarray, plans: np.ndarray) -> np.ndarray:
+    def counterfactual(
+        self, who: np.ndarray, origin: np.ndarray, plans: np.ndarray, *, clipped: bool = True
+    ) -> np.ndarray:
         """The true volumes, [queries, horizon], under plans of that shape. All share the noise."""
         volume, drug, volumes = self.volume[who, origin], self.drug[who, origin], []
         for step, treatment in enumerate(plans.T):
             volume, drug = self.patients.step(who, origin + step, volume, drug, treatment)
-            volumes.append(volume)
+            volumes.append(volume := volume.clip(0, DEATH) if clipped else volume)
         return np.stack(volumes, 1)
 
 
-def simulate(count: int, *, confounding: float, seed: int) -> Cohort:
-    """With `confounding` (the paper's γ) above 0, larger tumours are treated more often."""
+def simulate(count: int, *, confounding: float, seed: int, unrelated: bool = False) -> Cohort:
+    """With `confounding` (the paper's γ) above 0, larger tumours are treated more often.
+
+    `unrelated` gives the authors' test histories: treatment starts on day 0, and follows another
+    patient's tumour, today's included.
+    """
     rng = np.random.default_rng(seed)
-    patients, who = _draw_patients(count, rng), np.arange(count)
+    patients, who = draw_patients(count, rng), np.arange(count)
     volume, drug = np.zeros((2, count, DAYS))
     treatment, last_day = np.zeros((count, DAYS), np.int64), np.full(count, DAYS - 1)
     volume[:, 0] = _first_volumes(count, rng)
+    watched = (who + rng.integers(1, count, count)) % count if unrelated else who
+
+    def assign(day: int) -> None:
+        recent = _diameter(volume[watched, max(day - 15, 0) : day + unrelated]).mean(1)
+        chemo, radio = rng.random((2, count)) < 1 / (1 + np.exp(-confounding / 13 * (recent - 6.5)))
+        treatment[:, day] = chemo + 2 * radio
+
+    if unrelated:
+        assign(0)
     for day in range(1, DAYS):
         today, drug[:, day] = patients.step(
             who, day - 1, volume[:, day - 1], drug[:, day - 1], treatment[:, day - 1]
         )
+        today = today.clip(0, DEATH)
         recovered = rng.random(count) < np.exp(-np.minimum(5.8e8 * today, 700))
         volume[:, day] = np.where(recovered, 0, today)
         last_day = np.where(recovered | (today >= DEATH), np.minimum(last_day, day), last_day)
-        recent = _diameter(volume[:, max(day - 15, 0) : day]).mean(1)
-        chance = 1 / (1 + np.exp(-confounding / 13 * (recent - 6.5)))
-        chemo, radio = rng.random((2, count)) < chance
-        treatment[:, day] = chemo + 2 * radio
+        assign(day)
     return Cohort(patients, volume, treatment, drug, last_day)

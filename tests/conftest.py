@@ -8,6 +8,8 @@ import torch
 from devices import ON_GPU, triton_backend
 from tables import clinic, quick_fit
 
+import ctfast
+from bench.accuracy.simulators.feedback import ROLES, SYSTEMS
 from ctfast.backends.cpu import VARIANTS, Cpu
 from ctfast.backends.reference import Reference
 
@@ -78,6 +80,25 @@ def table():
 @pytest.fixture(scope="session")
 def model():
     return quick_fit(clinic())
+
+
+@pytest.fixture(scope="session")
+def sampler():
+    return quick_fit(clinic(), method="g-computation")
+
+
+@pytest.fixture(params=["model", "sampler"])
+def either(request):
+    """A model of each method."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def feedback():
+    """G-computation on the linear feedback system, and new units' histories."""
+    system = SYSTEMS["linear"]
+    options = {"method": "g-computation", "epochs": 16, "layers": 1, "progress": False}
+    return ctfast.fit(system.table(5000, 0, 10), **ROLES, **options), system.table(400, 1, 4)
 
 
 @pytest.fixture

@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from tables import PLANS, clinic, quick_fit, same
@@ -83,6 +85,10 @@ def test_a_checkpoint_of_each_format_version_resumes(version, tmp_path):
     path = shutil.copy(formats / f"v{version}.checkpoint", tmp_path)
     options = {"hidden": 4, "layers": 1, "batch_size": 1, "encoding": "change"}
     resumed = quick_fit(formats / "history.csv", resume=path, **options)
+    if version == 1:  # its defaults, which the checkpoint supplies
+        options |= {"learning_rate": 0.004}
+        options |= {"preset": "paper", "validation": 0.1, "representation": 4}
+        options["head_hidden"] = resumed.settings["head_hidden"]
     same(resumed.training_log, quick_fit(formats / "history.csv", **options).training_log)
 
 
@@ -90,9 +96,10 @@ def test_a_checkpoint_of_each_format_version_resumes(version, tmp_path):
     ("options", "message"),
     [
         ({}, "already exists"),
-        ({"resume": True, "learning_rate": 0.1}, "made with learning_rate=0.004, not 0.1"),
+        ({"resume": True, "learning_rate": 0.1}, "made with learning_rate=0.01, not 0.1"),
         ({"resume": True, "covariates": ["hr"]}, "another table or other roles"),
         ({"resume": True, "table": clinic(seed=1)}, "another table"),
+        ({"resume": True, "table": clinic().replace({"hr": {80: 81}})}, "another table"),
         ({"resume": True, "checkpoint": None}, "resume needs checkpoint"),
     ],
 )
@@ -103,6 +110,25 @@ def test_a_checkpoint_of_another_run_is_refused_and_left_whole(table, tmp_path, 
     with pytest.raises(ctfast.InputError, match=message):
         quick_fit(**{"table": table, "checkpoint": path} | options)
     assert path.read_bytes() == before
+
+
+def test_an_ensemble_with_refits_resumes_exactly_from_its_later_networks(table, tmp_path):
+    options = {"method": "g-computation", "ensemble": 2, "refits": 5, "epochs": 1, "layers": 1}
+    step, calls = Trainer.step, count()
+
+    def failing(*arguments, **more):
+        if next(calls) == 20:
+            raise MemoryError
+        return step(*arguments, **more)
+
+    with patch.object(Trainer, "step", failing), pytest.raises(MemoryError):
+        quick_fit(table, checkpoint=tmp_path / "run", **options)
+    assert len(ctfast.load(tmp_path / "run")._fitted.networks) > 2
+    got, want = (
+        x.average_effect(table, PLANS, 4, baseline="on", interval=0.9, draws=2)
+        for x in (quick_fit(table, resume=tmp_path / "run", **options), quick_fit(table, **options))
+    )
+    assert got.equals(want)
 
 
 def test_a_finished_model_is_no_checkpoint(model, table, tmp_path):

@@ -1,6 +1,7 @@
 """The command line."""
 
 import io
+import shlex
 import subprocess
 import sys
 import warnings
@@ -31,7 +32,7 @@ def run(model, table, tmp_path, monkeypatch, capsys):
     model.save("model.safetensors")
 
     def command(line):
-        monkeypatch.setattr(sys, "argv", ["ctfast", *line.split()])
+        monkeypatch.setattr(sys, "argv", ["ctfast", *shlex.split(line)])
         with pytest.raises(SystemExit) as stop:
             main()
         return stop.value.code, *capsys.readouterr()
@@ -54,10 +55,35 @@ def test_the_commands_equal_the_python_api(run, model, table, tmp_path):
     )
 
 
+def test_intervals_averages_rules_and_search_equal_the_python_api(run, sampler, table):
+    sampler.save("model.safetensors")
+    rule = "guard:vent=1 if bp < 70 else 0;drug=low;dose=0"
+    plans = PLANS | {"guard": {"vent": "1 if bp < 70 else 0", "drug": "low", "dose": 0}}
+    got = run(f"{PREDICT} --interval 0.5 --draws 5 --seed 2 --plan '{rule}' --plan usual:natural")
+    want = sampler.predict(table, plans | {"usual": "natural"}, 4, interval=0.5, draws=5, seed=2)
+    same(frame(got[1]), want)
+    want = sampler.average_effect(table, PLANS, 4, baseline="on", by="ward")
+    same(frame(run(f"{PREDICT} --baseline on --by ward")[1]), want)
+    got = run(
+        "search model.safetensors table.csv --horizon 2 --within bp=68:72 --choices dose=0,4 "
+        "--cost drug=low:1,high:2 --budget 3 --draws 2"
+    )
+    options = {"choices": {"dose": [0, 4]}, "costs": {"drug": {"low": 1, "high": 2}}, "budget": 3}
+    same(frame(got[1]), sampler.search(table, 2, within={"bp": (68, 72)}, draws=2, **options))
+
+
+def test_the_commands_in_the_help_lead_from_a_file_to_a_report(run, table, tmp_path):
+    table.rename(columns={"bp": "dbp", "size": "sbp"}).to_csv("data.csv", index=False)
+    lines = run("--help")[1].replace("\\\n", "").splitlines()
+    fit, report = (x.removeprefix("ctfast") for x in map(str.strip, lines) if "data.csv" in x)
+    assert (run(f"{fit} --epochs 2")[0], run(report)[0]) == (0, 0)
+    assert "wean" in (tmp_path / "report.html").read_text("utf-8")
+
+
 def test_the_options_of_fit_have_the_defaults_of_the_function():
     import inspect
 
-    from ctfast import cli
+    from ctfast.cli import fitting as cli
 
     ours = {name: p.default for name, p in inspect.signature(cli.fit).parameters.items()}
     ours["context"] = ours.pop("window")
@@ -136,13 +162,14 @@ def python(code, **options):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
 
 
-def test_help_does_not_import_torch():
+@pytest.mark.parametrize("command", ["", "fit", "report"])
+def test_help_does_not_import_torch(command):
     result = python(
         "import sys; sys.modules['torch'] = None; from ctfast.cli import main; sys.argv[1:] = "
-        "['fit', '--help']; main()"
+        f"'{command} --help'.split(); main()"
     )
     assert result.returncode == 0
-    assert "--treatments" in result.stdout
+    assert "--out" in result.stdout
 
 
 def test_without_the_extension_the_reference_runs_and_the_error_names_it(run, tmp_path):

@@ -28,6 +28,7 @@ SAVED = {
     "yes and no": lambda t: text(t.assign(vent=t["vent"].map({0: "No", 1: "Yes"}))),
     "booleans": lambda t: text(t.astype({"vent": bool})),
     "whole floats": lambda t: text(t.astype({"vent": float, "hour": float})),
+    "title and notes between semicolons": lambda t: "Ward list;;\n;;\n" + text(t, sep=";"),
     "other order": lambda t: text(t.iloc[::-1, ::-1]),
 }
 
@@ -39,18 +40,35 @@ def test_a_text_file_gives_the_clean_result(model, table, tmp_path, name):
     assert quick_fit(path).predict(path, PLANS, 4).equals(model.predict(table, PLANS, 4))
 
 
-@pytest.mark.parametrize("ending", ["csv.gz", "csv.bz2", "csv.xz", "csv.zip", "parquet", "xlsx"])
+@pytest.mark.parametrize(
+    "ending", ["csv.gz", "csv.bz2", "csv.xz", "csv.zip", "parquet", "xlsx", "dta"]
+)
 def test_every_format_gives_the_clean_result(model, table, tmp_path, ending):
     path = tmp_path / f"table.{ending}"
     if ending == "xlsx":
         with pd.ExcelWriter(path) as book:
             pd.DataFrame({"notes": ["see the next sheet"]}).to_excel(book, sheet_name="notes")
             table.to_excel(book, sheet_name="data", index=False, startrow=2, startcol=1)
+    elif ending == "dta":
+        labelled = table.astype({"drug": "category", "rhythm": "category"})
+        labelled.to_stata(path, write_index=False, value_labels={"vent": {0: "No", 1: "Yes"}})
     elif ending == "parquet":
         table.set_index(["id", "hour"]).to_parquet(path)
     else:
         table.to_csv(path, index=False)
     same(quick_fit(str(path)).predict(path, PLANS, 4), model.predict(table, PLANS, 4))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-be"])
+def test_any_usual_encoding_gives_the_same_letters(table, tmp_path, encoding):
+    table = table.rename(columns={"hr": "fréquence €"}).replace({"east": "Süd", "001": "Zoë"})
+    mark = "\ufeff" * encoding.endswith("be")
+    (tmp_path / "t.txt").write_bytes((mark + text(table, sep="\t")).encode(encoding))
+    got, want = (
+        quick_fit(x, covariates="fréquence €").predict(table, PLANS, 4)
+        for x in (tmp_path / "t.txt", table)
+    )
+    assert got.equals(want)
 
 
 def test_units_come_back_as_given(model, table, tmp_path):
@@ -118,6 +136,10 @@ def test_an_ambiguous_date_names_the_option_that_settles_it(table):
         ),
         ("t.csv.gz", lambda t: text(t).encode(), "Not a gzipped file"),
         ("t.parquet", lambda t: b"PAR1", "cannot read the table"),
+        ("t.dta", lambda t: b"nonsense", "cannot read the table"),
+        ("t.xls", lambda t: b"nonsense", "old format"),
+        ("t.csv", lambda t: bytes(range(256)), "not text"),
+        ("t.csv", lambda t: (text(t) + "Total" + "," * 10).encode(), "summary row"),
         ("t.xlsx", lambda t: b"nonsense", "cannot read the table"),
     ],
 )

@@ -110,7 +110,10 @@ def test_golden_gradients(golden, any_backend):
 
 def test_golden_rollouts(golden, any_backend):
     backend = any_backend
-    engine, streams = Engine.of(golden.config, backend, golden.backbone), golden.batch.streams
+    engine, streams = (
+        Engine.of(golden.config, backend, golden.backbone, None, None),
+        golden.batch.streams,
+    )
     origins, plans = golden.data["rollout/origins"], golden.data["rollout/plans"].float()
     phi, cache = engine.read(Streams(streams.values, streams.static, origins + 1, origins + 1))
     unit = torch.arange(len(origins)).repeat_interleave(len(plans))

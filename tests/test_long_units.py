@@ -35,7 +35,8 @@ def test_a_context_is_chosen_only_for_long_units():
 
 
 def test_windows_give_the_losses_of_whole_units(monkeypatch):
-    options = {"context": 9, "layers": 2, "dropout": 0, "epochs": 2, "batch_size": 1000, **ROLES}
+    options = {"context": 9, "layers": 2, "dropout": 0, "crop": 0, "epochs": 2, "batch_size": 1000}
+    options |= ROLES
     logs = []
     for window in (40, 10_000):
         monkeypatch.setattr(loader, "_WINDOW", window)

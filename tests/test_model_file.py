@@ -3,6 +3,9 @@
 import json
 import os
 import pickle
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -24,21 +27,27 @@ def saved(model, tmp_path):
     return tmp_path / "model.safetensors"
 
 
-def test_a_loaded_model_is_the_saved_one_on_any_backend(model, table, saved):
-    want = model.predict(table, PLANS, 4)
-    for loaded in (ctfast.load(saved), pickle.loads(pickle.dumps(model))):
-        assert loaded.predict(table, PLANS, 4).equals(want)
-        assert loaded.settings == model.settings
-        assert loaded.training_log.equals(model.training_log)
-    same(ctfast.load(saved, backend="reference").predict(table, PLANS, 4), want)
+def test_a_loaded_model_is_the_saved_one(either, table, saved):
+    either.save(saved)
+    want = either.predict(table, PLANS, 4, interval=0.5)
+    for loaded in (ctfast.load(saved), pickle.loads(pickle.dumps(either))):
+        assert loaded.predict(table, PLANS, 4, interval=0.5).equals(want)
+        assert loaded.settings == either.settings
+        assert loaded.training_log.equals(either.training_log)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_file_of_each_format_version_predicts_as_it_did(version):
-    got = ctfast.load(FORMATS / f"v{version}.safetensors").predict(
-        FORMATS / "history.csv", PLANS, 4
-    )
-    same(got, pd.read_csv(FORMATS / f"v{version}.csv", dtype={"id": str}))
+def test_a_model_loads_on_another_backend(model, table, saved):
+    loaded = ctfast.load(saved, backend="reference")
+    same(loaded.predict(table, PLANS, 4), model.predict(table, PLANS, 4))
+
+
+@pytest.mark.parametrize("name", [*(f"v{k + 1}" for k in range(FORMAT_VERSION)), "v2-sampling"])
+def test_a_file_of_each_format_version_predicts_as_it_did(name, tmp_path):
+    want = pd.read_csv(FORMATS / f"{name}.csv", dtype={"id": str})
+    ctfast.load(FORMATS / f"{name}.safetensors").save(tmp_path / "again")
+    for path in (FORMATS / f"{name}.safetensors", tmp_path / "again"):
+        interval = 0.5 if "bp_low" in want else None
+        same(ctfast.load(path).predict(FORMATS / "history.csv", PLANS, 4, interval=interval), want)
 
 
 @pytest.mark.parametrize("kept", [0, 5, 300, -4000, -1])
@@ -79,3 +88,24 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(model, saved, monkeypatc
         model.save(saved)
     assert saved.read_bytes() == b"the old model"
     assert list(saved.parent.iterdir()) == [saved]
+
+
+KILLED_WHILE_WRITING = """
+import resource, signal, sys, ctfast
+model = ctfast.load(sys.argv[1])
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[3]))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+model.save(sys.argv[2])
+"""
+
+
+@pytest.mark.parametrize(("action", "status"), [("SIG_DFL", -signal.SIGXFSZ), ("SIG_IGN", 1)])
+def test_a_kill_or_a_lack_of_room_in_mid_write_leaves_the_old_model(saved, action, status):
+    """Past a limit on file sizes, the system kills the writer, or else fails its write."""
+    before, other = saved.read_bytes(), FORMATS / "v1.safetensors"
+    command = [sys.executable, "-c", KILLED_WHILE_WRITING, other, saved, action]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == status
+    assert ("InputError: cannot write" in result.stderr) == (status == 1)
+    assert saved.read_bytes() == before

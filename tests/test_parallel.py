@@ -111,7 +111,9 @@ except KeyboardInterrupt:
         ctfast.load(tmp_path / f"{name}{rank}") for name in ("unbroken", "resumed") for rank in "01"
     ]
     assert all(model.training_log.equals(models[0].training_log) for model in models)
-    assert all(model._fitted.backbone.equal(models[0]._fitted.backbone) for model in models)
+    assert all(
+        x._fitted.networks[0].backbone.equal(models[0]._fitted.networks[0].backbone) for x in models
+    )
 
 
 def test_ranks_with_different_tables_are_refused_and_a_dead_rank_stops_the_other():

@@ -61,7 +61,7 @@ def test_a_unit_does_not_depend_on_its_company_or_on_chunks(model, table, monkey
             together[together["id"] == unit],
         )
     monkeypatch.setattr(forecast, "_HISTORY_FLOATS", 20_000)
-    monkeypatch.setattr(forecast, "_BRANCH_FLOATS", {"cpu": 1})
+    monkeypatch.setattr(forecast, "_BRANCH_FLOATS", {"cpu": 1, "cuda": 1})
     same(model.predict(table.sample(frac=1, random_state=0), PLANS, 4, origins="all"), together)
 
 
@@ -196,7 +196,7 @@ def test_a_step_that_no_unit_reaches_has_no_score(model, table):
         (plan_table(id="999"), {}, "unit '999', which is not in the history"),
         (plan_table(id="000", origin=99), {}, "time 99 for unit '000'"),
         (PLANS, {"origins": [3, 99]}, "time 99, at which no unit"),
-        (PLANS, {"origins": "first"}, "origins must be"),
+        (PLANS, {"origins": "final"}, "origins must be"),
         (PLANS, {"horizon": 0}, "horizon must be"),
         (PLANS, {"horizon": 10**9}, "horizon must be"),
     ],

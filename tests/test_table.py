@@ -118,7 +118,7 @@ def test_a_dose_is_binned_by_quantiles_with_a_bin_for_zero():
     assert (dose.width, dose.logits) == (1, 6)
 
 
-@pytest.mark.parametrize("name", ENCODINGS)
+@pytest.mark.parametrize("name", ["level", "change", "relative"])
 @pytest.mark.parametrize("array", [np.asarray, torch.as_tensor])
 def test_decoding_a_target_gives_the_outcome_back(name, array):
     values = np.array([0, 0.1, 3, 50, 40, 0, 7])

@@ -105,6 +105,7 @@ def test_the_reference_backend_trains_the_same_model(options):
 
 def test_the_best_epoch_is_kept_and_training_stops_early(table):
     options = {"alpha": 0, "learning_rate": 0.02, "dropout": 0, "hidden": 16}
+    options |= {"schedule": "constant", "crop": 0}  # so that no epoch depends on their number
     model = quick_fit(table, epochs=200, patience=3, **options)
     log, best = model.training_log, model.settings["best_epoch"]
     assert len(log) == best + 3 < 200
@@ -122,9 +123,10 @@ def test_the_defaults_recover_a_known_effect_under_confounding():
     y[:, 0] = 0
     unit, time = np.indices(x.shape).reshape(2, -1)
     table = pd.DataFrame({"u": unit, "t": time, "x": x.ravel(), "a": a.ravel(), "y": y.ravel()})
-    model = ctfast.fit(
-        table, unit="u", time="t", treatments="a", outcomes="y", covariates="x", epochs=25
-    )
+    with pytest.warns(UserWarning, match="drive both"):
+        model = ctfast.fit(
+            table, unit="u", time="t", treatments="a", outcomes="y", covariates="x", epochs=25
+        )
     effect = model.effect(table, {"on": {"a": 1}, "off": {"a": 0}}, 1, baseline="off", origins=[3])
     assert effect["y"].mean() == pytest.approx(2, abs=0.24)  # a tenth of the confounding
 

@@ -26,6 +26,7 @@ class Ends:
     timeline: Timeline
     values: dict[str, np.ndarray]  # per unit: what each column stood at on its last step
     undecided: dict[str, np.ndarray]  # per unit: whether each treatment was empty on its last row
+    before: dict[str, np.ndarray]  # per unit: each treatment just before its last step
 
     @staticmethod
     def of(records: Records, schema: Schema) -> "Ends":
@@ -36,8 +37,12 @@ class Ends:
         }
         given = dict(zip(schema.roles.treatments, schema.given(records), strict=True))
         values |= {name: x[last] for name, x in given.items()}
-        undecided = {name: np.isnan(records.values[name][last]) for name in given}
-        return Ends(timeline, values | records.static, undecided)
+        undecided = {
+            name: np.isnan(records.values[name][last]) & (not schema.roles.same_row)
+            for name in given
+        }
+        before = {name: x[last] for name, x in zip(given, schema.before(records), strict=True)}
+        return Ends(timeline, values | records.static, undecided, before)
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,9 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
         return joined
 
     latest = Ends.of(records, schema)
+    unmoved = known & (timeline.lengths == 1)
+    for name, x in latest.before.items():
+        x[unmoved] = ends.before[name][unit[unmoved]]
     after = Ends(
         Timeline(
             clock,
@@ -109,5 +117,6 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
         ),
         {name: merged(x, latest.values[name]) for name, x in ends.values.items()},
         {name: merged(x, latest.undecided[name]) for name, x in ends.undecided.items()},
+        {name: merged(x, latest.before[name]) for name, x in ends.before.items()},
     )
     return Continuation(records, known, mine, moved, after)

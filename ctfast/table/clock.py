@@ -1,5 +1,8 @@
 """The regular grid of a table's times: how long a step is, and which step a time falls on."""
 
+import re
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import tzinfo
 
@@ -39,6 +42,35 @@ class Clock:
     step: int  # in ticks; for the two kinds of months, in months
 
     @staticmethod
+    def of(every: str | int) -> "Clock":
+        """With the step that the user names."""
+        if isinstance(every, int):
+            return Clock("number", every)
+        if months := re.fullmatch(r"([1-9]\d{0,3})\s*(month|year)s?", every.strip().lower()):
+            return Clock("months", int(months[1]) * (12 if months[2] == "year" else 1))
+        step = 0
+        # "1M" could mean a minute or a month, and a bare number has no unit.
+        if re.search(r"[a-zA-Z:]", every) and not re.search(r"\d\s*M\b", every):
+            with suppress(ValueError, OverflowError), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # pandas prefers "1D" to "1d"
+                step = int(pd.Timedelta(every) // pd.Timedelta(1, "us"))
+        if step < 1:
+            raise InputError(
+                'every must be a length of time such as "15min", "1h", "7D" or "1 month", or a '
+                f"whole number where times are numbers, not {every!r}"
+            )
+        return Clock("elapsed" if step % _DAY else "days", step)
+
+    def ceiling(self, times: Times, name: str) -> Times:
+        """The first multiple of the step at or after each time."""
+        ticks = self.ticks(times, name)
+        if self.kind == "months":
+            ticks = _month_start(-(-(_months(ticks - 1) + 1) // self.step) * self.step)
+        else:
+            ticks = -(-ticks // self.step) * self.step
+        return self.times(ticks, getattr(times, "tz", None))
+
+    @staticmethod
     def infer(times: Times, unit: np.ndarray) -> "Clock":
         dated = isinstance(times, pd.DatetimeIndex)
         ticks = Clock("days" if dated else "number", 1).ticks(times, "")
@@ -54,18 +86,19 @@ class Clock:
         if not isinstance(times, pd.DatetimeIndex):
             return Clock("number", step)
         if step % _DAY:
-            return Clock("elapsed", _usual_gap(gaps(Clock("elapsed", 1).ticks(times, "")[order])))
+            elapsed = gaps(Clock("elapsed", 1).ticks(times, "")[order])
+            return _if_regular(Clock("elapsed", _usual_gap(elapsed)), elapsed)
         if step >= 28 * _DAY and len(months := gaps(_months(ticks))):
             if times.is_month_end.all():
                 return Clock("month ends", _usual_gap(months))
             if (gaps(ticks) % step).any() or not len(gaps(times.day.to_numpy()[order])):
                 return Clock("months", _usual_gap(months))
-        return Clock("days", step)
+        return _if_regular(Clock("days", step), gaps(ticks))
 
     def ticks(self, times: Times, name: str) -> np.ndarray:
         if isinstance(times, np.ndarray) != (self.kind == "number"):
             trained, given = ("numbers", "dates") if self.kind == "number" else ("dates", "numbers")
-            raise InputError(f"the model's times are {trained}, but {name} holds {given}")
+            raise InputError(f"the model's times and steps are {trained}, but {name} holds {given}")
         if isinstance(times, np.ndarray):
             return times
         if times.tz is not None:
@@ -104,3 +137,14 @@ class Clock:
         if self.kind.startswith("month"):
             return f"{self.step} month" + "s" * (self.step > 1)
         return str(self.step if self.kind == "number" else pd.Timedelta(self.step, "us"))
+
+
+def _if_regular(clock: Clock, gaps: np.ndarray) -> Clock:
+    """Any timestamps lie on some fine grid, but one that is nearly empty is not theirs."""
+    if np.median(gaps) > 4 * clock.step:
+        raise InputError(
+            f"the times are irregular: a unit's rows are anything from "
+            f"{pd.Timedelta(gaps.min(), 'us')} to {pd.Timedelta(gaps.max(), 'us')} apart; fit with "
+            'every="1h", or another step, to bin them'
+        )
+    return clock

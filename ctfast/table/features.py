@@ -5,6 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 _BINS = 5  # quantile bins of a dose, for the classifier
+_FEW = 8  # a column with no more values than this is simulated as taking only those
+_LARGEST = 10  # of a number, in three standard deviations, before it is compressed
+
+
+def _few_values(values: np.ndarray) -> tuple[float, ...]:
+    few = len(np.unique(values[:1000])) <= _FEW and len(found := np.unique(values)) <= _FEW
+    return tuple(found.tolist()) if few else ()
 
 
 def _one_hot(codes: np.ndarray, count: int) -> np.ndarray:
@@ -20,6 +27,9 @@ class Treatment:
     centre: float = 0.0
     scale: float = 1.0
     edges: tuple[float, ...] = ()  # a dose's bins; zero has one more, of its own
+    values: tuple[float, ...] = ()  # the doses in training, if they were few
+    given: tuple[float, ...] = ()  # the lowest and highest of them but for 0
+    skipped: bool = False  # whether 0 was among them
 
     @staticmethod
     def dose(name: str, values: np.ndarray) -> "Treatment":
@@ -28,7 +38,9 @@ class Treatment:
         given = values[values != 0]
         edges = np.unique(np.quantile(given, np.arange(1, _BINS) / _BINS, method="lower"))
         scale = float(np.sqrt(np.mean((given - centre) ** 2))) or 1.0
-        return Treatment(name, (), centre, scale, tuple(edges[edges < given.max()].tolist()))
+        bins, span = edges[edges < given.max()].tolist(), (float(given.min()), float(given.max()))
+        few, skipped = _few_values(values), len(given) < len(values)
+        return Treatment(name, (), centre, scale, tuple(bins), few, span, skipped)
 
     @property
     def binary(self) -> bool:
@@ -42,10 +54,27 @@ class Treatment:
     def logits(self) -> int:
         return self.width if self.levels else len(self.edges) + 2
 
+    @property
+    def classes(self) -> int:
+        return max(self.logits, 2)
+
     def inputs(self, values: np.ndarray) -> np.ndarray:
         if self.width > 1:
             return _one_hot(values, self.width)
-        return ((values - self.centre) / self.scale)[..., None]
+        return (values if self.levels else (values - self.centre) / self.scale)[..., None]
+
+    def spelled(self, values: np.ndarray) -> np.ndarray:
+        """In the user's terms."""
+        if not self.levels:
+            return values
+        codes = values.astype(np.int64)
+        return codes if self.binary else np.array(self.levels, object)[codes]
+
+    def class_names(self) -> list[str]:
+        if self.levels:
+            return list(self.levels)
+        highest = f"above {self.edges[-1]:.3g}" if self.edges else "not 0"
+        return ["0", *(f"up to {edge:.3g}" for edge in self.edges), highest]
 
     def labels(self, values: np.ndarray) -> np.ndarray:
         return (
@@ -64,6 +93,7 @@ class Feature:
     levels: tuple[str, ...] | None = None
     centre: float = 0.0
     scale: float = 1.0
+    values: tuple[float, ...] = ()  # the numbers in training, if they were few
 
     @staticmethod
     def number(name: str, values: np.ndarray, *, static: bool) -> "Feature":
@@ -81,18 +111,27 @@ class Feature:
             if static
             else median
         )
-        return Feature(name, len(measured) < len(values), None, centre, scale)
+        return Feature(
+            name, len(measured) < len(values), None, centre, scale, _few_values(measured)
+        )
 
     @property
     def width(self) -> int:
         return (1 if self.levels is None else len(self.levels)) + self.flagged
 
+    def compressed(self, values: np.ndarray) -> np.ndarray:
+        """Nearly linear within three standard deviations, logarithmic beyond, and bounded."""
+        z = (values - self.centre) / (3 * self.scale)
+        return 3 * np.arcsinh(z.clip(-_LARGEST, _LARGEST).astype(np.float32))
+
+    def expanded(self, inputs: np.ndarray) -> np.ndarray:
+        bound = float(np.arcsinh(_LARGEST))
+        return self.centre + 3 * self.scale * np.sinh((inputs / 3).clip(-bound, bound), dtype=float)
+
     def write(self, out: np.ndarray, values: np.ndarray, carried: np.ndarray) -> None:
         """Fills [steps, width]. Before the first measurement all but the flag is 0."""
         if self.levels is None:
-            # Nearly linear within three standard deviations, logarithmic beyond, and bounded.
-            z = (carried - self.centre) / (3 * self.scale)
-            out[:, 0] = np.nan_to_num(3 * np.arcsinh(z.clip(-10, 10).astype(np.float32)))
+            out[:, 0] = np.where(np.isnan(carried), 0, self.compressed(carried))
         else:
             out[:, : len(self.levels)] = _one_hot(carried, len(self.levels))
         if self.flagged:

@@ -1,4 +1,4 @@
-"""Reads the wanted columns of a DataFrame, or of a CSV, TSV, Parquet or Excel file."""
+"""Reads the wanted columns of a DataFrame, or of a CSV, TSV, Parquet, Excel or Stata file."""
 
 import bz2
 import csv
@@ -6,6 +6,7 @@ import gzip
 import lzma
 import os
 import re
+import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -112,14 +113,22 @@ def _as_given(cells: Any) -> pd.Series:
     return cells.to_pandas()
 
 
+def _utf8(path: Path) -> bytes:
+    from bs4.dammit import UnicodeDammit  # here, since only text files need it
+
+    with _OPENERS.get(path.suffix.lower(), Path.open)(path, "rb") as file:
+        text = UnicodeDammit(file.read(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    if text is None or "\0" in text:
+        raise InputError(f"{path} is not text in a known encoding; save it as CSV in UTF-8")
+    return text.encode()
+
+
 def _read_text(
     path: Path, names: Sequence[str], optional: Sequence[str], labels: Sequence[str]
 ) -> Columns:
-    opener = _OPENERS.get(path.suffix.lower(), Path.open)
-    with opener(path, "rb") as file:
-        sample = file.read(_SAMPLE_BYTES)
-    lines = re.findall(rb"[^\r\n]*(?:\r\n?|\n|$)", sample)[:_HEADER_ROWS]
-    text = [line.decode("utf-8-sig") for line in lines]
+    data = _utf8(path)
+    lines = re.findall(rb"[^\r\n]*(?:\r\n?|\n|$)", data[:_SAMPLE_BYTES])[:_HEADER_ROWS]
+    text = [line.decode(errors="ignore") for line in lines]  # the sample may end inside a letter
     splits = {
         mark: [next(csv.reader([line], delimiter=mark), []) for line in text] for mark in ",;\t|"
     }
@@ -132,8 +141,7 @@ def _read_text(
         raise InputError(f"{path} is empty")
     found = locate(header, names, str(path), optional)
 
-    with opener(path, "rb") as file:
-        file.read(sum(map(len, lines[: top + reader.line_num])))
+    with pa.BufferReader(memoryview(data)[sum(map(len, lines[: top + reader.line_num])) :]) as file:
         table = pyarrow.csv.read_csv(
             file,
             pyarrow.csv.ReadOptions(
@@ -154,7 +162,7 @@ def _read_text(
     cells = {
         name: pc.utf8_trim_whitespace(table[str(position)]) for name, position in found.items()
     }
-    del table
+    del table, data, file
     columns = {name: _as_given(cells.pop(name)) for name in labels if name in cells}
     cells = _with_decimal_points(cells, mark, path)
     for name in list(cells):
@@ -178,6 +186,12 @@ def _read_excel(path: Path, names: Sequence[str]) -> pd.DataFrame:
         raise InputError(f"{path} is empty")
     top = _header_row(tops[best], names)
     return sheet.iloc[top + 1 :].set_axis(sheet.iloc[top], axis=1).dropna(how="all").infer_objects()
+
+
+def _read_stata(file: IO[bytes]) -> pd.DataFrame:
+    """A column with value labels is read as its labels, and then judged as text would be."""
+    frame = pd.read_stata(file)
+    return frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
 
 
 def _select(
@@ -205,6 +219,9 @@ def read_columns(
             if path.suffix.lower() in (".parquet", ".pq"):
                 with path.open("rb") as file:
                     columns = _select(pd.read_parquet(file), names, optional, str(path))
+            elif path.suffix.lower() == ".dta":
+                with path.open("rb") as file:
+                    columns = _select(_read_stata(file), names, optional, str(path))
             elif path.suffix.lower() == ".xls":
                 raise InputError(f"{path} is in Excel's old format; save it as .xlsx or CSV")
             elif path.suffix.lower() in (".xlsx", ".xlsm"):
@@ -213,14 +230,13 @@ def read_columns(
                 columns = _read_text(path, names, optional, labels)
         except InputError:
             raise
-        except UnicodeDecodeError as error:
-            raise InputError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from error
         except (
             OSError,
             EOFError,
             ValueError,
             KeyError,
             csv.Error,
+            struct.error,
             lzma.LZMAError,
             zlib.error,
             zipfile.BadZipFile,

@@ -10,6 +10,7 @@ from ctfast import limits
 from ctfast.encodings import ENCODINGS, Outcome, choose_encoding
 from ctfast.errors import InputError
 from ctfast.table import cells
+from ctfast.table.binning import binned
 from ctfast.table.clock import Clock
 from ctfast.table.features import Feature, Treatment
 from ctfast.table.files import Columns, Table
@@ -122,16 +123,24 @@ def _feature(
 
 
 def _treatment(
-    name: str, records: Records, given: np.ndarray, training: np.ndarray, levels: Levels
+    name: str,
+    records: Records,
+    given: np.ndarray,
+    training: np.ndarray,
+    levels: Levels,
+    same_row: bool,
 ) -> Treatment:
     """`given` holds each treatment on the next row, where it is trained or validated."""
     seen = given[training & ~np.isnan(given)]
     if seen.min() == seen.max():
         raise InputError(f"the treatment {name!r} never varies, so nothing can be learned about it")
     if name in levels:
+        if same_row:  # a first row's level is an input, even if no later row has it
+            seen = np.append(seen, records.values[name][records.timeline.starts])
         records.values[name], kept = _narrow(records.values[name], seen, levels[name])
         return Treatment(name, kept)
-    return Treatment(name, ("0", "1")) if _is_binary(given) else Treatment.dose(name, seen)
+    binary = _is_binary(records.values[name] if same_row else given)
+    return Treatment(name, ("0", "1")) if binary else Treatment.dose(name, seen)
 
 
 def _is_binary(values: np.ndarray) -> bool:
@@ -147,6 +156,8 @@ def _outcome(name: str, records: Records, training: np.ndarray, encoding: str) -
         raise InputError(f"the outcome {name!r} has no valid value after a unit's first row")
     pairs = measured & ~np.isnan(before)
     sample = values[measured], before[pairs], values[pairs]
+    if _is_binary(values) and np.ptp(sample[0]):
+        encoding = "binary"
     kind = ENCODINGS[choose_encoding(*sample) if encoding == "auto" else encoding]
     gaps, late = (bool(np.isnan(x[training]).any()) for x in (values, level))
     return Outcome(name, kind.learn(*sample), gaps, late, nonnegative=bool(sample[0].min() >= 0))
@@ -160,17 +171,16 @@ def read_training_table(
         roles, date_format=training_date_format(columns[roles.time], roles.time, roles.date_format)
     )
     levels = _find_levels(columns, roles)
-    rows = parse_rows(columns, roles, levels)
-    records = place(rows, roles, Clock.infer(rows.times, rows.unit))
+    rows = binned(parse_rows(columns, roles, levels), roles, levels)
+    clock = Clock.infer(rows.times, rows.unit) if roles.every is None else Clock.of(roles.every)
+    records = place(rows, roles, clock)
     del columns, rows
     timeline = records.timeline
 
     given = {}
     for name in roles.treatments:
-        filled = filled_treatment(
-            records.values[name], name, levels, timeline, roles.missing_treatment
-        )
-        given[name] = delayed(filled, timeline.starts, np.nan)
+        filled = filled_treatment(records.values[name], name, levels, timeline, roles)
+        given[name] = delayed(np.roll(filled, -roles.same_row), timeline.starts, np.nan)
     kept = _hold_out(records, _needed(records, given, roles, levels), validation, seed)
     training = _first_steps(timeline, kept)
     scored = ~training & ~_first_steps(timeline, np.ones_like(kept))
@@ -187,7 +197,8 @@ def read_training_table(
         roles,
         timeline.clock,
         tuple(
-            _treatment(name, records, given[name], training, levels) for name in roles.treatments
+            _treatment(name, records, given[name], training, levels, roles.same_row)
+            for name in roles.treatments
         ),
         tuple(_outcome(name, records, training, encoding) for name in roles.outcomes),
         tuple(

@@ -1,4 +1,4 @@
-"""Reads treatment plans, from a mapping or a table, into the network's inputs."""
+"""Reads treatment plans, from a mapping or a table, into doses, level codes and rules."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,13 +9,40 @@ import numpy as np
 from ctfast import limits
 from ctfast.errors import InputError, listing, whole
 from ctfast.table import cells
+from ctfast.table.features import Treatment
 from ctfast.table.files import Table, read_columns
 from ctfast.table.records import Timeline
 from ctfast.table.rows import by_position, read_units, spell
-from ctfast.table.schema import Schema, check_treatment
+from ctfast.table.rules import NATURAL, NATURAL_COURSE, Rule, Values, read_rule
+from ctfast.table.schema import Schema, planned_values
 from ctfast.table.times import read_times
 
-PlanSpec: TypeAlias = Mapping[Any, Mapping[str, Any]] | Table
+PlanSpec: TypeAlias = Mapping[Any, Mapping[str, Any] | str] | Table
+
+
+@dataclass(frozen=True)
+class Courses:
+    """Treatments over a horizon."""
+
+    values: np.ndarray  # [courses, horizon, treatments]: doses or level codes; NaN under a rule
+    rule: np.ndarray | None = None  # the same shape: an index into `rules`, or -1
+    rules: tuple[Rule, ...] = ()
+
+    def __getitem__(self, index: Any) -> "Courses":
+        rule = None if self.rule is None else self.rule[index]
+        return Courses(self.values[index], rule, self.rules)
+
+    def at(self, step: int, course: np.ndarray, state: Values) -> np.ndarray:
+        """[futures, treatments], where each future follows one course; NaN where it is natural."""
+        values = self.values[course, step]
+        if self.rule is not None:
+            for treatment, rule in enumerate(self.rule[course, step].T):
+                for index in np.unique(rule[rule >= 0]):
+                    mine = rule == index
+                    values[mine, treatment] = self.rules[index].choose(
+                        {k: x[mine] for k, x in state.items()}
+                    )
+        return values
 
 
 @dataclass(frozen=True)
@@ -23,49 +50,77 @@ class Plans:
     """Courses of treatment. Each belongs to a plan, and perhaps to one unit or one origin."""
 
     names: list
-    inputs: np.ndarray  # [courses, horizon, width]
+    courses: Courses
     plan: np.ndarray  # per course, an index into `names`
     unit: np.ndarray | None = None  # per course, an index into the history's units
     origin: np.ndarray | None = None  # per course, a tick
 
     @property
     def horizon(self) -> int:
-        return self.inputs.shape[1]
+        return self.courses.values.shape[1]
 
 
-def _encode(schema: Schema, columns: Mapping[str, cells.Column], where: cells.Where) -> np.ndarray:
-    encoded = []
-    for treatment in schema.treatments:
-        name, column = treatment.name, columns[treatment.name]
-        values = (
-            cells.level_codes(column, name, treatment.levels)
-            if treatment.levels
-            else cells.numbers(column, name, where)
-        )
-        check_treatment(treatment, values, column, where)
-        if (missing := np.isnan(values)).any():
-            raise InputError(
-                f"the treatment {name!r} is missing {where(int(missing.argmax()))}; give it a value"
+def _with_rules(
+    schema: Schema,
+    treatment: Treatment,
+    column: cells.Column,
+    where: cells.Where,
+    rules: list[Rule],
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The values of a column, and the indices of its rules if it has any. Adds to `rules`."""
+    plain = (
+        set(map(type, column)) <= {int, float}
+        if isinstance(column, list)
+        else column.dtype.kind in "biuf"
+    )
+    if not plain:
+        codes, found = cells.distinct(column, treatment.name)
+        index = np.full(len(found) + 1, -1, np.int32)
+        for code, row in zip(*np.unique(codes, return_index=True), strict=True):
+            cell = found[code] if code >= 0 else None
+            rule = read_rule(cell, treatment, schema, where(int(row)))
+            if rule:
+                index[code] = len(rules)
+                rules.append(rule)
+        if (index >= 0).any():
+            values, fixed = np.full(len(codes), np.nan), np.flatnonzero(index[codes] < 0)
+            rest = [found[code] if code >= 0 else None for code in codes[fixed]]
+            values[fixed] = planned_values(
+                schema, treatment, rest, lambda row: where(int(fixed[row]))
             )
-        if (
-            treatment.name in schema.roles.valid
-            and (outside := schema.roles.invalid(name, values)).any()
-        ):
-            row = int(outside.argmax())
-            raise InputError(
-                f"the treatment {name!r} is {values[row]:g} {where(row)}, outside its valid range "
-                f"{schema.roles.valid[name]}"
-            )
-        encoded.append(values)
-    return schema.treatment_inputs(encoded)
+            return values, index[codes]
+    return planned_values(schema, treatment, column, where), None
+
+
+def _encode(
+    schema: Schema,
+    columns: Mapping[str, cells.Column],
+    where: cells.Where,
+    horizon: int,
+    order: Any,
+) -> Courses:
+    rules: list[Rule] = []
+    parts = [_with_rules(schema, t, columns[t.name], where, rules) for t in schema.treatments]
+    values = np.array([x for x, _ in parts]).T[order].reshape(-1, horizon, len(parts))
+    if not rules:
+        return Courses(values)
+    rule = np.array([np.full(len(x), -1) if index is None else index for x, index in parts])
+    return Courses(values, rule.T[order].reshape(values.shape), tuple(rules))
 
 
 def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
     if not plans:
         raise InputError("there are no plans; give at least one")
+    if len(plans) * horizon > limits.PLAN_STEPS:
+        raise InputError(
+            f"{len(plans):,} plans of {horizon:,} steps pass the limit of {limits.PLAN_STEPS:,} "
+            "steps in all; give fewer at a time, or a plan table"
+        )
     names, treatments = list(plans), schema.roles.treatments
     columns: dict[str, list] = {treatment: [] for treatment in treatments}
     for name, plan in plans.items():
+        if isinstance(plan, str) and plan.strip().lower() == NATURAL:
+            plan = dict.fromkeys(treatments, NATURAL_COURSE)
         if not isinstance(plan, (dict, Mapping)):
             raise InputError(
                 f"the plan {name!r} must map treatments to values, as in "
@@ -93,12 +148,14 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
                     f"is {horizon}; give one value for each step, or a single value for all"
                 )
             columns[treatment] += course
-    inputs = _encode(
+    courses = _encode(
         schema,
         columns,
         lambda row: f"in the plan {names[row // horizon]!r} at step {row % horizon + 1}",
+        horizon,
+        slice(None),
     )
-    return Plans(names, inputs.reshape(len(names), horizon, -1), np.arange(len(names)))
+    return Plans(names, courses, np.arange(len(names)))
 
 
 def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) -> Plans:
@@ -159,13 +216,16 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) 
             f"the steps {where(int(order[begins[course]]))} are "
             f"{listing(int(x) if x.is_integer() else x for x in found_steps.tolist())}, but the "
             f"horizon is {horizon}; give one row for each step from 1 to {horizon}"
+            + (
+                ""
+                if roles.unit in columns
+                else f", and a column {roles.unit!r} if plans differ by unit"
+            )
         )
-    inputs = _encode(schema, columns, lambda row: f"{where(row)} at step {steps[row]:.0f}")
-    return Plans(
-        names,
-        inputs[order].reshape(len(begins), horizon, -1),
-        **{k: x[order[begins]] for k, x in keys.items()},
+    courses = _encode(
+        schema, columns, lambda row: f"{where(row)} at step {steps[row]:.0f}", horizon, order
     )
+    return Plans(names, courses, **{k: x[order[begins]] for k, x in keys.items()})
 
 
 def read_plans(plans: PlanSpec, schema: Schema, timeline: Timeline, horizon: int) -> Plans:

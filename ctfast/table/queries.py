@@ -72,6 +72,8 @@ def find_origins(
     units = np.arange(len(timeline.lengths))
     if origins is None or (isinstance(origins, str) and origins == "last"):
         return units, timeline.lengths - 1
+    if isinstance(origins, str) and origins == "first":
+        return units, 0 * units
     if isinstance(origins, str) and origins == "all":
         return np.repeat(units, timeline.lengths), ranges(np.zeros_like(units), timeline.lengths)
     if (
@@ -79,7 +81,9 @@ def find_origins(
         or not isinstance(origins, Iterable)
         or not (listed := list(origins))
     ):
-        raise InputError(f"origins must be 'last', 'all' or a list of times, not {origins!r}")
+        raise InputError(
+            f"origins must be 'last', 'first', 'all' or a list of times, not {origins!r}"
+        )
     times = read_times(
         pd.Series(listed), "origins", roles.date_format, lambda row: f"at position {row + 1}"
     )
@@ -187,7 +191,7 @@ def _block(column: Any) -> Any:
 def answer_table(
     answers: np.ndarray, queries: Queries, plans: Plans, timeline: Timeline, roles: Roles
 ) -> pd.DataFrame:
-    """`answers` is [queries, horizon, outcomes]."""
+    """`answers` is [queries, horizon, outcomes], with a further axis if it has bounds."""
     query, step = np.divmod(np.arange(len(queries.unit) * plans.horizon), plans.horizon)
     unit, origin = queries.unit[query], queries.step[query]
     step += 1
@@ -197,9 +201,11 @@ def answer_table(
         timeline.times(unit, origin),
         step,
         timeline.times(unit, origin + step),
-        *(answers[..., k].ravel() for k in range(answers.shape[-1])),
+        *np.ascontiguousarray(answers.reshape(len(step), -1).T),
     ]
-    names = _index(*roles.result_columns)
+    names = _index(
+        *roles.result_keys, *(roles.with_bounds if answers.ndim == 4 else roles.outcomes)
+    )
     # The usual constructor checks each column, which takes as long as a small rollout.
     blocks = [(_block(column), np.array([position])) for position, column in enumerate(columns)]
     return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(step)), names.view())

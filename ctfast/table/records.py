@@ -110,7 +110,9 @@ def steps_of(rows: Rows, clock: Clock, first: np.ndarray, ticks: np.ndarray) -> 
     if not on_grid.all():
         raise InputError(
             f"the row {rows.where(int(on_grid.argmin()))} is not a whole number of steps of "
-            f"{clock} after that unit's first row; round the times to a regular grid"
+            f"{clock} after that unit's first row; correct that time, or fit with "
+            f"every={'1' if clock.kind == 'number' else repr('1h')} (or another step) to bin the "
+            "times"
         )
     return steps
 
@@ -124,7 +126,7 @@ def grid_lengths(rows: Rows, steps: np.ndarray, clock: Clock) -> np.ndarray:
             f"the row {rows.where(int(steps.argmax()))} lies {steps.max():,} steps of {clock} "
             f"after that unit's first, and the {len(steps):,} rows would fill "
             f"{lengths.sum(dtype=float):,.0f} steps, past the limit of {most:,} in all or "
-            f"{limits.STEPS:,} a unit; look for a mistyped time, or use a coarser grid"
+            f"{limits.STEPS:,} a unit; look for a mistyped time, or bin the times with every"
         )
     return lengths
 

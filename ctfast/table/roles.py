@@ -4,12 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
 from numbers import Real
 
 import numpy as np
 
-from ctfast.errors import InputError, one_of
+from ctfast.errors import InputError, one_of, whole
 
 Names = str | Iterable[str] | None
 Ranges = Mapping[str, tuple[float | None, float | None]]
@@ -29,7 +30,7 @@ def _names(role: str, names: Names) -> tuple[str, ...]:
     return given
 
 
-def _range(name: str, bounds: object) -> tuple[float | None, float | None]:
+def checked_range(option: str, name: str, bounds: object) -> tuple[float | None, float | None]:
     if (
         isinstance(bounds, tuple | list)
         and len(bounds) == 2
@@ -39,7 +40,15 @@ def _range(name: str, bounds: object) -> tuple[float | None, float | None]:
         high = math.inf if bounds[1] is None else float(bounds[1])
         if low <= high:
             return (None if low == -math.inf else low), (None if high == math.inf else high)
-    raise InputError(f"valid must give {name!r} a range (lowest, highest), not {bounds!r}")
+    raise InputError(f"{option} must give {name!r} a range (lowest, highest), not {bounds!r}")
+
+
+def _interval(every: object) -> str | int | None:
+    if every is None or (isinstance(every, str) and not every.strip().isdecimal()):
+        return every
+    if isinstance(every, timedelta):
+        return str(every)
+    return whole("every", int(every[:19]) if isinstance(every, str) else every, 1, 2**53)
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,9 @@ class Roles:
     valid: dict[str, tuple[float | None, float | None]]
     missing_treatment: str
     date_format: str | None
+    every: str | int | None
+    summed: tuple[str, ...]
+    treatment_timing: str
 
     @staticmethod
     def of(
@@ -68,6 +80,9 @@ class Roles:
         valid: Ranges | None = None,
         missing_treatment: str = "error",
         date_format: str | None = None,
+        every: str | int | None = None,
+        summed: Names = None,
+        treatment_timing: str = "next-row",
     ) -> "Roles":
         for role, name in (("unit", unit), ("time", time)):
             if not isinstance(name, str):
@@ -86,9 +101,12 @@ class Roles:
             _names("covariates", covariates),
             _names("static", static),
             _names("categorical", categorical),
-            {name: _range(name, bounds) for name, bounds in (valid or {}).items()},
+            {name: checked_range("valid", name, bounds) for name, bounds in (valid or {}).items()},
             one_of("missing_treatment", missing_treatment, ("error", "zero", "previous")),
             date_format,
+            _interval(every),
+            _names("summed", summed),
+            one_of("treatment_timing", treatment_timing, ("next-row", "same-row")),
         )
         roles._check()
         return roles
@@ -98,16 +116,24 @@ class Roles:
         return (*self.treatments, *self.outcomes, *self.covariates, *self.static)
 
     @property
+    def same_row(self) -> bool:
+        return self.treatment_timing == "same-row"
+
+    @property
     def columns(self) -> tuple[str, ...]:
         return (self.unit, self.time, *self.variables)
 
     @cached_property
-    def result_columns(self) -> tuple[str, ...]:
-        return (
-            self.unit,
-            *map(self.own_name, ("plan", "origin", "step")),
-            self.time,
-            *self.outcomes,
+    def result_keys(self) -> tuple[str, ...]:
+        return (self.unit, *map(self.own_name, ("plan", "origin", "step")), self.time)
+
+    @cached_property
+    def with_bounds(self) -> tuple[str, ...]:
+        """The result columns of the outcomes and their intervals."""
+        return tuple(
+            column
+            for name in self.outcomes
+            for column in (name, self.own_name(f"{name}_low"), self.own_name(f"{name}_high"))
         )
 
     def invalid(self, name: str, values: np.ndarray) -> np.ndarray:
@@ -117,7 +143,7 @@ class Roles:
         )
 
     def own_name(self, name: str) -> str:
-        """Our column `plan`, `origin` or `step`, with underscores until no user's column has it."""
+        """A column of ours, such as `plan`, with underscores until no user's column has it."""
         while name in self.columns:
             name += "_"
         return name
@@ -141,6 +167,16 @@ class Roles:
                     f"categorical names {name!r}, which is not a treatment, covariate or static "
                     "column"
                 )
+        for name in self.summed:
+            if name not in self.treatments or self.every is None:
+                raise InputError(
+                    f"summed names {name!r}; it must name treatments, and goes with every"
+                )
+        if self.same_row and self.every is not None:
+            raise InputError(
+                'every cannot go with treatment_timing="same-row", since a bin could put a '
+                "treatment before a measurement that it followed; bin the table yourself"
+            )
         for name in self.valid:
             if name not in self.variables:
                 raise InputError(

@@ -13,6 +13,7 @@ from ctfast.table.files import Columns, Table, read_columns
 from ctfast.table.roles import Roles
 from ctfast.table.times import Times, read_times
 
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 Levels = Mapping[str, tuple[str, ...]]  # of the columns that are categorical
 
 
@@ -57,6 +58,11 @@ def read_units(column: pd.Series, name: str) -> tuple[pd.Index, np.ndarray]:
             f"the unit column {name!r} is empty {by_position(int(empty.argmax()))}; give every "
             "row a unit"
         )
+    words = [key for key in keys if not key.isdigit()]
+    if len(words) == 1 < len(keys) and words[0].casefold().rstrip(":") in _SUMMARIES:
+        raise InputError(
+            f"the unit column {name!r} has {words[0]!r} among numbers; delete that summary row"
+        )
     spelling = dict(zip(keys, found, strict=True))
     ordered = sorted(spelling, key=lambda key: (len(key), key))  # so "9" comes before "10"
     rank = {key: index for index, key in enumerate(ordered)}
@@ -98,6 +104,7 @@ def parse_rows(columns: Columns, roles: Roles, levels: Levels) -> Rows:
         roles.time,
         roles.date_format,
         lambda row: f"for unit {spell(units[unit[row]])} {by_position(row)}",
+        rounded_up=roles.every is not None,
     )
     rows = Rows(units, unit, times, {}, columns)
     values = {

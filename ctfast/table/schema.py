@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ctfast import limits
 from ctfast.config import Config
 from ctfast.encodings import Array, Outcome, joined
 from ctfast.errors import InputError, listing
 from ctfast.series import Series, Targets
 from ctfast.table import cells
+from ctfast.table.binning import binned
 from ctfast.table.clock import Clock
 from ctfast.table.features import Feature, Treatment
 from ctfast.table.files import Table
@@ -23,9 +25,11 @@ _DOSE_BOUND = 1e6  # in usual doses; far past any real one, and far below overfl
 
 
 def filled_treatment(
-    values: np.ndarray, name: str, levels: Levels, timeline: Timeline, how: str
+    values: np.ndarray, name: str, levels: Levels, timeline: Timeline, roles: Roles
 ) -> np.ndarray:
-    """Fills the gaps as the user chose. Only a unit's last step may stay empty."""
+    """Fills the gaps as the user chose. Only the row whose treatment has no step within the table
+    may stay empty: a unit's last, or with same-row timing its first."""
+    how = roles.missing_treatment
     if how == "previous":
         values = carried_forward(values, timeline.starts)
     elif how == "zero" and name not in levels:
@@ -33,7 +37,7 @@ def filled_treatment(
     elif how == "zero" and (zero := cells.zero_level(levels[name])) in levels[name]:
         values = np.nan_to_num(values, nan=levels[name].index(zero))
     missing = np.isnan(values) | ((values == cells.UNSEEN) & (name in levels))
-    missing[timeline.starts + timeline.lengths - 1] = False
+    missing[timeline.starts + (0 if roles.same_row else timeline.lengths - 1)] = False
     if missing.any():
         if not np.isnan(values[missing.argmax()]):
             raise InputError(
@@ -96,7 +100,24 @@ class Schema:
         }
         return features | {t.name: t.levels for t in self.treatments if t.levels}
 
+    @cached_property
+    def outcome_groups(self) -> tuple[int, ...]:
+        """As a Term's."""
+        return tuple(outcome.encoding.logits for outcome in self.outcomes)
+
+    @property
+    def looking_back(self) -> tuple[list[int], list[int]]:
+        """The treatment and outcome inputs that tell of the step before."""
+        treatments = 0 if self.roles.same_row else sum(t.width for t in self.treatments)
+        changes = [0 < k < y.encoding.width for y in self.outcomes for k in range(y.width)]
+        return list(range(treatments)), np.flatnonzero(changes).tolist()
+
     def config(self, **sizes: Any) -> Config:
+        if (classes := sum(t.classes for t in self.treatments)) > limits.TREATMENT_CLASSES:
+            raise InputError(
+                f"the treatments have {classes:,} levels and dose bins in all, and the limit is "
+                f"{limits.TREATMENT_CLASSES:,}; merge rare levels"
+            )
         return Config(
             treatments=sum(treatment.width for treatment in self.treatments),
             outcomes=sum(outcome.width for outcome in self.outcomes),
@@ -111,26 +132,38 @@ class Schema:
         rows = parse_rows(read_table(table, self.roles, self.levels), self.roles, self.levels)
         for treatment in self.treatments:
             values = rows.values[treatment.name]
-            if (values == cells.UNSEEN).any() and treatment.levels:
+            if (values == cells.UNSEEN).any() and treatment.levels and not self.roles.same_row:
                 # What was given after a unit's last row enters no prediction.
                 times = pd.Series(rows.times)
                 values = np.where(
                     times == times.groupby(rows.unit).transform("max"), np.nan, values
                 )
             check_treatment(treatment, values, rows.columns[treatment.name], rows.where)
+        for outcome in self.outcomes:
+            values = rows.values[outcome.name]
+            if outcome.encoding.logits and (other := np.abs(values * (1 - values)) > 0).any():
+                raise InputError(
+                    f"the outcome {outcome.name!r} was 0 or 1 in training, but is "
+                    f"{values[other.argmax()]:g} {rows.where(int(other.argmax()))}; correct that "
+                    "cell"
+                )
         set_aside_unseen(rows, self.roles, self.levels)
-        return rows
+        return binned(rows, self.roles, self.levels)
 
     def read(self, table: Table) -> Records:
         return place(self.rows(table), self.roles, self.clock)
 
     def given(self, records: Records) -> list[np.ndarray]:
-        """Each treatment at each step."""
-        how, timeline = self.roles.missing_treatment, records.timeline
+        """Each treatment on each row."""
         return [
-            filled_treatment(records.values[name], name, self.levels, timeline, how)
+            filled_treatment(records.values[name], name, self.levels, records.timeline, self.roles)
             for name in self.roles.treatments
         ]
+
+    def before(self, records: Records) -> list[np.ndarray]:
+        """Each treatment just before each step. It may be NaN at a unit's first."""
+        given, starts = self.given(records), records.timeline.starts
+        return given if self.roles.same_row else [delayed(x, starts, np.nan) for x in given]
 
     def treatment_inputs(self, values: list[np.ndarray]) -> np.ndarray:
         inputs = [treatment.inputs(x) for treatment, x in zip(self.treatments, values, strict=True)]
@@ -145,7 +178,7 @@ class Schema:
             arrays = (level, delayed(level, starts, np.nan), np.isnan(values))
             outcomes.append(outcome.inputs(*arrays))
         streams = [
-            delayed(self.treatment_inputs(self.given(records)), starts, 0),
+            np.nan_to_num(self.treatment_inputs(self.before(records)), copy=False),
             np.hstack(outcomes),
         ]
         if self.covariates:
@@ -154,7 +187,8 @@ class Schema:
         return Series(starts, lengths, tuple(streams), static, np.stack(levels, 1))
 
     def targets(self, records: Records, series: Series) -> Targets:
-        labels = [t.labels(x) for t, x in zip(self.treatments, self.given(records), strict=True)]
+        following = (np.roll(x, -1) for x in self.before(records))
+        labels = [t.labels(x) for t, x in zip(self.treatments, following, strict=True)]
         outcomes = [
             outcome.encoding.target(np.roll(records.values[outcome.name], -1), level)
             for outcome, level in zip(self.outcomes, series.levels.T, strict=True)
@@ -171,3 +205,27 @@ class Schema:
             levels.append(following[:, None])
             inputs.append(outcome.inputs(following, level[:, k]))
         return joined(levels), joined(inputs)
+
+
+def planned_values(
+    schema: Schema, treatment: Treatment, column: cells.Column, where: cells.Where
+) -> np.ndarray:
+    """The doses or level codes that a plan gives. None may be missing."""
+    name = treatment.name
+    values = (
+        cells.level_codes(column, name, treatment.levels)
+        if treatment.levels
+        else cells.numbers(column, name, where)
+    )
+    check_treatment(treatment, values, column, where)
+    if (missing := np.isnan(values)).any():
+        raise InputError(
+            f"the treatment {name!r} is missing {where(int(missing.argmax()))}; give it a value"
+        )
+    if name in schema.roles.valid and (outside := schema.roles.invalid(name, values)).any():
+        row = int(outside.argmax())
+        raise InputError(
+            f"the treatment {name!r} is {values[row]:g} {where(row)}, outside its valid range "
+            f"{schema.roles.valid[name]}"
+        )
+    return values

@@ -142,7 +142,9 @@ def training_date_format(column: pd.Series, name: str, date_format: str | None) 
     return None
 
 
-def read_times(column: pd.Series, name: str, date_format: str | None, where: Where) -> Times:
+def read_times(
+    column: pd.Series, name: str, date_format: str | None, where: Where, rounded_up: bool = False
+) -> Times:
     if (empty := column.isna().to_numpy()).any():
         raise InputError(
             f"the time column {name!r} is empty {where(int(empty.argmax()))}; give every row a time"
@@ -160,11 +162,13 @@ def read_times(column: pd.Series, name: str, date_format: str | None, where: Whe
             0
         ][codes]
     values = column.to_numpy() if column.dtype.kind in "iu" else numbers(column, name, where)
+    values = np.ceil(values) if rounded_up and values.dtype.kind == "f" else values
     exact = 2**53 if values.dtype.kind == "f" else 2**62
     if (bad := ~((np.abs(values) < exact) & (values == np.round(values)))).any():
         row = int(bad.argmax())
         raise InputError(
             f"the time column {name!r} must hold whole numbers or dates, but has {values[row]} "
-            f"{where(row)}; count time in a unit that makes every time whole"
+            f"{where(row)}; count time in a unit that makes all times whole, or fit with every=1 "
+            "to bin them"
         )
     return values.astype(np.int64)

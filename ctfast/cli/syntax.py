@@ -1,6 +1,7 @@
-"""The small syntaxes of the command line: names, ranges, plans and origins. None is evaluated."""
+"""The command line's syntaxes for names, ranges, plans, costs and origins. None is evaluated."""
 
 import re
+from typing import Any
 
 from ctfast import limits
 from ctfast.errors import InputError
@@ -11,7 +12,9 @@ def parse_names(given: list[str] | None) -> list[str]:
     return [name.strip() for text in given or [] for name in text.split(",") if name.strip()]
 
 
-def parse_ranges(given: list[str] | None) -> dict[str, tuple[float | None, float | None]]:
+def parse_ranges(
+    option: str, given: list[str] | None
+) -> dict[str, tuple[float | None, float | None]]:
     ranges: dict[str, tuple[float | None, float | None]] = {}
     for text in parse_names(given):
         name, _, bounds = text.rpartition("=")
@@ -21,18 +24,23 @@ def parse_ranges(given: list[str] | None) -> dict[str, tuple[float | None, float
             name = ""
         if not name:
             raise InputError(
-                f"--valid must look like dbp=20:200, or dbp=20: for one bound, not {text!r}"
+                f"{option} must look like dbp=20:200, or dbp=20: for one bound, not {text!r}"
             )
         if name.strip() in ranges:
-            raise InputError(f"--valid gives two ranges for {name!r}; keep one")
+            raise InputError(f"{option} gives two ranges for {name!r}; keep one")
         ranges[name.strip()] = (low, high)
     return ranges
 
 
-def parse_plans(given: list[str]) -> dict[str, dict[str, str | list[str]]]:
-    plans: dict[str, dict[str, str | list[str]]] = {}
+def parse_plans(given: list[str]) -> dict[str, Any]:
+    plans: dict[str, Any] = {}
     for text in given:
         name, _, body = (part.strip() for part in text.partition(":"))
+        if name in plans:
+            raise InputError(f"two plans are called {name!r}; give each its own name")
+        if name and body.lower() == "natural":
+            plans[name] = body
+            continue
         parts = [part.partition("=") for part in body.split(";") if part.strip()]
         if (
             not name
@@ -42,8 +50,6 @@ def parse_plans(given: list[str]) -> dict[str, dict[str, str | list[str]]]:
             raise InputError(
                 f"--plan must look like wean:vent=1,1,0 or 'both:vent=1;dose=2.5', not {text!r}"
             )
-        if name in plans:
-            raise InputError(f"two plans are called {name!r}; give each its own name")
         plans[name] = {}
         for treatment, _, values in parts:
             if treatment.strip() in plans[name]:
@@ -53,8 +59,36 @@ def parse_plans(given: list[str]) -> dict[str, dict[str, str | list[str]]]:
     return plans
 
 
+def parse_choices(option: str, given: list[str] | None) -> dict[str, list[str]]:
+    """Of texts such as dose=0,1,2."""
+    choices: dict[str, list[str]] = {}
+    for text in given or []:
+        name, _, values = (part.strip() for part in text.partition("="))
+        if not name or not parse_names([values]) or name in choices:
+            raise InputError(
+                f"{option} must look like dose=1, once for each treatment, not {text!r}"
+            )
+        choices[name] = parse_names([values])
+    return choices
+
+
+def parse_costs(given: list[str] | None) -> dict[str, float | dict[str, float]]:
+    costs: dict[str, float | dict[str, float]] = {}
+    for name, values in parse_choices("--cost", given).items():
+        try:
+            priced = {level: float(x) for level, _, x in (text.rpartition(":") for text in values)}
+        except ValueError:
+            priced = {}
+        if len(priced) < len(values) or ("" in priced and len(priced) > 1):
+            raise InputError(
+                f"--cost must look like vent=1 or drug=low:1,high:2, not {','.join(values)!r}"
+            )
+        costs[name] = priced.get("", priced)
+    return costs
+
+
 def parse_origins(text: str | None) -> str | list[str | int] | None:
-    if text is None or text in ("last", "all"):
+    if text is None or text in ("last", "first", "all"):
         return text
     origins: list[str | int] = []
     for part in text.split(","):

@@ -1,0 +1,1 @@
+"""Accuracy experiments: simulators with known counterfactuals, baselines and real tables."""

@@ -1,0 +1,1 @@
+"""Systems whose true counterfactual outcomes are known."""

@@ -1,0 +1,62 @@
+"""Split conformal intervals for the paper's rollout, from its errors on held-out units."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctfast.errors import InputError
+from ctfast.table.schema import Schema
+
+POINTS = 401  # quantiles kept of each set of errors
+
+
+def _scales(schema: Schema, answers: np.ndarray) -> np.ndarray:
+    scales = [y.encoding.error_scale(answers[..., k]) for k, y in enumerate(schema.outcomes)]
+    return np.stack(scales, -1)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    quantiles: np.ndarray  # [horizon, outcomes, POINTS]: of the scaled absolute errors
+    counts: np.ndarray  # [horizon, outcomes]
+
+    @staticmethod
+    def of(schema: Schema, answers: np.ndarray, truth: np.ndarray) -> "Calibration":
+        """Both are [origins, horizon, outcomes], and `truth` is NaN where it was not measured."""
+        errors = np.abs(answers - truth) / _scales(schema, answers)
+        counts = np.count_nonzero(~np.isnan(errors), 0)
+        errors[:, counts == 0] = 0
+        quantiles = np.nanquantile(errors, np.linspace(0, 1, POINTS), 0).transpose(1, 2, 0)
+        return Calibration(quantiles.astype(np.float32), counts.astype(np.int64))
+
+    def ranks(self, horizon: int, interval: float) -> tuple[np.ndarray, np.ndarray]:
+        """Which of the sorted errors bounds a new one with that probability, and of how many."""
+        counts = np.pad(self.counts, ((0, max(horizon - len(self.counts), 0)), (0, 0)))[:horizon]
+        return np.ceil((counts + 1) * interval - 1e-9).clip(1), counts
+
+    def widths(self, schema: Schema, horizon: int, interval: float) -> np.ndarray:
+        """[horizon, outcomes], in units of the error scale."""
+        rank, counts = self.ranks(horizon, interval)
+        if (few := rank > counts).any():
+            step, k = np.argwhere(few)[0]
+            raise InputError(
+                f"the model has {counts[step, k]} held-out errors of {schema.roles.outcomes[k]!r} "
+                f"at step {step + 1}, too few for a {interval:g} interval; lower horizon, or "
+                "calibrate it on units that training did not see (model.calibrate, --calibrate)"
+            )
+        point = np.ceil((rank - 1) / np.maximum(counts - 1, 1) * (POINTS - 1)).astype(int)
+        return np.take_along_axis(self.quantiles[:horizon], point[..., None], -1)[..., 0]
+
+
+def uncalibrated(schema: Schema) -> Calibration:
+    shape = (0, len(schema.outcomes))
+    return Calibration(np.zeros((*shape, POINTS), np.float32), np.zeros(shape, np.int64))
+
+
+def with_bounds(schema: Schema, answers: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """[..., horizon, outcomes, 3]: each answer, then the ends of its interval."""
+    reach = widths * _scales(schema, answers)
+    lowest = [0 if y.nonnegative else -np.inf for y in schema.outcomes]
+    highest = [1 if y.encoding.logits else np.inf for y in schema.outcomes]
+    ends = (np.clip(answers + sign * reach, lowest, highest) for sign in (-1, 1))
+    return np.stack([answers, *ends], -1)

@@ -1,0 +1,87 @@
+"""The command line. Heavy modules are imported inside the commands, so that help is instant."""
+
+import platform
+import sys
+import warnings
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import ctfast
+from ctfast.cli.asking import evaluate, predict, report, search
+from ctfast.cli.fitting import fit
+from ctfast.cli.options import check_out
+from ctfast.errors import BackendError, InputError
+
+_HELP = """What would happen to this patient under this treatment plan?
+
+A table has one row for each unit and time. A row holds what was seen then, and the treatment given
+after it. From such a file to a report:
+
+\b
+  ctfast fit data.csv --unit id --time hour --treatments vent \\
+      --outcomes dbp --covariates hr,sbp --static age --out model.safetensors
+  ctfast report model.safetensors data.csv --horizon 3 \\
+      --plan on:vent=1 --plan wean:vent=1,0,0 --out report.html
+
+Without a table, start with: ctfast demo
+"""
+
+
+def demo(
+    out: Annotated[Path, Option(help="Where to save the picture.")] = Path("ctfast-demo.png"),
+    patients: Annotated[int, Option(min=50, max=1_000_000, help="How many to simulate.")] = 10_000,
+    epochs: Annotated[int, Option(help="Passes over them.")] = 16,
+    seed: Annotated[int, Option(min=0, help="Seeds the patients and the training.")] = 0,
+) -> None:
+    """Simulate tumours, train, compare plans with the truth, and draw a picture."""
+    check_out(out)
+    from ctfast.demo import run_demo
+
+    run_demo(out, patients=patients, epochs=epochs, seed=seed)
+
+
+def info() -> None:
+    """Show versions, backends, the instruction set and threads."""
+    import torch
+
+    from ctfast.backends import find_backend
+
+    print(
+        f"ctfast {ctfast.__version__} on Python {platform.python_version()}, {platform.system()} "
+        f"{platform.machine()}"
+    )
+    for package in ("torch", "triton", "numpy", "pandas"):
+        try:
+            print(f"{package} {version(package)}")
+        except PackageNotFoundError:
+            print(f"{package} is not installed")
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    for name in ("cpu", "triton", "reference"):
+        try:
+            device = torch.device("cuda" if gpus and name == "triton" else "cpu")
+            print(f"backend {name}: {find_backend(name, device)}")
+        except BackendError as error:
+            print(f"backend {name}: unavailable: {error}")
+    print(f"threads: {torch.get_num_threads()}\nGPUs: {', '.join(gpus) or 'none'}")
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    app = typer.Typer(
+        help=_HELP,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for command in (demo, fit, report, predict, search, evaluate, info):
+        app.command()(command)
+    try:
+        app(prog_name="ctfast")
+    except (InputError, BackendError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

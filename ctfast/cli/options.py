@@ -1,0 +1,47 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ctfast.atomic import check_writable
+from ctfast.errors import InputError
+
+Columns = list[str] | None
+FORMATS = "a CSV (also compressed), TSV, Parquet, Excel or Stata file"
+ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file written by ctfast fit.")]
+Horizon = Annotated[int, Option(help="How many steps ahead to predict.")]
+Out = Annotated[
+    Path | None, Option(help="Write here (.csv, .tsv, .parquet, .xlsx), not to standard output.")
+]
+Backend = Annotated[str, Option(help="auto, cpu (C++), triton or reference (plain PyTorch).")]
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+Progress = Annotated[bool, Option(help="Show progress on standard error.")]
+ORIGINS = "Times of the last row to read: last, first, all, a list 12,24 or a range 5:42."
+History = Annotated[Path, Argument(help=f"The rows so far: {FORMATS}.")]
+Origins = Annotated[str | None, Option(help=ORIGINS, show_default="last")]
+Plan = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME:TREATMENT=VALUES",
+        help="One value, or one for each step: wean:vent=1,1,0. Join treatments with ';'. "
+        "Repeatable. With G-computation also a rule, 'guard:vent=1 if dbp < 55 else 0', or "
+        "usual:natural.",
+    ),
+]
+Plans = Annotated[
+    Path | None, Option(help="A table with the columns plan, step and the treatments.")
+]
+Draws = Annotated[
+    int | None, Option(help="G-computation: futures for each history.", show_default="100")
+]
+Seed = Annotated[int, Option(help="G-computation: seeds the draws.")]
+By = Annotated[str | None, Option(help="Give effects for the subgroups of this column.")]
+
+
+def check_out(out: Path | None, *inputs: Path | None) -> None:
+    if out is not None:
+        check_writable(out)
+        if out.exists() and any(path and path.exists() and out.samefile(path) for path in inputs):
+            raise InputError(f"--out {out} is also an input; choose another name")

@@ -1,0 +1,105 @@
+"""Many futures that advance a step at a time, and can be forked: means, or sampled trajectories."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.backends.seam import Branches
+from ctfast.engine import Engine
+from ctfast.forecast import Start
+from ctfast.gformula.chain import Draw
+from ctfast.gformula.links import draw_covariate, draw_outcome, draw_treatment, remembered
+from ctfast.hashing import absorb
+from ctfast.histories import Present
+from ctfast.table.schema import Schema
+
+
+def _levels(schema: Schema, present: Present) -> np.ndarray:
+    return np.stack([present.values[name] for name in schema.roles.outcomes], 1)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Each array is [futures, outcomes]."""
+
+    mean: np.ndarray  # of the next outcomes, given each future so far
+    drawn: np.ndarray  # their values in it
+    present: Present  # afterwards
+    inputs: tuple[np.ndarray, ...]  # of each stream
+
+
+@dataclass(frozen=True)
+class Futures:
+    schema: Schema
+    engine: Engine
+    start: Start
+    branches: Branches
+    phi: Tensor
+    present: Present
+
+    @staticmethod
+    def at(schema: Schema, engine: Engine, start: Start, present: Present, room: int) -> "Futures":
+        row, seen = engine.tensors(start.row, start.seen)
+        branches = Branches.at(start.cache, row, seen, room)
+        return Futures(schema, engine, start, branches, start.phi, present)
+
+    def select(self, index: np.ndarray) -> "Futures":
+        (chosen,) = self.engine.tensors(index)
+        branches, phi = self.branches.select(chosen), self.phi[chosen]
+        return replace(self, branches=branches, phi=phi, present=self.present[index])
+
+    def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
+        """The mean next outcomes of some futures, under [len(index), treatments]."""
+        chosen, inputs = self.engine.tensors(
+            index, self.schema.treatment_inputs(list(treatments.T))
+        )
+        prediction = self.engine.predict(self.phi[chosen], inputs)
+        return self.schema.decode(prediction, _levels(self.schema, self.present)[index])[0]
+
+    def step(self, treatments: np.ndarray) -> Step:
+        """`treatments` is [futures, treatments]. Sampled futures draw those that are NaN."""
+        if self.engine.joint:
+            return self._sampled(treatments)
+        inputs = self.schema.treatment_inputs(list(treatments.T))
+        prediction = self.engine.predict(self.phi, *self.engine.tensors(inputs))
+        mean, outcomes = self.schema.decode(prediction, _levels(self.schema, self.present))
+        values = dict(zip(self.schema.roles.outcomes, mean.T, strict=True))
+        return Step(mean, mean, Present(values), (inputs, outcomes))
+
+    def after(self, step: Step) -> "Futures":
+        branches = self.branches.with_covariates(len(step.inputs) == 3)
+        phi = self.engine.advance(self.start.cache, branches, *self.engine.tensors(*step.inputs))
+        return replace(self, branches=branches.advanced(), phi=phi, present=step.present)
+
+    def _sampled(self, planned: np.ndarray) -> Step:
+        schema, engine, values = self.schema, self.engine, dict(self.present.values)
+        assert engine.joint is not None and self.present.keys is not None
+        covariates = np.empty((engine.config.covariates, len(planned)), np.float32).T
+        columns = np.split(covariates, np.cumsum([x.width for x in schema.covariates]), 1)
+        for feature, out in zip(schema.covariates, columns, strict=False):
+            feature.write(out, values[feature.name], values[feature.name])
+        before = schema.treatment_inputs([values[name] for name in schema.roles.treatments])
+        seen = engine.tensors(np.nan_to_num(before), covariates[:, remembered(schema)])
+        keys = absorb(self.present.keys, self.branches.taken)
+        draw = Draw(*engine.joint, torch.cat([self.phi, *seen], 1), keys)
+
+        for treatment, course in zip(schema.treatments, planned.T, strict=True):
+            values[treatment.name] = draw_treatment(draw, treatment, course, values[treatment.name])
+        treatments = schema.treatment_inputs([values[name] for name in schema.roles.treatments])
+        prediction = engine.predict(self.phi, *engine.tensors(treatments))
+        mean, drawn, outcomes = np.empty(prediction.shape), np.empty(prediction.shape), []
+        for k, outcome in enumerate(schema.outcomes):
+            level = values[outcome.name]
+            mean[:, k] = outcome.decode(prediction[:, k], level)
+            drawn[:, k], values[outcome.name], x = draw_outcome(
+                draw, outcome, prediction[:, k], level
+            )
+            outcomes.append(x)
+        for feature, out in zip(schema.covariates, columns, strict=False):
+            values[feature.name] = draw_covariate(draw, feature, values[feature.name], out)
+        inputs = (treatments, np.hstack(outcomes), np.ascontiguousarray(covariates))
+        return Step(
+            mean, drawn, Present(values, self.present.keys), inputs[: len(engine.config.widths)]
+        )

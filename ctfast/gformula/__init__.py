@@ -1,0 +1,1 @@
+"""G-computation: the joint distribution of a step, its training, and sampling from it."""

@@ -1,0 +1,99 @@
+"""What a report says of some plans: single units' curves, and average and subgroup effects."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ctfast.averages import FEWEST_REFITS, average_table
+from ctfast.errors import InputError
+from ctfast.fitted import Fitted
+from ctfast.forecaster import Forecaster
+from ctfast.question import Question
+from ctfast.report.diagnosis import INTERVAL
+from ctfast.report.figures import curves, of_units
+from ctfast.table.files import Table
+from ctfast.table.plans import Plans, PlanSpec
+from ctfast.table.queries import Origins
+from ctfast.table.schema import Schema
+
+_HISTORIES, _DRAWS, _SUBGROUPINGS = 2000, 10, 4  # of the averages
+
+
+@dataclass(frozen=True)
+class Answered:
+    plans: pd.DataFrame
+    warnings: list[str]
+    curves: Figure
+    bounded: bool  # whether the curves have intervals
+    baseline: object
+    averages: pd.DataFrame | None  # None for a single plan
+    subgroups: dict[str, pd.DataFrame]  # at the last step
+
+
+def _plan_table(schema: Schema, plans: Plans) -> pd.DataFrame:
+    rows = []
+    for index, name in enumerate(plans.names):
+        courses, row = (
+            plans.courses[plans.plan == index],
+            {schema.roles.own_name("plan"): str(name)},
+        )
+        for k, treatment in enumerate(schema.treatments):
+            values = courses.values[..., k]
+            steps = [
+                plans.courses.rules[courses.rule[0, step, k]].text
+                if courses.rule is not None and np.isnan(x[0])
+                else str(treatment.spelled(x)[0])
+                for step, x in enumerate(values[0, :, None])
+            ]
+            same = np.array_equal(values, np.broadcast_to(values[0], values.shape), equal_nan=True)
+            spelled = steps[0] if len(set(steps)) == 1 else ", ".join(steps)
+            row[treatment.name] = spelled if same else "differs by unit or origin"
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def answer_plans(
+    fitted: Fitted,
+    forecasters: list[Forecaster],
+    asked: tuple[Table, PlanSpec, int, Origins],
+    baseline: object,
+    by: str | None,
+    progress: bool,
+) -> Answered:
+    """`forecasters` are the model's, then each refit's. The first plan is the usual baseline."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        question = Question.read(fitted, *asked)
+    for warning in caught:
+        warnings.warn(warning.message, stacklevel=3)
+    model, plans, roles = forecasters[0], question.plans, fitted.schema.roles
+    positions = np.random.default_rng(0).permutation(np.unique(question.positions))
+    question = question.at(positions[:_HISTORIES])
+
+    few, bounded = of_units(question, None), model.has_interval(plans.horizon, INTERVAL)
+    figure = curves(
+        few, few.answers(model, model.sampling(None, 0, INTERVAL if bounded else None), False)
+    )
+    averages, subgroups = None, {}
+    if len(plans.names) > 1:
+        baseline = plans.names[0] if baseline is None else baseline
+        question.against(baseline)
+        interval = INTERVAL if len(forecasters) > FEWEST_REFITS else None
+        draws = _DRAWS if model.sampled else None
+        answers = [question.answers(x, x.sampling(draws, 0), progress) for x in forecasters]
+        averages = average_table(question, baseline, None, answers, interval)
+        for name in roles.static[:_SUBGROUPINGS] if by is None else [by]:
+            table, step = (
+                average_table(question, baseline, name, answers, interval),
+                roles.own_name("step"),
+            )
+            subgroups[name] = table[table[step] == plans.horizon].drop(columns=step)
+    elif baseline is not None or by is not None:
+        raise InputError("baseline and by need at least two plans to compare")
+    notes = [str(warning.message) for warning in caught]
+    return Answered(
+        _plan_table(fitted.schema, plans), notes, figure, bounded, baseline, averages, subgroups
+    )

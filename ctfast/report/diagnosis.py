@@ -1,0 +1,92 @@
+"""All the checks of a model on a table."""
+
+from dataclasses import asdict, dataclass, fields
+
+import pandas as pd
+
+from ctfast import limits
+from ctfast.checks.feedback import Links, covariate_links
+from ctfast.checks.natural import natural_course
+from ctfast.checks.scoring import Followed, score
+from ctfast.errors import InputError, whole
+from ctfast.fitted import Fitted
+from ctfast.forecaster import Forecaster
+from ctfast.histories import Histories
+from ctfast.report.overlap import treatment_tables
+from ctfast.report.reading import column_table, leaving_table, size_table
+from ctfast.table.files import Table
+from ctfast.table.records import place
+
+INTERVAL = 0.9
+# Past these many origins a sample is taken: for the probes, and where each is simulated many times.
+_ORIGINS, _SIMULATED, _DRAWS = 20_000, 2_000, 39
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Diagnosis:
+    """Made by `Model.diagnose`. docs/checks.md describes each table."""
+
+    is_training_table: bool  # if so, `errors` is of its held-out part, and otherwise of all of it
+    size: pd.DataFrame
+    columns: pd.DataFrame
+    leaving: pd.DataFrame
+    learning: pd.DataFrame
+    errors: pd.DataFrame | None  # None if training held nothing out
+    propensities: pd.DataFrame
+    overlap: pd.DataFrame
+    balance: pd.DataFrame
+    feedback: pd.DataFrame
+    natural_course: pd.DataFrame | None  # for G-computation
+
+    def __repr__(self) -> str:
+        shown = ("size", "columns", "leaving", "errors", "overlap", "balance", "feedback")
+        return "\n\n".join(
+            f"{name}\n{table.to_string(index=False, float_format='{:.3g}'.format)}"
+            for name in shown
+            if (table := getattr(self, name)) is not None and len(table)
+        )
+
+
+def diagnose(
+    fitted: Fitted, forecaster: Forecaster, table: Table, horizon: int, progress: bool
+) -> Diagnosis:
+    schema, horizon = fitted.schema, whole("horizon", horizon, 1, limits.HORIZON)
+    rows = schema.rows(table)
+    histories = Histories.of(schema, place(rows, schema.roles, schema.clock))
+    lengths = histories.series.lengths
+    every = Followed.drawn(histories, 0, lengths, _ORIGINS)
+    if len(every.unit) < 2:
+        raise InputError("a diagnosis needs a table in which at least two rows have a later one")
+
+    draws, errors, course = _DRAWS if forecaster.sampled else None, None, None
+    unseen = Followed.unseen(fitted, histories, _SIMULATED if draws else _ORIGINS)
+    is_training_table = fitted.kept(histories) is not None
+    if len(unseen.unit):
+        # On the very units that calibrated a conformal interval, its coverage would prove nothing.
+        bounded = draws or (not is_training_table and forecaster.has_interval(horizon, INTERVAL))
+        sampling = forecaster.sampling(draws, 0, INTERVAL if bounded else None)
+        errors = score(forecaster, unseen, horizon, sampling, progress)
+    if draws:
+        first = Followed.drawn(histories, 0, lengths.clip(max=1), _SIMULATED)
+        course = natural_course(
+            forecaster, first, max(horizon, 20), forecaster.sampling(10, 0), progress
+        )
+
+    links = [
+        asdict(x) | {"confounds": x.confounds}
+        for x in covariate_links(histories, every.unit, every.step)
+    ]
+    propensities, overlap, balance = treatment_tables(forecaster.engines[0], every)
+    return Diagnosis(
+        is_training_table,
+        size_table(histories, rows),
+        column_table(histories, rows),
+        leaving_table(histories),
+        pd.DataFrame(fitted.networks[0].log),
+        errors,
+        propensities,
+        overlap,
+        balance,
+        pd.DataFrame(links, columns=[*(field.name for field in fields(Links)), "confounds"]),
+        course,
+    )

@@ -1,0 +1,176 @@
+"""The pictures. No label is read as mathematics, since many are a user's text."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ctfast import limits
+from ctfast.errors import InputError
+from ctfast.question import Question
+from ctfast.table.rows import spell
+
+_UNITS, _PANELS = 3, 12
+_styled = matplotlib.rc_context(
+    {
+        "text.parse_math": False,
+        "text.usetex": False,
+        "axes.formatter.use_mathtext": False,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.titlesize": 10,
+        "font.size": 9,
+        "legend.frameon": False,
+    }
+)
+
+
+def _short(text: object) -> str:
+    shown = "".join(c if c.isprintable() else " " for c in str(text))
+    return shown if len(shown) <= 36 else f"{shown[:35]}…"
+
+
+def _panels(count: int, across: int = 3) -> tuple[Figure, list[Any]]:
+    across = min(across, count)
+    down = -(-count // across)
+    figure = Figure(figsize=(min(4.6 * across, 9), 2.3 * down + 0.5), layout="constrained")
+    panels = [figure.add_subplot(down, across, k + 1) for k in range(count)]
+    for axes in panels:
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    return figure, panels
+
+
+def _legend(figure: Figure, lines: dict[Any, Any]) -> None:
+    legend = figure.legend(
+        list(lines.values()), ["-"] * len(lines), loc="outside upper center", ncols=4
+    )
+    for text, name in zip(legend.get_texts(), lines, strict=True):
+        text.set_text(_short(name))  # given to `legend`, a leading underscore could hide it
+
+
+def of_units(question: Question, units: Any) -> Question:
+    """From the last origin of each of these units, or of the first few."""
+    timeline, asked = question.histories.records.timeline, question.queries.unit
+    chosen = np.unique(asked)[:_UNITS]
+    if units is not None:
+        names = (
+            list(units) if isinstance(units, Iterable) and not isinstance(units, str) else [units]
+        )
+        if not 0 < len(names) <= limits.PLOTTED:
+            raise InputError(f"a plot shows from 1 to {limits.PLOTTED} units, not {len(names)}")
+        chosen = timeline.find(pd.Index(names))
+        if (absent := ~np.isin(chosen, asked)).any():
+            raise InputError(
+                f"the unit {spell(names[absent.argmax()])} has no history at that origin"
+            )
+    return question.at(np.array([question.positions[asked == unit].max() for unit in chosen]))
+
+
+@_styled
+def curves(question: Question, answers: np.ndarray) -> Figure:
+    """A panel for each outcome and unit. Every unit has one origin."""
+    histories, queries, plans = question.histories, question.queries, question.plans
+    if len(np.unique(plans.plan[queries.course])) > limits.PLOTTED:
+        raise InputError(f"a plot shows at most {limits.PLOTTED} plans; give fewer")
+    timeline, roles, units = (
+        histories.records.timeline,
+        histories.schema.roles,
+        np.unique(queries.unit),
+    )
+    outcomes, ahead, lines = roles.outcomes[:_PANELS], np.arange(plans.horizon + 1), {}
+    figure, panels = _panels(len(units) * len(outcomes))
+    for axes, (k, place) in zip(panels, np.ndindex(len(outcomes), len(units)), strict=True):
+        mine = np.flatnonzero(queries.unit == (unit := units[place]))
+        origin = queries.step[mine[0]]
+        past = np.arange(-min(origin, max(4 * plans.horizon, 20)), 1)
+        values = histories.records.values[outcomes[k]][timeline.starts[unit] + origin + past]
+        known = ~np.isnan(values)
+        axes.plot(past[known], values[known], ".-", color="black", linewidth=1, markersize=4)
+        for query in mine:
+            plan, found = plans.plan[queries.course[query]], answers[query, :, k]
+            if found.ndim == 2:
+                axes.fill_between(
+                    ahead[1:], *found.T[1:], color=f"C{plan}", alpha=0.15, linewidth=0
+                )
+                found = found[:, 0]
+            (lines[plans.names[plan]],) = axes.plot(
+                ahead, [values[-1], *found], ".-", color=f"C{plan}", markevery=slice(1, None)
+            )
+        axes.axvline(0, color="grey", linewidth=0.6)
+        time = timeline.times(unit[None], origin[None])[0]
+        axes.set_title(_short(f"{roles.unit} {timeline.units[unit]}"))
+        axes.set(xlabel=_short(f"steps from {roles.time} {time}"), ylabel=_short(outcomes[k]))
+    _legend(figure, lines)
+    return figure
+
+
+@_styled
+def by_step(
+    frame: pd.DataFrame, panel: str, series: dict[str, str], from_zero: bool = False
+) -> Figure:
+    """A panel for each value of a column. `series` gives each line's name and column."""
+    groups, lines = list(frame.groupby(panel, sort=False))[:_PANELS], {}
+    figure, panels = _panels(len(groups))
+    for axes, (title, rows) in zip(panels, groups, strict=True):
+        for name, column in series.items():
+            (lines[name],) = axes.plot(rows["step"], rows[column], ".-")
+        axes.set(title=_short(title), xlabel="steps ahead")
+        axes.set_ylim(bottom=0 if from_zero else None)
+    _legend(figure, lines)
+    return figure
+
+
+@_styled
+def learning(log: pd.DataFrame, best: int) -> Figure:
+    losses = {"training loss of the outcome": "outcome_loss", "validation loss": "validation_loss"}
+    losses = {name: column for name, column in losses.items() if log[column].notna().any()}
+    figure, panels = _panels(len(losses))
+    for axes, (name, column) in zip(panels, losses.items(), strict=True):
+        axes.plot(log["epoch"], log[column], ".-")
+        axes.axvline(best, color="grey", linewidth=0.6)
+        axes.set(title=name, xlabel="epoch")
+    return figure
+
+
+@_styled
+def overlap(propensities: pd.DataFrame) -> Figure:
+    """Of a treatment with two values, the second says it all."""
+    groups = []
+    for name, rows in propensities.groupby("treatment", sort=False):
+        values = list(rows.groupby("value", sort=False))
+        groups += [(f"{name} = {value}", x) for value, x in values[len(values) == 2 :]]
+    (figure, panels), lines = _panels(min(len(groups), _PANELS)), {}
+    for axes, (title, rows) in zip(panels, groups, strict=False):
+        for label, given in (("steps that got it", True), ("steps that did not", False)):
+            counts, edges = np.histogram(rows.loc[rows["given"] == given, "propensity"], 25, (0, 1))
+            lines[label] = axes.stairs(counts, edges, fill=True, alpha=0.5)
+        axes.set_yscale("symlog")
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.set(
+            title=_short(title), xlabel="estimated chance of it", ylabel="steps", xticks=[0, 0.5, 1]
+        )
+    _legend(figure, lines)
+    return figure
+
+
+@_styled
+def effects(averages: pd.DataFrame, outcomes: dict[str, tuple[str, str]]) -> Figure:
+    """The first two columns are the plan and the step. `outcomes` names each one's bounds."""
+    (plan, step), lines = averages.columns[:2], {}
+    figure, panels = _panels(min(len(outcomes), _PANELS))
+    for axes, (outcome, bounds) in zip(panels, outcomes.items(), strict=False):
+        for name, rows in averages.groupby(plan, sort=False):
+            (lines[name],) = axes.plot(rows[step], rows[outcome], ".-")
+            if bounds[0] in rows:
+                ends = (rows[bound] for bound in bounds)
+                axes.fill_between(
+                    rows[step], *ends, color=lines[name].get_color(), alpha=0.15, linewidth=0
+                )
+        axes.axhline(0, color="grey", linewidth=0.6)
+        axes.set(xlabel="steps ahead", ylabel=_short(f"difference in {outcome}"))
+    _legend(figure, lines)
+    return figure

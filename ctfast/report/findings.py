@@ -1,0 +1,56 @@
+"""The few sentences at the top of a report."""
+
+from collections.abc import Iterator
+
+from ctfast.errors import listing
+from ctfast.report.diagnosis import Diagnosis
+
+_OUTSIDE = 0.1  # the share of histories without overlap that is worth a caution
+
+
+def findings(diagnosis: Diagnosis) -> Iterator[tuple[bool, str]]:
+    """Whether each calls for caution, and its text."""
+    if diagnosis.errors is None or not diagnosis.errors["n"].any():
+        yield True, "Nothing was held out, so the forecasts have not been tested."
+    else:
+        for name, rows in diagnosis.errors[diagnosis.errors["n"] > 0].groupby(
+            "outcome", sort=False
+        ):
+            last = rows.iloc[-1]
+            yield (
+                last["rmse"] >= last["carry_forward_rmse"],
+                f"At step {last['step']}, forecasts of {name} are off by {last['rmse']:.3g} (root "
+                "mean square), where carrying the last value forward is off by "
+                f"{last['carry_forward_rmse']:.3g}.",
+            )
+
+    worst = diagnosis.overlap.loc[diagnosis.overlap["almost_never"].idxmax()]
+    yield (
+        worst["almost_never"] > _OUTSIDE,
+        f"Overlap is weakest for {worst['treatment']} = {worst['value']}: "
+        f"{worst['almost_never']:.0%} of histories almost never get it next."
+        if worst["almost_never"] >= 0.005
+        else "No sign of poor overlap: nearly all histories sometimes get each treatment.",
+    )
+
+    feedback = diagnosis.feedback
+    names = listing(feedback.loc[feedback["confounds"].astype(bool), "covariate"], 6, str)
+    if names and diagnosis.natural_course is None:
+        yield (
+            True,
+            f"Some covariates drive both treatment and outcome ({names}). This model does not see "
+            "them after the origin, so its effects beyond one step may be wrong, even in sign. "
+            "Fit again with G-computation.",
+        )
+    elif names:
+        yield (
+            False,
+            f"Some covariates drive both treatment and outcome ({names}). G-computation simulates "
+            "them.",
+        )
+    elif len(feedback):
+        yield False, "No covariate was found to drive both treatment and outcome."
+
+    if diagnosis.leaving["left_early"].any():
+        yield True, "Some units leave early. Predictions are for a unit that is still observed."
+    yield True, "No check can show that the table holds every cause of both treatment and outcome."

@@ -1,0 +1,79 @@
+"""What was read from a table: its size, its gaps, and who leaves early."""
+
+import numpy as np
+import pandas as pd
+
+from ctfast.histories import Histories
+from ctfast.table import cells
+from ctfast.table.rows import Rows
+
+_ROLES = {
+    "outcomes": "outcome",
+    "treatments": "treatment",
+    "covariates": "covariate",
+    "static": "static",
+}
+
+
+def size_table(histories: Histories, rows: Rows) -> pd.DataFrame:
+    lengths = histories.series.lengths
+    facts = {
+        "units": len(lengths),
+        "rows": len(rows.columns[histories.schema.roles.unit]),
+        "steps": lengths.sum(),
+        "steps without a row": lengths.sum() - len(rows.unit),
+        "shortest unit": lengths.min(),
+        "median unit": int(np.median(lengths)),
+        "longest unit": lengths.max(),
+    }
+    return pd.DataFrame([facts])
+
+
+def column_table(histories: Histories, rows: Rows) -> pd.DataFrame:
+    """A value is set aside if it is outside its valid range, or a level that training lacked."""
+    schema, records, entries = histories.schema, histories.records, []
+    for role, label in _ROLES.items():
+        for name in getattr(schema.roles, role):
+            values, levels = (records.values | records.static)[name], schema.levels.get(name)
+            known = values[~np.isnan(values)]
+            if levels:
+                aside = cells.level_codes(rows.columns[name], name, levels) == cells.UNSEEN
+            else:
+                aside = schema.roles.invalid(name, cells.numbers(rows.columns[name], name, str))
+            span = f"{known.min():.4g} to {known.max():.4g}" if len(known) else ""
+            entries.append(
+                {
+                    "column": name,
+                    "role": label,
+                    "missing": 1 - len(known) / len(values),
+                    "set_aside": int(aside.sum()),
+                    "values": ", ".join(levels) if levels else span,
+                }
+            )
+    return pd.DataFrame(entries)
+
+
+def leaving_table(histories: Histories) -> pd.DataFrame:
+    """By the treatment just before a unit's last step. A unit leaves early if it ends before the
+    table's last time, and is shorter than the longest."""
+    timeline, entries = histories.records.timeline, []
+    ends = timeline.clock.after(timeline.first, timeline.lengths - 1)
+    early = (timeline.lengths < timeline.lengths.max()) & (ends < ends.max())
+    last = histories.classes[(timeline.starts + timeline.lengths - 1)[early]]
+    for k, treatment in enumerate(histories.schema.treatments):
+        steps, left = (
+            np.bincount(x[:, k] + 1, minlength=treatment.classes + 1)[1:]
+            for x in (histories.classes, last)
+        )
+        entries += [
+            {
+                "treatment": treatment.name,
+                "value": value,
+                "steps": n,
+                "left_early": gone,
+                "per_step": gone / n,
+            }
+            for value, n, gone in zip(treatment.class_names(), steps, left, strict=True)
+            if n
+        ]
+    return pd.DataFrame(entries)

@@ -1,0 +1,1 @@
+"""Plan search: what is wanted, and the tree of plans that is searched for it."""
