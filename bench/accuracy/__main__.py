@@ -1,0 +1,50 @@
+"""Runs accuracy experiments and prints their tables: python -m bench.accuracy NAME ..."""
+
+import argparse
+from pathlib import Path
+
+from bench.accuracy import balancing, comparison, effects, icu, search
+from bench.accuracy.runs import Runner
+
+EXPERIMENTS = {
+    x.__name__: x
+    for x in (
+        comparison.floor,
+        comparison.paper,
+        comparison.tumour,
+        comparison.baselines,
+        comparison.semisynthetic,
+        comparison.ablations,
+        icu.icu,
+        balancing.balancing,
+        effects.feedback,
+        effects.confidence,
+        search.search,
+    )
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        "python -m bench.accuracy",
+        description="\n".join(f"{name:15} {x.__doc__}" for name, x in EXPERIMENTS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("names", nargs="+", choices=EXPERIMENTS, metavar="NAME")
+    add("--results", type=Path, default="results", help="a run kept in this folder is not redone")
+    add("--workers", type=int, default=1, help="runs at a time; above 1, each has one thread")
+    add("--seeds", type=int, default=3)
+    add("--tiny", action="store_true", help="sizes that only show that the code runs")
+    add("--table", help="a real table, as CSV")
+    add("--test-table", help="other units with the same columns, for icu")
+    add("--unit", default="stay_id", help="the table's unit column")
+    add("--time", default="hour", help="its time column")
+    options = vars(parser.parse_args(arguments))
+    names, folder, seeds = (options.pop(name) for name in ("names", "results", "seeds"))
+    for name in names:
+        EXPERIMENTS[name](Runner(folder, seeds=range(seeds), **options))
+
+
+if __name__ == "__main__":
+    main()

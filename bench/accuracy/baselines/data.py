@@ -1,0 +1,76 @@
+"""Tables as dense tensors, read and split exactly as `fit` does it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ctfast.table.learning import read_training_table
+from ctfast.table.records import Records
+from ctfast.table.roles import Roles
+from ctfast.table.schema import Schema
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Each tensor is [units, steps, width]. Past its last row a unit repeats it."""
+
+    before: Tensor  # A(t - 1)
+    outcomes: Tensor
+    covariates: Tensor
+    static: Tensor
+    levels: Tensor  # the outcomes in their own units
+    treatments: Tensor  # A(t)
+    labels: Tensor
+    targets: Tensor
+    scored: Tensor  # [units, steps]: whether another row follows
+
+    @staticmethod
+    def of(schema: Schema, records: Records) -> "Panel":
+        series = schema.encode(records)
+        targets, t = schema.targets(records, series), np.arange(series.lengths.max())
+        now, ahead = (
+            series.starts[:, None] + np.minimum(t + k, series.lengths[:, None] - 1) for k in (0, 1)
+        )
+        before, outcomes, *covariates = series.streams
+        arrays = (
+            before[now],
+            outcomes[now],
+            (covariates[0] if covariates else before[:, :0])[now],
+            series.static[:, None].repeat(len(t), 1),
+            series.levels[now],
+            before[ahead],
+            np.nan_to_num(targets.labels)[now],
+            np.nan_to_num(targets.outcomes)[now],
+            ahead > now,
+        )
+        return Panel(*map(torch.from_numpy, arrays))
+
+    def __len__(self) -> int:
+        return len(self.scored)
+
+    def __getitem__(self, units: Any) -> "Panel":
+        return Panel(*(x[units] for x in vars(self).values()))
+
+    def history(self) -> Tensor:
+        return torch.cat([self.before, self.outcomes, self.covariates, self.static], -1)
+
+
+def at(x: Tensor, steps: Tensor) -> Tensor:
+    """x[unit, steps[unit, ...]], where a step past the end counts as the last."""
+    units = torch.arange(len(x)).view(-1, *[1] * (steps.ndim - 1))
+    return x[units, steps.clamp(max=x.shape[1] - 1)]
+
+
+def split(
+    table: pd.DataFrame, roles: dict[str, Any], encoding: str, seed: int
+) -> tuple[Schema, Panel, Panel]:
+    """The schema, and the units for training and for validation. Outcomes must have no gaps."""
+    data = read_training_table(
+        table, Roles.of(**roles), encoding=encoding, validation=0.1, seed=seed
+    )
+    panel = Panel.of(data.schema, data.records)
+    return data.schema, panel[data.kept > 0], panel[data.kept == 0]
