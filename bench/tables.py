@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 import ctfast
 
@@ -22,6 +24,14 @@ def random_table(units: int, steps: int, covariates: int, seed: int = 0) -> pd.D
     return pd.DataFrame(
         columns | {f"x{i}": rng.normal(size=rows) for i in range(covariates)}, copy=False
     )
+
+
+def random_plans(count: int, horizon: int) -> tuple[dict[str, dict], Tensor]:
+    courses = np.random.default_rng(0).integers(0, 2, (count, horizon, 2))
+    named = {
+        f"plan {i}": {"a": x[:, 0].tolist(), "b": x[:, 1].tolist()} for i, x in enumerate(courses)
+    }
+    return named, torch.from_numpy(courses).float()
 
 
 def fit_table(table: pd.DataFrame, **options: Any) -> ctfast.Model:
@@ -47,5 +57,7 @@ def fit_icu_shape(table: pd.DataFrame, **options: Any) -> ctfast.Model:
         "max_distance": 30,
         "dropout": 0.2,
         "batch_size": 64,
+        "crop": 0,  # which would shorten the sequences
+        "alpha": 0.01,
     }
     return fit_table(table, encoding="level", **sizes | options)

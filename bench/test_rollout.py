@@ -11,7 +11,7 @@ from torch import Tensor
 
 import ctfast
 from bench.peers import Peer
-from bench.tables import fit_icu_shape, random_table
+from bench.tables import fit_icu_shape, random_plans, random_table
 from bench.timing import Race, largest_difference
 from ctfast.backends.seam import Streams
 from ctfast.heads import open_backbone
@@ -22,26 +22,18 @@ def model() -> ctfast.Model:
     return fit_icu_shape(random_table(200, 48, 25), epochs=2)
 
 
-def random_plans(count: int, horizon: int) -> tuple[dict[str, dict], Tensor]:
-    courses = np.random.default_rng(0).integers(0, 2, (count, horizon, 2))
-    named = {
-        f"plan {i}": {"a": x[:, 0].tolist(), "b": x[:, 1].tolist()} for i, x in enumerate(courses)
-    }
-    return named, torch.from_numpy(courses).float()
-
-
 def recomputing(
     model: ctfast.Model, history: pd.DataFrame, courses: Tensor, peer: Peer
 ) -> Callable[[int], Tensor]:
     """For one unit, from an origin. Plans are one batch, and the table is encoded beforehand."""
-    schema, engine = model._schema, model._engine
+    schema, engine = model._schema, model._forecaster.engines[0]
     series, (count, horizon, _) = schema.encode(schema.read(history)), courses.shape
     encoded, static = (
         [torch.from_numpy(x) for x in series.streams],
         torch.from_numpy(series.static).expand(count, -1),
     )
 
-    head = open_backbone(engine.config, model._fitted.backbone)[1]
+    head = open_backbone(engine.config, model._fitted.networks[0].backbone)[1]
 
     @torch.no_grad()
     def roll_out(origin: int) -> Tensor:
