@@ -9,6 +9,12 @@ from pathlib import Path
 from ctfast.errors import InputError
 
 
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"path must name a file, but is of the type {type(path).__name__}")
+    return Path(path).expanduser()
+
+
 def check_writable(path: Path) -> None:
     """Lets a long job fail before it starts."""
     if path.exists() and not path.is_file():
@@ -22,7 +28,7 @@ def check_writable(path: Path) -> None:
 @contextmanager
 def replacing(path: str | os.PathLike) -> Iterator[Path]:
     """Yields a temporary path that replaces `path` if the block succeeds."""
-    target = Path(path).expanduser().resolve()
+    target = as_path(path).resolve()
     check_writable(target)
     try:
         # A folder, so that the file has its final name, which compressed formats record.

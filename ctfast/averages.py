@@ -22,6 +22,12 @@ def _student(probability: float, freedom: int) -> float:
     return sum(term / freedom**power for power, term in enumerate((*terms, last)))
 
 
+def _told_apart(numbers: np.ndarray) -> list[str]:
+    """With as few digits as keep different numbers different."""
+    written = ([f"{x:.{digits}g}" for x in numbers] for digits in range(6, 18))
+    return next(texts for texts in written if len(set(texts)) == len(set(numbers)))
+
+
 def subgroups(question: Question, queries: Queries, by: str | None) -> tuple[np.ndarray, list[str]]:
     """Each query's group, by a column's value at its origin, and the groups' names."""
     schema = question.histories.schema
@@ -32,13 +38,14 @@ def subgroups(question: Question, queries: Queries, by: str | None) -> tuple[np.
     values = question.histories.present(queries.unit, queries.step, whole=True).values[by]
     distinct = np.unique(values[~np.isnan(values)])
     if by in schema.levels:
-        edges, names = distinct, [schema.levels[by][int(code)] for code in distinct]
+        edges, names = distinct, [schema.spellings[by][int(code)] for code in distinct]
     elif len(distinct) <= _FEW:
-        edges, names = distinct, [f"{x:g}" for x in distinct]
+        edges, names = distinct, _told_apart(distinct)
     else:
         edges = np.unique(np.nanquantile(values, [0.25, 0.5, 0.75, 1], method="lower"))
         lows = distinct[np.append(0, np.searchsorted(distinct, edges[:-1], side="right"))]
-        names = [f"{low:.4g} to {high:.4g}" for low, high in zip(lows, edges, strict=True)]
+        ends = _told_apart(np.append(lows, edges))
+        names = [f"{low} to {high}" for low, high in zip(ends, ends[len(lows) :], strict=False)]
     return np.searchsorted(edges, values), [*names, "(not measured)"]
 
 

@@ -173,6 +173,8 @@ class Outcome:
     gaps: bool  # whether training had unmeasured steps, which then get a flag ...
     late: bool  # ... and steps before a unit's first measurement, which get another
     nonnegative: bool  # never below 0 in training, and so never predicted below 0
+    values: tuple[float, ...] = ()  # in training, if they were few
+    tick: int = 0  # of their grid
 
     @property
     def width(self) -> int:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from ctfast.atomic import check_writable
+from ctfast.atomic import as_path, check_writable
 from ctfast.backends import find_backend, find_device
 from ctfast.checkpoint import read_checkpoint
 from ctfast.errors import InputError
@@ -143,7 +143,7 @@ def _checkpoint_paths(
     checkpoint: str | os.PathLike | None, resume: bool | str | os.PathLike
 ) -> tuple[Path | None, Path | None]:
     """The checkpoint to start from, and the one to keep."""
-    target = None if checkpoint is None else Path(checkpoint).expanduser()
+    target = None if checkpoint is None else as_path(checkpoint)
     source = Path(resume).expanduser() if isinstance(resume, str | os.PathLike) else None
     if resume is True:
         if target is None:

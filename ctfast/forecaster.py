@@ -125,7 +125,7 @@ class Forecaster:
                 draw = np.arange(sampling.draws, dtype=np.uint32) + member * sampling.draws
                 keys = absorb(present.keys[:, None], sampling.seed, draw)
                 mine = Present(mine.values, keys.ravel())
-            yield Futures.at(self.schema, engine, start[query], mine, horizon - 1)
+            yield Futures.at(self.schema, engine, start[query], mine, horizon - 1, sampling.draws)
 
     def simulate(
         self, starts: list[Start], present: Present, courses: Courses, sampling: Sampling

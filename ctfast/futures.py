@@ -38,12 +38,15 @@ class Futures:
     branches: Branches
     phi: Tensor
     present: Present
+    draws: int  # that many futures side by side are of one history and plan
 
     @staticmethod
-    def at(schema: Schema, engine: Engine, start: Start, present: Present, room: int) -> "Futures":
+    def at(
+        schema: Schema, engine: Engine, start: Start, present: Present, room: int, draws: int
+    ) -> "Futures":
         row, seen = engine.tensors(start.row, start.seen)
         branches = Branches.at(start.cache, row, seen, room)
-        return Futures(schema, engine, start, branches, start.phi, present)
+        return Futures(schema, engine, start, branches, start.phi, present, draws)
 
     def select(self, index: np.ndarray) -> "Futures":
         (chosen,) = self.engine.tensors(index)
@@ -71,7 +74,21 @@ class Futures:
     def after(self, step: Step) -> "Futures":
         branches = self.branches.with_covariates(len(step.inputs) == 3)
         phi = self.engine.advance(self.start.cache, branches, *self.engine.tensors(*step.inputs))
-        return replace(self, branches=branches.advanced(), phi=phi, present=step.present)
+        later = replace(self, branches=branches.advanced(), phi=phi, present=step.present)
+        return later._surviving() if self.engine.joint and self.schema.final else later
+
+    def _surviving(self) -> "Futures":
+        """A future that met a final event becomes a copy of the next draw that did not, with its
+        own random numbers. So later steps are given survival, as the records' are."""
+        events = [self.present.values[name] == 1 for name in self.schema.final]
+        ended = np.any(events, 0).reshape(-1, self.draws)
+        own, turns = np.arange(self.draws), np.arange(2 * self.draws)
+        alive = np.where(np.tile(ended, 2), len(turns), turns)
+        donor = np.minimum.accumulate(alive[:, ::-1], 1)[:, ::-1][:, own]
+        donor = np.where(donor < len(turns), donor % self.draws, own)
+        copies = self.select((donor + self.draws * np.arange(len(ended))[:, None]).ravel())
+        values = copies.present.values | {name: np.zeros(ended.size) for name in self.schema.final}
+        return replace(copies, present=Present(values, self.present.keys))
 
     def _sampled(self, planned: np.ndarray) -> Step:
         schema, engine, values = self.schema, self.engine, dict(self.present.values)

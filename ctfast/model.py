@@ -3,14 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
 
 from ctfast import limits
-from ctfast.atomic import check_writable
+from ctfast.atomic import as_path, check_writable
 from ctfast.averages import FEWEST_REFITS, average_table
 from ctfast.backends import find_backend, find_device
 from ctfast.checks import scoring
@@ -260,7 +259,7 @@ class Model:
         from ctfast.report.answers import answer_plans
         from ctfast.report.page import write_page
 
-        check_writable(Path(path).expanduser())
+        check_writable(as_path(path))
         forecasters, answered = [self._forecaster, *self._refits()], None
         if plans is not None:
             asked = table, plans, horizon, origins

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ctfast import __version__, limits
-from ctfast.atomic import replacing
+from ctfast.atomic import as_path, replacing
 from ctfast.checks.conformal import POINTS, Calibration
 from ctfast.checks.probe import Probe, probe_part
 from ctfast.checks.support import Support
@@ -141,7 +140,7 @@ def _fitted(described: dict[str, Any], tensors: dict[str, Tensor]) -> Fitted:
 
 
 def read_model(path: str | os.PathLike) -> tuple[Fitted, Progress | None]:
-    path = Path(path).expanduser()
+    path = as_path(path)
     if not path.is_file():
         raise InputError(f"there is no model file {path}")
     _check_size(path, path.stat().st_size)

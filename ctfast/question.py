@@ -1,5 +1,6 @@
 """A history, plans and origins, read once and answered by any forecaster."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +13,18 @@ from ctfast.histories import Histories
 from ctfast.table.files import Table
 from ctfast.table.plans import Plans, PlanSpec, read_plans
 from ctfast.table.queries import Origins, Queries, answer_table, baseline_of, find_queries
+
+
+def _warn_of_ended(histories: Histories, queries: Queries) -> None:
+    for name in histories.schema.final:
+        ended = histories.present(queries.unit, queries.step, whole=False).values[name] == 1
+        if ended.any():
+            warnings.warn(
+                f"{len(np.unique(queries.unit[ended])):,} units already have {name!r} at their "
+                "origin. Nothing followed that in training, so their predictions mean nothing; "
+                'choose earlier origins, such as "first"',
+                stacklevel=4,
+            )
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,7 @@ class Question:
         warn_of_doses(schema, plans)
         if fitted.support:
             warn_of_plans(fitted.support, histories, plans, queries)
+        _warn_of_ended(histories, queries)
         return Question(histories, plans, queries)
 
     def answers(self, forecaster: Forecaster, sampling: Sampling, progress: bool) -> np.ndarray:

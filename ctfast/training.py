@@ -213,6 +213,7 @@ class Training:
                 f"{outcome.name} is encoded as {outcome.encoding.name}"
                 for outcome in schema.outcomes
             ),
+            *(f"nothing follows {name}, so it is predicted as a hazard" for name in schema.final),
             *([f"the context is {context} steps"] if context else []),
             *(["a row's treatment precedes its outcomes and covariates"] * schema.roles.same_row),
             f"backend {self.backend.name}" + (f" in {size} processes" if size > 1 else ""),

@@ -20,6 +20,11 @@ SAVED = {
     "title rows": lambda t: 'Export of id, hour and "more\n\n' + text(t),
     "empty rows": lambda t: text(t).replace("\n001", "\n\n,,,,,,,,,,\n  \n001") + ",,\n\n",
     "trailing empty columns": lambda t: text(t).replace("\n", ",,\n"),
+    "those only in the header": lambda t: text(t).replace("\n", ",,\n", 1),
+    "those only in the rows": lambda t: text(t).replace("\n", ",\n").replace(",\n", "\n", 1),
+    "whole floats with decimal commas": lambda t: text(
+        t.astype({"vent": float, "hour": float}), sep=";", decimal=","
+    ),
     "spaces": lambda t: text(t).replace(",", " , "),
     "upper case": lambda t: text(t).upper(),
     "NA": lambda t: text(t, na_rep="NA"),
@@ -134,6 +139,17 @@ def test_an_ambiguous_date_names_the_option_that_settles_it(table):
             lambda t: text(t.assign(hr="1.200"), sep=";", decimal=",").encode(),
             "'1.200'.*ambiguous",
         ),
+        (
+            "t.csv",
+            lambda t: (
+                b"id,hour,vent,drug,dose,bp,size,hr,rhythm,age,ward\n"
+                + b"1," * 11
+                + b"\n"
+                + b"2," * 11
+                + b"x"
+            ),
+            "more cells than its header",
+        ),
         ("t.csv.gz", lambda t: text(t).encode(), "Not a gzipped file"),
         ("t.parquet", lambda t: b"PAR1", "cannot read the table"),
         ("t.dta", lambda t: b"nonsense", "cannot read the table"),
@@ -204,3 +220,53 @@ def test_offsets_in_text_across_a_clock_change(model, table, start, step):
     if step == "h":
         with pytest.raises(ctfast.InputError, match="time zone"):
             fitted.predict(rows, PLANS, 4, origins=["2024-03-30 22:00"])
+
+
+def test_stata_labels_on_a_time_or_an_outcome_give_way_to_even_codes(table, tmp_path):
+    table, path = table.assign(size=table["vent"].shift(fill_value=0), other=1), tmp_path / "t.dta"
+    labels = {"size": {0: "Alive", 1: "Dead"}, "hour": {0: "Baseline"}, "other": {1: "x", 2: "x"}}
+    table.to_stata(path, write_index=False, value_labels=labels)
+    same(quick_fit(path).predict(table, PLANS, 4), quick_fit(table).predict(table, PLANS, 4))
+    table.loc[3, "size"] = 99
+    table.to_stata(path, write_index=False, value_labels={"size": {99: "Refused"}})
+    with pytest.raises(ctfast.InputError, match="has 'Refused'"):
+        quick_fit(path)
+
+
+@pytest.mark.parametrize(
+    ("step", "spelled"),
+    [
+        ("QS", lambda days: days.to_period("Q")),
+        ("QS", lambda days: days.to_period("Q").strftime("Q%q %Y")),
+        ("W-MON", lambda days: days.strftime("%G-W%V")),
+    ],
+)
+def test_quarters_and_weeks_are_their_first_days(table, step, spelled):
+    days = pd.date_range("2020-10-01", periods=30, freq=step)[table["hour"]]
+    got, want = (table.assign(hour=x) for x in (spelled(days), days))
+    same(*(quick_fit(x).predict(x, PLANS, 4) for x in (got, want)), check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "step", "message"),
+    [("%Y%m", "MS", "date_format='%Y%m'"), ("%d-%b-%y", "YS", "years of two digits")],
+)
+def test_times_that_would_be_misread_are_refused(table, tmp_path, spelling, step, message):
+    days = pd.date_range("1960-01-01", periods=30, freq=step).strftime(spelling)
+    table.assign(hour=days[table["hour"]]).to_csv(tmp_path / "t.csv")
+    with pytest.raises(ctfast.InputError, match=message):
+        quick_fit(tmp_path / "t.csv")
+
+
+def test_a_grid_that_is_mostly_empty_is_warned_of(table):
+    weeks = pd.date_range("2020-12-01", periods=30, freq="W").strftime("%G%V").astype(int) + 12
+    with pytest.warns(UserWarning, match=f"only {len(table)} of .* steps have a row"):
+        quick_fit(table.assign(hour=weeks[table["hour"]]), missing_treatment="previous")
+
+
+@pytest.mark.parametrize("kind", ["yes and no", "a Categorical of numbers"])
+def test_a_stray_word_never_makes_a_category_in_silence(table, kind):
+    column = table["vent"].map({0: "no", 1: "yes"}) if kind == "yes and no" else table["dose"]
+    column = column.astype(str).mask(table.index == 5, "yse")
+    with pytest.warns(UserWarning, match="'hr' is read as categorical.*'yse'"):
+        quick_fit(table.assign(hr=column if kind == "yes and no" else column.astype("category")))

@@ -79,3 +79,14 @@ def test_a_plot_shows_the_predictions(either, table):
     figure.savefig(io.BytesIO())
     with pytest.raises(ctfast.InputError, match="the unit 'nobody'"):
         either.plot(table, PLANS, 4, units="nobody")
+
+
+def test_an_interval_of_one_step_is_drawn(model, table):
+    axes = model.plot(table, {"on": PLANS["on"]}, 1, units="000", interval=0.5).axes[0]
+    want = model.predict(table, {"on": PLANS["on"]}, 1, interval=0.5).loc[0, ["bp_low", "bp_high"]]
+    assert list(axes.collections[0].get_segments()[0][:, 1]) == pytest.approx(list(want))
+
+
+def test_plans_in_place_of_the_path_are_named(model, table):
+    with pytest.raises(ctfast.InputError, match="path must name a file"):
+        model.report(table, PLANS, 4)

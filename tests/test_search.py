@@ -75,7 +75,7 @@ def test_a_dose_never_given_is_warned_of(model, table):
         lambda: model.predict(table, plans, 2),
         lambda: model.start(table).predict(plans, 2),
     ):
-        with pytest.warns(UserWarning, match=r"'dose' 40, and training had 0 and 0\.5 to 4"):
+        with pytest.warns(UserWarning, match=r"'dose' 40, and training had 0, 0\.5"):
             ask()
 
 
@@ -88,6 +88,7 @@ def test_a_dose_never_given_is_warned_of(model, table):
         ({"choices": {"dosis": [1]}}, "a treatment in choices"),
         ({"choices": {"vent": [1]}, "costs": {"vent": 1}, "budget": 1}, "no plan is within"),
         ({"choices": {"dose": np.linspace(1, 2, 5000)}}, "the limit is 4,096"),
+        ({"costs": {"drug": {"low": 1}}}, "costs has none for 'drug' = high"),
         ({"costs": {"vent": -1}}, "a cost must be"),
         ({"beam": 10**6, "horizon": 1000}, "would pass the limit"),
     ],
@@ -95,3 +96,12 @@ def test_a_dose_never_given_is_warned_of(model, table):
 def test_a_bad_search_names_its_cause(model, table, options, message):
     with pytest.raises(ctfast.InputError, match=message):
         model.search(table, **{"horizon": 3, "minimise": "bp"} | options)
+
+
+def test_levels_come_back_as_the_table_spells_them(table):
+    table = table.replace({"none": "No", "low": "Low", "high": "High", "east": "East"})
+    model = quick_fit(table, treatments="drug")
+    assert set(model.search(table, 1, minimise="bp")["drug"]) == {"No", "Low", "High"}
+    plans = {name: {"drug": name} for name in ("No", "Low")}
+    groups = model.average_effect(table, plans, 1, baseline="No", by="ward")["ward"]
+    assert list(groups) == ["East", "west"]

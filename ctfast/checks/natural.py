@@ -18,7 +18,10 @@ def _variables(schema: Schema) -> list[tuple[str, str, int | None]]:
         if levels == ("0", "1"):
             variables.append((name, name, None))
         else:
-            variables += [(f"{name} = {level}", name, code) for code, level in enumerate(levels)]
+            variables += [
+                (f"{name} = {level}", name, code)
+                for code, level in enumerate(schema.spellings[name])
+            ]
     return variables
 
 

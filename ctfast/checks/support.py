@@ -10,6 +10,7 @@ import numpy as np
 from ctfast.checks.probe import Probe, summaries
 from ctfast.histories import Histories, treatment_classes
 from ctfast.table.features import Treatment
+from ctfast.table.grid import on_grid
 from ctfast.table.plans import Plans
 from ctfast.table.queries import Queries
 from ctfast.table.schema import Schema
@@ -29,14 +30,13 @@ def _offsets(schema: Schema) -> np.ndarray:
 
 
 def never_given(treatment: Treatment, values: np.ndarray) -> np.ndarray:
-    """Doses outside the range in training."""
+    """Doses outside the range in training or, where it had only a few, far from all of them."""
     if not treatment.given:
         return np.zeros(values.shape, bool)
     low, high = treatment.given
     slack = 0.05 * (high - low) + 1e-6 * abs(high)  # a held-out unit's dose may be just outside
-    return np.where(
-        values == 0, not treatment.skipped, (values < low - slack) | (values > high + slack)
-    )
+    closest = on_grid(values, treatment.values, 0) if treatment.values else values.clip(low, high)
+    return np.where(values == 0, not treatment.skipped, np.abs(values - closest) > slack)
 
 
 @dataclass(frozen=True)
@@ -102,14 +102,21 @@ def _warn(plan: object, problem: str) -> None:
 
 
 def warn_of_doses(schema: Schema, plans: Plans) -> None:
+    courses = plans.courses
     for k, treatment in enumerate(schema.treatments):
-        doses = plans.courses.values[..., k]
-        if treatment.given and (outside := never_given(treatment, doses)).any():
-            low, high = treatment.given
+        if not treatment.given:
+            continue
+        doses = courses.values[..., k]
+        if courses.rule is not None:  # a rule stands for the first such dose that it may give
+            choices = (np.array(rule.choices) for rule in courses.rules)
+            first = np.array([[*x[never_given(treatment, x)], np.nan][0] for x in choices] + [0])
+            doses = np.where(courses.rule[..., k] < 0, doses, first[courses.rule[..., k]])
+        if (outside := never_given(treatment, doses)).any():
+            span = "0 and " * treatment.skipped + "{:g} to {:g}".format(*treatment.given)
             _warn(
                 plans.names[plans.plan[outside.any(1).argmax()]],
                 f"it gives {treatment.name!r} {doses[outside][0]:g}, and training had "
-                f"{'0 and ' * treatment.skipped}{low:g} to {high:g}",
+                + (", ".join(f"{x:g}" for x in treatment.values) or span),
             )
 
 

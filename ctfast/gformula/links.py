@@ -9,6 +9,7 @@ from ctfast.encodings import Outcome
 from ctfast.gformula.chain import Chain, Draw, Link
 from ctfast.series import Series, Targets
 from ctfast.table.features import Feature, Treatment
+from ctfast.table.grid import nearest, on_grid
 from ctfast.table.records import Records, carried_forward
 from ctfast.table.schema import Schema
 
@@ -19,10 +20,7 @@ def _classes(column: Treatment | Feature) -> int:
 
 def _class_of(column: Treatment | Feature, values: np.ndarray) -> np.ndarray:
     """A number that training lacked counts as the nearest that it had."""
-    if column.levels:
-        return values
-    edges = np.add(column.values[1:], column.values[:-1]) / 2
-    return np.searchsorted(edges, values) + 0 * values
+    return values if column.levels else nearest(column.values, values) + 0 * values
 
 
 def remembered(schema: Schema) -> list[int]:
@@ -83,7 +81,10 @@ def draw_outcome(
 ) -> tuple[np.ndarray, ...]:
     """The next value, measured or not; the last measured one after that; and its inputs."""
     drawn, measured = draw.sample(prediction)
-    value = drawn.astype(float) if outcome.encoding.logits else outcome.decode(drawn, level)
+    if outcome.encoding.logits:
+        value = drawn.astype(float)
+    else:
+        value = on_grid(outcome.decode(drawn, level), outcome.values, outcome.tick)
     carried = np.where(measured, value, level)
     draw.settle(inputs := outcome.inputs(carried, level, ~measured))
     return value, carried, inputs
@@ -92,8 +93,10 @@ def draw_outcome(
 def draw_covariate(draw: Draw, feature: Feature, last: np.ndarray, out: np.ndarray) -> np.ndarray:
     """The last measured value after the next step. `out` has its inputs, and gets the next."""
     drawn, measured = draw.sample(out[:, 0])
-    if not feature.levels:
-        drawn = np.array(feature.values)[drawn] if feature.values else feature.expanded(drawn)
+    if feature.values:
+        drawn = np.array(feature.values)[drawn]
+    elif not feature.levels:
+        drawn = on_grid(feature.expanded(drawn), (), feature.tick)
     carried = np.where(measured, drawn, last)
     feature.write(out, np.where(measured, drawn, np.nan), carried)
     draw.settle(out)

@@ -49,6 +49,9 @@ def _plan_table(schema: Schema, plans: Plans) -> pd.DataFrame:
                 for step, x in enumerate(values[0, :, None])
             ]
             same = np.array_equal(values, np.broadcast_to(values[0], values.shape), equal_nan=True)
+            if courses.rule is not None:
+                texts = np.array([*(rule.text for rule in courses.rules), ""], object)
+                same &= bool((texts[courses.rule[..., k]] == texts[courses.rule[0, :, k]]).all())
             spelled = steps[0] if len(set(steps)) == 1 else ", ".join(steps)
             row[treatment.name] = spelled if same else "differs by unit or origin"
         rows.append(row)

@@ -14,7 +14,7 @@ from ctfast.errors import InputError
 from ctfast.question import Question
 from ctfast.table.rows import spell
 
-_UNITS, _PANELS = 3, 12
+_UNITS, PANELS = 3, 12
 _styled = matplotlib.rc_context(
     {
         "text.parse_math": False,
@@ -52,6 +52,13 @@ def _legend(figure: Figure, lines: dict[Any, Any]) -> None:
         text.set_text(_short(name))  # given to `legend`, a leading underscore could hide it
 
 
+def _band(axes: Any, steps: Any, ends: Any, colour: str) -> None:
+    if len(steps) > 1:
+        axes.fill_between(steps, *ends, color=colour, alpha=0.15, linewidth=0)
+    else:
+        axes.vlines(steps, *ends, color=colour, alpha=0.25, linewidth=6)
+
+
 def of_units(question: Question, units: Any) -> Question:
     """From the last origin of each of these units, or of the first few."""
     timeline, asked = question.histories.records.timeline, question.queries.unit
@@ -81,7 +88,7 @@ def curves(question: Question, answers: np.ndarray) -> Figure:
         histories.schema.roles,
         np.unique(queries.unit),
     )
-    outcomes, ahead, lines = roles.outcomes[:_PANELS], np.arange(plans.horizon + 1), {}
+    outcomes, ahead, lines = roles.outcomes[:PANELS], np.arange(plans.horizon + 1), {}
     figure, panels = _panels(len(units) * len(outcomes))
     for axes, (k, place) in zip(panels, np.ndindex(len(outcomes), len(units)), strict=True):
         mine = np.flatnonzero(queries.unit == (unit := units[place]))
@@ -93,9 +100,7 @@ def curves(question: Question, answers: np.ndarray) -> Figure:
         for query in mine:
             plan, found = plans.plan[queries.course[query]], answers[query, :, k]
             if found.ndim == 2:
-                axes.fill_between(
-                    ahead[1:], *found.T[1:], color=f"C{plan}", alpha=0.15, linewidth=0
-                )
+                _band(axes, ahead[1:], found.T[1:], f"C{plan}")
                 found = found[:, 0]
             (lines[plans.names[plan]],) = axes.plot(
                 ahead, [values[-1], *found], ".-", color=f"C{plan}", markevery=slice(1, None)
@@ -113,7 +118,7 @@ def by_step(
     frame: pd.DataFrame, panel: str, series: dict[str, str], from_zero: bool = False
 ) -> Figure:
     """A panel for each value of a column. `series` gives each line's name and column."""
-    groups, lines = list(frame.groupby(panel, sort=False))[:_PANELS], {}
+    groups, lines = list(frame.groupby(panel, sort=False))[:PANELS], {}
     figure, panels = _panels(len(groups))
     for axes, (title, rows) in zip(panels, groups, strict=True):
         for name, column in series.items():
@@ -143,7 +148,7 @@ def overlap(propensities: pd.DataFrame) -> Figure:
     for name, rows in propensities.groupby("treatment", sort=False):
         values = list(rows.groupby("value", sort=False))
         groups += [(f"{name} = {value}", x) for value, x in values[len(values) == 2 :]]
-    (figure, panels), lines = _panels(min(len(groups), _PANELS)), {}
+    (figure, panels), lines = _panels(min(len(groups), PANELS)), {}
     for axes, (title, rows) in zip(panels, groups, strict=False):
         for label, given in (("steps that got it", True), ("steps that did not", False)):
             counts, edges = np.histogram(rows.loc[rows["given"] == given, "propensity"], 25, (0, 1))
@@ -161,15 +166,12 @@ def overlap(propensities: pd.DataFrame) -> Figure:
 def effects(averages: pd.DataFrame, outcomes: dict[str, tuple[str, str]]) -> Figure:
     """The first two columns are the plan and the step. `outcomes` names each one's bounds."""
     (plan, step), lines = averages.columns[:2], {}
-    figure, panels = _panels(min(len(outcomes), _PANELS))
+    figure, panels = _panels(min(len(outcomes), PANELS))
     for axes, (outcome, bounds) in zip(panels, outcomes.items(), strict=False):
         for name, rows in averages.groupby(plan, sort=False):
             (lines[name],) = axes.plot(rows[step], rows[outcome], ".-")
             if bounds[0] in rows:
-                ends = (rows[bound] for bound in bounds)
-                axes.fill_between(
-                    rows[step], *ends, color=lines[name].get_color(), alpha=0.15, linewidth=0
-                )
+                _band(axes, rows[step], [rows[x] for x in bounds], lines[name].get_color())
         axes.axhline(0, color="grey", linewidth=0.6)
         axes.set(xlabel="steps ahead", ylabel=_short(f"difference in {outcome}"))
     _legend(figure, lines)

@@ -61,6 +61,12 @@ def _plans(fitted: Fitted, answered: Answered) -> Iterator[Html]:
     roles = fitted.schema.roles
     yield tag("h2", "What the plans would do")
     yield table(answered.plans)
+    for name in fitted.schema.final:
+        yield tag(
+            "p",
+            f"{name} ends a unit's records. Its figures are hazards: the chance at that step, for "
+            "a unit that has come that far. They are not cumulative risks.",
+        )
     if answered.averages is not None:
         bounded = roles.with_bounds[1] in answered.averages
         yield tag("h3", f"Average effect, beside “{answered.baseline}”")
@@ -182,10 +188,11 @@ def _feedback(diagnosis: Diagnosis) -> Iterator[Html]:
             "or leaving is informative.",
         )
         series = {"observed": "observed", "simulated": "simulated"}
-        yield _image(
-            figures.by_step(diagnosis.natural_course, "variable", series),
-            "Observed and simulated means",
-        )
+        course = diagnosis.natural_course
+        yield _image(figures.by_step(course, "variable", series), "Observed and simulated means")
+        if course["variable"].nunique() > figures.PANELS:
+            yield tag("p", "Only the first columns are drawn. Here are all, at the last step.")
+            yield table(course[course["step"] == course["step"].max()])
 
 
 def write_page(

@@ -47,7 +47,7 @@ def column_table(histories: Histories, rows: Rows) -> pd.DataFrame:
                     "role": label,
                     "missing": 1 - len(known) / len(values),
                     "set_aside": int(aside.sum()),
-                    "values": ", ".join(levels) if levels else span,
+                    "values": ", ".join(schema.spellings[name]) if levels else span,
                 }
             )
     return pd.DataFrame(entries)

@@ -83,6 +83,12 @@ def _prices(schema: Schema, treatment: Treatment, values: np.ndarray, cost: Any)
     name, levels = treatment.name, treatment.levels
     if isinstance(cost, Mapping):
         listed = planned_values(schema, treatment, list(cost), lambda row: "in costs")
+        free = cells.level_codes([cells.zero_level(levels)], name, levels) if levels else [0]
+        if len(unpriced := np.setdiff1d(values, [*listed, *free])):
+            raise InputError(
+                f"costs has none for {name!r} = {treatment.spelled(unpriced)[0]}; give it one, or "
+                "leave it out of choices"
+            )
         return (values[:, None] == listed) @ np.array([real("a cost", x, 0) for x in cost.values()])
     if levels and cells.zero_level(levels) not in levels:
         raise InputError(

@@ -20,6 +20,7 @@ NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?inf(inity)?", r
 _LIKE_A_NUMBER = re.compile(r"[<>=≤≥~$€£+\u2212\s(-]*[.,]?\d[\d.,'\s]*[%$€£)]?")
 # Such as "10 mg". A few of these are levels, and more are measurements.
 _WITH_A_UNIT, _FEW = re.compile(r"[+-]?[\d.,]+\s*[^\d\s.,+-][^\d]*\d?"), 12
+_STRAY = 0.05  # words for each other cell
 
 Column: TypeAlias = pd.Series | list
 Where = Callable[[int], str]  # names a row, for a message
@@ -45,7 +46,8 @@ def level_of(cell: object) -> str | None:
     """
     if (value := value_of(cell)) != value:
         return None
-    text = _text(cell)
+    if re.fullmatch(r"\d+,0", text := _text(cell)):  # a whole number, with a decimal comma
+        return text[:-2]
     return str(_TRUTH.get(text, text if isinstance(value, str) else text.removesuffix(".0")))
 
 
@@ -102,9 +104,21 @@ def numbers(column: Column, name: str, where: Where, remedy: str = "") -> np.nda
     return np.array([*values, np.nan], dtype=np.float64)[codes]
 
 
-def levels_in(column: Column, name: str) -> tuple[str, ...]:
-    found = {level_of(cell) for cell in distinct(column, name)[1]}
-    return tuple(sorted(level for level in found if level is not None))
+def levels_in(column: Column, name: str) -> dict[str, str]:
+    """Each level, with one of its spellings in the column."""
+    written = sorted((str(x).strip(), level_of(x) or "") for x in distinct(column, name)[1])
+    return {level: text for text, level in reversed(written) if level}
+
+
+def stray_words(column: Column, name: str) -> list:
+    """The cells with words, if they are rare among numbers, or among yes and no."""
+    codes, cells = distinct(column, name)
+    counts = np.bincount(codes + 1, minlength=len(cells) + 1)[1:]
+    values = [_TRUTH.get(x, x) if isinstance(x, str) else x for x in map(value_of, cells)]
+    words = [k for k, x in enumerate(values) if isinstance(x, str)]
+    others = [k for k, x in enumerate(values) if not isinstance(x, str) and x == x]
+    rare = counts[words].sum() <= counts[others].sum() * _STRAY
+    return [cells[k] for k in words] if rare and len({values[k] for k in others}) > 1 else []
 
 
 def zero_level(levels: Collection[str]) -> str:

@@ -28,7 +28,7 @@ def _fits(value: Any, kind: Any) -> bool:
         return listed and all(_fits(x, get_args(kind)[0]) for x in value)
     if get_args(kind):
         return any(_fits(value, option) for option in get_args(kind))
-    return isinstance(value, kind) and (kind is not float or math.fabs(value) < 1e200)
+    return isinstance(value, kind) and (kind not in (int, float) or math.fabs(value) < 1e200)
 
 
 def _record(kind: type, entry: dict[str, Any]) -> Any:
@@ -63,4 +63,6 @@ def described_schema(described: dict[str, Any]) -> Schema:
             raise ValueError(f"its {role} differ from its roles")
     if any(len(treatment.given) not in (0, 2) for treatment in schema.treatments):
         raise ValueError("a dose's range does not have two ends")
+    if any(len(schema.spellings.get(name, ())) != len(x) for name, x in schema.levels.items()):
+        raise ValueError("a column's levels and their spellings differ in number")
     return schema

@@ -4,14 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ctfast.table.grid import few_values, tick_of
+
 _BINS = 5  # quantile bins of a dose, for the classifier
-_FEW = 8  # a column with no more values than this is simulated as taking only those
 _LARGEST = 10  # of a number, in three standard deviations, before it is compressed
-
-
-def _few_values(values: np.ndarray) -> tuple[float, ...]:
-    few = len(np.unique(values[:1000])) <= _FEW and len(found := np.unique(values)) <= _FEW
-    return tuple(found.tolist()) if few else ()
 
 
 def _one_hot(codes: np.ndarray, count: int) -> np.ndarray:
@@ -30,6 +26,7 @@ class Treatment:
     values: tuple[float, ...] = ()  # the doses in training, if they were few
     given: tuple[float, ...] = ()  # the lowest and highest of them but for 0
     skipped: bool = False  # whether 0 was among them
+    spellings: tuple[str, ...] = ()  # of the levels
 
     @staticmethod
     def dose(name: str, values: np.ndarray) -> "Treatment":
@@ -39,7 +36,7 @@ class Treatment:
         edges = np.unique(np.quantile(given, np.arange(1, _BINS) / _BINS, method="lower"))
         scale = float(np.sqrt(np.mean((given - centre) ** 2))) or 1.0
         bins, span = edges[edges < given.max()].tolist(), (float(given.min()), float(given.max()))
-        few, skipped = _few_values(values), len(given) < len(values)
+        few, skipped = few_values(values), len(given) < len(values)
         return Treatment(name, (), centre, scale, tuple(bins), few, span, skipped)
 
     @property
@@ -68,11 +65,11 @@ class Treatment:
         if not self.levels:
             return values
         codes = values.astype(np.int64)
-        return codes if self.binary else np.array(self.levels, object)[codes]
+        return codes if self.binary else np.array(self.spellings or self.levels, object)[codes]
 
     def class_names(self) -> list[str]:
         if self.levels:
-            return list(self.levels)
+            return list(self.spellings or self.levels)
         highest = f"above {self.edges[-1]:.3g}" if self.edges else "not 0"
         return ["0", *(f"up to {edge:.3g}" for edge in self.edges), highest]
 
@@ -94,6 +91,8 @@ class Feature:
     centre: float = 0.0
     scale: float = 1.0
     values: tuple[float, ...] = ()  # the numbers in training, if they were few
+    tick: int = 0  # of their grid
+    spellings: tuple[str, ...] = ()  # of the levels
 
     @staticmethod
     def number(name: str, values: np.ndarray, *, static: bool) -> "Feature":
@@ -111,9 +110,8 @@ class Feature:
             if static
             else median
         )
-        return Feature(
-            name, len(measured) < len(values), None, centre, scale, _few_values(measured)
-        )
+        grid = few_values(measured), tick_of(measured, scale)
+        return Feature(name, len(measured) < len(values), None, centre, scale, *grid)
 
     @property
     def width(self) -> int:

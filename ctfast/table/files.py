@@ -140,12 +140,18 @@ def _read_text(
     if not header:
         raise InputError(f"{path} is empty")
     found = locate(header, names, str(path), optional)
+    # Trailing empty columns may be only in the header, or only in the rows.
+    named = max(i for i, name in enumerate(header) if name.strip()) + 1
+    first = next((row for row in splits[mark][top + reader.line_num :] if any(row)), header)
+    width = len(first) if len(first) >= named and not any(first[len(header) :]) else len(header)
+    spare = [str(i) for i in range(len(header), width)]
+    wanted = [*map(str, found.values()), *spare]
 
     with pa.BufferReader(memoryview(data)[sum(map(len, lines[: top + reader.line_num])) :]) as file:
         table = pyarrow.csv.read_csv(
             file,
             pyarrow.csv.ReadOptions(
-                column_names=[str(i) for i in range(len(header))], block_size=1 << 22
+                column_names=[str(i) for i in range(width)], block_size=1 << 22
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=mark,
@@ -155,10 +161,11 @@ def _read_text(
                 ),
             ),
             pyarrow.csv.ConvertOptions(
-                include_columns=[str(i) for i in found.values()],
-                column_types={str(i): pa.string() for i in found.values()},
+                include_columns=wanted, column_types=dict.fromkeys(wanted, pa.string())
             ),
         )
+    if any(_has(table[i], r"\S") for i in spare):
+        raise InputError(f"the rows of {path} have more cells than its header has names")
     cells = {
         name: pc.utf8_trim_whitespace(table[str(position)]) for name, position in found.items()
     }
@@ -188,10 +195,22 @@ def _read_excel(path: Path, names: Sequence[str]) -> pd.DataFrame:
     return sheet.iloc[top + 1 :].set_axis(sheet.iloc[top], axis=1).dropna(how="all").infer_objects()
 
 
-def _read_stata(file: IO[bytes]) -> pd.DataFrame:
-    """A column with value labels is read as its labels, and then judged as text would be."""
-    frame = pd.read_stata(file)
-    return frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
+def _read_stata(
+    path: Path, names: Sequence[str], optional: Sequence[str], numeric: Sequence[str]
+) -> Columns:
+    """A column with value labels is read as its labels, and then judged as text would be. A
+    `numeric` one keeps its codes if they are evenly spaced, so that none can be a mark like 99."""
+    columns = _select(pd.read_stata(path, convert_categoricals=False), names, optional, str(path))
+    labelled = {}
+    for name, x in columns.items():
+        codes = x.dropna().drop_duplicates().sort_values()
+        if not (
+            name in numeric and x.dtype.kind in "if" and x.min() >= 0 and codes.diff().nunique() < 2
+        ):
+            labelled[name] = x.name
+    frame = pd.read_stata(path, columns=list(labelled.values()))
+    frame = frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
+    return columns | {name: frame[own] for name, own in labelled.items()}
 
 
 def _select(
@@ -205,11 +224,17 @@ def _select(
 
 
 def read_columns(
-    table: Table, names: Sequence[str], *, labels: Sequence[str], optional: Sequence[str] = ()
+    table: Table,
+    names: Sequence[str],
+    *,
+    labels: Sequence[str],
+    optional: Sequence[str] = (),
+    numeric: Sequence[str] = (),
 ) -> Columns:
     """The columns by the names asked for, without the rows that are empty in all of them.
 
     `labels` are the columns that a text file must give as they are written, such as "007".
+    `numeric` ones are never categorical.
     """
     if isinstance(table, pd.DataFrame):
         columns = _select(table, names, optional, "the table")
@@ -220,8 +245,7 @@ def read_columns(
                 with path.open("rb") as file:
                     columns = _select(pd.read_parquet(file), names, optional, str(path))
             elif path.suffix.lower() == ".dta":
-                with path.open("rb") as file:
-                    columns = _select(_read_stata(file), names, optional, str(path))
+                columns = _read_stata(path, names, optional, numeric)
             elif path.suffix.lower() == ".xls":
                 raise InputError(f"{path} is in Excel's old format; save it as .xlsx or CSV")
             elif path.suffix.lower() in (".xlsx", ".xlsm"):
@@ -235,6 +259,7 @@ def read_columns(
             EOFError,
             ValueError,
             KeyError,
+            SyntaxError,  # of a workbook's XML
             csv.Error,
             struct.error,
             lzma.LZMAError,

@@ -3,17 +3,19 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ctfast import limits
 from ctfast.encodings import ENCODINGS, Outcome, choose_encoding
-from ctfast.errors import InputError
+from ctfast.errors import InputError, listing
 from ctfast.table import cells
 from ctfast.table.binning import binned
 from ctfast.table.clock import Clock
 from ctfast.table.features import Feature, Treatment
 from ctfast.table.files import Columns, Table
+from ctfast.table.grid import few_values, tick_of
 from ctfast.table.records import Records, Timeline, carried_forward, delayed, place
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels, parse_rows, read_table
@@ -30,13 +32,14 @@ class TrainingTable:
     kept: np.ndarray  # per unit, how many of its first steps are for training; the rest validate
 
 
-def _find_levels(columns: Columns, roles: Roles) -> Levels:
+def _find_levels(columns: Columns, roles: Roles) -> dict[str, dict[str, str]]:
+    """Each categorical column's levels, and their spellings."""
     levels = {}
     for name in (*roles.treatments, *roles.covariates, *roles.static):
         if name in roles.categorical or cells.holds_levels(columns[name], name):
-            found = set(cells.levels_in(columns[name], name))
+            found = cells.levels_in(columns[name], name)
             if name in roles.treatments and roles.missing_treatment == "zero":
-                found.add(cells.zero_level(found))
+                found.setdefault(zero := cells.zero_level(found), zero)
             if len(found) > limits.LEVELS:
                 raise InputError(
                     f"the column {name!r} has {len(found):,} levels, such as {min(found)!r}, and "
@@ -45,7 +48,13 @@ def _find_levels(columns: Columns, roles: Roles) -> Levels:
                 )
             if name in roles.valid:
                 raise InputError(f"valid gives a range for {name!r}, which is categorical")
-            levels[name] = tuple(sorted(found))
+            if name not in roles.categorical and (strays := cells.stray_words(columns[name], name)):
+                warnings.warn(
+                    f"the column {name!r} is read as categorical for the sake of a few cells "
+                    f"({listing(strays, 5)}); correct or empty them, or name it in categorical",
+                    stacklevel=4,
+                )
+            levels[name] = found
     return levels
 
 
@@ -160,7 +169,9 @@ def _outcome(name: str, records: Records, training: np.ndarray, encoding: str) -
         encoding = "binary"
     kind = ENCODINGS[choose_encoding(*sample) if encoding == "auto" else encoding]
     gaps, late = (bool(np.isnan(x[training]).any()) for x in (values, level))
-    return Outcome(name, kind.learn(*sample), gaps, late, nonnegative=bool(sample[0].min() >= 0))
+    learned, seen = kind.learn(*sample), sample[0]
+    grid = few_values(seen), tick_of(seen, learned.error_scale(np.median(seen)[None])[0])
+    return Outcome(name, learned, gaps, late, bool(seen.min() >= 0), *grid)
 
 
 def read_training_table(
@@ -170,12 +181,19 @@ def read_training_table(
     roles = replace(
         roles, date_format=training_date_format(columns[roles.time], roles.time, roles.date_format)
     )
-    levels = _find_levels(columns, roles)
+    written = _find_levels(columns, roles)
+    levels = {name: tuple(sorted(found)) for name, found in written.items()}
     rows = binned(parse_rows(columns, roles, levels), roles, levels)
     clock = Clock.infer(rows.times, rows.unit) if roles.every is None else Clock.of(roles.every)
     records = place(rows, roles, clock)
-    del columns, rows
     timeline = records.timeline
+    if 2 * len(rows.unit) < (steps := timeline.lengths.sum()):
+        warnings.warn(
+            f"with a step of {clock}, only {len(rows.unit):,} of {steps:,} steps have a row; if "
+            "the times are codes such as 202053, write them as dates, and otherwise consider every",
+            stacklevel=4,
+        )
+    del columns, rows
 
     given = {}
     for name in roles.treatments:
@@ -193,20 +211,25 @@ def read_training_table(
             stacklevel=4,
         )
         kept, training = timeline.lengths, np.ones_like(training)
+
+    def spelled(column: Any) -> Any:
+        found = written.get(column.name)
+        return replace(column, spellings=tuple(map(found.get, column.levels))) if found else column
+
     schema = Schema(
         roles,
         timeline.clock,
         tuple(
-            _treatment(name, records, given[name], training, levels, roles.same_row)
+            spelled(_treatment(name, records, given[name], training, levels, roles.same_row))
             for name in roles.treatments
         ),
         tuple(_outcome(name, records, training, encoding) for name in roles.outcomes),
         tuple(
-            _feature(name, records.values, training, levels, static=False)
+            spelled(_feature(name, records.values, training, levels, static=False))
             for name in roles.covariates
         ),
         tuple(
-            _feature(name, records.static, training[timeline.starts], levels, static=True)
+            spelled(_feature(name, records.static, training[timeline.starts], levels, static=True))
             for name in roles.static
         ),
     )

@@ -13,7 +13,8 @@ from ctfast.table.features import Treatment
 from ctfast.table.files import Table, read_columns
 from ctfast.table.records import Timeline
 from ctfast.table.rows import by_position, read_units, spell
-from ctfast.table.rules import NATURAL, NATURAL_COURSE, Rule, Values, read_rule
+from ctfast.table.rule_state import Values
+from ctfast.table.rules import NATURAL, NATURAL_COURSE, Rule, read_rule
 from ctfast.table.schema import Schema, planned_values
 from ctfast.table.times import read_times
 

@@ -11,7 +11,7 @@ from ctfast.errors import InputError, listing
 from ctfast.table import cells
 from ctfast.table.files import Columns, Table, read_columns
 from ctfast.table.roles import Roles
-from ctfast.table.times import Times, read_times
+from ctfast.table.times import Times, read_times, without_decimal_commas
 
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 Levels = Mapping[str, tuple[str, ...]]  # of the columns that are categorical
@@ -38,7 +38,9 @@ def by_position(row: int) -> str:
 
 
 def read_table(table: Table, roles: Roles, categorical: Iterable[str]) -> Columns:
-    return read_columns(table, roles.columns, labels=(roles.unit, roles.time, *categorical))
+    labels, numeric = (roles.unit, roles.time, *categorical), (roles.time, *roles.outcomes)
+    columns = read_columns(table, roles.columns, labels=labels, numeric=numeric)
+    return columns | {roles.time: without_decimal_commas(columns[roles.time])}
 
 
 def read_units(column: pd.Series, name: str) -> tuple[pd.Index, np.ndarray]:

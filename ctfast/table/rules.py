@@ -6,18 +6,18 @@ condition = comparisons joined by "and" and "or", where "and" binds tighter
 
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
 from ctfast import limits
-from ctfast.errors import InputError, listing
+from ctfast.errors import InputError
 from ctfast.table import cells
 from ctfast.table.features import Treatment
 from ctfast.table.names import locate
+from ctfast.table.rule_state import RuleState, Values, compared
 from ctfast.table.schema import Schema, planned_values
 
 NATURAL = "natural"
@@ -32,7 +32,6 @@ _COMPARISONS = {
 }
 _TOKEN = re.compile(r'"[^"]*"|[<>=!]=|[<>=]|[^\s"<>=!]+|\S')
 
-Values = Mapping[str, np.ndarray]  # by column: numbers or level codes, NaN where never measured
 Test = Callable[[Values], np.ndarray]
 
 
@@ -40,63 +39,10 @@ Test = Callable[[Values], np.ndarray]
 class Rule:
     text: str
     choose: Callable[[Values], np.ndarray]  # NaN leaves the treatment to the natural course
+    choices: tuple[float, ...] = ()  # all that it may give, where its text says so
 
 
 NATURAL_COURSE = Rule(NATURAL, lambda values: np.full(len(next(iter(values.values()))), np.nan))
-
-
-def _code(name: str, levels: tuple[str, ...], cell: object) -> float:
-    if not (code := cells.level_codes([cell], name, levels)[0]) >= 0:
-        raise InputError(
-            f"a rule compares {name!r} with {cell!r}, but its levels are {listing(levels)}"
-        )
-    return code
-
-
-@dataclass(frozen=True, eq=False)
-class Words:
-    """A categorical column in a rule's state. A level that does not exist is an error."""
-
-    name: str
-    levels: tuple[str, ...]
-    codes: np.ndarray
-
-    def __eq__(self, level: object) -> Any:
-        return self.codes == _code(self.name, self.levels, level)
-
-    def __ne__(self, level: object) -> Any:
-        return ~(self == level) & ~np.isnan(self.codes)
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.array([*self.levels, None])[np.nan_to_num(self.codes, nan=-1).astype(int)]
-
-
-@dataclass(frozen=True)
-class _State(Mapping[str, Any]):
-    """What a user's function sees."""
-
-    codes: Values
-    schema: Schema
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self.codes:
-            raise InputError(f"a rule reads {name!r}, but the state has {listing(self.codes, 40)}")
-        if (levels := self.schema.levels.get(name)) is None:
-            return self.codes[name].copy()
-        if not all(map(cells.NUMBER.fullmatch, levels)):
-            return Words(name, levels, self.codes[name])
-        return np.array([*levels, "nan"], float)[
-            np.nan_to_num(self.codes[name], nan=-1).astype(int)
-        ]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.codes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.codes)
-
-    def __len__(self) -> int:
-        return len(self.codes)
 
 
 def _is_natural(cell: object, treatment: Treatment) -> bool:
@@ -117,7 +63,15 @@ def _choices(given: list, treatment: Treatment, schema: Schema, where: str) -> n
 def _from_function(function: Callable, treatment: Treatment, schema: Schema, where: str) -> Rule:
     def rule(values: Values) -> np.ndarray:
         count = len(next(iter(values.values())))
-        result = np.asarray(function(_State(values, schema)))
+        try:
+            result = np.asarray(function(RuleState(values, schema)))
+        except InputError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"the rule for {treatment.name!r} {where} failed ({error}); it gets an array for "
+                "each column, so write np.where, & and | in place of if, and and or"
+            ) from error
         if result.shape not in ((), (count,)):
             raise InputError(
                 f"the rule for {treatment.name!r} {where} must return one value, or one for each "
@@ -157,13 +111,7 @@ def _comparison(tokens: list[str], schema: Schema, fault: InputError) -> Test:
     name = names[locate(names, [column], "a rule's state")[column]]
     if name in schema.levels and sign not in ("=", "==", "!="):
         raise InputError(f"a rule uses {sign} on {name!r}, which has levels; use = or !=")
-    bound = (
-        _code(name, schema.levels[name], cell) if name in schema.levels else cells.value_of(cell)
-    )
-    if isinstance(bound, str) and (truth := cells.level_of(cell)) in ("0", "1"):
-        bound = float(truth)
-    if isinstance(bound, str) or bound != bound:
-        raise InputError(f"a rule compares {name!r} with {cell!r}, which is not a number")
+    bound = compared(name, schema.levels.get(name), cell)
     return lambda values: _COMPARISONS[sign](values[name], bound) & ~np.isnan(values[name])
 
 
@@ -192,7 +140,7 @@ def _from_text(text: str, treatment: Treatment, schema: Schema, where: str) -> R
             result[reduce(operator.or_, holds)] = choice
         return result
 
-    return Rule(text, rule)
+    return Rule(text, rule, tuple(choices))
 
 
 def read_rule(cell: object, treatment: Treatment, schema: Schema, where: str) -> Rule | None:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ctfast import limits
 from ctfast.config import Config
-from ctfast.encodings import Array, Outcome, joined
+from ctfast.encodings import Array, Binary, Outcome, joined
 from ctfast.errors import InputError, listing
 from ctfast.series import Series, Targets
 from ctfast.table import cells
@@ -104,6 +104,23 @@ class Schema:
     def outcome_groups(self) -> tuple[int, ...]:
         """As a Term's."""
         return tuple(outcome.encoding.logits for outcome in self.outcomes)
+
+    @cached_property
+    def spellings(self) -> Levels:
+        """The levels as the training table wrote them."""
+        columns: tuple[Treatment | Feature, ...] = (
+            *self.treatments,
+            *self.covariates,
+            *self.static,
+        )
+        return {x.name: x.spellings or x.levels for x in columns if x.levels}
+
+    @cached_property
+    def final(self) -> list[str]:
+        """The outcomes that end a unit's rows, such as death."""
+        return [
+            y.name for y in self.outcomes if isinstance(y.encoding, Binary) and y.encoding.final
+        ]
 
     @property
     def looking_back(self) -> tuple[list[int], list[int]]:

@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from contextlib import suppress
+from datetime import date
 from typing import TypeAlias
 
 import numpy as np
@@ -15,6 +17,7 @@ Times: TypeAlias = np.ndarray | pd.DatetimeIndex  # int64, or dates
 
 
 _OFFSET = re.compile(r"(?<=:\d\d)(\.\d+)?\s?(Z|[+-]\d\d:?\d\d)$")
+_YEAR, _PERIOD = r"(?P<year>\d{4})", r"(?P<kind>[QqWw])(?P<number>\d\d?)"
 # Usual spellings that pandas does not guess.
 _UNGUESSED = [
     f"{date}{time}"
@@ -106,7 +109,33 @@ def _dates(
                 f"write dates as YYYY-MM-DD, or fit with date_format={spelling!r} or "
                 f"date_format={other!r}"
             )
+    if "%y" in spelling and dates.year.max() - dates.year.min() > 80:
+        raise InputError(
+            f"the column {name!r} has years of two digits, which would be read as "
+            f"{dates.year.min()} and {dates.year.max()}; write them with four"
+        )
     return dates, spelling
+
+
+def without_decimal_commas(column: pd.Series) -> pd.Series:
+    """Times such as "1,5". Alone, "1,500" could be a thousand and more."""
+    if isinstance(first := column.iloc[0], str) and re.fullmatch(r"[+-]?\d+(,\d+)?", first):
+        text = column.astype(str)
+        if text.str.fullmatch(r"[+-]?\d+,(\d\d?|\d{4,})").any():
+            return text.str.replace(",", ".")
+    return column
+
+
+def _first_day(cell: str) -> str:
+    """Of a quarter or an ISO week, for which there is no date format. Other cells stay."""
+    for pattern in (rf"{_YEAR}[ /-]?{_PERIOD}", rf"{_PERIOD}[ /-]{_YEAR}"):
+        if match := re.fullmatch(pattern, cell):
+            year, number = int(match["year"]), int(match["number"])
+            with suppress(ValueError):
+                if match["kind"] in "Qq":
+                    return str(date(year, 3 * number - 2, 1))
+                return str(date.fromisocalendar(year, number, 1))
+    return cell
 
 
 def _date_cells(
@@ -118,7 +147,8 @@ def _date_cells(
         return None
     codes, cells = distinct(column, name)
     if digits_only or 2 * sum(isinstance(value_of(cell), str) for cell in cells) > len(cells):
-        return codes, [unit_key(cell) for cell in cells]  # date objects print as ISO 8601
+        texts = [unit_key(cell) for cell in cells]  # date objects print as ISO 8601
+        return codes, texts if _first_day(texts[0]) == texts[0] else list(map(_first_day, texts))
     return None
 
 
@@ -132,13 +162,16 @@ def training_date_format(column: pd.Series, name: str, date_format: str | None) 
             cells, name, None, lambda cell: f"in data row {np.argmax(codes == cell) + 1}"
         )[1]
         return spelling if _order(spelling) else None
-    if column.dtype.kind in "iuf" and column.between(1900_01_01, 2100_12_31).all():
-        cells = [unit_key(cell) for cell in distinct(column, name)[1]]
-        if not _parse(cells, "%Y%m%d").hasnans:
-            raise InputError(
-                f"the time {cells[0]} in the column {name!r} may be a number or a date; give "
-                "date_format='%Y%m%d', or count time from a smaller number"
-            )
+    for spelling, size in (("%Y%m%d", 10_000), ("%Y%m", 100)):
+        if column.dtype.kind in "iuf" and column.between(1900 * size, 2101 * size).all():
+            cells = [unit_key(cell) for cell in distinct(column, name)[1]]
+            # Within one year, months step alike as numbers and as dates.
+            matters = size > 100 or column.min() // size < column.max() // size
+            if matters and not _parse(cells, spelling).hasnans:
+                raise InputError(
+                    f"the time {cells[0]} in the column {name!r} may be a number or a date; give "
+                    f"date_format={spelling!r}, or count time from a smaller number"
+                )
     return None
 
 

@@ -1,0 +1,33 @@
+"""The values that a score or a count can take, so that simulated ones are among them."""
+
+import numpy as np
+
+_FEW = 8  # a column with no more values than this is simulated as taking only those
+_PARTS = 1000  # a tick is counted in thousandths, so that its multiples equal written decimals
+_FINEST = 0.05  # of the column's scale; on a finer grid, no value has over 2% of the draws
+
+
+def few_values(values: np.ndarray) -> tuple[float, ...]:
+    few = len(np.unique(values[:1000])) <= _FEW and len(found := np.unique(values)) <= _FEW
+    return tuple(found.tolist()) if few else ()
+
+
+def tick_of(values: np.ndarray, scale: float) -> int:
+    """The largest of which all values are multiples, or 0 if that is too fine to matter."""
+    some = values[:: len(values) // 10_000 + 1]
+    parts = np.rint(some.clip(-1e12, 1e12) * _PARTS)
+    if not np.allclose(parts / _PARTS, some, rtol=1e-7, atol=0):
+        return 0
+    tick = int(np.gcd.reduce(parts.astype(np.int64)))
+    return tick if tick / _PARTS > _FINEST * scale else 0
+
+
+def nearest(values: tuple[float, ...], x: np.ndarray) -> np.ndarray:
+    """Indices into `values`."""
+    return np.searchsorted(np.add(values[1:], values[:-1]) / 2, x)
+
+
+def on_grid(x: np.ndarray, values: tuple[float, ...], tick: int) -> np.ndarray:
+    if values:
+        return np.array(values)[nearest(values, x)]
+    return np.rint(x * _PARTS / tick) * tick / _PARTS if tick else x
