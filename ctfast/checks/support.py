@@ -153,6 +153,6 @@ def warn_of_plans(support: Support, histories: Histories, plans: Plans, queries:
             plans.names[worst],
             f"for {100 * shares[worst]:.3g}% of the histories it gives {name!r} in a way that such "
             "units almost never get"
-            + f" (and so do {others} other plans, for some)"
+            + f" (for some, this holds of {others} more of the plans)"
             * bool(others),
         )

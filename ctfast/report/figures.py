@@ -163,15 +163,18 @@ def overlap(propensities: pd.DataFrame) -> Figure:
 
 
 @_styled
-def effects(averages: pd.DataFrame, outcomes: dict[str, tuple[str, str]]) -> Figure:
+def effects(
+    averages: pd.DataFrame, outcomes: dict[str, tuple[str, str]], plans: list[str]
+) -> Figure:
     """The first two columns are the plan and the step. `outcomes` names each one's bounds."""
     (plan, step), lines = averages.columns[:2], {}
     figure, panels = _panels(min(len(outcomes), PANELS))
     for axes, (outcome, bounds) in zip(panels, outcomes.items(), strict=False):
         for name, rows in averages.groupby(plan, sort=False):
-            (lines[name],) = axes.plot(rows[step], rows[outcome], ".-")
+            colour = f"C{plans.index(str(name))}"  # as in `curves`
+            (lines[name],) = axes.plot(rows[step], rows[outcome], ".-", color=colour)
             if bounds[0] in rows:
-                _band(axes, rows[step], [rows[x] for x in bounds], lines[name].get_color())
+                _band(axes, rows[step], [rows[x] for x in bounds], colour)
         axes.axhline(0, color="grey", linewidth=0.6)
         axes.set(xlabel="steps ahead", ylabel=_short(f"difference in {outcome}"))
     _legend(figure, lines)

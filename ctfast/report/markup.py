@@ -1,8 +1,9 @@
 """Pieces of HTML. Only `Html` is markup: any other text, a user's above all, is escaped."""
 
 import html
+import math
 from collections.abc import Collection, Iterable
-from numbers import Integral, Real
+from numbers import Real
 
 import numpy as np
 import pandas as pd
@@ -25,21 +26,21 @@ def bullets(items: Iterable[object]) -> Html:
     return tag("ul", *(tag("li", item) for item in items))
 
 
-def _cell(value: object, percent: bool) -> Html:
+def _cell(value: object, style: str) -> Html:
     if isinstance(value, bool | np.bool_):
         return tag("td", "yes" if value else "no")
     if not isinstance(value, Real):
         text = str(value)
         return tag("td", text if len(text) <= _CELL else f"{text[:_CELL]} …")
-    number = float(value)
-    spelled = (
-        f"{value:,}"
-        if isinstance(value, Integral)
-        else f"{number:.1%}"
-        if percent
-        else f"{number:.4g}"
-    )
-    return tag("td", spelled if number == number else "", class_="number")
+    return tag("td", format(value, style) if value == value else "", class_="number")
+
+
+def _style(column: pd.Series) -> str:
+    """One for a whole column, with three digits of its largest number."""
+    if column.dtype.kind != "f":
+        return ","
+    largest = column.abs().max()
+    return f",.{max(2 - math.floor(math.log10(largest)), 0)}f" if 1e-3 <= largest < 1e9 else ".3g"
 
 
 def table(frame: pd.DataFrame, percent: Collection[str] = (), /, **headings: str) -> Html:
@@ -48,8 +49,9 @@ def table(frame: pd.DataFrame, percent: Collection[str] = (), /, **headings: str
         tag("th", headings.get(name, name), class_="number" if kind.kind in "iuf" else "")
         for name, kind in frame.dtypes.items()
     )
+    styles = [".1%" if name in percent else _style(x) for name, x in frame.items()]
     rows = [
-        tag("tr", *(_cell(x, name in percent) for name, x in zip(frame, row, strict=True)))
+        tag("tr", *map(_cell, row, styles))
         for row in frame[:_ROWS].itertuples(index=False, name=None)
     ]
     more = [tag("p", f"… and {len(frame) - _ROWS:,} more rows")] * (len(frame) > _ROWS)

@@ -79,7 +79,11 @@ def _plans(fitted: Fitted, answered: Answered) -> Iterator[Html]:
             else "For confidence intervals, fit the model with refits (--refits 20).",
         )
         bounds = zip(roles.with_bounds[1::3], roles.with_bounds[2::3], strict=True)
-        picture = figures.effects(answered.averages, dict(zip(roles.outcomes, bounds, strict=True)))
+        picture = figures.effects(
+            answered.averages,
+            dict(zip(roles.outcomes, bounds, strict=True)),
+            list(answered.plans.iloc[:, 0]),
+        )
         yield _image(picture, "The average effect of each plan, by step")
         yield table(answered.averages)
     for name, rows in answered.subgroups.items():
@@ -174,7 +178,7 @@ def _feedback(diagnosis: Diagnosis) -> Iterator[Html]:
         )
         links = diagnosis.feedback.sort_values("confounds", ascending=False, kind="stable")
         links = links.assign(
-            **{name: x.round(2).where(x > 0) for name, x in links.select_dtypes("float").items()}
+            **{name: x.where(x > 0) for name, x in links.select_dtypes("float").items()}
         )
         yield table(links, **{name: name.replace("_", " ") for name in links})
     else:

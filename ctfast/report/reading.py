@@ -40,7 +40,7 @@ def column_table(histories: Histories, rows: Rows) -> pd.DataFrame:
                 aside = cells.level_codes(rows.columns[name], name, levels) == cells.UNSEEN
             else:
                 aside = schema.roles.invalid(name, cells.numbers(rows.columns[name], name, str))
-            span = f"{known.min():.4g} to {known.max():.4g}" if len(known) else ""
+            span = f"{known.min():g} to {known.max():g}" if len(known) else ""
             entries.append(
                 {
                     "column": name,

@@ -9,17 +9,16 @@ _METHODS = {"paper": "the paper's rollout", "g-computation": "G-computation"}
 
 def summary_html(fitted: Fitted) -> Html:
     schema, config, network = fitted.schema, fitted.config, fitted.networks[0]
-    networks = (
-        f"{len(fitted.ensemble)} of {len(network.backbone) + len(network.classifier):,} parameters"
-    )
+    size = len(network.backbone) + len(network.classifier)
     facts = {
         "Outcomes": ", ".join(f"{y.name} (encoded as {y.encoding.name})" for y in schema.outcomes),
         "Treatments": listing(schema.roles.treatments, spell=str),
         "Covariates": listing(schema.roles.covariates, 30, str) or "none",
         "Static": listing(schema.roles.static, 30, str) or "none",
-        "One step": f"{schema.clock} of {schema.roles.time}",
+        "One step": f"{schema.clock}, in the column {schema.roles.time}",
         "Method": f"Causal Transformer with {_METHODS[fitted.settings['method']]}",
-        "Networks": f"{networks}, {config.layers} × {config.hidden} wide"
+        "Network": f"{size:,} parameters; depth {config.layers}, width {config.hidden}"
+        + f"; an ensemble of {len(fitted.ensemble)}" * (len(fitted.ensemble) > 1)
         + f"; {len(fitted.refits)} refits" * bool(fitted.refits),
         "Training": f"{len(network.log)} epochs; kept the weights of epoch {network.best_epoch}",
     }
