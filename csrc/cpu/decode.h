@@ -176,6 +176,10 @@ class alignas(64) Decoder {
           const float* from =
               has[lane] ? call_.own + ((first + lane) * call_.room + step) * layout.cached() + row_
                         : call_.weights;
+          // Steps lie a page or so apart, where the processor does not look ahead by itself.
+          const float* next = has[lane] && step ? from - layout.cached() : from;
+          __builtin_prefetch(next);
+          __builtin_prefetch(next + layout.hidden);
           for (Index f = 0; f < width_; ++f) {
             k[f][lane] = from[f];
             v[f][lane] = from[layout.hidden + f];

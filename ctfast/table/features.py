@@ -14,6 +14,12 @@ def _one_hot(codes: np.ndarray, count: int) -> np.ndarray:
     return codes[..., None] == np.arange(count)
 
 
+def _lower_quantile(values: np.ndarray, share: float) -> float:
+    """NumPy vectorises the selection of one rank, but not np.quantile."""
+    rank = int(share * (len(values) - 1))
+    return float(np.partition(values, rank)[rank])
+
+
 @dataclass(frozen=True)
 class Treatment:
     """Binary (the levels "0" and "1"), categorical (other levels) or a dose (no levels)."""
@@ -98,11 +104,12 @@ class Feature:
     def number(name: str, values: np.ndarray, *, static: bool) -> "Feature":
         """Scales by quantiles, which one wild value cannot move."""
         measured = values[~np.isnan(values)]
-        median = float(np.median(measured))
+        ordered, last = np.sort(measured), len(measured) - 1  # several times faster than np.median
+        median = float(ordered[last // 2] + ordered[(last + 1) // 2]) / 2
         distance = np.abs(measured - median)
-        spread = np.quantile(distance, 0.9, method="lower") / 1.645  # a normal's standard deviation
+        spread = _lower_quantile(distance, 0.9) / 1.645  # a normal's standard deviation
         if spread == 0 and distance.any():
-            spread = np.quantile(distance[distance > 0], 0.5, method="lower")
+            spread = _lower_quantile(distance[distance > 0], 0.5)
         scale = float(spread) or abs(median) or 1.0
         # A missing static value is the training mean, so that is where its input is 0.
         centre = (

@@ -98,6 +98,8 @@ def _hold_out(
     training = _first_steps(timeline, kept)
     for labels in needed:
         known = ~np.isnan(labels)
+        if known.all() and not labels.any():  # a column that is never missing
+            continue
         codes = labels[known].astype(np.int16)
         everywhere = np.bincount(codes)
         for label in np.flatnonzero(

@@ -81,8 +81,11 @@ class Records:
 
 
 def carried_forward(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The last measured value at each step; NaN before a unit's first."""
-    source = np.where(np.isnan(values), 0, np.arange(len(values)))
+    """The last measured value at each step, NaN before a unit's first; maybe `values` itself."""
+    missing = np.isnan(values)
+    if not missing.any():
+        return values
+    source = np.where(missing, 0, np.arange(len(values)))
     source[starts] = starts
     return values[np.maximum.accumulate(source)]
 

@@ -75,13 +75,14 @@ def check_treatment(
 def _inputs(
     features: tuple[Feature, ...], values: dict[str, np.ndarray], starts: np.ndarray, rows: int
 ) -> np.ndarray:
-    out = np.empty((rows, sum(feature.width for feature in features)), np.float32)
+    # By columns at first: each one written into rows would sweep the whole array through the cache.
+    out = np.empty((rows, sum(feature.width for feature in features)), np.float32, order="F")
     column = 0
     for feature in features:
         x = values[feature.name]
         feature.write(out[:, column : column + feature.width], x, carried_forward(x, starts))
         column += feature.width
-    return out
+    return np.ascontiguousarray(out)
 
 
 @dataclass(frozen=True)
