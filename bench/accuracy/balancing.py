@@ -116,7 +116,7 @@ def _draw(results: pd.DataFrame) -> Figure:
     for axes, label in ((left, "estimated effect"), (right, "treatments guessed right")):
         axes.set_xscale("symlog", linthresh=1, base=2)
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.set(xlabel="α", ylabel=label)
+        axes.set(xlabel="α", ylabel=label, xlim=(-0.3, 1.3 * results["alpha"].max()))
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(frameon=False, fontsize=8)
     return figure
