@@ -15,6 +15,7 @@ from bench.accuracy.simulators import feedback as systems
 from ctfast import forecast
 from ctfast.gformula.chain import Chain, Draw, Link
 from ctfast.hashing import absorb
+from ctfast.table.grid import cell_of, on_grid
 
 LINEAR = systems.SYSTEMS["linear"]
 ALWAYS = {"always": {"a": 1}}
@@ -41,12 +42,31 @@ def test_draws_follow_the_likelihood_that_is_trained():
         inputs = torch.eye(4)[:, [code]].expand(-1, len(grid))
         values = torch.stack([torch.full_like(grid, code), grid])
         anchors = torch.full_like(values, 0.5)
-        losses, _ = chain.losses(flat, context.T.expand(-1, len(grid)), inputs, values, anchors)
+        seen = context.T.expand(-1, len(grid))
+        losses, _ = chain.losses(flat, seen, inputs, values, anchors, values[:0])
         chances, mine = (-losses.sum(0)).exp().numpy(), classes == code
         assert np.mean(mine & ~present) == pytest.approx(chances[0], abs=0.004)
         for bound in (-1, 1, 2, 39):
             want = 0.005 * chances[grid <= bound].sum()
             assert np.mean(mine & present & (numbers <= bound)) == pytest.approx(want, abs=0.004)
+
+
+@pytest.mark.parametrize(("values", "tick"), [((-1.0, 0.0, 0.5, 4.0), 0), ((), 1500)])
+def test_rounded_draws_follow_the_likelihood_that_is_trained(values, tick):
+    chain, count = Chain(2, (Link(1, 0, False, rounded=True),)), 200_000
+    flat, context = 3 * chain.initial(torch.Generator().manual_seed(0)), torch.tensor([[0.2, -0.1]])
+    keys = absorb(np.arange(count, dtype=np.uint32), 0)
+    draw = Draw(chain, chain.part.views(flat), context.expand(count, -1), keys)
+    drawn = on_grid(draw.sample(np.zeros(count))[0], values, tick)
+
+    grid = np.array(values or [*1.5 * np.arange(-30, 30), 1.5e9])
+    bottoms, tops = (torch.tensor(end[None]).float() for end in cell_of(grid, values, tick))
+    seen, nothing = context.T.expand(-1, len(grid)), torch.zeros_like(tops)
+    losses = chain.losses(flat.requires_grad_(), seen, nothing, bottoms, nothing, tops)[0][0]
+    shares = (drawn[:, None] == grid).mean(0)
+    assert shares.max() < 0.9
+    np.testing.assert_allclose(shares, (-losses.detach()).exp(), atol=0.004)
+    assert torch.autograd.grad(losses.sum(), flat)[0].isfinite().all()
 
 
 @at_the_edge

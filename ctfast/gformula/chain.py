@@ -17,7 +17,9 @@ from ctfast.hashing import absorb
 from ctfast.layout import Part, linear_shapes
 
 _HIDDEN, _COMPONENTS = 48, 3
+_LOG_TAU = math.log(math.tau)
 _NARROWEST = 0.03  # of a component, in usual deviations; a repeated value would shrink it to 0
+_FARTHEST = 1e4  # stands for the open end of a cell, where infinity would have no gradient
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Link:
     width: int  # of the inputs that later links get from it
     classes: int  # 0 for a number
     gated: bool  # whether it may be absent: not measured or, of a dose, not given
+    rounded: bool = False  # a number whose draws go to a grid, and so is scored by its cell's mass
 
     @property
     def outputs(self) -> int:
@@ -55,16 +58,24 @@ class Chain:
         return flat
 
     def losses(
-        self, flat: Tensor, context: Tensor, inputs: Tensor, values: Tensor, anchors: Tensor
+        self,
+        flat: Tensor,
+        context: Tensor,
+        inputs: Tensor,
+        values: Tensor,
+        anchors: Tensor,
+        tops: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Each link's negative log likelihood, [links, rows], and the part of it that is a
         probability and not a density: that of its class, and of its being present.
 
-        All arguments have a column for each row of the batch. An absent value is NaN.
+        All arguments have a column for each row of the batch. An absent value is NaN. The value
+        of a rounded link is the bottom of its cell, and `tops` has a row for each such link.
         """
         weights = self.part.views(flat)
         hidden = _affine(weights, "joint.context", context)
         present, known, losses, discrete = ~values.isnan(), values.nan_to_num(), [], []
+        top = iter(tops.nan_to_num(1))
         for i, x in enumerate(inputs.split([link.width for link in self.links])):
             link, out = self.links[i], _affine(weights, f"joint.{i}.out", hidden.relu())
             hidden = torch.addmm(hidden, weights[f"joint.{i}.in.weight"], x)
@@ -75,8 +86,12 @@ class Chain:
                 shares, shift, spread = out.chunk(3)
                 mean = shift + weights["joint.anchor.weight"][i, :, None] * anchors[i]
                 spread = F.softplus(spread) + _NARROWEST
-                density = -(((known[i] - mean) / spread) ** 2) / 2 - spread.log()
-                loss = math.log(2 * math.pi) / 2 - (shares.log_softmax(0) + density).logsumexp(0)
+                if link.rounded:
+                    ends = (end.clamp(-_FARTHEST, _FARTHEST) for end in (known[i], next(top)))
+                    fit = _log_mass(*((end - mean) / spread for end in ends))
+                else:
+                    fit = -(((known[i] - mean) / spread) ** 2 + _LOG_TAU) / 2 - spread.log()
+                loss = -(shares.log_softmax(0) + fit).logsumexp(0)
             loss = loss * present[i]
             presence = (F.softplus(gate) - gate * present[i]).sum(0)  # 0 without a gate
             losses.append(loss + presence)
@@ -86,6 +101,14 @@ class Chain:
 
 def _affine(weights: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
     return torch.addmm(weights[f"{name}.bias"][:, None], weights[f"{name}.weight"], x)
+
+
+def _log_mass(low: Tensor, high: Tensor) -> Tensor:
+    """Of a standard normal. A range is mirrored into the left tail, where no digits cancel."""
+    below, within = (
+        torch.special.log_ndtr(torch.minimum(a, -b).double()) for a, b in ((low, high), (high, low))
+    )
+    return (within + (-(below - within).clamp(max=-1e-9).expm1()).log()).to(low.dtype)
 
 
 def _pick(logits: np.ndarray, uniform: np.ndarray) -> np.ndarray:

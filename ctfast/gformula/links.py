@@ -9,7 +9,7 @@ from ctfast.encodings import Outcome
 from ctfast.gformula.chain import Chain, Draw, Link
 from ctfast.series import Series, Targets
 from ctfast.table.features import Feature, Treatment
-from ctfast.table.grid import nearest, on_grid
+from ctfast.table.grid import cell_of, nearest, on_grid
 from ctfast.table.records import Records, carried_forward
 from ctfast.table.schema import Schema
 
@@ -23,6 +23,16 @@ def _class_of(column: Treatment | Feature, values: np.ndarray) -> np.ndarray:
     return values if column.levels else nearest(column.values, values) + 0 * values
 
 
+def _rounded(column: Outcome | Feature) -> bool:
+    if isinstance(column, Outcome):
+        return bool(column.values or column.tick) and not column.encoding.logits
+    return bool(column.tick) and not _classes(column)
+
+
+def _ends(column: Outcome | Feature, x: np.ndarray) -> tuple[np.ndarray, ...]:
+    return cell_of(x, column.values, column.tick) if _rounded(column) else (x,)
+
+
 def remembered(schema: Schema) -> list[int]:
     """The columns of the covariate stream that the chain sees again beside Φ: all but the flags."""
     kept = [k < f.width - f.flagged for f in schema.covariates for k in range(f.width)]
@@ -32,30 +42,38 @@ def remembered(schema: Schema) -> list[int]:
 def chain_of(schema: Schema, config: Config) -> Chain:
     links = (
         *(Link(t.width, _classes(t), t.skipped and not _classes(t)) for t in schema.treatments),
-        *(Link(y.width, 2 * y.encoding.logits, y.gaps) for y in schema.outcomes),
-        *(Link(x.width, _classes(x), x.flagged) for x in schema.covariates),
+        *(Link(y.width, 2 * y.encoding.logits, y.gaps, _rounded(y)) for y in schema.outcomes),
+        *(Link(x.width, _classes(x), x.flagged, _rounded(x)) for x in schema.covariates),
     )
     return Chain(config.representation + config.treatments + len(remembered(schema)), links)
 
 
 def joint_targets(schema: Schema, records: Records, series: Series, targets: Targets) -> Targets:
-    """The labels become each link's value, then its anchor, then the next outcome and covariate
-    inputs. An outcome's anchor is the outcome head's result, which the trainer fills in."""
-    values, anchors, nothing = [], [], np.zeros(len(targets.outcomes), np.float32)
+    """The labels become each link's value, its anchor, the tops of cells, and the next outcome and
+    covariate inputs. An outcome's anchor is the outcome head's result, which the trainer fills in.
+    """
+    values, anchors, tops, nothing = [], [], [], np.zeros(len(targets.outcomes), np.float32)
     for treatment, before in zip(schema.treatments, schema.before(records), strict=True):
         given, counted = np.roll(before, -1), bool(_classes(treatment))
         dose = np.where(given == 0, np.nan, (given - treatment.centre) / treatment.scale)
         values.append(_class_of(treatment, given) if counted else dose)
         anchors.append(nothing if counted else np.nan_to_num(treatment.inputs(before)[:, 0]))
-    values += list(targets.outcomes.T)
-    anchors += [nothing] * len(schema.outcomes)
+    for outcome, level in zip(schema.outcomes, series.levels.T, strict=True):
+        ends = _ends(outcome, np.roll(records.values[outcome.name], -1))
+        value, *top = (outcome.encoding.target(end, level) for end in ends)
+        values.append(value)
+        anchors.append(nothing)
+        tops += top
     for feature in schema.covariates:
         x, counted = records.values[feature.name], bool(_classes(feature))
-        values.append(np.roll(_class_of(feature, x) if counted else feature.compressed(x), -1))
+        ends = _ends(feature, np.roll(x, -1))
+        value, *top = (_class_of(feature, e) if counted else feature.compressed(e) for e in ends)
+        values.append(value)
+        tops += top
         carried = carried_forward(x, series.starts)
         anchors.append(nothing if counted else np.nan_to_num(feature.compressed(carried)))
     following = [np.roll(stream, -1, 0) for stream in series.streams[1:]]
-    columns = [x[:, None] for x in (*values, *anchors)]
+    columns = [x[:, None] for x in (*values, *anchors, *tops)]
     return replace(targets, labels=np.hstack([*columns, *following], dtype=np.float32))
 
 

@@ -40,7 +40,8 @@ class JointTrainer(Trainer):
         prediction = head(phi, batch.treatments)
 
         links, covariates = sum(self._counts), self._counts[2]
-        values, anchors, following = batch.labels.tensor_split([links, 2 * links], -1)
+        cuts = [links, 2 * links, 2 * links + sum(link.rounded for link in self.chain.links)]
+        values, anchors, tops, following = batch.labels.tensor_split(cuts, -1)
         first, _, last = anchors.split(self._counts, -1)
         seen = [x.index_select(-1, self._remembered) for x in streams.values[2:]]
         parts = (
@@ -48,6 +49,7 @@ class JointTrainer(Trainer):
             [batch.treatments, following],
             [values],
             [first, prediction.detach(), last],
+            [tops],
         )
         columns = (torch.cat([x.flatten(0, 1).T for x in part]) for part in parts)
         losses, discrete = self.chain.losses(joint, *columns)

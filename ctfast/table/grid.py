@@ -31,3 +31,11 @@ def on_grid(x: np.ndarray, values: tuple[float, ...], tick: int) -> np.ndarray:
     if values:
         return np.array(values)[nearest(values, x)]
     return np.rint(x * _PARTS / tick) * tick / _PARTS if tick else x
+
+
+def cell_of(x: np.ndarray, values: tuple[float, ...], tick: int) -> tuple[np.ndarray, ...]:
+    """The ends of the range that `on_grid` rounds to the same value as x. NaN stays NaN."""
+    if values:
+        edges = np.r_[-np.inf, np.add(values[1:], values[:-1]) / 2, np.inf]
+        return tuple(edges[nearest(values, x) + end] + 0 * x for end in (0, 1))
+    return tuple(on_grid(x, (), tick) + half * tick / _PARTS for half in (-0.5, 0.5))
