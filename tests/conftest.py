@@ -1,6 +1,8 @@
 """Options and fixtures that the test modules share."""
 
 import os
+from contextlib import suppress
+from itertools import chain, pairwise
 from pathlib import Path
 
 import pytest
@@ -29,14 +31,25 @@ def pytest_addoption(parser):
         help="run the golden tests on every .npz file in DIR",
     )
     parser.addoption(
-        "--shard", default="1/1", metavar="K/N", help="run every N-th test, from the K-th"
+        "--claims", type=Path, metavar="DIR", help="share the tests with other runs that name DIR"
     )
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
-    first, step = map(int, config.getoption("shard").split("/"))
-    items[:] = items[first - 1 :: step]
+def claimed(items, folder):
+    for index, item in enumerate(items):
+        with suppress(FileExistsError):
+            (folder / str(index)).mkdir()
+            yield item
+
+
+def pytest_runtestloop(session):
+    """Takes whichever test no other run has taken, so that all runs end together."""
+    folder = session.config.getoption("claims")
+    if folder is None or session.testsfailed:  # pytest's own loop reports errors of collection
+        return None
+    for item, following in pairwise(chain(claimed(session.items, folder), [None])):
+        session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+    return True
 
 
 def pytest_generate_tests(metafunc):
