@@ -20,6 +20,14 @@ if not ON_GPU:
 
 KERNELS = {f"cpu-{name}": Cpu(name) for name in VARIANTS}
 BACKENDS = {"reference": Reference(), **KERNELS}
+# The slowest cases of tests whose other cases always run.
+THOROUGH = {
+    "test_golden_training_steps[triton-three_streams]",
+    "test_golden_training_steps[triton-sharp]",
+    "test_every_kernel_compiles_and_fits[sm_80-tumour:float32]",
+    "test_every_kernel_compiles_and_fits[sm_80-icu:float32]",
+    "test_every_kernel_compiles_and_fits[sm_90-tumour:float32]",
+}
 
 
 def pytest_addoption(parser):
@@ -33,6 +41,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--claims", type=Path, metavar="DIR", help="share the tests with other runs that name DIR"
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name in THOROUGH:
+            item.add_marker(pytest.mark.thorough)
 
 
 def claimed(items, folder):
