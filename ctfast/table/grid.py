@@ -22,9 +22,13 @@ def tick_of(values: np.ndarray, scale: float) -> int:
     return tick if tick / _PARTS > _FINEST * scale else 0
 
 
+def _midpoints(values: tuple[float, ...]) -> np.ndarray:
+    return np.add(values[1:], values[:-1]) / 2
+
+
 def nearest(values: tuple[float, ...], x: np.ndarray) -> np.ndarray:
     """Indices into `values`."""
-    return np.searchsorted(np.add(values[1:], values[:-1]) / 2, x)
+    return np.searchsorted(_midpoints(values), x)
 
 
 def on_grid(x: np.ndarray, values: tuple[float, ...], tick: int) -> np.ndarray:
@@ -36,6 +40,6 @@ def on_grid(x: np.ndarray, values: tuple[float, ...], tick: int) -> np.ndarray:
 def cell_of(x: np.ndarray, values: tuple[float, ...], tick: int) -> tuple[np.ndarray, ...]:
     """The ends of the range that `on_grid` rounds to the same value as x. NaN stays NaN."""
     if values:
-        edges = np.r_[-np.inf, np.add(values[1:], values[:-1]) / 2, np.inf]
+        edges = np.r_[-np.inf, _midpoints(values), np.inf]
         return tuple(edges[nearest(values, x) + end] + 0 * x for end in (0, 1))
     return tuple(on_grid(x, (), tick) + half * tick / _PARTS for half in (-0.5, 0.5))
