@@ -21,14 +21,20 @@ class Engine:
     trunk: Tensor
     outcome_head: Tensor
     joint: tuple[Chain, dict[str, Tensor]] | None  # for G-computation
+    lines: Tensor | None = None  # which it adds to the outcome head's results
 
     @staticmethod
     def of(
-        config: Config, backend: Backend, backbone: Tensor, chain: Chain | None, joint: Tensor
+        config: Config,
+        backend: Backend,
+        backbone: Tensor,
+        chain: Chain | None,
+        joint: Tensor,
+        lines: Tensor | None = None,
     ) -> "Engine":
         trunk, head = layout_of(config).split(backbone)
         return Engine(
-            config, backend, trunk, head, (chain, chain.part.views(joint)) if chain else None
+            config, backend, trunk, head, (chain, chain.part.views(joint)) if chain else None, lines
         )
 
     @cached_property

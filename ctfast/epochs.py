@@ -27,10 +27,11 @@ class Run:
     log: list[dict[str, Any]] = field(default_factory=list)  # an entry for each finished epoch
     best_epoch: int = 0  # counted from 1
     best: tuple[Tensor, ...] = ()  # its averaged backbone and classifier
+    lines: Tensor | None = None  # fitted before the first epoch
 
     def trained(self, trainer: Trainer) -> Trained:
         backbone, classifier = (x.cpu() for x in self.best or trainer.averages())
-        return Trained(backbone, classifier, self.log, self.best_epoch)
+        return Trained(backbone, classifier, self.log, self.best_epoch, self.lines)
 
 
 def _validate(trainer: Trainer, loader: Loader) -> float | None:

@@ -56,7 +56,12 @@ class Forecaster:
     ) -> "Forecaster":
         engines = (
             Engine.of(
-                fitted.config, backend, x.backbone.to(device), fitted.chain, x.classifier.to(device)
+                fitted.config,
+                backend,
+                x.backbone.to(device),
+                fitted.chain,
+                x.classifier.to(device),
+                None if x.lines is None else x.lines.to(device),
             )
             for x in networks
         )

@@ -1,5 +1,6 @@
 """Many futures that advance a step at a time, and can be forked: means, or sampled trajectories."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,14 +11,31 @@ from ctfast.backends.seam import Branches
 from ctfast.engine import Engine
 from ctfast.forecast import Start
 from ctfast.gformula.chain import Draw
+from ctfast.gformula.line import regressors
 from ctfast.gformula.links import draw_covariate, draw_outcome, draw_treatment, remembered
 from ctfast.hashing import absorb
 from ctfast.histories import Present
+from ctfast.table.features import Feature
 from ctfast.table.schema import Schema
 
 
 def _levels(schema: Schema, present: Present) -> np.ndarray:
     return np.stack([present.values[name] for name in schema.roles.outcomes], 1)
+
+
+def _last_inputs(schema: Schema, present: Present) -> tuple[np.ndarray, np.ndarray]:
+    """Of the treatments and the covariates. The latter's columns are contiguous."""
+    values = present.values
+    before = schema.treatment_inputs([values[name] for name in schema.roles.treatments])
+    covariates = np.empty((sum(x.width for x in schema.covariates), len(before)), np.float32).T
+    for feature, out in _columns(schema, covariates):
+        feature.write(out, values[feature.name], values[feature.name])
+    return np.nan_to_num(before), covariates
+
+
+def _columns(schema: Schema, covariates: np.ndarray) -> Iterator[tuple[Feature, np.ndarray]]:
+    ends = np.cumsum([x.width for x in schema.covariates])
+    return zip(schema.covariates, np.split(covariates, ends, 1), strict=False)
 
 
 @dataclass(frozen=True)
@@ -59,7 +77,22 @@ class Futures:
             index, self.schema.treatment_inputs(list(treatments.T))
         )
         prediction = self.engine.predict(self.phi[chosen], inputs)
-        return self.schema.decode(prediction, _levels(self.schema, self.present)[index])[0]
+        present = self.present[index]
+        levels = _levels(self.schema, present)
+        if self.engine.lines is not None:
+            before, covariates = _last_inputs(self.schema, present)
+            last = self.engine.tensors(before, covariates[:, remembered(self.schema)])
+            prediction += self._lines(inputs, levels, *last)
+        return self.schema.decode(prediction, levels)[0]
+
+    def _lines(
+        self, planned: Tensor, levels: np.ndarray, before: Tensor, covariates: Tensor
+    ) -> np.ndarray:
+        assert self.engine.lines is not None
+        pairs = zip(self.schema.outcomes, levels.T, strict=True)
+        (encoded,) = self.engine.tensors(np.stack([y.inputs(x, x)[:, 0] for y, x in pairs], 1))
+        x = regressors(planned, before, encoded, covariates)
+        return (x @ self.engine.lines.T).cpu().numpy()
 
     def step(self, treatments: np.ndarray) -> Step:
         """`treatments` is [futures, treatments]. Sampled futures draw those that are NaN."""
@@ -93,19 +126,18 @@ class Futures:
     def _sampled(self, planned: np.ndarray) -> Step:
         schema, engine, values = self.schema, self.engine, dict(self.present.values)
         assert engine.joint is not None and self.present.keys is not None
-        covariates = np.empty((engine.config.covariates, len(planned)), np.float32).T
-        columns = np.split(covariates, np.cumsum([x.width for x in schema.covariates]), 1)
-        for feature, out in zip(schema.covariates, columns, strict=False):
-            feature.write(out, values[feature.name], values[feature.name])
-        before = schema.treatment_inputs([values[name] for name in schema.roles.treatments])
-        seen = engine.tensors(np.nan_to_num(before), covariates[:, remembered(schema)])
+        before, covariates = _last_inputs(schema, self.present)
+        seen = engine.tensors(before, covariates[:, remembered(schema)])
         keys = absorb(self.present.keys, self.branches.taken)
         draw = Draw(*engine.joint, torch.cat([self.phi, *seen], 1), keys)
 
         for treatment, course in zip(schema.treatments, planned.T, strict=True):
             values[treatment.name] = draw_treatment(draw, treatment, course, values[treatment.name])
         treatments = schema.treatment_inputs([values[name] for name in schema.roles.treatments])
-        prediction = engine.predict(self.phi, *engine.tensors(treatments))
+        (given,) = engine.tensors(treatments)
+        prediction = engine.predict(self.phi, given)
+        if engine.lines is not None:
+            prediction += self._lines(given, _levels(schema, self.present), *seen)
         mean, drawn, outcomes = np.empty(prediction.shape), np.empty(prediction.shape), []
         for k, outcome in enumerate(schema.outcomes):
             level = values[outcome.name]
@@ -114,7 +146,7 @@ class Futures:
                 draw, outcome, prediction[:, k], level
             )
             outcomes.append(x)
-        for feature, out in zip(schema.covariates, columns, strict=False):
+        for feature, out in _columns(schema, covariates):
             values[feature.name] = draw_covariate(draw, feature, values[feature.name], out)
         inputs = (treatments, np.hstack(outcomes), np.ascontiguousarray(covariates))
         return Step(

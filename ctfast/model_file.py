@@ -18,6 +18,7 @@ from ctfast.checks.probe import Probe, probe_part
 from ctfast.checks.support import Support
 from ctfast.errors import InputError, one_of, whole
 from ctfast.fitted import Fitted, HeldOut, Trained
+from ctfast.gformula.line import line_shape
 from ctfast.settings import METHODS
 from ctfast.table.description import describe, described_schema
 
@@ -54,9 +55,13 @@ def _check_tensors(fitted: Fitted) -> dict[str, Tensor]:
     return {name: torch.as_tensor(x) for name, x in arrays.items()}
 
 
+def _array(x: Tensor, kind: type, *shape: int) -> np.ndarray:
+    return x.numpy().astype(kind, casting="equiv").reshape(shape)
+
+
 def _with_checks(fitted: Fitted, tensors: dict[str, Tensor], digest: str | None) -> Fitted:
     def array(name: str, kind: type, *shape: int) -> np.ndarray:
-        return tensors[name].numpy().astype(kind, casting="equiv").reshape(shape)
+        return _array(tensors[name], kind, *shape)
 
     if "support.propensity" in tensors:
         classes = tuple(treatment.classes for treatment in fitted.schema.treatments)
@@ -81,6 +86,7 @@ def write_model(fitted: Fitted, path: str | os.PathLike, progress: Progress | No
     sizes = {name: getattr(fitted.config, name) for name in _SIZES}
     for index, network in enumerate(fitted.networks):
         weights = parts[0].views(network.backbone) | parts[1].views(network.classifier)
+        weights |= {} if network.lines is None else {"lines": network.lines}
         tensors |= {f"networks.{index}.{name}": x for name, x in weights.items()}
         settings = fitted.settings | {"best_epoch": network.best_epoch}
         networks.append({"sizes": sizes, "settings": settings, "log": network.log})
@@ -134,7 +140,9 @@ def _fitted(described: dict[str, Any], tensors: dict[str, Tensor]) -> Fitted:
         backbone, classifier = (part.flatten(weights[str(number)]) for part in parts)
         log = [{**epoch} for epoch in entry["log"]]
         best = whole("the best epoch", entry["settings"]["best_epoch"], 0, len(log))
-        networks.append(Trained(backbone, classifier, log, best))
+        if (lines := weights[str(number)].get("lines")) is not None:
+            lines = torch.from_numpy(_array(lines, np.float32, *line_shape(schema)))
+        networks.append(Trained(backbone, classifier, log, best, lines))
     fitted = replace(fitted, networks=tuple(networks))
     return _with_checks(fitted, tensors, described.get("trained_on"))
 

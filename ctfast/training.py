@@ -23,6 +23,7 @@ from ctfast.epochs import Run, run_epochs
 from ctfast.errors import listing
 from ctfast.fitted import Fitted, HeldOut, Trained
 from ctfast.forecaster import Forecaster
+from ctfast.gformula.line import fit_lines
 from ctfast.gformula.links import joint_targets
 from ctfast.gformula.trainer import JointTrainer
 from ctfast.hashing import absorb
@@ -150,7 +151,10 @@ class Training:
         training = replace(training, seed=seed)
         if index >= settings.ensemble:
             training = _resampled(training)
-        kind: Any = partial(JointTrainer, fitted.schema) if chain else Trainer
+        lines = saved.fitted.networks[-1].lines if saved else None
+        if chain and not saved:
+            lines = fit_lines(fitted.schema, training.epoch(0).batches, self.device, self.processes)
+        kind: Any = partial(JointTrainer, fitted.schema, lines) if chain else Trainer
         trainer = kind(
             fitted.config,
             self.backend,
@@ -163,7 +167,7 @@ class Training:
             scale_loss=settings.precision == "float16",
             processes=self.processes,
         )
-        run = Run(torch.zeros(3, device=self.device))
+        run = Run(torch.zeros(3, device=self.device), lines=lines)
         checkpoint = target and Checkpoint(target, trainer, run, fitted, digest)
         if checkpoint and saved:
             checkpoint.restore(saved)

@@ -6,8 +6,9 @@ import numpy as np
 
 from ctfast.table.grid import few_values, tick_of
 
+BEND = 3  # standard deviations; compression is nearly linear within them
 _BINS = 5  # quantile bins of a dose, for the classifier
-_LARGEST = 10  # of a number, in three standard deviations, before it is compressed
+_LARGEST = 10  # of a number, in bends, before it is compressed
 
 
 def _one_hot(codes: np.ndarray, count: int) -> np.ndarray:
@@ -125,13 +126,14 @@ class Feature:
         return (1 if self.levels is None else len(self.levels)) + self.flagged
 
     def compressed(self, values: np.ndarray) -> np.ndarray:
-        """Nearly linear within three standard deviations, logarithmic beyond, and bounded."""
-        z = (values - self.centre) / (3 * self.scale)
-        return 3 * np.arcsinh(z.clip(-_LARGEST, _LARGEST).astype(np.float32))
+        """Logarithmic beyond the bend, and bounded."""
+        z = (values - self.centre) / (BEND * self.scale)
+        return BEND * np.arcsinh(z.clip(-_LARGEST, _LARGEST).astype(np.float32))
 
     def expanded(self, inputs: np.ndarray) -> np.ndarray:
         bound = float(np.arcsinh(_LARGEST))
-        return self.centre + 3 * self.scale * np.sinh((inputs / 3).clip(-bound, bound), dtype=float)
+        z = np.sinh((inputs / BEND).clip(-bound, bound), dtype=float)
+        return self.centre + BEND * self.scale * z
 
     def write(self, out: np.ndarray, values: np.ndarray, carried: np.ndarray) -> None:
         """Fills [steps, width]. Before the first measurement all but the flag is 0."""

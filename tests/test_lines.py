@@ -1,0 +1,79 @@
+"""The regression that lets G-computation follow a straight outcome beyond the records."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from tables import same
+
+import ctfast
+
+pytestmark = pytest.mark.filterwarnings("ignore:the plan .* leaves the support")
+ROLES = {"unit": "unit", "time": "time", "treatments": ["a"], "covariates": ["x"]}
+OPTIONS = ROLES | {"method": "g-computation", "epochs": 1, "layers": 1, "progress": False}
+OUTCOMES = ["level", "straight", "flag", "bent", "drifting"]
+
+
+def records(units=500):
+    rng = np.random.default_rng(0)
+    a, x = rng.integers(0, 2, (units, 6)), rng.uniform(-2, 2, (units, 6))
+    cause, noise = np.roll(x, 1, 1), rng.normal(0, 0.1, (4, units, 6))
+    columns = {
+        "level": noise[0],
+        "straight": np.where(noise[0] > 0.1, np.nan, 3 * cause - np.roll(a, 1, 1) + noise[1]),
+        "flag": cause > 0,
+        "bent": np.tanh(2 * cause) + noise[2],
+        "drifting": rng.normal(0, 20, (units, 1)) + np.cumsum(cause + noise[3], 1),
+    }
+    columns |= dict(zip(("unit", "time"), np.indices(x.shape), strict=True)) | {"a": a, "x": x}
+    return pd.DataFrame({name: values.ravel() for name, values in columns.items()})
+
+
+@pytest.fixture(scope="module")
+def lined():
+    return ctfast.fit(records(), outcomes=OUTCOMES, **OPTIONS)
+
+
+def test_only_numbers_without_a_bend_get_a_line(lined):
+    assert lined._fitted.networks[0].lines.any(1).tolist() == [True, True, False, False, True]
+
+
+def test_a_straight_outcome_is_followed_to_twice_the_range_of_the_records(lined):
+    history = records(40).fillna(0).assign(drifting=0.0)
+    high, low = (lined.predict(history.assign(x=x), {"p": {"a": 1}}, 1) for x in (4.0, -4.0))
+    rise = (high[OUTCOMES] - low[OUTCOMES]).mean()
+    assert list(rise[["straight", "drifting"]]) == pytest.approx([24, 8], rel=0.05)
+    assert abs(rise["bent"]) < 2.5
+
+
+def test_a_table_too_small_to_tell_gets_none():
+    assert (
+        ctfast.fit(records(12), outcomes=["straight"], **OPTIONS)._fitted.networks[0].lines is None
+    )
+
+
+def test_search_expects_what_predict_does(lined):
+    history = records(5)
+    found = lined.search(history, 2, minimise="straight", best=1, draws=3, supported=False)
+    assert list(found["a"].iloc[1::2]) == [1] * 5
+    for unit, rows in found.groupby("unit"):
+        plan = {"p": {"a": list(rows["a"])}}
+        want = lined.predict(history[history["unit"] == unit], plan, 2, draws=3)
+        same(rows[["straight"]], want[["straight"]])
+
+
+def test_each_refit_has_its_own_line_and_a_checkpoint_keeps_them(tmp_path):
+    options = OPTIONS | {"outcomes": ["straight"], "refits": 5}
+    first = ctfast.fit(records(60), **options, checkpoint=tmp_path / "kept")._fitted.networks
+    again = ctfast.fit(records(60), **options, resume=tmp_path / "kept")._fitted.networks
+    assert len({float(x.lines.sum()) for x in first}) == 6
+    assert all(a.lines.equal(b.lines) for a, b in zip(first, again, strict=True))
+
+
+def test_a_line_of_the_wrong_size_is_refused(lined, tmp_path):
+    network = lined._fitted.networks[0]
+    fitted = replace(lined._fitted, networks=(replace(network, lines=network.lines[1:]),))
+    ctfast.Model(fitted, "cpu", "cpu").save(tmp_path / "model")
+    with pytest.raises(ctfast.InputError, match="damaged"):
+        ctfast.load(tmp_path / "model")
