@@ -10,6 +10,7 @@ from torch import Tensor
 from ctfast.backends.seam import Backend, Branches, Cache, Rollout, Streams
 from ctfast.config import Config
 from ctfast.gformula.chain import Chain
+from ctfast.gformula.line import Lines
 from ctfast.heads import Head
 from ctfast.layout import layout_of
 
@@ -21,7 +22,7 @@ class Engine:
     trunk: Tensor
     outcome_head: Tensor
     joint: tuple[Chain, dict[str, Tensor]] | None  # for G-computation
-    lines: Tensor | None = None  # which it adds to the outcome head's results
+    lines: Lines | None = None
 
     @staticmethod
     def of(
@@ -30,7 +31,7 @@ class Engine:
         backbone: Tensor,
         chain: Chain | None,
         joint: Tensor,
-        lines: Tensor | None = None,
+        lines: Lines | None = None,
     ) -> "Engine":
         trunk, head = layout_of(config).split(backbone)
         return Engine(

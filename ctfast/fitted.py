@@ -24,7 +24,7 @@ class Trained:
     classifier: Tensor  # or, for G-computation, the joint head
     log: list[dict[str, Any]]  # the losses of each epoch
     best_epoch: int
-    lines: Tensor | None = None  # for G-computation, if any outcome has one
+    lines: Tensor | None = None  # for G-computation, if there are any
 
 
 @dataclass(frozen=True)

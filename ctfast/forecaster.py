@@ -16,6 +16,7 @@ from ctfast.errors import InputError, real, whole
 from ctfast.fitted import Fitted, Trained
 from ctfast.forecast import Start, origins_in_chunks
 from ctfast.futures import Futures, Step
+from ctfast.gformula.line import Lines
 from ctfast.hashing import absorb
 from ctfast.histories import Histories, Present
 from ctfast.table.plans import Courses
@@ -61,7 +62,7 @@ class Forecaster:
                 x.backbone.to(device),
                 fitted.chain,
                 x.classifier.to(device),
-                None if x.lines is None else x.lines.to(device),
+                None if x.lines is None else Lines(fitted.schema, x.lines.to(device)),
             )
             for x in networks
         )

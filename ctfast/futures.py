@@ -11,7 +11,6 @@ from ctfast.backends.seam import Branches
 from ctfast.engine import Engine
 from ctfast.forecast import Start
 from ctfast.gformula.chain import Draw
-from ctfast.gformula.line import regressors
 from ctfast.gformula.links import draw_covariate, draw_outcome, draw_treatment, remembered
 from ctfast.hashing import absorb
 from ctfast.histories import Present
@@ -78,21 +77,18 @@ class Futures:
         )
         prediction = self.engine.predict(self.phi[chosen], inputs)
         present = self.present[index]
-        levels = _levels(self.schema, present)
-        if self.engine.lines is not None:
-            before, covariates = _last_inputs(self.schema, present)
-            last = self.engine.tensors(before, covariates[:, remembered(self.schema)])
-            prediction += self._lines(inputs, levels, *last)
-        return self.schema.decode(prediction, levels)[0]
+        if self.engine.lines:
+            prediction += self._lined(inputs, present, *_last_inputs(self.schema, present))[0]
+        return self.schema.decode(prediction, _levels(self.schema, present))[0]
 
-    def _lines(
-        self, planned: Tensor, levels: np.ndarray, before: Tensor, covariates: Tensor
-    ) -> np.ndarray:
+    def _lined(
+        self, planned: Tensor, present: Present, before: np.ndarray, covariates: np.ndarray
+    ) -> list[np.ndarray]:
         assert self.engine.lines is not None
-        pairs = zip(self.schema.outcomes, levels.T, strict=True)
-        (encoded,) = self.engine.tensors(np.stack([y.inputs(x, x)[:, 0] for y, x in pairs], 1))
-        x = regressors(planned, before, encoded, covariates)
-        return (x @ self.engine.lines.T).cpu().numpy()
+        pairs = zip(self.schema.outcomes, _levels(self.schema, present).T, strict=True)
+        outcomes = np.hstack([outcome.inputs(level, level) for outcome, level in pairs])
+        streams = tuple(self.engine.tensors(before, outcomes, covariates))
+        return [x.cpu().numpy() for x in self.engine.lines(planned, streams)]
 
     def step(self, treatments: np.ndarray) -> Step:
         """`treatments` is [futures, treatments]. Sampled futures draw those that are NaN."""
@@ -136,8 +132,9 @@ class Futures:
         treatments = schema.treatment_inputs([values[name] for name in schema.roles.treatments])
         (given,) = engine.tensors(treatments)
         prediction = engine.predict(self.phi, given)
-        if engine.lines is not None:
-            prediction += self._lines(given, _levels(schema, self.present), *seen)
+        if engine.lines:
+            added, anchors = self._lined(given, self.present, before, covariates)
+            prediction += added
         mean, drawn, outcomes = np.empty(prediction.shape), np.empty(prediction.shape), []
         for k, outcome in enumerate(schema.outcomes):
             level = values[outcome.name]
@@ -146,8 +143,9 @@ class Futures:
                 draw, outcome, prediction[:, k], level
             )
             outcomes.append(x)
-        for feature, out in _columns(schema, covariates):
-            values[feature.name] = draw_covariate(draw, feature, values[feature.name], out)
+        for k, (feature, out) in enumerate(_columns(schema, covariates)):
+            anchor = anchors[:, k] if engine.lines else out[:, 0]
+            values[feature.name] = draw_covariate(draw, feature, anchor, values[feature.name], out)
         inputs = (treatments, np.hstack(outcomes), np.ascontiguousarray(covariates))
         return Step(
             mean, drawn, Present(values, self.present.keys), inputs[: len(engine.config.widths)]

@@ -18,7 +18,7 @@ from ctfast.checks.probe import Probe, probe_part
 from ctfast.checks.support import Support
 from ctfast.errors import InputError, one_of, whole
 from ctfast.fitted import Fitted, HeldOut, Trained
-from ctfast.gformula.line import line_shape
+from ctfast.gformula.line import lines_shape
 from ctfast.settings import METHODS
 from ctfast.table.description import describe, described_schema
 
@@ -141,7 +141,7 @@ def _fitted(described: dict[str, Any], tensors: dict[str, Tensor]) -> Fitted:
         log = [{**epoch} for epoch in entry["log"]]
         best = whole("the best epoch", entry["settings"]["best_epoch"], 0, len(log))
         if (lines := weights[str(number)].get("lines")) is not None:
-            lines = torch.from_numpy(_array(lines, np.float32, *line_shape(schema)))
+            lines = torch.from_numpy(_array(lines, np.float32, *lines_shape(schema)))
         networks.append(Trained(backbone, classifier, log, best, lines))
     fitted = replace(fitted, networks=tuple(networks))
     return _with_checks(fitted, tensors, described.get("trained_on"))

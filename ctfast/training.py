@@ -153,7 +153,8 @@ class Training:
             training = _resampled(training)
         lines = saved.fitted.networks[-1].lines if saved else None
         if chain and not saved:
-            lines = fit_lines(fitted.schema, training.epoch(0).batches, self.device, self.processes)
+            batches = training.epoch(0).batches
+            lines = fit_lines(fitted.schema, chain, batches, self.device, self.processes)
         kind: Any = partial(JointTrainer, fitted.schema, lines) if chain else Trainer
         trainer = kind(
             fitted.config,

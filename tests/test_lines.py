@@ -1,4 +1,4 @@
-"""The regression that lets G-computation follow a straight outcome beyond the records."""
+"""The regression that lets G-computation follow a straight line beyond the records."""
 
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ import pytest
 from tables import same
 
 import ctfast
+from bench.accuracy.simulators.feedback import SYSTEMS
 
 pytestmark = pytest.mark.filterwarnings("ignore:the plan .* leaves the support")
 ROLES = {"unit": "unit", "time": "time", "treatments": ["a"], "covariates": ["x"]}
@@ -36,7 +37,8 @@ def lined():
 
 
 def test_only_numbers_without_a_bend_get_a_line(lined):
-    assert lined._fitted.networks[0].lines.any(1).tolist() == [True, True, False, False, True]
+    has_one = dict(zip([*OUTCOMES, "x"], lined._fitted.networks[0].lines.any(1), strict=True))
+    assert [name for name in has_one if not has_one[name]] == ["flag", "bent"]
 
 
 def test_a_straight_outcome_is_followed_to_twice_the_range_of_the_records(lined):
@@ -45,6 +47,19 @@ def test_a_straight_outcome_is_followed_to_twice_the_range_of_the_records(lined)
     rise = (high[OUTCOMES] - low[OUTCOMES]).mean()
     assert list(rise[["straight", "drifting"]]) == pytest.approx([24, 8], rel=0.05)
     assert abs(rise["bent"]) < 2.5
+
+
+def test_a_straight_covariate_is_followed_far_beyond_the_records():
+    table, seen = SYSTEMS["linear"].table(1000, 0, 6), []
+    table.loc[(table["time"] == 5) & (table["unit"] % 3 == 0), "x"] = np.nan
+    model = ctfast.fit(table, outcomes=["y"], **OPTIONS)
+
+    def treating(state):
+        seen.append(state["x"].mean())
+        return 1
+
+    model.predict(table[:6].assign(x=-5.0), {"p": {"a": treating}}, 2, draws=2000)
+    assert seen == pytest.approx([-5, 0.7 * -5 - 1], abs=0.3)
 
 
 def test_a_table_too_small_to_tell_gets_none():

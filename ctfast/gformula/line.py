@@ -1,7 +1,7 @@
-"""A regression of outcomes on the last step, to which the outcome head adds the rest.
+"""Regressions of outcomes and covariates on the last step, to which the network adds the rest.
 
-Φ is normalised, so the head levels off where a plan leads beyond the records, and a line goes on.
-That is wrong for an outcome that itself levels off, so only one that shows no bend gets a line.
+Φ is normalised, so the network levels off where a plan leads beyond the records, and a line goes
+on. That is wrong for a number that itself levels off, so only one that shows no bend gets a line.
 """
 
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ctfast.gformula.chain import Chain
 from ctfast.gformula.links import remembered
 from ctfast.processes import Processes
 from ctfast.table.features import BEND
@@ -19,25 +20,51 @@ from ctfast.trainer import Batch
 
 _FARTHEST = 6.0  # of an input, in standard deviations; a wild value pulls the line no harder
 _STEPS = 20  # for each weight of a line, at least
-_MOST = 128  # weights; the cost of the fit grows with their square
+_MOST = 64  # weights; the cost of a fit grows with their square
 _STRAIGHT = 0.99  # of a line's squared error must remain, once every input may bend
 
 
-def line_shape(schema: Schema) -> tuple[int, int]:
+def lines_shape(schema: Schema) -> tuple[int, int]:
     outcomes, treatments = len(schema.outcomes), sum(t.width for t in schema.treatments)
-    return outcomes, 2 * treatments + outcomes + len(remembered(schema)) + 1
+    return outcomes + len(schema.covariates), 2 * treatments + outcomes + len(
+        remembered(schema)
+    ) + 1
 
 
-def level_columns(schema: Schema) -> list[int]:
-    """Of the outcome stream."""
-    return np.cumsum([0, *(y.width for y in schema.outcomes)])[:-1].tolist()
+def _expanded(x: Tensor) -> Tensor:
+    """Undoes a covariate's compression, which would bend a straight line."""
+    return BEND * (x / BEND).sinh()
 
 
-def regressors(planned: Tensor, before: Tensor, levels: Tensor, *covariates: Tensor) -> Tensor:
-    """From the network's inputs, whose compression of covariates would bend a straight line."""
-    straight = (BEND * (x / BEND).sinh() for x in covariates)
-    x = torch.cat([planned, before, levels, *straight], -1)
-    return F.pad(x.clamp(-_FARTHEST, _FARTHEST), (0, 1), value=1.0)
+class Lines:
+    """`weights` has a row for each outcome's target, then for each covariate's change. It is 0 for
+    one without a line."""
+
+    def __init__(self, schema: Schema, weights: Tensor) -> None:
+        firsts = (
+            np.cumsum([0, *(x.width for x in columns)])[:-1]
+            for columns in (schema.outcomes, schema.covariates)
+        )
+        self.weights = weights
+        self.levels, self.firsts, self._remembered = (
+            torch.tensor(x, dtype=torch.int64, device=weights.device)
+            for x in (*firsts, remembered(schema))
+        )
+
+    def inputs(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        """The regressors, and the last value of each covariate."""
+        levels = streams[1].index_select(-1, self.levels)
+        seen, last = (
+            _expanded(streams[-1].index_select(-1, k)) for k in (self._remembered, self.firsts)
+        )
+        x = torch.cat([planned, streams[0], levels, seen], -1).clamp(-_FARTHEST, _FARTHEST)
+        return F.pad(x, (0, 1), value=1.0), last
+
+    def __call__(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        """What to add to the outcome head's results, and the covariates' anchors."""
+        x, last = self.inputs(planned, streams)
+        outcomes, changes = (x @ self.weights.T).tensor_split([len(self.levels)], -1)
+        return outcomes, BEND * ((last + changes) / BEND).asinh()
 
 
 def _ridge(products: Tensor, count: int, steps: float) -> tuple[Tensor, float]:
@@ -50,27 +77,40 @@ def _ridge(products: Tensor, count: int, steps: float) -> tuple[Tensor, float]:
     return weights, float(error * steps / (steps - (inverse * gram).sum()) ** 2)
 
 
+def _examples(lines: Lines, chain: Chain, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each scored step's regressors with their bends at ±1, and its targets, NaN if unmeasured."""
+    streams = tuple(stream[batch.scored] for stream in batch.streams.values)
+    x, last = lines.inputs(batch.treatments[batch.scored], streams)
+    labels, links = batch.labels[batch.scored], len(chain.links)  # as joint_targets has them
+    unmeasured = labels[:, links - last.shape[1] : links].isnan()
+    following = _expanded(labels[:, -streams[-1].shape[1] :][:, lines.firsts])
+    changes = (following - last).masked_fill(unmeasured, torch.nan)
+    bent = [x, (x - 1).relu(), (x + 1).clamp(max=0)]
+    return torch.cat(bent, 1), torch.cat([batch.targets[batch.scored], changes], 1)
+
+
 def fit_lines(
-    schema: Schema, batches: Iterable[Batch], device: torch.device, processes: Processes
+    schema: Schema,
+    chain: Chain,
+    batches: Iterable[Batch],
+    device: torch.device,
+    processes: Processes,
 ) -> Tensor | None:
-    """A row for each outcome, which is 0 for one without a line. None if all are."""
-    lines, columns = torch.zeros(line_shape(schema)), (level_columns(schema), remembered(schema))
-    numbers = [k for k, y in enumerate(schema.outcomes) if not y.encoding.logits]
-    if (count := lines.shape[1]) > _MOST or not numbers:
+    """The weights, or None if there is no line."""
+    rows, count = lines_shape(schema)
+    numbers = [k for k, link in enumerate(chain.links[-rows:]) if not link.classes]
+    if count > _MOST or not numbers:
         return None
-    size = 3 * count + 1  # each input, its bends at ±1, and the target
+    lines, size = Lines(schema, torch.zeros(rows, count, device=device)), 3 * count + 1
     products = torch.zeros(len(numbers), size, size, dtype=torch.float64, device=device)
     for batch in batches:
-        before, *others = (stream[batch.scored] for stream in batch.streams.values)
-        chosen = (stream[:, kept] for stream, kept in zip(others, columns, strict=False))
-        x = regressors(batch.treatments[batch.scored], before, *chosen)
-        x = torch.cat([x, (x - 1).relu(), (x + 1).clamp(max=0)], 1)
-        for total, target in zip(products, batch.targets[batch.scored].T[numbers], strict=True):
-            rows = torch.cat([x, target[:, None]], 1)[~target.isnan()].double()
-            total.addmm_(rows.T, rows)
+        x, targets = _examples(lines, chain, batch)
+        for total, target in zip(products, targets.T[numbers], strict=True):
+            known = torch.cat([x, target[:, None]], 1)[~target.isnan()].double()
+            total.addmm_(known.T, known)
+    weights = lines.weights.cpu()
     for k, total in zip(numbers, processes.total(products).cpu(), strict=True):
-        steps = float(total[count - 1, count - 1])
-        if steps >= _STEPS * count:
-            (weights, error), (_, bent) = (_ridge(total, n, steps) for n in (count, size - 1))
-            lines[k] = weights * (bent >= _STRAIGHT * error)
-    return lines if lines.any() else None
+        if (steps := float(total[count - 1, count - 1])) >= _STEPS * count:
+            (line, error), (_, bent) = (_ridge(total, n, steps) for n in (count, size - 1))
+            weights[k] = line * (bent >= _STRAIGHT * error)
+    return weights if weights.any() else None

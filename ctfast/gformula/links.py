@@ -108,9 +108,11 @@ def draw_outcome(
     return value, carried, inputs
 
 
-def draw_covariate(draw: Draw, feature: Feature, last: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """The last measured value after the next step. `out` has its inputs, and gets the next."""
-    drawn, measured = draw.sample(out[:, 0])
+def draw_covariate(
+    draw: Draw, feature: Feature, anchor: np.ndarray, last: np.ndarray, out: np.ndarray
+) -> np.ndarray:
+    """The last measured value after the next step. `out` gets its inputs."""
+    drawn, measured = draw.sample(anchor)
     if feature.values:
         drawn = np.array(feature.values)[drawn]
     elif not feature.levels:

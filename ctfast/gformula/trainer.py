@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ctfast.backends.seam import Dropout
-from ctfast.gformula.line import level_columns, regressors
+from ctfast.gformula.line import Lines
 from ctfast.gformula.links import chain_of, remembered
 from ctfast.heads import group_loss, open_backbone
 from ctfast.table.schema import Schema
@@ -25,11 +25,8 @@ class JointTrainer(Trainer):
     ) -> None:
         super().__init__(*arguments, **options)
         self.chain = chain_of(schema, self.config)
-        self._lines = None if lines is None else lines.to(self.device)
-        self._levels, self._remembered = (
-            torch.tensor(columns(schema), dtype=torch.int64, device=self.device)
-            for columns in (level_columns, remembered)
-        )
+        self._lines = None if lines is None else Lines(schema, lines.to(self.device))
+        self._remembered = torch.tensor(remembered(schema), dtype=torch.int64, device=self.device)
         self._counts = len(schema.treatments), len(schema.outcomes), len(schema.covariates)
 
     def _weights(self, surprise: Tensor, scored: Tensor) -> Tensor:
@@ -45,16 +42,15 @@ class JointTrainer(Trainer):
         (trunk, head), streams = open_backbone(self.config, backbone), batch.streams
         phi = self.backend.represent(self.config, trunk, streams, dropout)
         prediction = head(phi, batch.treatments)
-        seen = [x.index_select(-1, self._remembered) for x in streams.values[2:]]
-        if self._lines is not None:
-            levels = streams.values[1].index_select(-1, self._levels)
-            x = regressors(batch.treatments, streams.values[0], levels, *seen)
-            prediction = prediction + x @ self._lines.T
 
         links, covariates = sum(self._counts), self._counts[2]
         cuts = [links, 2 * links, 2 * links + sum(link.rounded for link in self.chain.links)]
         values, anchors, tops, following = batch.labels.tensor_split(cuts, -1)
         first, _, last = anchors.split(self._counts, -1)
+        if self._lines:
+            added, last = self._lines(batch.treatments, streams.values)
+            prediction = prediction + added
+        seen = [x.index_select(-1, self._remembered) for x in streams.values[2:]]
         parts = (
             [phi, streams.values[0], *seen],
             [batch.treatments, following],
