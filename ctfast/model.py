@@ -59,8 +59,12 @@ class Model:
     def settings(self) -> dict[str, Any]:
         """The options that the model was trained with, those that `fit` chose included."""
         encodings = {outcome.name: outcome.encoding.name for outcome in self._schema.outcomes}
-        best = self._fitted.networks[0].best_epoch
-        return self._fitted.settings | {"best_epoch": best, "encoding": encodings}
+        first, columns = self._fitted.networks[0], self._schema.outcomes + self._schema.covariates
+        chosen: dict[str, Any] = {"best_epoch": first.best_epoch, "encoding": encodings}
+        if self._fitted.chain:
+            rows = () if first.lines is None else zip(columns, first.lines, strict=True)
+            chosen["lines"] = [column.name for column, weights in rows if weights.any()]
+        return self._fitted.settings | chosen
 
     @property
     def training_log(self) -> pd.DataFrame:

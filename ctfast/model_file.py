@@ -22,7 +22,7 @@ from ctfast.gformula.line import lines_shape
 from ctfast.settings import METHODS
 from ctfast.table.description import describe, described_schema
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SIZES = ("hidden", "heads", "layers", "max_distance", "context", "representation", "head_hidden")
 # What version 1 always did, and later ones have options for.
 _VERSION_1 = {"method": "paper", "schedule": "constant", "crop": 0.0, "ensemble": 1, "refits": 0}

@@ -152,9 +152,10 @@ class Training:
         if index >= settings.ensemble:
             training = _resampled(training)
         lines = saved.fitted.networks[-1].lines if saved else None
-        if chain and not saved:
+        first = fitted.networks[0].lines if index else None
+        if chain and not saved and (first is not None or not index):
             batches = training.epoch(0).batches
-            lines = fit_lines(fitted.schema, chain, batches, self.device, self.processes)
+            lines = fit_lines(fitted.schema, chain, batches, self.device, self.processes, first)
         kind: Any = partial(JointTrainer, fitted.schema, lines) if chain else Trainer
         trainer = kind(
             fitted.config,

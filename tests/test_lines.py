@@ -37,8 +37,38 @@ def lined():
 
 
 def test_only_numbers_without_a_bend_get_a_line(lined):
-    has_one = dict(zip([*OUTCOMES, "x"], lined._fitted.networks[0].lines.any(1), strict=True))
-    assert [name for name in has_one if not has_one[name]] == ["flag", "bent"]
+    assert lined.settings["lines"] == ["level", "straight", "drifting", "x"]
+
+
+def test_a_few_wild_values_are_not_taken_for_a_bend():
+    table = SYSTEMS["linear"].table(600, 0, 6)
+    clean = ctfast.fit(table, outcomes=["y"], **OPTIONS)
+    table.loc[np.random.default_rng(0).choice(len(table), 8), "x"] = 999
+    wild = ctfast.fit(table, outcomes=["y"], **OPTIONS)
+    assert wild.settings["lines"] == clean.settings["lines"] == ["y", "x"]
+
+
+@pytest.mark.parametrize("kept", [0, 0.9])
+def test_a_spike_beyond_the_cap_fades_at_its_covariates_own_rate(kept):
+    table, seen = records(1000), []
+    x = np.random.default_rng(1).normal(size=(1000, 30))
+    for step in range(1, 30):
+        x[:, step] += kept * x[:, step - 1]
+    table["x"] = x[:, -6:].ravel() / x[:, -6:].std()
+    model = ctfast.fit(table, outcomes=["level"], **OPTIONS)
+
+    def treating(state):
+        seen.append(np.median(state["x"]))
+        return 1
+
+    model.predict(table[:6].assign(x=20.0), {"p": {"a": treating}}, 2, draws=500)
+    assert seen == pytest.approx([20, kept * 20], abs=2)
+
+
+def test_a_table_without_covariates_has_a_line_for_its_outcome():
+    model = ctfast.fit(records(), outcomes=["level"], **OPTIONS | {"covariates": []})
+    assert model.settings["lines"] == ["level"]
+    assert model.predict(records(9), {"p": {"a": 1}}, 2)["level"].abs().max() < 0.1
 
 
 def test_a_straight_outcome_is_followed_to_twice_the_range_of_the_records(lined):
@@ -63,9 +93,7 @@ def test_a_straight_covariate_is_followed_far_beyond_the_records():
 
 
 def test_a_table_too_small_to_tell_gets_none():
-    assert (
-        ctfast.fit(records(12), outcomes=["straight"], **OPTIONS)._fitted.networks[0].lines is None
-    )
+    assert ctfast.fit(records(12), outcomes=["straight"], **OPTIONS).settings["lines"] == []
 
 
 def test_search_expects_what_predict_does(lined):
@@ -84,6 +112,13 @@ def test_each_refit_has_its_own_line_and_a_checkpoint_keeps_them(tmp_path):
     again = ctfast.fit(records(60), **options, resume=tmp_path / "kept")._fitted.networks
     assert len({float(x.lines.sum()) for x in first}) == 6
     assert all(a.lines.equal(b.lines) for a, b in zip(first, again, strict=True))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_refits_have_lines_for_the_same_numbers_as_the_model(seed):
+    table = SYSTEMS["linear"].table(40, seed, 12)
+    first, *refits = ctfast.fit(table, outcomes=["y"], **OPTIONS, refits=5)._fitted.networks
+    assert all(x.lines.any(1).equal(first.lines.any(1)) for x in refits)
 
 
 def test_a_line_of_the_wrong_size_is_refused(lined, tmp_path):

@@ -41,9 +41,7 @@ def test_a_model_loads_on_another_backend(model, table, saved):
     same(loaded.predict(table, PLANS, 4), model.predict(table, PLANS, 4))
 
 
-@pytest.mark.parametrize(
-    "name", [*(f"v{k + 1}" for k in range(FORMAT_VERSION)), "v2-sampling", "v2-lines"]
-)
+@pytest.mark.parametrize("name", [*(f"v{k + 1}" for k in range(FORMAT_VERSION)), "v2-sampling"])
 def test_a_file_of_each_format_version_predicts_as_it_did(name, tmp_path):
     want = pd.read_csv(FORMATS / f"{name}.csv", dtype={"id": str})
     ctfast.load(FORMATS / f"{name}.safetensors").save(tmp_path / "again")

@@ -50,6 +50,8 @@ class Lines:
             torch.tensor(x, dtype=torch.int64, device=weights.device)
             for x in (*firsts, remembered(schema))
         )
+        own = torch.searchsorted(self._remembered, self.firsts) - len(self._remembered) - 1
+        self._own = weights[len(self.levels) :, own].diagonal()  # each covariate's, on itself
 
     def inputs(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """The regressors, and the last value of each covariate."""
@@ -64,6 +66,8 @@ class Lines:
         """What to add to the outcome head's results, and the covariates' anchors."""
         x, last = self.inputs(planned, streams)
         outcomes, changes = (x @ self.weights.T).tensor_split([len(self.levels)], -1)
+        # Without this, a spike would fade by no more than the cap allows in each step.
+        changes = changes + self._own * (last - last.clamp(-_FARTHEST, _FARTHEST))
         return outcomes, BEND * ((last + changes) / BEND).asinh()
 
 
@@ -78,15 +82,17 @@ def _ridge(products: Tensor, count: int, steps: float) -> tuple[Tensor, float]:
 
 
 def _examples(lines: Lines, chain: Chain, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each scored step's regressors with their bends at ±1, and its targets, NaN if unmeasured."""
+    """Each scored step's regressors with their bends at ±1, and its targets, NaN if unmeasured.
+    Wild values are left out, since a few of them would read as a bend."""
     streams = tuple(stream[batch.scored] for stream in batch.streams.values)
     x, last = lines.inputs(batch.treatments[batch.scored], streams)
     labels, links = batch.labels[batch.scored], len(chain.links)  # as joint_targets has them
     unmeasured = labels[:, links - last.shape[1] : links].isnan()
     following = _expanded(labels[:, -streams[-1].shape[1] :][:, lines.firsts])
-    changes = (following - last).masked_fill(unmeasured, torch.nan)
+    changes = (following - last).masked_fill(unmeasured | (following.abs() > _FARTHEST), torch.nan)
     bent = [x, (x - 1).relu(), (x + 1).clamp(max=0)]
-    return torch.cat(bent, 1), torch.cat([batch.targets[batch.scored], changes], 1)
+    tame = (x.abs() < _FARTHEST).all(1)
+    return torch.cat(bent, 1)[tame], torch.cat([batch.targets[batch.scored], changes], 1)[tame]
 
 
 def fit_lines(
@@ -95,8 +101,10 @@ def fit_lines(
     batches: Iterable[Batch],
     device: torch.device,
     processes: Processes,
+    like: Tensor | None,
 ) -> Tensor | None:
-    """The weights, or None if there is no line."""
+    """The weights, or None if there is no line. With `like`, the numbers that have a line there
+    get one: resampled units repeat, and cross-validation would take their noise for a bend."""
     rows, count = lines_shape(schema)
     numbers = [k for k, link in enumerate(chain.links[-rows:]) if not link.classes]
     if count > _MOST or not numbers:
@@ -110,7 +118,10 @@ def fit_lines(
             total.addmm_(known.T, known)
     weights = lines.weights.cpu()
     for k, total in zip(numbers, processes.total(products).cpu(), strict=True):
-        if (steps := float(total[count - 1, count - 1])) >= _STEPS * count:
+        steps = float(total[count - 1, count - 1])
+        if like is not None:
+            weights[k] = _ridge(total, count, steps)[0] * like[k].any()
+        elif steps >= _STEPS * count:
             (line, error), (_, bent) = (_ridge(total, n, steps) for n in (count, size - 1))
             weights[k] = line * (bent >= _STRAIGHT * error)
     return weights if weights.any() else None
