@@ -1,7 +1,7 @@
 """The operations that the model's definition needs; recomputation and padding do not count."""
 
 from ctfast.backends.seam import Streams
-from ctfast.config import Config
+from ctfast.nn.config import Config
 
 
 def attention_flops(queries: int, keys: int, width: int) -> int:

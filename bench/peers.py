@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ctfast.backends.reference import Reference
 from ctfast.backends.seam import Dropout, Streams
-from ctfast.config import Config
+from ctfast.nn.config import Config
 
 
 class Peer(Reference):

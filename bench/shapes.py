@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.backends.seam import Backend, Streams
-from ctfast.config import Config
-from ctfast.layout import layout_of
-from ctfast.trainer import Batch, Trainer
+from ctfast.methods.step import Batch, Trainer
+from ctfast.nn.config import Config
+from ctfast.nn.layout import layout_of
 
 
 @dataclass(frozen=True)

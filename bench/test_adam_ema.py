@@ -9,7 +9,7 @@ from bench.shapes import SHAPES
 from bench.timing import Race
 from ctfast.backends.cpu import Cpu
 from ctfast.backends.seam import Optimiser
-from ctfast.layout import layout_of
+from ctfast.nn.layout import layout_of
 
 
 @pytest.mark.parametrize("name", ["icu", "gpu-long"])

@@ -7,7 +7,7 @@ import numpy as np
 from bench.timing import Race, largest_difference
 from ctfast.backends.cpu import Cpu
 from ctfast.backends.reference import Reference
-from ctfast.settings import NO_LIMIT
+from ctfast.train.settings import NO_LIMIT
 
 
 def test_bucketing(benchmark: Any, races: list[Race]) -> None:

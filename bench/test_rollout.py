@@ -14,7 +14,7 @@ from bench.peers import Peer
 from bench.tables import fit_icu_shape, random_plans, random_table
 from bench.timing import Race, largest_difference
 from ctfast.backends.seam import Streams
-from ctfast.heads import open_backbone
+from ctfast.nn.heads import open_backbone
 
 
 @pytest.fixture(scope="module")

@@ -14,9 +14,9 @@ from bench.peers import Peer
 from bench.tables import fit_icu_shape, fit_table, random_plans, random_table
 from bench.timing import Race, largest_difference
 from ctfast.backends.seam import Branches, Cache, Streams
-from ctfast.config import Config
-from ctfast.forecaster import Forecaster
-from ctfast.question import Question
+from ctfast.nn.config import Config
+from ctfast.rollout.ensemble import Forecaster
+from ctfast.rollout.question import Question
 
 
 class Recomputing(Peer):

@@ -1,4 +1,4 @@
-// The counter-based hash behind dropout and shuffling. Mirrors ctfast/hashing.py.
+// The counter-based hash behind dropout and shuffling. Mirrors ctfast/base/hashing.py.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The network's sizes, and where each weight lies in the flat buffer. Mirrors ctfast/layout.py.
+// The network's sizes, and where each weight lies in the flat buffer. Mirrors ctfast/nn/layout.py.
 #pragma once
 
 #include <array>

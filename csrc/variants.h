@@ -47,7 +47,7 @@ struct StackBackward {
   float* statics_grad;                          // may be null
 };
 
-// A head, out(ELU(hidden([representation, extra]))), and its loss. See ctfast/heads.py.
+// A head, out(ELU(hidden([representation, extra]))), and its loss. See ctfast/nn/heads.py.
 struct Term {
   Index size() const { return out.bias + out.outputs; }
 

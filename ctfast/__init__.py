@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 # Python started in a checkout imports this folder; the compiled extension is in the installed one.
 __path__ = extend_path(__path__, __name__)
 
-from ctfast.errors import BackendError, InputError
+from ctfast.base.errors import BackendError, InputError
 
 if TYPE_CHECKING:
-    from ctfast.config import Config
     from ctfast.fitting import fit
     from ctfast.functional import attention
     from ctfast.model import Model, load
     from ctfast.network import Network
+    from ctfast.nn.config import Config
     from ctfast.report.diagnosis import Diagnosis
     from ctfast.state import State
 
@@ -34,7 +34,7 @@ __all__ = [
 
 # Imported on first use, since torch takes seconds and `ctfast --help` does not need it.
 _HOMES = {
-    "Config": "config",
+    "Config": "nn.config",
     "Diagnosis": "report.diagnosis",
     "Model": "model",
     "Network": "network",

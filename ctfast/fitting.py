@@ -7,17 +7,17 @@ from typing import Literal
 
 import torch
 
-from ctfast.atomic import as_path, check_writable
 from ctfast.backends import find_backend, find_device
-from ctfast.checkpoint import read_checkpoint
-from ctfast.errors import InputError
+from ctfast.base.atomic import as_path, check_writable
+from ctfast.base.errors import InputError
 from ctfast.model import Model
-from ctfast.processes import joined, launched_by_torchrun, own_device
-from ctfast.settings import Settings
 from ctfast.table.files import Table
 from ctfast.table.learning import read_training_table
 from ctfast.table.roles import Names, Ranges, Roles
-from ctfast.training import Training
+from ctfast.train.checkpoint import read_checkpoint
+from ctfast.train.job import Training
+from ctfast.train.processes import joined, launched_by_torchrun, own_device
+from ctfast.train.settings import Settings
 
 
 def fit(

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ctfast import limits
 from ctfast.backends import backend_name, find_backend
 from ctfast.backends.seam import Dropout, Mask
-from ctfast.errors import InputError, real, whole
+from ctfast.base import limits
+from ctfast.base.errors import InputError, real, whole
 
 
 def check_shape(name: str, x: object, shape: tuple[int | None, ...], device: torch.device) -> None:

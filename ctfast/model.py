@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import torch
 
-from ctfast import limits
-from ctfast.atomic import as_path, check_writable
-from ctfast.averages import FEWEST_REFITS, average_table
+from ctfast.artifact.model_file import read_model, write_model
+from ctfast.artifact.record import Fitted
 from ctfast.backends import find_backend, find_device
+from ctfast.base import limits
+from ctfast.base.atomic import as_path, check_writable
+from ctfast.base.errors import InputError, whole
 from ctfast.checks import scoring
 from ctfast.checks.natural import natural_course
-from ctfast.errors import InputError, whole
-from ctfast.fitted import Fitted
-from ctfast.forecaster import Forecaster, checked_interval
-from ctfast.histories import Histories
-from ctfast.model_file import read_model, write_model
-from ctfast.question import Question
+from ctfast.population.averages import FEWEST_REFITS, average_table
 from ctfast.report.diagnosis import Diagnosis, diagnose
 from ctfast.report.summary import summary_html
+from ctfast.rollout.ensemble import Forecaster, checked_interval
+from ctfast.rollout.histories import Histories
+from ctfast.rollout.question import Question
 from ctfast.search.goal import Goal, Options
 from ctfast.search.tree import Search
 from ctfast.state import State

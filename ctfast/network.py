@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from ctfast.backends import NAMES, PRECISIONS, find_backend
 from ctfast.backends.seam import Streams
-from ctfast.config import Config
-from ctfast.errors import InputError, one_of, real
+from ctfast.base.errors import InputError, one_of, real
 from ctfast.functional import check_shape, fresh_dropout, step_counts
-from ctfast.heads import open_backbone, open_classifier
-from ctfast.layout import layout_of
+from ctfast.nn.config import Config
+from ctfast.nn.heads import open_backbone, open_classifier
+from ctfast.nn.layout import layout_of
 
 
 class Output(NamedTuple):

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ctfast.backends.engine import Engine
+from ctfast.base.errors import InputError
 from ctfast.checks.support import warn_of_doses
-from ctfast.engine import Engine
-from ctfast.errors import InputError
-from ctfast.forecast import chunks, reaching, read_histories
-from ctfast.forecaster import Forecaster
-from ctfast.histories import Present, origin_keys, unit_keys
-from ctfast.series import Series
-from ctfast.shard import Shard
+from ctfast.nn.series import Series
+from ctfast.rollout.ensemble import Forecaster
+from ctfast.rollout.histories import Present, origin_keys, unit_keys
+from ctfast.rollout.origins import chunks, reaching, read_histories
+from ctfast.rollout.shard import Shard
 from ctfast.table.appending import Ends, continue_with
 from ctfast.table.files import Table
 from ctfast.table.plans import PlanSpec, read_plans

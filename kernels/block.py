@@ -46,7 +46,7 @@ class Weights(NamedTuple):
 
     @staticmethod
     def of(flat: Tensor, last_value: Tensor, d: int, dtype: torch.dtype) -> "Weights":
-        """From [streams, size], in the order of ctfast/layout.py. Adds RV[L] to value biases."""
+        """From [streams, size], in the order of ctfast/nn/layout.py. Adds RV[L] to value biases."""
         n, cast, position = len(flat), flat.to(dtype), 0
 
         def take(source: Tensor, *shape: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Dropout masks, from the same hash as the C++ kernels and the reference (ctfast/hashing.py)."""
+"""Dropout masks, from the same hash as the C++ kernels and the reference."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctfast.hashing import threshold
+from ctfast.base.hashing import threshold
 
 
 class Noise(NamedTuple):

@@ -19,16 +19,15 @@ import pandas as pd
 import safetensors.torch
 import torch
 from cases import random_case
-from tables import PLANS
+from tables import FORMATS, PLANS
 
 import ctfast
+from ctfast.artifact.model_file import _checksum
 from ctfast.backends.cpu import Cpu
 from ctfast.backends.seam import Objective, Optimiser, Term
 from ctfast.cli import syntax
-from ctfast.layout import layout_of
-from ctfast.model_file import _checksum
+from ctfast.nn.layout import layout_of
 
-FORMATS = Path(__file__).parent / "formats"
 SECONDS, GIGABYTES = 10, 2  # for one round, and for all
 NUMBERS = [0, -1, 1, 2, 3, 17, 65_536, 2**31, 2**63 - 1, 10**30, 0.5, -1e308, float("nan")]
 WORDS = [

@@ -1,10 +1,14 @@
 """A small made-up clinic with every kind of column, and quick ways to fit it."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 
 import ctfast
 
+TESTS = Path(__file__).parent
+FORMATS = TESTS / "formats"
 ROLES = {
     "unit": "id",
     "time": "hour",
@@ -13,6 +17,11 @@ ROLES = {
     "covariates": ["hr", "rhythm"],
     "static": ["age", "ward"],
 }
+FIT = (
+    "fit table.csv --unit id --time hour --treatments vent,drug --treatments dose --outcomes "
+    "bp,size --covariates hr,rhythm --static age,ward --epochs 2 --layers 2 --hidden 8 --heads 2 "
+    "--max-distance 4 --out model.safetensors"
+)
 PLANS = {
     "on": {"vent": 1, "drug": "high", "dose": 2.5},
     "wean": {"vent": [1, 1, 0, 0], "drug": ["low", "none", "none", "none"], "dose": 0},

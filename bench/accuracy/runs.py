@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ctfast.atomic import replacing
+from ctfast.base.atomic import replacing
 
 Job = dict[str, Any]
 

@@ -7,7 +7,7 @@ import numpy as np
 from bench.accuracy.runs import Job, Runner, grid, show
 from bench.accuracy.simulators.tumour import ROLES, believed, estimates
 from bench.accuracy.variants import timed_fit
-from ctfast.tumour import TREATMENTS, simulate
+from ctfast.cli.tumour import TREATMENTS, simulate
 
 _ORIGIN, _HORIZON, _BUDGET = 10, 6, 3
 _DOSES = np.array([0, 1, 1, 2])

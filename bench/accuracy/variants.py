@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import ctfast
-from ctfast.config import Config
-from ctfast.layout import layout_of
-from ctfast.trainer import Trainer
+from ctfast.methods.step import Trainer
+from ctfast.nn.config import Config
+from ctfast.nn.layout import layout_of
 
 
 def _uncrossed(config: Config) -> Tensor:
@@ -62,7 +62,7 @@ def timed_fit(
 ) -> tuple[ctfast.Model, float]:
     start = time.perf_counter()
     options |= {"epochs": 1} if tiny else {}
-    with patch("ctfast.training.Trainer", trainer):
+    with patch("ctfast.train.job.Trainer", trainer):
         model = ctfast.fit(table, progress=False, **options)
     return model, time.perf_counter() - start
 

@@ -1,4 +1,4 @@
-// Dropout masks from a hash of (seed, step, site, sequence, head, i, j). Mirrors ctfast/hashing.py.
+// Dropout masks from a hash of (seed, step, site, sequence, head, i, j). Mirrors ctfast/base/hashing.py.
 #pragma once
 
 #include <cmath>

@@ -3,7 +3,7 @@
 import torch
 
 from ctfast.backends.seam import Backend
-from ctfast.errors import BackendError, InputError, one_of
+from ctfast.base.errors import BackendError, InputError, one_of
 
 NAMES = ("auto", "cpu", "triton", "reference")
 PRECISIONS = ("float32", "bfloat16", "float16")

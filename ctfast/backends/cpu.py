@@ -22,8 +22,8 @@ from ctfast.backends.seam import (
     Streams,
     cache_capacity,
 )
-from ctfast.config import Config
-from ctfast.errors import InputError
+from ctfast.base.errors import InputError
+from ctfast.nn.config import Config
 
 # The instruction sets that this processor has, fastest first.
 VARIANTS = {variant.name: variant for variant in native.variants()}

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.backends.seam import dropout_site
-from ctfast.config import Config
+from ctfast.nn.config import Config
 
 Drop = Callable[[Tensor, int], Tensor]  # (x, site)
 # (layer, reader, source, k, v) -> the keys and values to attend to, and which of them are hidden

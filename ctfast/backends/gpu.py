@@ -21,9 +21,7 @@ from ctfast.backends.seam import (
     cache_capacity,
     dropout_site,
 )
-from ctfast.config import Config
-from ctfast.errors import BackendError, InputError
-from ctfast.heads import differentiate, roll_out
+from ctfast.base.errors import BackendError, InputError
 from ctfast.kernels.adam_ema import adam_ema
 from ctfast.kernels.attention import Attention, attention_forward
 from ctfast.kernels.attention_backward import attention_backward
@@ -32,7 +30,9 @@ from ctfast.kernels.block import Block, Heads, Weights, block_forward
 from ctfast.kernels.decode import Decoder
 from ctfast.kernels.dropout import Noise, noise_at
 from ctfast.kernels.pointwise import StreamMean
-from ctfast.layout import layout_of
+from ctfast.nn.config import Config
+from ctfast.nn.heads import differentiate, roll_out
+from ctfast.nn.layout import layout_of
 
 INTERPRETED: bool = triton.knobs.runtime.interpret  # as it was when the kernels were defined
 _WIDEST_HEAD, _WIDEST_NETWORK = 128, 8192  # a head's tile, and a norm's row, must fit in registers

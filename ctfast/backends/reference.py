@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctfast import heads
 from ctfast.backends.equations import Drop, Trunk, attend, out_of_reach
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser, Streams, cache_capacity
-from ctfast.config import Config
-from ctfast.hashing import absorb, keep_mask
-from ctfast.layout import layout_of
+from ctfast.base.hashing import absorb, keep_mask
+from ctfast.nn import heads
+from ctfast.nn.config import Config
+from ctfast.nn.layout import layout_of
 
 
 def _tables(weights: dict[str, Tensor], distance: Tensor) -> list[Tensor]:

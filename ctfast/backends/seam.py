@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.config import Config
+from ctfast.nn.config import Config
 
 CACHE_UNIT = 16  # a cache has room for a multiple of this many steps: the widest CPU vector
 
@@ -156,7 +156,7 @@ class Backend(Protocol):
         objective: Objective,
     ) -> tuple[Tensor, Tensor]:
         """Each term's loss, without its factor, and the wanted gradients end to end: the trunk's,
-        then the heads'. ctfast.heads.differentiate defines this; a backend may fuse it."""
+        then the heads'. ctfast.nn.heads.differentiate defines this; a backend may fuse it."""
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """Φ, and the cache from which any step of these histories can be an origin."""
@@ -178,7 +178,7 @@ class Backend(Protocol):
     def roll_out(
         self, config: Config, trunk: Tensor, head: Tensor, cache: Cache, rollout: Rollout
     ) -> np.ndarray:
-        """The outcomes, [branches, horizon, outcomes]. ctfast.heads.roll_out defines this in terms
+        """The outcomes, [branches, horizon, outcomes]. heads.roll_out defines this in terms
         of `advance`; a backend may take a shorter way."""
 
     def attention(

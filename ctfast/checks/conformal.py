@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctfast.errors import InputError
+from ctfast.base.errors import InputError
 from ctfast.table.schema import Schema
 
 POINTS = 401  # quantiles kept of each set of errors

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.checks.probe import summaries
-from ctfast.histories import Histories
+from ctfast.checks.propensity import summaries
+from ctfast.rollout.histories import Histories
 
 _WEAKEST, _SIGMAS = 0.05, 4.5  # a link must be this strong, and this far beyond chance
 

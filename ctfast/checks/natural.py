@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 
 from ctfast.checks.scoring import Followed
-from ctfast.forecaster import Forecaster, Sampling, needs_sampling, pooled
+from ctfast.rollout.ensemble import Forecaster, Sampling, needs_sampling, pooled
 from ctfast.table.plans import Courses
 from ctfast.table.schema import Schema
 

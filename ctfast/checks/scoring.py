@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ctfast import limits
+from ctfast.artifact.record import Fitted
+from ctfast.base import limits
+from ctfast.base.errors import InputError, whole
 from ctfast.checks.conformal import Calibration
-from ctfast.errors import InputError, whole
-from ctfast.fitted import Fitted
-from ctfast.forecaster import Forecaster, Sampling
-from ctfast.histories import Histories
+from ctfast.rollout.ensemble import Forecaster, Sampling
+from ctfast.rollout.histories import Histories
 from ctfast.table.files import Table
 from ctfast.table.queries import Origins, find_origins
 from ctfast.table.schema import Schema

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ctfast.checks.probe import Probe, summaries
-from ctfast.histories import Histories, treatment_classes
+from ctfast.checks.propensity import Probe, summaries
+from ctfast.rollout.histories import Histories, treatment_classes
 from ctfast.table.features import Treatment
 from ctfast.table.grid import on_grid
 from ctfast.table.plans import Plans

@@ -11,10 +11,10 @@ import typer
 from typer import Option
 
 import ctfast
+from ctfast.base.errors import BackendError, InputError
 from ctfast.cli.asking import evaluate, predict, report, search
 from ctfast.cli.fitting import fit
 from ctfast.cli.options import check_out
-from ctfast.errors import BackendError, InputError
 
 _HELP = """What would happen to this patient under this treatment plan?
 
@@ -39,7 +39,7 @@ def demo(
 ) -> None:
     """Simulate tumours, train, compare plans with the truth, and draw a picture."""
     check_out(out)
-    from ctfast.demo import run_demo
+    from ctfast.cli.demo import run_demo
 
     run_demo(out, patients=patients, epochs=epochs, seed=seed)
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import ctfast
+from ctfast.base.errors import InputError
 from ctfast.cli.options import (
     FORMATS,
     ORIGINS,
@@ -27,7 +28,6 @@ from ctfast.cli.options import (
     check_out,
 )
 from ctfast.cli.syntax import parse_choices, parse_costs, parse_origins, parse_plans, parse_ranges
-from ctfast.errors import InputError
 
 
 def _plans(plan: list[str] | None, plans: Path | None) -> Any:

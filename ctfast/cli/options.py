@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ctfast.atomic import check_writable
-from ctfast.errors import InputError
+from ctfast.base.atomic import check_writable
+from ctfast.base.errors import InputError
 
 Columns = list[str] | None
 FORMATS = "a CSV (also compressed), TSV, Parquet, Excel or Stata file"

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from ctfast import limits
-from ctfast.errors import InputError
+from ctfast.base import limits
+from ctfast.base.errors import InputError
 
 
 def parse_names(given: list[str] | None) -> list[str]:

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ctfast.averages import FEWEST_REFITS, average_table
-from ctfast.errors import InputError
-from ctfast.fitted import Fitted
-from ctfast.forecaster import Forecaster
-from ctfast.question import Question
+from ctfast.artifact.record import Fitted
+from ctfast.base.errors import InputError
+from ctfast.population.averages import FEWEST_REFITS, average_table
 from ctfast.report.diagnosis import INTERVAL
 from ctfast.report.figures import curves, of_units
+from ctfast.rollout.ensemble import Forecaster
+from ctfast.rollout.question import Question
 from ctfast.table.files import Table
 from ctfast.table.plans import Plans, PlanSpec
 from ctfast.table.queries import Origins

@@ -4,16 +4,16 @@ from dataclasses import asdict, dataclass, fields
 
 import pandas as pd
 
-from ctfast import limits
+from ctfast.artifact.record import Fitted
+from ctfast.base import limits
+from ctfast.base.errors import InputError, whole
 from ctfast.checks.feedback import Links, covariate_links
 from ctfast.checks.natural import natural_course
 from ctfast.checks.scoring import Followed, score
-from ctfast.errors import InputError, whole
-from ctfast.fitted import Fitted
-from ctfast.forecaster import Forecaster
-from ctfast.histories import Histories
 from ctfast.report.overlap import treatment_tables
 from ctfast.report.reading import column_table, leaving_table, size_table
+from ctfast.rollout.ensemble import Forecaster
+from ctfast.rollout.histories import Histories
 from ctfast.table.files import Table
 from ctfast.table.records import place
 

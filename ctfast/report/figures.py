@@ -9,9 +9,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ctfast import limits
-from ctfast.errors import InputError
-from ctfast.question import Question
+from ctfast.base import limits
+from ctfast.base.errors import InputError
+from ctfast.rollout.question import Question
 from ctfast.table.rows import spell
 
 _UNITS, PANELS = 3, 12

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ctfast.errors import listing
+from ctfast.base.errors import listing
 from ctfast.report.diagnosis import Diagnosis
 
 _OUTSIDE = 0.1  # the share of histories without overlap that is worth a caution

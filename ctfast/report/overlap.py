@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ctfast.checks.probe import Probe, summaries
+from ctfast.backends.engine import Engine
+from ctfast.checks.propensity import Probe, summaries
 from ctfast.checks.scoring import Followed
 from ctfast.checks.support import rare
-from ctfast.engine import Engine
-from ctfast.forecast import origins_in_chunks
+from ctfast.rollout.origins import origins_in_chunks
 
 _UPDATES = 400
 

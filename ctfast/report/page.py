@@ -11,8 +11,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from ctfast import __version__
-from ctfast.atomic import replacing
-from ctfast.fitted import Fitted
+from ctfast.artifact.record import Fitted
+from ctfast.base.atomic import replacing
 from ctfast.report import figures
 from ctfast.report.answers import Answered
 from ctfast.report.diagnosis import Diagnosis

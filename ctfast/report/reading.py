@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ctfast.histories import Histories
+from ctfast.rollout.histories import Histories
 from ctfast.table import cells
 from ctfast.table.rows import Rows
 

@@ -1,7 +1,7 @@
 """A model in a few lines, for a notebook and for the head of a report."""
 
-from ctfast.errors import listing
-from ctfast.fitted import Fitted
+from ctfast.artifact.record import Fitted
+from ctfast.base.errors import listing
 from ctfast.report.markup import Html, tag
 
 _METHODS = {"paper": "the paper's rollout", "g-computation": "G-computation"}

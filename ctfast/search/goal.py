@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ctfast import limits
+from ctfast.base import limits
+from ctfast.base.errors import InputError, listing, one_of, real
 from ctfast.checks.support import never_given
-from ctfast.errors import InputError, listing, one_of, real
 from ctfast.table import cells
 from ctfast.table.features import Treatment
 from ctfast.table.roles import Ranges, checked_range

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ctfast.base.errors import InputError
 from ctfast.checks.support import Support
-from ctfast.errors import InputError
-from ctfast.forecaster import Chunk, Forecaster, Sampling, pooled
-from ctfast.histories import Histories, treatment_classes
+from ctfast.rollout.ensemble import Chunk, Forecaster, Sampling, pooled
+from ctfast.rollout.histories import Histories, treatment_classes
 from ctfast.search.goal import Goal, Options
 from ctfast.table.plans import Courses, Plans
 from ctfast.table.queries import Queries, answer_table

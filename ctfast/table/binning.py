@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ctfast.errors import InputError
+from ctfast.base.errors import InputError
 from ctfast.table import cells
 from ctfast.table.clock import Clock
 from ctfast.table.roles import Roles

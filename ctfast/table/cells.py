@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from ctfast.errors import InputError
+from ctfast.base.errors import InputError
 
 # "none" is not among these: it is a common level of a treatment.
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "."})

@@ -9,7 +9,7 @@ from datetime import tzinfo
 import numpy as np
 import pandas as pd
 
-from ctfast.errors import InputError
+from ctfast.base.errors import InputError
 from ctfast.table.times import Times
 
 _DAY = 86_400_000_000  # microseconds

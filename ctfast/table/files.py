@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from ctfast.errors import InputError
+from ctfast.base.errors import InputError
 from ctfast.table.cells import MISSING
 from ctfast.table.names import fold, locate
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ctfast import limits
-from ctfast.encodings import ENCODINGS, Outcome, choose_encoding
-from ctfast.errors import InputError, listing
+from ctfast.base import limits
+from ctfast.base.errors import InputError, listing
+from ctfast.nn.encodings import ENCODINGS, Outcome, choose_encoding
 from ctfast.table import cells
 from ctfast.table.binning import binned
 from ctfast.table.clock import Clock

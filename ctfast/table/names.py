@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
-from ctfast.errors import InputError, listing
+from ctfast.base.errors import InputError, listing
 
 
 def fold(name: object) -> str:

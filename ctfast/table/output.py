@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from ctfast.atomic import replacing
-from ctfast.errors import InputError, listing
+from ctfast.base.atomic import replacing
+from ctfast.base.errors import InputError, listing
 from ctfast.table.cells import NUMBER
 
 _ENDINGS = ("", ".csv", ".tsv", ".txt", ".gz", ".bz2", ".xz", ".zip", ".parquet", ".pq", ".xlsx")

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ctfast import limits
-from ctfast.errors import InputError, listing, whole
+from ctfast.base import limits
+from ctfast.base.errors import InputError, listing, whole
 from ctfast.table import cells
 from ctfast.table.features import Treatment
 from ctfast.table.files import Table, read_columns

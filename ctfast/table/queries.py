@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from pandas.api.internals import create_dataframe_from_blocks
 
-from ctfast import limits
-from ctfast.errors import InputError, listing
-from ctfast.series import ranges
+from ctfast.base import limits
+from ctfast.base.errors import InputError, listing
+from ctfast.nn.series import ranges
 from ctfast.table.plans import Plans
 from ctfast.table.records import Timeline
 from ctfast.table.roles import Roles

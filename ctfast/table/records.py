@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from ctfast import limits
-from ctfast.errors import InputError
-from ctfast.series import ranges
+from ctfast.base import limits
+from ctfast.base.errors import InputError
+from ctfast.nn.series import ranges
 from ctfast.table.cells import unit_key
 from ctfast.table.clock import Clock
 from ctfast.table.roles import Roles

@@ -10,7 +10,7 @@ from numbers import Real
 
 import numpy as np
 
-from ctfast.errors import InputError, one_of, whole
+from ctfast.base.errors import InputError, one_of, whole
 
 Names = str | Iterable[str] | None
 Ranges = Mapping[str, tuple[float | None, float | None]]

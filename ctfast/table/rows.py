@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from ctfast.errors import InputError, listing
+from ctfast.base.errors import InputError, listing
 from ctfast.table import cells
 from ctfast.table.files import Columns, Table, read_columns
 from ctfast.table.roles import Roles

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ctfast.errors import InputError, listing
+from ctfast.base.errors import InputError, listing
 from ctfast.table import cells
 from ctfast.table.schema import Schema
 

@@ -12,8 +12,8 @@ from functools import reduce
 
 import numpy as np
 
-from ctfast import limits
-from ctfast.errors import InputError
+from ctfast.base import limits
+from ctfast.base.errors import InputError
 from ctfast.table import cells
 from ctfast.table.features import Treatment
 from ctfast.table.names import locate

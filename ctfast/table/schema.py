@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ctfast import limits
-from ctfast.config import Config
-from ctfast.encodings import Array, Binary, Outcome, joined
-from ctfast.errors import InputError, listing
-from ctfast.series import Series, Targets
+from ctfast.base import limits
+from ctfast.base.errors import InputError, listing
+from ctfast.nn.config import Config
+from ctfast.nn.encodings import Array, Binary, Outcome, joined
+from ctfast.nn.series import Series, Targets
 from ctfast.table import cells
 from ctfast.table.binning import binned
 from ctfast.table.clock import Clock

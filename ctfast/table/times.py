@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from ctfast.errors import InputError
+from ctfast.base.errors import InputError
 from ctfast.table.cells import Where, distinct, numbers, unit_key, value_of
 
 Times: TypeAlias = np.ndarray | pd.DatetimeIndex  # int64, or dates

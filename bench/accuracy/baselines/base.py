@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.accuracy.baselines.data import Panel, at
-from ctfast.heads import group_loss
+from ctfast.nn.heads import group_loss
 from ctfast.table.schema import Schema
 
 _ORIGINS = 8  # of each unit in a batch, on which the decoder trains

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from bench.accuracy.task import Predictor, Questions, Task
-from ctfast.tumour import CAPACITY, DAYS, DEATH, Cohort, Patients, draw_patients, simulate
+from ctfast.cli.tumour import CAPACITY, DAYS, DEATH, Cohort, Patients, draw_patients, simulate
 
 ROLES = {
     "unit": "patient",

@@ -1,0 +1,1 @@
+"""What is stored: the fitted record, its file, checkpoints and migrations."""

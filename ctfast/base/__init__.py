@@ -1,0 +1,1 @@
+"""What every layer shares: errors, limits, whole-file writes and the hash."""

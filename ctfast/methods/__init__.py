@@ -1,0 +1,1 @@
+"""The ways to learn and answer a plan."""

@@ -1,0 +1,1 @@
+"""What a network is: its sizes, weight layout, inputs, heads and losses."""

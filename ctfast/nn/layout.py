@@ -1,0 +1,114 @@
+"""The names and shapes of the weights, in the order of their flat buffers. Mirrors csrc/layout.cpp.
+
+There are two buffers, one for each optimiser: the backbone, which is the trunk and then the
+outcome head, and the classifier. A backend sees only the trunk.
+"""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ctfast.base import limits
+from ctfast.base.errors import InputError
+from ctfast.nn.config import Config
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def linear_shapes(names: list[str], outputs: int, inputs: int) -> Shapes:
+    """Maps of one input. Their weights are adjacent, so a kernel can apply them as one matrix."""
+    return {
+        **{f"{name}.weight": (outputs, inputs) for name in names},
+        **{f"{name}.bias": (outputs,) for name in names},
+    }
+
+
+def _norm(name: str, width: int) -> Shapes:
+    return {f"{name}.norm.weight": (width,), f"{name}.norm.bias": (width,)}
+
+
+def head_shapes(name: str, inputs: int, hidden: int, outputs: int) -> Shapes:
+    return linear_shapes([f"{name}.hidden"], hidden, inputs) | linear_shapes(
+        [f"{name}.out"], outputs, hidden
+    )
+
+
+def _block(config: Config, layer: int, a: str) -> Shapes:
+    d, streams, mine = config.hidden, config.streams, f"blocks.{layer}.{a}"
+    read = [f"blocks.{layer}.{b}.reads_{a}.{part}" for b in streams for part in ("key", "value")]
+    shapes = linear_shapes([f"{mine}.reads_{a}.query", *read], d, d)
+    shapes |= linear_shapes([f"{mine}.reads_{b}.query" for b in streams if b != a], d, d)
+    for b in streams:
+        shapes |= _norm(f"{mine}.reads_{b}", d)
+    shapes |= linear_shapes([f"{mine}.feed_forward.up"], 4 * d, d)
+    shapes |= linear_shapes([f"{mine}.feed_forward.down"], d, 4 * d)
+    return shapes | _norm(f"{mine}.feed_forward", d)
+
+
+class Part:
+    """Named tensors in one flat buffer."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+        self.sizes = [math.prod(shape) for shape in shapes.values()]
+        self.size = sum(self.sizes)
+
+    def views(self, flat: Tensor) -> dict[str, Tensor]:
+        pieces = zip(self.shapes.items(), flat.split(self.sizes), strict=True)
+        return {name: piece.view(shape) for (name, shape), piece in pieces}
+
+    def flatten(self, tensors: dict[str, Tensor]) -> Tensor:
+        for name, shape in self.shapes.items():
+            if name not in tensors or tensors[name].shape != shape:
+                raise InputError(f"the weights must hold {name!r} with the shape {list(shape)}")
+        return torch.cat([tensors[name].flatten() for name in self.shapes]).float()
+
+    def initial(self, generator: torch.Generator | None) -> Tensor:
+        """Tables start as N(0, 1), norms as the identity, and linear maps as PyTorch's do."""
+        flat = torch.empty(self.size)
+        for name, tensor in self.views(flat).items():
+            owner, _, kind = name.rpartition(".")
+            if not owner:
+                tensor.normal_(generator=generator)
+            elif owner.endswith(".norm"):
+                tensor.fill_(kind == "weight")
+            else:
+                bound = max(self.shapes[f"{owner}.weight"][1], 1) ** -0.5
+                tensor.uniform_(-bound, bound, generator=generator)
+        return flat
+
+
+class Layout:
+    def __init__(self, config: Config) -> None:
+        d, table = config.hidden, (config.max_distance + 1, config.head_width)
+        before: Shapes = {"relative_keys": table, "relative_values": table}
+        for stream, width in zip(config.streams, config.widths, strict=True):
+            before |= linear_shapes([f"embed.{stream}"], d, width)
+        before |= linear_shapes(["embed.static"], d, config.static)
+        blocks: Shapes = {}
+        for layer in range(config.layers):
+            for stream in config.streams:
+                blocks |= _block(config, layer, stream)
+        after = linear_shapes(["representation"], config.representation, d)
+        trunk = before | blocks | after
+        phi, hidden = config.representation, config.head_hidden
+
+        self.before, self.blocks, self.after = Part(before), Part(blocks), Part(after)
+        self.trunk = Part(trunk)
+        self.outcome = Part(head_shapes("outcome", phi + config.treatments, hidden, config.targets))
+        self.backbone = Part(trunk | self.outcome.shapes)
+        self.classifier = Part(head_shapes("classifier", phi, hidden, sum(config.treatment_groups)))
+        if (size := self.backbone.size + self.classifier.size) > limits.PARAMETERS:
+            raise InputError(
+                f"the network would have {size:,} parameters and the limit is "
+                f"{limits.PARAMETERS:,}; lower hidden or layers"
+            )
+
+    def split(self, backbone: Tensor) -> tuple[Tensor, ...]:
+        """The trunk and the outcome head."""
+        return backbone.split([self.trunk.size, self.outcome.size])
+
+
+layout_of = lru_cache(maxsize=64)(Layout)

@@ -1,0 +1,1 @@
+"""From a question to its answers: origins, chunks, ensembles and cached histories."""

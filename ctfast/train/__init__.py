@@ -1,0 +1,1 @@
+"""From a table to a fitted record: settings, batches, epochs and processes."""

@@ -1,0 +1,151 @@
+"""The options of `fit`: their checks, their presets, and the defaults that depend on the table."""
+
+import math
+import sys
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ctfast.base import limits
+from ctfast.base.errors import InputError, one_of, real, whole
+from ctfast.methods.step import BALANCING
+from ctfast.population.averages import FEWEST_REFITS
+
+NO_LIMIT = 1 << 40
+_LONG_UNIT, _CONTEXT = 2048, 64  # past this many steps, full attention would take most of the time
+_UPDATES = 3000  # a minute or two on two cores, at the default sizes
+_WARM_UP = 50  # updates
+
+METHODS = ("paper", "g-computation")
+# The paper's settings for its tumour benchmark.
+_PAPER = {
+    "encoding": "level",
+    "validation": 0.0,
+    "epochs": 150,
+    "batch_size": 128,
+    "learning_rate": 0.001,
+    "schedule": "constant",
+    "hidden": 16,
+    "heads": 2,
+    "layers": 1,
+    "representation": 12,
+    "head_hidden": 24,
+    "dropout": 0.1,
+    "crop": 0.0,
+    "alpha": 0.01,
+}
+# Dropout would widen the learned distributions, and balancing would take the confounders out of Φ.
+_G_COMPUTATION = {"dropout": 0.0, "alpha": 0.0, "crop": 0.0}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None is chosen from the table."""
+
+    method: str
+    preset: str | None = None
+    context: int | str | None  # here None means all steps
+    balancing: str
+    precision: str
+    seed: int
+    encoding: str = "auto"
+    validation: float = 0.1
+    epochs: int | None = None
+    patience: int | None = None
+    batch_size: int | None = None
+    token_budget: int | None = None
+    learning_rate: float = 0.01
+    schedule: str = "decay"
+    hidden: int | None = None
+    heads: int | None = None
+    layers: int = 2
+    representation: int | None = None
+    head_hidden: int | None = None
+    max_distance: int = 15
+    dropout: float = 0.1
+    crop: float = 0.3
+    alpha: float = 0.0
+    ensemble: int = 1
+    refits: int = 0
+
+    @staticmethod
+    def of(resumed: dict[str, Any], **given: Any) -> "Settings":
+        """An option that is None is the checkpoint's, the method's, the preset's or the default."""
+        preset = given["preset"]
+        names = [field.name for field in fields(Settings)]
+        base: dict[str, Any] = (
+            dict(_PAPER) if preset is not None and one_of("preset", preset, ["paper"]) else {}
+        )
+        if given["token_budget"] is not None:
+            base.pop("batch_size", None)
+        if one_of("method", given["method"], METHODS) == "g-computation":
+            if given["alpha"]:
+                raise InputError('method="g-computation" does not balance; leave alpha out')
+            base |= _G_COMPUTATION
+        base |= {name: resumed[name] for name in names if name in resumed}
+        base |= {name: x for name, x in given.items() if x is not None or name == "context"}
+        return Settings(**base)._checked()
+
+    def _checked(self) -> "Settings":
+        """With plain Python numbers, whatever kind was given."""
+        one_of("encoding", self.encoding, ("auto", "level", "change", "relative"))
+        one_of("balancing", self.balancing, BALANCING)
+        one_of("schedule", self.schedule, ("decay", "constant"))
+        most = dict.fromkeys(("epochs", "patience", "batch_size", "token_budget"), NO_LIMIT)
+        most |= dict.fromkeys(("hidden", "heads", "representation", "head_hidden"), limits.WIDTH)
+        if self.context != "auto":
+            most["context"] = limits.STEPS
+        counts: dict[str, Any] = {
+            name: whole(name, getattr(self, name), 1, bound)
+            for name, bound in most.items()
+            if getattr(self, name) is not None
+        }
+        return replace(
+            self,
+            **counts,
+            validation=real("validation", self.validation, 0, 1),
+            learning_rate=real("learning_rate", self.learning_rate, sys.float_info.min),
+            layers=whole("layers", self.layers, 1, limits.LAYERS),
+            max_distance=whole("max_distance", self.max_distance, 0, limits.MAX_DISTANCE),
+            dropout=real("dropout", self.dropout, 0, 1),
+            crop=real("crop", self.crop, 0, 1),
+            alpha=real("alpha", self.alpha, 0),
+            ensemble=whole("ensemble", self.ensemble, 1, limits.NETWORKS),
+            refits=whole("refits", self.refits, FEWEST_REFITS * bool(self.refits), limits.NETWORKS),
+            seed=whole("seed", self.seed, 0, 2**32 - 1),
+        )
+
+    def sizes(self, longest: int) -> dict[str, int | str | None]:
+        """Of the network, for a table whose longest unit has that many steps."""
+        hidden = self.hidden or 8 * (self.heads or 2)
+        heads = self.heads or max(n for n in range(1, max(hidden // 8, 1) + 1) if hidden % n == 0)
+        automatic = _CONTEXT if longest > _LONG_UNIT else None
+        return {
+            "hidden": hidden,
+            "heads": heads,
+            "layers": self.layers,
+            "max_distance": self.max_distance,
+            "context": automatic if self.context == "auto" else self.context,
+            "representation": self.representation or hidden,
+            "head_hidden": self.head_hidden or max(hidden, 24),
+        }
+
+    def batch_limits(self, sequences: int) -> tuple[int | None, int | None]:
+        """Sequences and steps in a batch. A small table still gets sixteen updates an epoch."""
+        if self.batch_size or self.token_budget:
+            return self.batch_size, self.token_budget
+        return min(max(sequences // 16, 4), 64), 4096
+
+    def duration(self, batches: int) -> tuple[int, int]:
+        """Epochs and patience, for that many batches in an epoch."""
+        epochs = self.epochs or min(max(math.ceil(_UPDATES / batches), 5), 200)
+        return epochs, self.patience or max(epochs // 4, 10)
+
+    def rate(self, progress: float, updates: int) -> float:
+        """The learning rate after that share of the epochs, and that many updates."""
+        if self.schedule == "constant":
+            return self.learning_rate
+        return self.learning_rate * min((updates + 1) / _WARM_UP, (1 - progress) / 0.7, 1)
+
+    def cropped(self, progress: float) -> float:
+        """The share of units that are cropped. It falls to 0, so that true beginnings come last."""
+        return self.crop * min(max(0.9 - progress, 0) / 0.2, 1)

@@ -1,0 +1,108 @@
+"""Saving and loading."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import safetensors
+import safetensors.torch
+import torch
+from tables import FORMATS, PLANS, same
+
+import ctfast
+from ctfast.artifact.model_file import FORMAT_VERSION
+
+
+@pytest.fixture
+def saved(model, tmp_path):
+    model.save(tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+def test_a_loaded_model_is_the_saved_one(either, table, saved):
+    either.save(saved)
+    want = either.predict(table, PLANS, 4, interval=0.5)
+    for loaded in (ctfast.load(saved), pickle.loads(pickle.dumps(either))):
+        assert loaded.predict(table, PLANS, 4, interval=0.5).equals(want)
+        assert loaded.settings == either.settings
+        assert loaded.training_log.equals(either.training_log)
+
+
+def test_a_model_loads_on_another_backend(model, table, saved):
+    loaded = ctfast.load(saved, backend="reference")
+    same(loaded.predict(table, PLANS, 4), model.predict(table, PLANS, 4))
+
+
+@pytest.mark.parametrize("name", [*(f"v{k + 1}" for k in range(FORMAT_VERSION)), "v2-sampling"])
+def test_a_file_of_each_format_version_predicts_as_it_did(name, tmp_path):
+    want = pd.read_csv(FORMATS / f"{name}.csv", dtype={"id": str})
+    ctfast.load(FORMATS / f"{name}.safetensors").save(tmp_path / "again")
+    for path in (FORMATS / f"{name}.safetensors", tmp_path / "again"):
+        interval = 0.5 if "bp_low" in want else None
+        same(ctfast.load(path).predict(FORMATS / "history.csv", PLANS, 4, interval=interval), want)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 300, -4000, -1])
+def test_a_cut_off_file_is_named(saved, kept):
+    saved.write_bytes(saved.read_bytes()[:kept])
+    with pytest.raises(ctfast.InputError, match=r"model\.safetensors is cut off"):
+        ctfast.load(saved)
+
+
+def test_a_changed_weight_is_noticed(saved):
+    data = bytearray(saved.read_bytes())
+    data[-2] ^= 1
+    saved.write_bytes(data)
+    with pytest.raises(ctfast.InputError, match="checksum"):
+        ctfast.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        (None, "not a ctfast model"),
+        ({"ctfast": json.dumps({"format_version": 99})}, "version 99.*upgrade"),
+    ],
+)
+def test_a_foreign_or_newer_file_is_named(saved, metadata, message):
+    safetensors.torch.save_file({"x": torch.zeros(1)}, saved, metadata)
+    with pytest.raises(ctfast.InputError, match=message):
+        ctfast.load(saved)
+
+
+def test_a_failed_save_leaves_the_old_file_and_no_other(model, saved, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    saved.write_bytes(b"the old model")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(ctfast.InputError, match="No space left"):
+        model.save(saved)
+    assert saved.read_bytes() == b"the old model"
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+KILLED_WHILE_WRITING = """
+import resource, signal, sys, ctfast
+model = ctfast.load(sys.argv[1])
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[3]))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+model.save(sys.argv[2])
+"""
+
+
+@pytest.mark.parametrize(("action", "status"), [("SIG_DFL", -signal.SIGXFSZ), ("SIG_IGN", 1)])
+def test_a_kill_or_a_lack_of_room_in_mid_write_leaves_the_old_model(saved, action, status):
+    """Past a limit on file sizes, the system kills the writer, or else fails its write."""
+    before, other = saved.read_bytes(), FORMATS / "v1.safetensors"
+    command = [sys.executable, "-c", KILLED_WHILE_WRITING, other, saved, action]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == status
+    assert ("InputError: cannot write" in result.stderr) == (status == 1)
+    assert saved.read_bytes() == before

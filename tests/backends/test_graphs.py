@@ -1,0 +1,70 @@
+"""Graph capture and replay, with a stand-in for the CUDA calls, so that it is tested anywhere."""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from recording import Recording
+
+from bench.shapes import SHAPES, new_trainer, random_batch
+from ctfast.backends.cpu import Cpu
+from ctfast.backends.reference import Reference
+from ctfast.nn.series import Packer, Sequences, Series, Targets
+
+SHAPE = replace(SHAPES["icu"], batch=2, steps=5)
+
+
+def test_replayed_steps_equal_plain_ones(monkeypatch):
+    for name in ("Stream", "graph_pool_handle", "device", "stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
+    monkeypatch.setattr(torch.cuda, "graph", capture := mock.Mock(side_effect=Recording.capturing))
+    plain, graphed = (
+        new_trainer(SHAPE, Reference(), graphs=on, scale_loss=True) for on in (False, True)
+    )
+    losses = {plain: [], graphed: []}
+    for index, steps in enumerate([5, 5, 3, 5, 3, 3, 5]):
+        batch = random_batch(replace(SHAPE, steps=steps), seed=index)
+        for trainer, found in losses.items():
+            found.append(
+                trainer.step(
+                    batch, learning_rate=0.01 / (1 + index), alpha=index, mean_steps=10 + index
+                )
+            )
+    assert capture.call_count == 2
+    assert torch.equal(torch.stack(losses[graphed]), torch.stack(losses[plain]))
+    assert torch.equal(graphed.backbone.average, plain.backbone.average)
+    assert graphed.loss_scale == plain.loss_scale
+
+
+def test_the_stand_in_refuses_to_wait():
+    for wait in (torch.Tensor.item, torch.nonzero, lambda x: x[x > 0]):
+        with pytest.raises(RuntimeError, match="would wait"), Recording():
+            wait(torch.ones(1))
+
+
+def test_padding_to_few_shapes_changes_no_loss():
+    rng, config = np.random.default_rng(0), SHAPE.config
+    lengths = rng.integers(30, 36, 17)
+    starts, rows = np.cumsum(lengths + 1) - lengths - 1, lengths.sum() + 17
+
+    def noise(width):
+        return rng.random((rows, width), np.float32)
+
+    series = Series(starts, lengths + 1, tuple(map(noise, config.widths)), noise(1)[:17], noise(1))
+    arguments = (
+        Sequences(np.arange(17), starts, lengths, 0 * starts),
+        Targets(noise(2).round(), noise(1)),
+        lengths // 2,
+    )
+    batches = [
+        Packer(series, Cpu(), torch.device("cpu"), few).batch(*arguments) for few in (False, True)
+    ]
+    assert [batch.scored.shape for batch in batches] == [(34, 35), (36, 48)]
+    losses = [
+        new_trainer(SHAPE, Cpu()).step(batch, learning_rate=0.01, alpha=1, mean_steps=1000)
+        for batch in batches
+    ]
+    torch.testing.assert_close(*losses)

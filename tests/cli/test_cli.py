@@ -1,0 +1,181 @@
+"""The command line."""
+
+import io
+import shlex
+import subprocess
+import sys
+import warnings
+
+import pandas as pd
+import pytest
+from tables import FIT, PLANS, same
+
+import ctfast
+from ctfast.cli import main
+
+PREDICT = (
+    "predict model.safetensors table.csv --horizon 4 --plan on:vent=1;drug=high;dose=2.5 "
+    "--plan wean:vent=1,1,0,0;drug=low,none,none,none;dose=0"
+)
+
+
+@pytest.fixture
+def run(model, table, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    table.to_csv("table.csv", index=False)
+    model.save("model.safetensors")
+
+    def command(line):
+        monkeypatch.setattr(sys, "argv", ["ctfast", *shlex.split(line)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return command
+
+
+def frame(text):
+    return pd.read_csv(io.StringIO(text), dtype={"id": str})
+
+
+def test_the_commands_equal_the_python_api(run, model, table, tmp_path):
+    (tmp_path / "model.safetensors").unlink()
+    assert run(FIT)[:2] == (0, "")
+    same(frame(run(PREDICT)[1]), model.predict(table, PLANS, 4))
+    effect = run(f"{PREDICT} --baseline on --origins 3:5,9")[1]
+    same(frame(effect), model.effect(table, PLANS, 4, baseline="on", origins=[3, 4, 5, 9]))
+    same(
+        frame(run("evaluate model.safetensors table.csv --horizon 3")[1]), model.evaluate(table, 3)
+    )
+
+
+def test_intervals_averages_rules_and_search_equal_the_python_api(run, sampler, table):
+    sampler.save("model.safetensors")
+    rule = "guard:vent=1 if bp < 70 else 0;drug=low;dose=0"
+    plans = PLANS | {"guard": {"vent": "1 if bp < 70 else 0", "drug": "low", "dose": 0}}
+    got = run(f"{PREDICT} --interval 0.5 --draws 5 --seed 2 --plan '{rule}' --plan usual:natural")
+    want = sampler.predict(table, plans | {"usual": "natural"}, 4, interval=0.5, draws=5, seed=2)
+    same(frame(got[1]), want)
+    want = sampler.average_effect(table, PLANS, 4, baseline="on", by="ward")
+    same(frame(run(f"{PREDICT} --baseline on --by ward")[1]), want)
+    got = run(
+        "search model.safetensors table.csv --horizon 2 --within bp=68:72 --choices dose=0,4 "
+        "--cost drug=low:1,high:2 --budget 3 --draws 2"
+    )
+    options = {"choices": {"dose": [0, 4]}, "costs": {"drug": {"low": 1, "high": 2}}, "budget": 3}
+    same(frame(got[1]), sampler.search(table, 2, within={"bp": (68, 72)}, draws=2, **options))
+
+
+def test_the_commands_in_the_help_lead_from_a_file_to_a_report(run, table, tmp_path):
+    table.rename(columns={"bp": "dbp", "size": "sbp"}).to_csv("data.csv", index=False)
+    lines = run("--help")[1].replace("\\\n", "").splitlines()
+    fit, report = (x.removeprefix("ctfast") for x in map(str.strip, lines) if "data.csv" in x)
+    assert (run(f"{fit} --epochs 2")[0], run(report)[0]) == (0, 0)
+    assert "wean" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_the_options_of_fit_have_the_defaults_of_the_function():
+    import inspect
+
+    from ctfast.cli import fitting as cli
+
+    ours = {name: p.default for name, p in inspect.signature(cli.fit).parameters.items()}
+    ours["context"] = ours.pop("window")
+    for name, parameter in inspect.signature(ctfast.fit).parameters.items():
+        assert ours[name] == parameter.default, name
+
+
+def test_results_can_go_to_a_file_of_any_format(run, model, table):
+    readers = {
+        "csv.gz": pd.read_csv,
+        "tsv": pd.read_table,
+        "parquet": pd.read_parquet,
+        "xlsx": pd.read_excel,
+    }
+    for ending, reader in readers.items():
+        assert run(f"{PREDICT} --out result.{ending}") == (0, "", "")
+        same(reader(f"result.{ending}").iloc[:, 1:], model.predict(table, PLANS, 4).iloc[:, 1:])
+
+
+def test_users_text_is_never_a_formula(run, table):
+    import openpyxl  # here, so that the GPU tests can be collected without it
+
+    table.replace({"id": {"000": "=1+1", "001": "-5"}}).to_csv("table.csv", index=False)
+    units = set(frame(run(PREDICT)[1])["id"])
+    assert {"'=1+1", "-5"} < units
+    run(f"{PREDICT} --out result.xlsx")
+    cells = [
+        cell for cell in openpyxl.load_workbook("result.xlsx").active["A"] if cell.value == "=1+1"
+    ]
+    assert {cell.data_type for cell in cells} == {"s"}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (FIT.replace("hr,", "pulse,"), "no column 'pulse'"),
+        (f"{FIT} --valid bp=20", "--valid must look like"),
+        (f"{FIT} --learning-rate 1e30 --no-progress", "NaN"),
+        (f"{FIT} --out nowhere/model.safetensors", "no folder nowhere"),
+        (f"{FIT} --out table.csv", "also an input"),
+        (f"{FIT} --device cuda:99", "no device 'cuda:99'"),
+        (f"{PREDICT} --horizon 5 --out result.csv", "4 values, but the horizon is 5"),
+        (f"{PREDICT} --out result.json", "cannot write the format '.json'"),
+        (f"{PREDICT} --plan vent=1", "--plan must look like"),
+        (f"{PREDICT} --plan on:vent=0", "two plans are called 'on'"),
+        (f"{PREDICT} --out model.safetensors", "also an input"),
+        ("predict model.safetensors table.csv --horizon 4", "give either --plan"),
+        ("evaluate table.csv table.csv --horizon 4", "not a model"),
+    ],
+)
+def test_bad_input_gives_one_message_and_changes_no_file(run, tmp_path, line, message):
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    status, out, error = run(line)
+    assert (status, out) == (2, "")
+    assert message in error
+    assert error.count("\n") == 1
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_info_names_the_instruction_set(run):
+    status, out, _ = run("info")
+    assert status == 0
+    assert "instruction set" in out
+    assert "threads: " in out
+
+
+def test_a_small_demo_beats_carrying_forward_and_draws_a_picture(run, tmp_path):
+    status, out, _ = run("demo --patients 600 --epochs 8")
+    scores = [line.split() for line in out.splitlines() if line.startswith("    ")]
+    assert (status, len(scores)) == (0, 6)
+    assert all(float(ours) < 0.7 * float(carried) for _, ours, carried in scores)
+    assert (tmp_path / "ctfast-demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def python(code, **options):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
+
+
+@pytest.mark.parametrize("command", ["", "fit", "report"])
+def test_help_does_not_import_torch(command):
+    result = python(
+        "import sys; sys.modules['torch'] = None; from ctfast.cli import main; sys.argv[1:] = "
+        f"'{command} --help'.split(); main()"
+    )
+    assert result.returncode == 0
+    assert "--out" in result.stdout
+
+
+def test_without_the_extension_the_reference_runs_and_the_error_names_it(run, tmp_path):
+    code = """
+import sys; sys.modules['ctfast._native'] = None
+import ctfast
+roles = dict(unit='id', time='hour', treatments='vent', outcomes='bp', epochs=1)
+print(ctfast.fit('table.csv', backend='reference', **roles))
+ctfast.fit('table.csv', **roles)
+"""
+    result = python(code, cwd=tmp_path)
+    assert "backend reference" in result.stdout
+    assert "BackendError: the C++ extension could not be loaded" in result.stderr
+    assert 'backend="reference"' in result.stderr
