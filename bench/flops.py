@@ -1,6 +1,6 @@
 """The operations that the model's definition needs; recomputation and padding do not count."""
 
-from ctfast.backends.seam import Streams
+from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 
 

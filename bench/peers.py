@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ctfast.backends.reference import Reference
-from ctfast.backends.seam import Dropout, Streams
+from ctfast.backends.seam import Dropout
+from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 
 

@@ -7,10 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctfast.backends.seam import Backend, Streams
-from ctfast.methods.step import Batch, Trainer
+from ctfast.backends.seam import Backend, Optimiser
+from ctfast.methods.paper.objective import Balancer
+from ctfast.methods.step import Trainer
+from ctfast.nn.batch import Batch, Streams
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
+from ctfast.nn.series import Targets
 
 
 @dataclass(frozen=True)
@@ -83,19 +86,20 @@ def random_batch(shape: Shape, device: str = "cpu", seed: int = 0) -> Batch:
         placed(lengths),
         torch.cat(splits).to(device),
     )
-    rest = (
-        treatments,
-        torch.stack(labels, -1).float(),
-        outcomes[:, 1:],
-        torch.ones(size, dtype=torch.bool),
-    )
-    return Batch(streams, *map(placed, rest))
+    targets = Targets(placed(torch.stack(labels, -1).float()), placed(outcomes[:, 1:]))
+    return Batch(streams, placed(treatments), placed(torch.ones(size, dtype=torch.bool)), targets)
 
 
-def new_trainer(shape: Shape, backend: Backend, device: str = "cpu", **options: Any) -> Trainer:
-    layout, generator = layout_of(shape.config), torch.Generator().manual_seed(0)
-    weights = (part.initial(generator).to(device) for part in (layout.backbone, layout.classifier))
-    return Trainer(shape.config, backend, *weights, dropout=shape.dropout, **options)
+def new_trainer(
+    shape: Shape, backend: Backend, device: str = "cpu", kind: Any = Trainer, **options: Any
+) -> Trainer:
+    """Of the paper's method."""
+    layout = layout_of(shape.config)
+    generator = torch.Generator().manual_seed(0)
+    parts = layout.backbone, layout.classifier
+    optimisers = (Optimiser.of(part.initial(generator).to(device)) for part in parts)
+    learner = Balancer((0,) * shape.config.targets)
+    return kind(shape.config, backend, learner, *optimisers, dropout=shape.dropout, **options)
 
 
 def train_step(trainer: Trainer, batch: Batch) -> Tensor:

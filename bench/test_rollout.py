@@ -13,7 +13,8 @@ import ctfast
 from bench.peers import Peer
 from bench.tables import fit_icu_shape, random_plans, random_table
 from bench.timing import Race, largest_difference
-from ctfast.backends.seam import Streams
+from ctfast.nn.batch import Streams
+from ctfast.nn.encodings import decode
 from ctfast.nn.heads import open_backbone
 
 
@@ -26,7 +27,7 @@ def recomputing(
     model: ctfast.Model, history: pd.DataFrame, courses: Tensor, peer: Peer
 ) -> Callable[[int], Tensor]:
     """For one unit, from an origin. Plans are one batch, and the table is encoded beforehand."""
-    schema, engine = model._schema, model._forecaster.engines[0]
+    schema, engine = model._schema, model._ensemble.engines[0]
     series, (count, horizon, _) = schema.encode(schema.read(history)), courses.shape
     encoded, static = (
         [torch.from_numpy(x) for x in series.streams],
@@ -48,7 +49,9 @@ def recomputing(
                 tuple(x[:, : now + 1].contiguous() for x in values), static, splits + step, splits
             )
             phi = peer.represent(engine.config, engine.trunk, streams, None)[:, -1]
-            level, values[1][:, now + 1] = schema.decode(head(phi, courses[:, step]), level)
+            level, values[1][:, now + 1] = decode(
+                schema.outcomes, head(phi, courses[:, step]), level
+            )
             values[0][:, now + 1] = courses[:, step]
             levels.append(level)
         return torch.cat(levels, 1)

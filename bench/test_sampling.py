@@ -13,10 +13,11 @@ from bench.footprint import footprint
 from bench.peers import Peer
 from bench.tables import fit_icu_shape, fit_table, random_plans, random_table
 from bench.timing import Race, largest_difference
-from ctfast.backends.seam import Branches, Cache, Streams
+from ctfast.backends.seam import Branches, Cache
+from ctfast.checks.cautions import read_question
+from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
-from ctfast.rollout.ensemble import Forecaster
-from ctfast.rollout.question import Question
+from ctfast.rollout.ensemble import Ensemble
 
 
 class Recomputing(Peer):
@@ -47,8 +48,8 @@ def test_sampled_rollout(benchmark: Any, races: list[Race]) -> None:
         random_plans(16, 5),
         model._fitted,
     )
-    question = Question.read(replace(fitted, support=None), history, plans, 5, None)
-    peer = Forecaster.of(fitted, fitted.ensemble, Recomputing(), torch.device("cpu"))
+    question = read_question(replace(fitted, support=None), history, plans, 5, None)
+    peer = Ensemble.of(fitted, fitted.ensemble, Recomputing(), torch.device("cpu"))
 
     def recomputed() -> np.ndarray:
         return question.answers(peer, peer.sampling(100, 0), False)

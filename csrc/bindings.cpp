@@ -93,9 +93,10 @@ std::unique_ptr<Tape> stack_forward(const Variant& variant, const Batch& batch, 
   return tape;
 }
 
-// A head's weights and hidden width, then the groups, extra inputs, labels, factor and gradient.
-using TermArrays =
-    std::tuple<Array, Index, std::vector<Index>, MaybeArray, MaybeArray, float, MaybeArray>;
+// A head's weights and hidden width, then the groups, extra inputs, labels, row weights, factor and
+// gradient.
+using TermArrays = std::tuple<Array, Index, std::vector<Index>, MaybeArray, MaybeArray, MaybeArray,
+                              float, MaybeArray>;
 
 Term checked_head(const Array& weights, Index inputs, Index hidden, Index outputs) {
   for (Index width : {inputs, hidden, outputs}) {
@@ -123,7 +124,7 @@ void head(const Variant& variant, const Array& weights, Index hidden, const Arra
 }
 
 Term checked_term(const StackCall& call, const TermArrays& arrays) {
-  const auto& [weights, hidden, groups, extra, labels, factor, grad] = arrays;
+  const auto& [weights, hidden, groups, extra, labels, row_weights, factor, grad] = arrays;
   Index outputs = 0;
   for (Index size : groups) {
     require(size >= 0 && size <= 1 << 20, "a group's size must be from 0 to 2^20");
@@ -136,6 +137,7 @@ Term checked_term(const StackCall& call, const TermArrays& arrays) {
   term.groups = groups;
   term.factor = factor;
   if (labels) term.labels = input("labels", *labels, {call.batch, call.steps, std::ssize(groups)});
+  if (row_weights) term.row_weights = input("row weights", *row_weights, {call.batch, call.steps});
   if (grad) term.weights_grad = output("a head's gradient", *grad, {term.size()});
   return term;
 }
@@ -311,7 +313,8 @@ void pack_arrays(const Array& rows, const Array& starts, const Array& lengths, c
 PYBIND11_MODULE(_native, module) {
   using namespace ctfast;
   py::class_<Layout>(module, "Layout")
-      .def(py::init<const std::vector<Index>&, Index, Index, Index, Index, Index, Index, Index>());
+      .def(py::init<const std::vector<Index>&, Index, Index, Index, Index, Index, Index, Index>())
+      .def("offsets", &Layout::offsets);
   py::class_<Noise>(module, "Noise")
       .def(py::init([](double rate, std::uint32_t seed, std::uint32_t step) {
         require(rate >= 0 && rate < 1, "dropout must be at least 0 and below 1");

@@ -59,4 +59,26 @@ Layout::Layout(const std::vector<Index>& widths, Index static_width, Index hidde
   phi = linear(representation, hidden);
 }
 
+std::map<std::string, Index> Layout::offsets() const {
+  std::map<std::string, Index> found{{"key_table", key_table}, {"value_table", value_table}};
+  auto note = [&](const std::string& name, const auto& part) {
+    found[name + ".weight"] = part.weight;
+    found[name + ".bias"] = part.bias;
+  };
+  for (Index a = 0; a < streams; ++a) note("embed." + std::to_string(a), embed[a]);
+  note("embed_static", embed_static);
+  for (Index i = 0; i < std::ssize(blocks); ++i) {
+    const std::string name = "blocks." + std::to_string(i);
+    note(name + ".project", blocks[i].project);
+    note(name + ".cross", blocks[i].cross);
+    for (Index b = 0; b < streams; ++b)
+      note(name + ".reads." + std::to_string(b), blocks[i].reads[b]);
+    note(name + ".up", blocks[i].up);
+    note(name + ".down", blocks[i].down);
+    note(name + ".out", blocks[i].out);
+  }
+  note("phi", phi);
+  return found;
+}
+
 }  // namespace ctfast

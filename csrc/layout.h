@@ -1,8 +1,11 @@
-// The network's sizes, and where each weight lies in the flat buffer. Mirrors ctfast/nn/layout.py.
+// The network's sizes, and where each weight lies in the flat buffer. ctfast/nn/layout.py defines
+// that order.
 #pragma once
 
 #include <array>
 #include <cstddef>
+#include <map>
+#include <string>
 #include <vector>
 
 namespace ctfast {
@@ -41,6 +44,8 @@ struct Layout {
   const StreamWeights& block(Index layer, Index stream) const {
     return blocks[layer * streams + stream];
   }
+  // Where each weight and bias begins, by its name here, for the test against that definition.
+  std::map<std::string, Index> offsets() const;
 
   Index streams, hidden, heads, layers, max_distance, context;
   Index key_table, value_table;

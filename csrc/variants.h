@@ -56,6 +56,7 @@ struct Term {
   std::vector<Index> groups;  // 0: a number; 1: a logit; more: that many classes
   const float* extra;         // [batch, steps, width], or null
   const float* labels;        // [batch, steps, groups], or null for the uniform distribution
+  const float* row_weights;   // [batch, steps], or null for 1
   float factor;
   float* weights_grad;  // or null
 };

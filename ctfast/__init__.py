@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 # Python started in a checkout imports this folder; the compiled extension is in the installed one.
 __path__ = extend_path(__path__, __name__)
 
+from ctfast.base import __version__ as __version__
 from ctfast.base.errors import BackendError, InputError
+from ctfast.old_names import add_old_modules
 
 if TYPE_CHECKING:
     from ctfast.fitting import fit
@@ -18,7 +20,8 @@ if TYPE_CHECKING:
     from ctfast.report.diagnosis import Diagnosis
     from ctfast.state import State
 
-__version__ = "0.1.0"
+add_old_modules()
+
 __all__ = [
     "BackendError",
     "Config",

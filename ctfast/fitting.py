@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import fields
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +16,7 @@ from ctfast.table.files import Table
 from ctfast.table.learning import read_training_table
 from ctfast.table.roles import Names, Ranges, Roles
 from ctfast.train.checkpoint import read_checkpoint
-from ctfast.train.job import Training
+from ctfast.train.job import Job
 from ctfast.train.processes import joined, launched_by_torchrun, own_device
 from ctfast.train.settings import Settings
 
@@ -75,51 +76,11 @@ def fit(
     roles are needed; options left as None come from the preset, or suit the table. docs/python.md
     describes each.
     """
-    roles = Roles.of(
-        unit=unit,
-        time=time,
-        treatments=treatments,
-        outcomes=outcomes,
-        covariates=covariates,
-        static=static,
-        categorical=categorical,
-        valid=valid,
-        missing_treatment=missing_treatment,
-        date_format=date_format,
-        every=every,
-        summed=summed,
-        treatment_timing=treatment_timing,
-    )
+    options = dict(locals())  # the arguments, by name
+    roles = Roles.of(**{field.name: options[field.name] for field in fields(Roles)})
     source, target = _checkpoint_paths(checkpoint, resume)
     saved = read_checkpoint(source) if source else None
-    settings = Settings.of(
-        saved.fitted.settings if saved else {},
-        preset=preset,
-        method=method,
-        ensemble=ensemble,
-        refits=refits,
-        schedule=schedule,
-        representation=representation,
-        head_hidden=head_hidden,
-        encoding=encoding,
-        validation=validation,
-        epochs=epochs,
-        patience=patience,
-        batch_size=batch_size,
-        token_budget=token_budget,
-        learning_rate=learning_rate,
-        hidden=hidden,
-        heads=heads,
-        layers=layers,
-        max_distance=max_distance,
-        context=context,
-        dropout=dropout,
-        crop=crop,
-        alpha=alpha,
-        balancing=balancing,
-        precision=precision,
-        seed=seed,
-    )
+    settings = Settings.of(saved.fitted.settings if saved else {}, options)
     together = launched_by_torchrun() if distributed is None else distributed
     place = find_device(own_device(find_device(device), together))
     kernels = find_backend(backend, place, precision, recompute)
@@ -131,9 +92,9 @@ def fit(
             validation=settings.validation,
             seed=settings.seed,
         )
-        training = Training(settings, kernels, place, processes, progress and processes.rank == 0)
+        job = Job(settings, kernels, place, processes, progress and processes.rank == 0)
         try:
-            fitted = training.run(data, saved, target)
+            fitted = job.run(data, saved, target)
         finally:
             kernels.release()
     return Model(fitted, backend, place)

@@ -84,9 +84,8 @@ def attention(
         None if context is None else whole("context", context, 1, limits.STEPS),
     )
     noise = fresh_dropout(real("dropout", dropout, 0, 1), seed, device)
-    tables = torch.stack([relative_keys, relative_values]).to(
-        torch.promote_types(q.dtype, torch.float32)
-    )
+    at_least_float32 = torch.promote_types(q.dtype, torch.float32)
+    tables = torch.stack([relative_keys, relative_values]).to(at_least_float32)
     name = backend_name(backend, device)
     if torch.compiler.is_compiling() and name != "reference":
         import ctfast.backends.operators as operators

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import torch
 
-from ctfast.artifact.model_file import read_model, write_model
+from ctfast.artifact.model_file import model_bytes, model_from_bytes, read_model, write_model
 from ctfast.artifact.record import Fitted
 from ctfast.backends import find_backend, find_device
 from ctfast.base import limits
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError, whole
-from ctfast.checks import scoring
+from ctfast.checks.cautions import read_question
 from ctfast.checks.natural import natural_course
+from ctfast.checks.scoring import Followed, calibrate_on, score
 from ctfast.population.averages import FEWEST_REFITS, average_table
 from ctfast.report.diagnosis import Diagnosis, diagnose
 from ctfast.report.summary import summary_html
-from ctfast.rollout.ensemble import Forecaster, checked_interval
+from ctfast.rollout.ensemble import Ensemble, checked_interval
 from ctfast.rollout.histories import Histories
-from ctfast.rollout.question import Question
 from ctfast.search.goal import Goal, Options
 from ctfast.search.tree import Search
 from ctfast.state import State
@@ -38,33 +38,37 @@ class Model:
     """Made by `ctfast.fit` or `ctfast.load`. `draws` and `seed` are for G-computation."""
 
     def __init__(self, fitted: Fitted, backend: str, device: str | torch.device) -> None:
-        self._fitted, self._schema, self._device = fitted, fitted.schema, find_device(device)
+        self._fitted = fitted
+        self._schema = fitted.schema
+        self._device = find_device(device)
         self._backend = find_backend(backend, self._device)
-        self._forecaster = Forecaster.of(fitted, fitted.ensemble, self._backend, self._device)
+        self._ensemble = Ensemble.of(fitted, fitted.ensemble, self._backend, self._device)
 
     def __repr__(self) -> str:
         roles = self._schema.roles
         return (
             f"<ctfast.Model of {', '.join(roles.outcomes)} under {', '.join(roles.treatments)}; "
-            f"method {self._fitted.settings['method']}; backend {self._backend.name}>"
+            f"method {self._fitted.method.name}; backend {self._backend.name}>"
         )
 
     def _repr_html_(self) -> str:
         return summary_html(self._fitted)
 
-    def __reduce__(self) -> tuple:
-        return Model, (self._fitted, self._backend.name, str(self._device))
+    def __getstate__(self) -> tuple[bytes, str, str]:
+        """A pickle holds the model file, and so names no class but this one."""
+        return model_bytes(self._fitted, "in a pickle"), self._backend.name, str(self._device)
+
+    def __setstate__(self, state: tuple[bytes, str, str]) -> None:
+        data, backend, device = state
+        Model.__init__(self, model_from_bytes(data), backend, device)
 
     @property
     def settings(self) -> dict[str, Any]:
         """The options that the model was trained with, those that `fit` chose included."""
+        first = self._fitted.networks[0]
         encodings = {outcome.name: outcome.encoding.name for outcome in self._schema.outcomes}
-        first, columns = self._fitted.networks[0], self._schema.outcomes + self._schema.covariates
-        chosen: dict[str, Any] = {"best_epoch": first.best_epoch, "encoding": encodings}
-        if self._fitted.chain:
-            rows = () if first.lines is None else zip(columns, first.lines, strict=True)
-            chosen["lines"] = [column.name for column, weights in rows if weights.any()]
-        return self._fitted.settings | chosen
+        chosen = {"best_epoch": first.best_epoch, "encoding": encodings}
+        return self._fitted.settings | chosen | self._fitted.method.chosen(first.constants)
 
     @property
     def training_log(self) -> pd.DataFrame:
@@ -89,9 +93,9 @@ class Model:
         `origins` is "last", "all" or a list of times. By default it is "last", or the origins that
         a plan table names. `interval`, such as 0.9, adds bounds for the unit's future outcome.
         """
-        sampling = self._forecaster.sampling(draws, seed, interval)
-        question = Question.read(self._fitted, history, plans, horizon, origins)
-        answers = question.answers(self._forecaster, sampling, progress)
+        sampling = self._ensemble.sampling(draws, seed, interval)
+        question = read_question(self._fitted, history, plans, horizon, origins)
+        answers = question.answers(self._ensemble, sampling, progress)
         return question.table(answers, question.queries)
 
     def effect(
@@ -107,10 +111,10 @@ class Model:
         progress: bool = False,
     ) -> pd.DataFrame:
         """As `predict`, but each other plan's outcomes minus those under the plan `baseline`."""
-        sampling = self._forecaster.sampling(draws, seed)
-        question = Question.read(self._fitted, history, plans, horizon, origins)
+        sampling = self._ensemble.sampling(draws, seed)
+        question = read_question(self._fitted, history, plans, horizon, origins)
         others, base = question.against(baseline)
-        answers = question.answers(self._forecaster, sampling, progress)
+        answers = question.answers(self._ensemble, sampling, progress)
         return question.table(answers[others] - answers[base], question.queries[others])
 
     def average_effect(
@@ -131,17 +135,17 @@ class Model:
 
         `interval` adds a confidence interval, and needs a model fitted with `refits`.
         """
-        fitted, forecasters = self._fitted, [self._forecaster]
+        ensembles = [self._ensemble]
         if interval is not None:
             interval = checked_interval(interval)
-            if len(fitted.refits) < FEWEST_REFITS:
+            if len(self._fitted.refits) < FEWEST_REFITS:
                 raise InputError(
                     "a confidence interval needs networks refitted on resampled units; fit with "
                     "refits=20 (--refits 20)"
                 )
-            forecasters += self._refits()
-        question = Question.read(fitted, history, plans, horizon, origins)
-        answers = (question.answers(x, x.sampling(draws, seed), progress) for x in forecasters)
+            ensembles += self._refits()
+        question = read_question(self._fitted, history, plans, horizon, origins)
+        answers = (question.answers(x, x.sampling(draws, seed), progress) for x in ensembles)
         return average_table(question, baseline, by, answers, interval)
 
     def search(
@@ -168,13 +172,12 @@ class Model:
 
         With a `budget`, `costs` limit the plans. Without one they are added to the score.
         """
-        schema, forecaster, support = self._schema, self._forecaster, self._fitted.support
-        horizon, best = (
-            whole("horizon", horizon, 1, limits.HORIZON),
-            whole("best", best, 1, limits.BEAM),
-        )
-        usual = max(32 if forecaster.sampled else 1024, best)
+        schema = self._schema
+        horizon = whole("horizon", horizon, 1, limits.HORIZON)
+        best = whole("best", best, 1, limits.BEAM)
+        usual = max(32 if self._ensemble.draws else 1024, best)
         beam = whole("beam", usual if beam is None else beam, 1, limits.BEAM)
+        support = self._fitted.support if supported else None
         goal = Goal.of(schema, minimise, maximise, within, over)
         options = Options.of(schema, choices, costs, budget, supported)
         if supported and support is None:
@@ -182,15 +185,13 @@ class Model:
                 "this model has no record of the data's support, being a checkpoint or of format "
                 "version 1; fit it again, or search with supported=False"
             )
-        sampling, records = forecaster.sampling(draws, seed), schema.read(history)
+        sampling = self._ensemble.sampling(draws, seed)
+        records = schema.read(history)
         unit, step = find_origins(origins, records.timeline, schema.roles)
         check_size(len(unit) * best * horizon)
-        histories, support = (
-            Histories.through(schema, records, unit, step),
-            support if supported else None,
-        )
+        histories = Histories.through(schema, records, unit, step)
         search = Search(
-            forecaster, histories, goal, options, support, sampling, horizon, beam, best
+            self._ensemble, histories, goal, options, support, sampling, horizon, beam, best
         )
         return search.run(unit, step, progress)
 
@@ -209,11 +210,10 @@ class Model:
 
         This is a forecasting score. It cannot show whether effects are right.
         """
-        sampling = self._forecaster.sampling(draws, seed, interval)
-        followed = scoring.Followed.read(
-            self._schema, table, "all" if origins is None else origins, horizon
-        )
-        return scoring.score(self._forecaster, followed, int(horizon), sampling, progress)
+        sampling = self._ensemble.sampling(draws, seed, interval)
+        origins = "all" if origins is None else origins
+        followed = Followed.read(self._schema, table, origins, horizon)
+        return score(self._ensemble, followed, int(horizon), sampling, progress)
 
     def natural_course(
         self,
@@ -226,26 +226,20 @@ class Model:
         progress: bool = False,
     ) -> pd.DataFrame:
         """Each column's mean when G-computation treats as the records did, beside the observed."""
-        followed = scoring.Followed.read(
-            self._schema, table, "first" if origins is None else origins, horizon
-        )
-        sampling = self._forecaster.sampling(draws, seed)
-        return natural_course(self._forecaster, followed, int(horizon), sampling, progress)
+        origins = "first" if origins is None else origins
+        followed = Followed.read(self._schema, table, origins, horizon)
+        sampling = self._ensemble.sampling(draws, seed)
+        return natural_course(self._ensemble, followed, int(horizon), sampling, progress)
 
     def calibrate(self, table: Table, horizon: int) -> "Model":
         """A copy whose conformal intervals come from these units, which must be new to it."""
-        if self._forecaster.sampled:
-            raise InputError(
-                "G-computation's intervals come from its draws, and are not calibrated"
-            )
-        calibration = scoring.calibrate_on(self._forecaster, self._fitted, table, horizon)
-        return Model(
-            replace(self._fitted, calibration=calibration), self._backend.name, self._device
-        )
+        calibration = calibrate_on(self._ensemble, self._fitted, table, horizon)
+        calibrated = replace(self._fitted, calibration=calibration)
+        return Model(calibrated, self._backend.name, self._device)
 
     def diagnose(self, table: Table, horizon: int = 5, *, progress: bool = False) -> Diagnosis:
         """Tables that show how far the model can be trusted, on its training table or another."""
-        return diagnose(self._fitted, self._forecaster, table, horizon, progress)
+        return diagnose(self._fitted, self._ensemble, table, horizon, progress)
 
     def report(
         self,
@@ -264,10 +258,11 @@ class Model:
         from ctfast.report.page import write_page
 
         check_writable(as_path(path))
-        forecasters, answered = [self._forecaster, *self._refits()], None
+        answered = None
         if plans is not None:
+            ensembles = [self._ensemble, *self._refits()]
             asked = table, plans, horizon, origins
-            answered = answer_plans(self._fitted, forecasters, asked, baseline, by, progress)
+            answered = answer_plans(self._fitted, ensembles, asked, baseline, by, progress)
         elif not (baseline is by is origins is None):
             raise InputError("baseline, by and origins go with plans; give some")
         write_page(path, self._fitted, self.diagnose(table, horizon, progress=progress), answered)
@@ -285,22 +280,22 @@ class Model:
         """A few units' histories, and their predicted outcomes under each plan."""
         from ctfast.report.figures import curves, of_units
 
-        sampling = self._forecaster.sampling(None, 0, interval)
+        sampling = self._ensemble.sampling(None, 0, interval)
         origins = None if origin is None else [origin]
-        question = of_units(Question.read(self._fitted, history, plans, horizon, origins), units)
-        return curves(question, question.answers(self._forecaster, sampling, False))
+        question = of_units(read_question(self._fitted, history, plans, horizon, origins), units)
+        return curves(question, question.answers(self._ensemble, sampling, False))
 
     def start(self, history: Table) -> State:
         """Reads histories once, for many later calls of `append` and `predict`."""
-        return State(self._forecaster, history)
+        return State(self._ensemble, history)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one safetensors file. If that fails, a file already there is left as it was."""
         write_model(self._fitted, path)
 
-    def _refits(self) -> list[Forecaster]:
+    def _refits(self) -> list[Ensemble]:
         fitted = self._fitted
-        return [Forecaster.of(fitted, (x,), self._backend, self._device) for x in fitted.refits]
+        return [Ensemble.of(fitted, (x,), self._backend, self._device) for x in fitted.refits]
 
 
 def load(

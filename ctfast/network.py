@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ctfast.backends import NAMES, PRECISIONS, find_backend
-from ctfast.backends.seam import Streams
 from ctfast.base.errors import InputError, one_of, real
 from ctfast.functional import check_shape, fresh_dropout, step_counts
+from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
-from ctfast.nn.heads import open_backbone, open_classifier
+from ctfast.nn.heads import Head, open_backbone
 from ctfast.nn.layout import layout_of
 
 
@@ -40,15 +40,16 @@ class Network(nn.Module):
         self.config = config
         self.dropout = real("dropout", dropout, 0, 1)
         self.backend = one_of("backend", backend, NAMES)
-        self.precision, self.recompute = one_of("precision", precision, PRECISIONS), recompute
+        self.precision = one_of("precision", precision, PRECISIONS)
+        self.recompute = recompute
         self.backbone = nn.Parameter(layout_of(config).backbone.initial(None))
         self.classifier = nn.Parameter(layout_of(config).classifier.initial(None))
 
     def named_weights(self) -> dict[str, Tensor]:
         """Views of the parameters by name. Writing to one changes the network."""
         layout = layout_of(self.config)
-        backbone, classifier = self.backbone.detach(), self.classifier.detach()
-        return layout.backbone.views(backbone) | layout.classifier.views(classifier)
+        backbone = layout.backbone.views(self.backbone.detach())
+        return backbone | layout.classifier.views(self.classifier.detach())
 
     def forward(
         self,
@@ -64,7 +65,8 @@ class Network(nn.Module):
 
         Steps from `lengths` on are ignored, and so are covariates from `splits` on.
         """
-        config, device = self.config, self.backbone.device
+        config = self.config
+        device = self.backbone.device
         check_shape("treatments", treatments, (None, None, config.treatments), device)
         batch, steps, _ = treatments.shape
         check_shape("outcomes", outcomes, (batch, steps, config.outcomes), device)
@@ -90,6 +92,6 @@ class Network(nn.Module):
             represent = torch.compiler.disable(represent)  # the kernels are already fused
         phi = represent(config, trunk, streams, dropout)
         present = (torch.arange(steps, device=device) < lengths[:, None])[..., None]
-        logits = open_classifier(config, self.classifier)(phi)
+        logits = Head.of(self.classifier, config.representation, config.head_hidden)(phi)
         next_outcome = outcome_head(phi, treatments.where(present, 0))
         return Output(phi, logits.where(present, 0), next_outcome.where(present, 0))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ctfast.backends.seam import Dropout, Streams
+from ctfast.backends.seam import Dropout
+from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
 

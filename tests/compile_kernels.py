@@ -26,7 +26,8 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 from bench.shapes import SHAPES, new_trainer, random_batch
 from ctfast.backends.gpu import Triton
-from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Streams, cache_capacity
+from ctfast.backends.seam import Branches, Cache, Dropout, Mask, cache_capacity
+from ctfast.nn.batch import Streams
 from ctfast.nn.heads import open_backbone
 from ctfast.nn.layout import layout_of
 

@@ -6,8 +6,6 @@ from functools import cache
 import pytest
 import torch
 
-from ctfast.backends.seam import Rollout
-
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 
@@ -17,8 +15,6 @@ def moved(x, device):
         return replace(
             x, **{field.name: moved(getattr(x, field.name), device) for field in fields(x)}
         )
-    if isinstance(x, Rollout):
-        return x._replace(phi=x.phi.to(device))
     if isinstance(x, tuple):
         return tuple(moved(item, device) for item in x)
     return x.to(device, copy=True) if isinstance(x, torch.Tensor) else x

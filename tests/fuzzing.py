@@ -11,6 +11,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import ctfast._native as native
@@ -142,7 +143,9 @@ def recorded_calls():
     term = Term(
         layout_of(config).classifier.initial(None), config.treatment_groups, None, learns=True
     )
-    objective = Objective((term,), torch.ones(2, 5, dtype=torch.bool), True)
+    objective = Objective(
+        (term, replace(term, weights=torch.ones(2, 5))), torch.ones(2, 5, dtype=torch.bool), True
+    )
     backend.differentiate(config, case.trunk, streams, None, objective)
     q = torch.randn(1, 1, 5, 4, requires_grad=True)
     ctfast.attention(q, q, q, torch.randn(3, 4), torch.randn(3, 4)).sum().backward()

@@ -13,7 +13,7 @@ from bench.accuracy.simulators.feedback import PLANS, ROLES, SYSTEMS
 from bench.accuracy.variants import VARIANTS, balance, timed_fit
 from ctfast.backends.reference import Reference
 from ctfast.backends.seam import Optimiser
-from ctfast.checks.propensity import Probe
+from ctfast.checks.propensity import train_probe
 from ctfast.nn.layout import Part, linear_shapes
 
 _WIDTH, _UNITS, _BATCH, _RATE, _EFFECT = 16, 5000, 256, 0.003, 2
@@ -72,7 +72,7 @@ def one_step(alpha: float, ema: bool, seed: int, tiny: bool) -> Job:
     backbone, classifier = _train((z, a, y), alpha, 0.99 * ema, 20 if tiny else 3000, generator)
     weights = _BACKBONE.views(backbone)
     phi, new_phi = _represent(weights, z), _represent(weights, new_z)
-    probe = Probe.train(phi.numpy(), a.long().numpy(), (2,), 20 if tiny else 400)
+    probe = train_probe(phi.numpy(), a.long().numpy(), (2,), 20 if tiny else 400)
     guesses = {
         "own classifier": _linear(_CLASSIFIER.views(classifier), "classifier", new_phi)[:, 0] > 0,
         "fresh probe": torch.tensor(probe.chances(new_phi.numpy())[0].argmax(1)),

@@ -1,18 +1,25 @@
 """Ways to fit ctfast that are compared: options of `fit`, and two parts that no option removes."""
 
 import time
+from collections.abc import Callable
+from dataclasses import fields
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 import ctfast
-from ctfast.methods.step import Trainer
+from ctfast.backends.cpu import Cpu
+from ctfast.backends.seam import Optimiser
+from ctfast.methods.step import Scalars, Trainer
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
+from ctfast.table.learning import read_training_table
+from ctfast.table.roles import Roles
+from ctfast.train.job import Job
+from ctfast.train.settings import Settings
 
 
 def _uncrossed(config: Config) -> Tensor:
@@ -34,13 +41,14 @@ def _uncrossed(config: Config) -> Tensor:
 class Uncrossed(Trainer):
     """Holds those weights at 0, so that the streams meet only in Φ."""
 
-    def __init__(self, config: Config, backend: Any, backbone: Tensor, *rest: Any, **more: Any):
-        self.mask = _uncrossed(config)
-        super().__init__(config, backend, backbone * self.mask, *rest, **more)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.mask = _uncrossed(self.config)
+        self.backbone = Optimiser.of(self.backbone.weights * self.mask)
 
-    def backbone_gradient(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
-        losses, grad = super().backbone_gradient(*arguments, **options)
-        return losses, grad * self.mask
+    def update(self, optimiser: Optimiser, grad: Tensor, scalars: Scalars) -> None:
+        masked = grad * self.mask if optimiser is self.backbone else grad
+        super().update(optimiser, masked, scalars)
 
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -57,13 +65,25 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
+def fit_with(trainer: Callable[..., Trainer], table: pd.DataFrame, **given: Any) -> ctfast.Model:
+    """As `ctfast.fit` on the CPU, with another kind of trainer."""
+    options = (ctfast.fit.__kwdefaults__ or {}) | given
+    roles = Roles.of(**{field.name: options[field.name] for field in fields(Roles)})
+    settings = Settings.of({}, options)
+    data = read_training_table(
+        table, roles, encoding=settings.encoding, validation=settings.validation, seed=settings.seed
+    )
+    job = Job(settings, Cpu(), torch.device("cpu"), new_trainer=trainer)
+    return ctfast.Model(job.run(data, None, None), "cpu", "cpu")
+
+
 def timed_fit(
-    table: pd.DataFrame, tiny: bool, trainer: Any = Trainer, **options: Any
+    table: pd.DataFrame, tiny: bool, trainer: Any = None, **options: Any
 ) -> tuple[ctfast.Model, float]:
     start = time.perf_counter()
     options |= {"epochs": 1} if tiny else {}
-    with patch("ctfast.train.job.Trainer", trainer):
-        model = ctfast.fit(table, progress=False, **options)
+    fit = partial(fit_with, trainer) if trainer else ctfast.fit
+    model = fit(table, progress=False, **options)
     return model, time.perf_counter() - start
 
 

@@ -1,4 +1,5 @@
-// Dropout masks from a hash of (seed, step, site, sequence, head, i, j). Mirrors ctfast/base/hashing.py.
+// Dropout masks from a hash of (seed, step, site, sequence, head, i, j). Mirrors
+// ctfast/base/hashing.py.
 #pragma once
 
 #include <cmath>

@@ -18,7 +18,8 @@ class Scorer {
         hidden_(arena.rows(term.hidden.outputs, stride_for(steps))),
         hidden_grad_(arena.rows(term.hidden.outputs, stride_for(steps))),
         out_(arena.rows(term.out.outputs, stride_for(steps))),
-        labels_(arena.rows(std::ssize(term.groups), stride_for(steps))) {}
+        labels_(arena.rows(std::ssize(term.groups), stride_for(steps))),
+        row_weights_(arena.rows(1, stride_for(steps))) {}
 
   // The results of `count` rows from `first`.
   void apply(const HeadCall& call, Index first, Index count) const {
@@ -36,8 +37,9 @@ class Scorer {
     assign(in_, phi_width_, count, [=](Index f, Index t) { return load(phi[f] + t); });
     // A step that is not scored is treated as a label that was not measured.
     for (Index t = 0; t < round_up(count, kLanes); ++t) {
+      const bool counts = t < count && scored[first + t];
+      row_weights_[0][t] = counts && term_.row_weights ? term_.row_weights[first + t] : 1.0f;
       for (Index g = 0; g < groups; ++g) {
-        const bool counts = t < count && scored[first + t];
         labels_[g][t] = !counts        ? NAN
                         : term_.labels ? term_.labels[(first + t) * groups + g]
                                        : 0.5f;
@@ -82,13 +84,14 @@ class Scorer {
       const Index size = term_.groups[g];
       for (Index t = 0; t < count; t += kLanes) {
         const Vec label = load(labels_[g] + t);
+        const Vec weight = load(row_weights_[0] + t);
         const Rows column = z.from_column(t);
         const Vec loss = size == 0   ? squared(column, label)
                          : size == 1 ? logistic(column, label)
                                      : softmax(column, size, label);
-        total += only(label == label, loss);
+        total += only(label == label, loss * weight);
         for (Index k = 0; k < std::max<Index>(size, 1); ++k) {
-          store(column[k], only(label == label, load(column[k]) * term_.factor));
+          store(column[k], only(label == label, load(column[k]) * (weight * term_.factor)));
         }
       }
       z = z.from_row(std::max<Index>(size, 1));
@@ -126,7 +129,7 @@ class Scorer {
 
   const Term& term_;
   Index phi_width_;
-  Rows in_, hidden_, hidden_grad_, out_, labels_;
+  Rows in_, hidden_, hidden_grad_, out_, labels_, row_weights_;
 };
 
 inline void head(const HeadCall& call) {

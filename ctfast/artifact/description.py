@@ -1,68 +1,105 @@
-"""A Schema as plain data for a model file, and back with every field checked."""
+"""The JSON in a model file, as typed records. Reading it checks every field against its type."""
 
-import math
-from dataclasses import asdict, fields
+import inspect
+from contextlib import suppress
+from dataclasses import asdict, dataclass, is_dataclass
+from types import UnionType
 from typing import Any, get_args, get_origin
 
+from ctfast.artifact.record import Position
 from ctfast.base import limits
 from ctfast.base.errors import one_of, whole
-from ctfast.nn.encodings import ENCODINGS, Outcome
-from ctfast.table.clock import KINDS, Clock
-from ctfast.table.features import Feature, Treatment
+from ctfast.nn.encodings import ENCODINGS, Level
+from ctfast.table.clock import KINDS
 from ctfast.table.roles import Roles
 from ctfast.table.schema import Schema
 
 _DIVISORS = ("scale", "deviation", "usual_change", "floor", "log_deviation")
+_ROLES = dict[str, str | int | list[str] | dict[str, list[float | None]] | None]
 
 
-def describe(schema: Schema) -> dict[str, Any]:
-    described = asdict(schema)
-    for outcome, entry in zip(schema.outcomes, described["outcomes"], strict=True):
-        entry["encoding"]["name"] = outcome.encoding.name
-    return described
+class Damaged(Exception):
+    """A model file holds something that ctfast cannot have written."""
 
 
-def _fits(value: Any, kind: Any) -> bool:
-    if get_origin(kind) is tuple:
-        listed = isinstance(value, tuple) and len(value) <= limits.LEVELS
-        return listed and all(_fits(x, get_args(kind)[0]) for x in value)
-    if get_args(kind):
-        return any(_fits(value, option) for option in get_args(kind))
-    return isinstance(value, kind) and (kind not in (int, float) or math.fabs(value) < 1e200)
+@dataclass(frozen=True)
+class NetworkEntry:
+    sizes: dict[str, int | None]
+    settings: dict[str, str | int | float | None]
+    log: list[dict[str, int | float | None]]
 
 
-def _record(kind: type, entry: dict[str, Any]) -> Any:
-    record = kind(**{key: tuple(x) if isinstance(x, list) else x for key, x in entry.items()})
-    for field in fields(record):
-        value = getattr(record, field.name)
-        if not _fits(value, field.type) or (field.name in _DIVISORS and not value > 0):
-            raise ValueError(f"{field.name} is {value!r:.40}")
-    return record
+@dataclass(frozen=True)
+class Description:
+    """docs/model-file.md says what each field holds."""
+
+    format_version: int
+    written_by: str
+    table: Schema
+    networks: list[NetworkEntry]
+    trained_on: str | None = None
+    training: Position | None = None
+
+    def plain(self) -> dict[str, Any]:
+        """Ready for JSON."""
+        plain = asdict(self)
+        for outcome, entry in zip(self.table.outcomes, plain["table"]["outcomes"], strict=True):
+            entry["encoding"]["name"] = outcome.encoding.name
+        return plain
 
 
-def _outcome(entry: dict[str, Any]) -> Outcome:
-    kind = ENCODINGS[one_of("the encoding", entry["encoding"].pop("name"), ENCODINGS)]
-    return _record(Outcome, entry | {"encoding": _record(kind, entry["encoding"])})
+def typed(kind: Any, value: Any, name: str) -> Any:
+    """A value from JSON as that type, which may be made of records, containers and unions."""
+    origin = get_origin(kind)
+    if is_dataclass(kind):
+        return _record(kind, typed(dict, value, name), name)
+    if origin in (tuple, list):
+        return origin(typed(get_args(kind)[0], x, name) for x in typed(list, value, name))
+    if origin is dict:
+        items = typed(dict, value, name).items()
+        return {key: typed(get_args(kind)[1], x, key) for key, x in items}
+    if origin is UnionType:
+        for option in get_args(kind):
+            with suppress(Damaged):
+                return typed(option, value, name)
+    elif isinstance(value, kind):
+        return value
+    raise Damaged(f"{name} is {value!r:.40}")
 
 
-def described_schema(described: dict[str, Any]) -> Schema:
-    """Raises a ValueError, TypeError or LookupError for what `describe` cannot have written."""
-    clock = described["clock"]
-    schema = Schema(
-        Roles.of(**described["roles"]),
-        Clock(
-            one_of("the clock", clock["kind"], KINDS), whole("the step", clock["step"], 1, 2**62)
-        ),
-        tuple(_record(Treatment, entry) for entry in described["treatments"]),
-        tuple(map(_outcome, described["outcomes"])),
-        tuple(_record(Feature, entry) for entry in described["covariates"]),
-        tuple(_record(Feature, entry) for entry in described["static"]),
-    )
+def _record(kind: Any, entry: dict[str, Any], name: str) -> Any:
+    if kind is Level:
+        kind = ENCODINGS[one_of("the encoding", entry.pop("name", None), ENCODINGS)]
+    fields = inspect.signature(Roles.of if kind is Roles else kind).parameters
+    required = {key for key, field in fields.items() if field.default is field.empty}
+    if not required <= entry.keys() <= fields.keys():
+        raise Damaged(f"{name} has the wrong fields")
+    if kind is Roles:  # checked as a user's are
+        return Roles.of(**typed(_ROLES, entry, name))
+    return kind(**{key: typed(fields[key].annotation, x, key) for key, x in entry.items()})
+
+
+def _check_numbers(column: object) -> None:
+    for name, value in vars(column).items():
+        items = value if isinstance(value, tuple) else (value,)
+        finite = all(abs(x) < 1e200 for x in items if isinstance(x, int | float))
+        if not finite or len(items) > limits.LEVELS or (name in _DIVISORS and not value > 0):
+            raise Damaged(f"{name} is {value!r:.40}")
+
+
+def check_schema(schema: Schema) -> None:
+    """What the types of its fields leave open."""
+    one_of("the clock", schema.clock.kind, KINDS)
+    whole("the step", schema.clock.step, 1, 2**62)
     for role in ("treatments", "outcomes", "covariates", "static"):
-        if tuple(column.name for column in getattr(schema, role)) != getattr(schema.roles, role):
-            raise ValueError(f"its {role} differ from its roles")
+        columns = getattr(schema, role)
+        if tuple(column.name for column in columns) != getattr(schema.roles, role):
+            raise Damaged(f"its {role} differ from its roles")
+        for column in columns:
+            _check_numbers(column)
+    for outcome in schema.outcomes:
+        _check_numbers(outcome.encoding)
     if any(len(treatment.given) not in (0, 2) for treatment in schema.treatments):
-        raise ValueError("a dose's range does not have two ends")
+        raise Damaged("a dose's range does not have two ends")
     if any(len(schema.spellings.get(name, ())) != len(x) for name, x in schema.levels.items()):
-        raise ValueError("a column's levels and their spellings differ in number")
-    return schema
+        raise Damaged("a column's levels and their spellings differ in number")

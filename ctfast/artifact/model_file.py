@@ -3,118 +3,40 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from ctfast import __version__
-from ctfast.artifact.description import describe, described_schema
-from ctfast.artifact.record import Fitted, HeldOut, Trained
-from ctfast.base import limits
+from ctfast.artifact.calibration import POINTS, Calibration
+from ctfast.artifact.description import Damaged, Description, NetworkEntry, check_schema, typed
+from ctfast.artifact.migrations import migrate
+from ctfast.artifact.record import Fitted, HeldOut, Progress, Trained
+from ctfast.artifact.support import Probe, Support, probe_part
+from ctfast.base import __version__, limits
 from ctfast.base.atomic import as_path, replacing
 from ctfast.base.errors import InputError, one_of, whole
-from ctfast.checks.conformal import POINTS, Calibration
-from ctfast.checks.propensity import Probe, probe_part
-from ctfast.checks.support import Support
-from ctfast.methods.gformula.line import lines_shape
-from ctfast.train.settings import METHODS
+from ctfast.methods import METHODS
+from ctfast.nn.layout import Shapes, layout_of
 
 FORMAT_VERSION = 3
+Tensors = dict[str, Tensor]
 _SIZES = ("hidden", "heads", "layers", "max_distance", "context", "representation", "head_hidden")
-# What version 1 always did, and later ones have options for.
-_VERSION_1 = {"method": "paper", "schedule": "constant", "crop": 0.0, "ensemble": 1, "refits": 0}
+_HEADS = "training.classifier."  # the format's name for the optimiser of any method's heads
 
 
-@dataclass(frozen=True)
-class Progress:
-    """What a checkpoint holds besides the model."""
-
-    position: dict[str, Any]
-    buffers: dict[str, Tensor]
-
-
-def _checksum(description: str, tensors: dict[str, Tensor]) -> str:
+def _checksum(description: str, tensors: Tensors) -> str:
     digest = hashlib.sha256(description.encode())
     for name in sorted(tensors):
         digest.update(tensors[name].numpy().tobytes())
     return digest.hexdigest()
 
 
-def _check_tensors(fitted: Fitted) -> dict[str, Tensor]:
-    arrays: dict[str, Any] = {}
-    if support := fitted.support:
-        arrays |= {"support.switches": support.switches, "support.pairs": support.pairs}
-        arrays["support.propensity"] = support.propensity.weights
-    if fitted.calibration:
-        arrays |= {f"calibration.{name}": x for name, x in vars(fitted.calibration).items()}
-    if fitted.held_out:
-        arrays["held_out.kept"] = fitted.held_out.kept
-    return {name: torch.as_tensor(x) for name, x in arrays.items()}
-
-
-def _array(x: Tensor, kind: type, *shape: int) -> np.ndarray:
-    return x.numpy().astype(kind, casting="equiv").reshape(shape)
-
-
-def _with_checks(fitted: Fitted, tensors: dict[str, Tensor], digest: str | None) -> Fitted:
-    def array(name: str, kind: type, *shape: int) -> np.ndarray:
-        return _array(tensors[name], kind, *shape)
-
-    if "support.propensity" in tensors:
-        classes = tuple(treatment.classes for treatment in fitted.schema.treatments)
-        size = probe_part(fitted.config.static + 2 * sum(fitted.config.widths), classes).size
-        probe = Probe(torch.from_numpy(array("support.propensity", np.float32, size)), classes)
-        counts = (
-            array(f"support.{x}", np.int64, sum(classes), sum(classes))
-            for x in ("switches", "pairs")
-        )
-        fitted = replace(fitted, support=Support(probe, *counts))
-    if "calibration.counts" in tensors:
-        found = array("calibration.counts", np.int64, -1, fitted.config.targets)
-        quantiles = array("calibration.quantiles", np.float32, *found.shape, POINTS)
-        fitted = replace(fitted, calibration=Calibration(quantiles, found.clip(0)))
-    if digest is not None:
-        fitted = replace(fitted, held_out=HeldOut(digest, array("held_out.kept", np.int64, -1)))
-    return fitted
-
-
-def write_model(fitted: Fitted, path: str | os.PathLike, progress: Progress | None = None) -> None:
-    tensors, networks, parts = _check_tensors(fitted), [], fitted.parts
-    sizes = {name: getattr(fitted.config, name) for name in _SIZES}
-    for index, network in enumerate(fitted.networks):
-        weights = parts[0].views(network.backbone) | parts[1].views(network.classifier)
-        weights |= {} if network.lines is None else {"lines": network.lines}
-        tensors |= {f"networks.{index}.{name}": x for name, x in weights.items()}
-        settings = fitted.settings | {"best_epoch": network.best_epoch}
-        networks.append({"sizes": sizes, "settings": settings, "log": network.log})
-    if progress:
-        tensors |= {f"training.{name}": x for name, x in progress.buffers.items()}
-    tensors = {
-        name: x.cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()
-    }
-    description = json.dumps(
-        {
-            "format_version": FORMAT_VERSION,
-            "written_by": __version__,
-            "table": describe(fitted.schema),
-            "networks": networks,
-            "trained_on": fitted.held_out and fitted.held_out.digest,
-            "training": progress and progress.position,
-        },
-        allow_nan=False,
-    )
-    metadata = {"ctfast": description, "sha256": _checksum(description, tensors)}
-    data = safetensors.torch.save(tensors, metadata)
-    _check_size(path, len(data), len(description))
-    with replacing(path) as temporary:
-        temporary.write_bytes(data)
-
-
-def _check_size(path: str | os.PathLike, size: int, description: int = 0) -> None:
+def _check_size(path: object, size: int, description: int = 0) -> None:
     if size > limits.MODEL_BYTES or description > limits.DESCRIPTION_BYTES:
         raise InputError(
             f"the model file {path} is past the limit of {limits.MODEL_BYTES >> 30} GB, or of "
@@ -122,33 +44,138 @@ def _check_size(path: str | os.PathLike, size: int, description: int = 0) -> Non
         )
 
 
-def _fitted(described: dict[str, Any], tensors: dict[str, Tensor]) -> Fitted:
-    schema, entries = described_schema(described["table"]), described["networks"]
-    settings = entries[0]["settings"] | (_VERSION_1 if described["format_version"] == 1 else {})
-    del settings["best_epoch"]
-    one_of("the method", settings["method"], METHODS)
-    whole("the ensemble", settings["ensemble"], 1, limits.NETWORKS)
-    fitted = Fitted(
-        schema, schema.config(**{name: entries[0]["sizes"][name] for name in _SIZES}), settings
-    )
-    weights: dict[str, dict[str, Tensor]] = {}
-    for name, x in tensors.items():
-        if name.startswith("networks."):
-            _, index, own = name.split(".", 2)
-            weights.setdefault(index, {})[own] = x
-    networks, parts = [], fitted.parts
-    for number, entry in enumerate(entries):
-        backbone, classifier = (part.flatten(weights[str(number)]) for part in parts)
-        log = [{**epoch} for epoch in entry["log"]]
-        best = whole("the best epoch", entry["settings"]["best_epoch"], 0, len(log))
-        if (lines := weights[str(number)].get("lines")) is not None:
-            lines = torch.from_numpy(_array(lines, np.float32, *lines_shape(schema)))
-        networks.append(Trained(backbone, classifier, log, best, lines))
-    fitted = replace(fitted, networks=tuple(networks))
-    return _with_checks(fitted, tensors, described.get("trained_on"))
+def _named_tensors(fitted: Fitted, progress: Progress | None) -> Tensors:
+    named: dict[str, Any] = {}
+    for index, network in enumerate(fitted.networks):
+        weights = layout_of(fitted.config).backbone.views(network.backbone)
+        weights |= fitted.method.heads.views(network.heads) | network.constants
+        named |= {f"networks.{index}.{name}": x for name, x in weights.items()}
+    if support := fitted.support:
+        named |= {"support.switches": support.switches, "support.pairs": support.pairs}
+        named["support.propensity"] = support.propensity.weights
+    if fitted.calibration:
+        named |= {f"calibration.{name}": x for name, x in vars(fitted.calibration).items()}
+    if fitted.held_out:
+        named["held_out.kept"] = fitted.held_out.kept
+    for name, x in progress.buffers.items() if progress else ():
+        named[f"training.{name}".replace("training.heads.", _HEADS)] = x
+    return {name: torch.as_tensor(x).cpu().contiguous().clone() for name, x in named.items()}
+
+
+def model_bytes(fitted: Fitted, path: object, progress: Progress | None = None) -> bytes:
+    """The file's contents. `path` names it in an error."""
+    sizes = {name: getattr(fitted.config, name) for name in _SIZES}
+    networks = [
+        NetworkEntry(sizes, fitted.settings | {"best_epoch": x.best_epoch}, x.log)
+        for x in fitted.networks
+    ]
+    digest = fitted.held_out.digest if fitted.held_out else None
+    position = progress.position if progress else None
+    described = Description(FORMAT_VERSION, __version__, fitted.schema, networks, digest, position)
+    text = json.dumps(described.plain(), allow_nan=False)
+    tensors = _named_tensors(fitted, progress)
+    data = safetensors.torch.save(tensors, {"ctfast": text, "sha256": _checksum(text, tensors)})
+    _check_size(path, len(data), len(text))
+    return data
+
+
+def write_model(fitted: Fitted, path: str | os.PathLike, progress: Progress | None = None) -> None:
+    data = model_bytes(fitted, path, progress)
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)
+
+
+def _tensor(tensors: Tensors, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+    """A first size of -1 stands for any."""
+    x = tensors.get(name)
+    if x is None or x.dtype != dtype or x.ndim != len(shape):
+        raise Damaged(f"the tensor {name} is missing, or of the wrong type")
+    if x.shape[1:] != shape[1:] or shape[0] not in (-1, len(x)):
+        raise Damaged(f"the tensor {name} has the shape {list(x.shape)}")
+    return x
+
+
+def _network(fitted: Fitted, entry: NetworkEntry, tensors: Tensors, prefix: str) -> Trained:
+    def named(shapes: Shapes) -> Tensors:
+        return {x: _tensor(tensors, prefix + x, torch.float32, *shapes[x]) for x in shapes}
+
+    parts = layout_of(fitted.config).backbone, fitted.method.heads
+    backbone, heads = (part.flatten(named(part.shapes)) for part in parts)
+    constants = {x: shape for x, shape in fitted.method.constants.items() if prefix + x in tensors}
+    best = whole("the best epoch", entry.settings.get("best_epoch"), 0, len(entry.log))
+    return Trained(backbone, heads, named(constants), entry.log, best)
+
+
+def _with_checks(fitted: Fitted, tensors: Tensors, digest: str | None) -> Fitted:
+    tensor = partial(_tensor, tensors)
+    if "support.propensity" in tensors:
+        classes = fitted.schema.classes
+        part = probe_part(fitted.config.static + 2 * sum(fitted.config.widths), classes)
+        probe = Probe(tensor("support.propensity", torch.float32, part.size), classes)
+        switches = tensor("support.switches", torch.int64, sum(classes), sum(classes))
+        pairs = tensor("support.pairs", torch.int64, *switches.shape)
+        fitted = replace(fitted, support=Support(probe, switches.numpy(), pairs.numpy()))
+    if "calibration.counts" in tensors:
+        counts = tensor("calibration.counts", torch.int64, -1, fitted.config.targets)
+        quantiles = tensor("calibration.quantiles", torch.float32, *counts.shape, POINTS)
+        fitted = replace(fitted, calibration=Calibration(quantiles.numpy(), counts.numpy().clip(0)))
+    if digest is not None:
+        kept = tensor("held_out.kept", torch.int64, -1)
+        fitted = replace(fitted, held_out=HeldOut(digest, kept.numpy()))
+    return fitted
+
+
+def _fitted(described: Description, tensors: Tensors) -> Fitted:
+    check_schema(described.table)
+    entries = described.networks
+    if not entries or entries[0].sizes.keys() != set(_SIZES):
+        raise Damaged("it does not give the sizes of a network")
+    settings = {name: x for name, x in entries[0].settings.items() if name != "best_epoch"}
+    one_of("the method", settings.get("method"), METHODS)
+    whole("the ensemble", settings.get("ensemble"), 1, limits.NETWORKS)
+    fitted = Fitted(described.table, described.table.config(**entries[0].sizes), settings)
+    networks = (_network(fitted, x, tensors, f"networks.{k}.") for k, x in enumerate(entries))
+    return _with_checks(replace(fitted, networks=tuple(networks)), tensors, described.trained_on)
+
+
+def _opened(
+    path: object, metadata: dict[str, str], load: Callable[[], Tensors]
+) -> tuple[Fitted, Progress | None]:
+    """The tensors are loaded only once the file is known to be ours."""
+    if "ctfast" not in metadata:
+        raise InputError(f"{path} is a safetensors file, but not a ctfast model")
+    _check_size(path, 0, len(metadata["ctfast"]))
+    try:
+        plain = json.loads(metadata["ctfast"])
+    except (ValueError, RecursionError) as error:
+        raise Damaged(error) from error
+    version = typed(int, typed(dict, plain, "its description").get("format_version"), "its version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this ctfast reads up to {FORMAT_VERSION}; "
+            "upgrade ctfast"
+        )
+    tensors = load()
+    if any(x.dtype not in (torch.float32, torch.int64) for x in tensors.values()):
+        raise Damaged("a tensor is of the wrong type")
+    if metadata.get("sha256") != _checksum(metadata["ctfast"], tensors):
+        raise InputError(
+            f"the model file {path} is damaged: its contents do not match its checksum"
+        )
+    if not all(x.isfinite().all() or name.startswith("training.") for name, x in tensors.items()):
+        raise InputError(f"the model file {path} has weights that are not finite")
+    migrate(plain)
+    described = typed(Description, plain, "its description")
+    buffers = {
+        name.replace(_HEADS, "training.heads.").removeprefix("training."): x
+        for name, x in tensors.items()
+        if name.startswith("training.")
+    }
+    return _fitted(described, tensors), described.training and Progress(described.training, buffers)
 
 
 def read_model(path: str | os.PathLike) -> tuple[Fitted, Progress | None]:
+    """The model and, if the file is a checkpoint, how far its training had come."""
     path = as_path(path)
     if not path.is_file():
         raise InputError(f"there is no model file {path}")
@@ -156,38 +183,17 @@ def read_model(path: str | os.PathLike) -> tuple[Fitted, Progress | None]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            if "ctfast" not in metadata:
-                raise InputError(f"{path} is a safetensors file, but not a ctfast model")
-            _check_size(path, 0, len(metadata["ctfast"]))
-            described = json.loads(metadata["ctfast"])
-            if (version := described["format_version"]) > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {version}, and this ctfast reads up to "
-                    f"{FORMAT_VERSION}; upgrade ctfast"
-                )
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if metadata["sha256"] != _checksum(metadata["ctfast"], tensors):
-            raise InputError(
-                f"the model file {path} is damaged: its contents do not match its checksum"
-            )
-        if not all(x.isfinite().all() for name, x in tensors.items() if name[:9] != "training."):
-            raise InputError(f"the model file {path} has weights that are not finite")
-        buffers = {name.removeprefix("training."): x for name, x in tensors.items()}
-        progress = Progress(described["training"], buffers) if described.get("training") else None
-        return _fitted(described, tensors), progress
-    except InputError:
-        raise
-    except (
-        safetensors.SafetensorError,
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+            names = file.keys()
+            return _opened(path, metadata, lambda: {x: file.get_tensor(x) for x in names})
+    except (Damaged, safetensors.SafetensorError, OSError) as error:
         raise InputError(
             f"the model file {path} is cut off, damaged or not a model ({error}); copy it again, "
             "or fit again"
         ) from error
+
+
+def model_from_bytes(data: bytes) -> Fitted:
+    """Undoes `model_bytes`, for a pickle."""
+    # safetensors gives metadata only for a path. Its header is JSON, after its own length.
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    return _opened("in a pickle", header["__metadata__"], partial(safetensors.torch.load, data))[0]

@@ -1,18 +1,17 @@
 """What training leaves behind, and a model file holds."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ctfast.checks.conformal import Calibration
-from ctfast.checks.support import Support
-from ctfast.methods.gformula.chain import Chain
-from ctfast.methods.gformula.links import chain_of
+from ctfast.artifact.calibration import Calibration
+from ctfast.artifact.support import Support
+from ctfast.methods import METHODS
+from ctfast.methods.protocol import Constants, Method
 from ctfast.nn.config import Config
-from ctfast.nn.layout import Part, layout_of
-from ctfast.rollout.histories import Histories
 from ctfast.table.schema import Schema
 
 
@@ -21,10 +20,10 @@ class Trained:
     """One network."""
 
     backbone: Tensor
-    classifier: Tensor  # or, for G-computation, the joint head
+    heads: Tensor  # its method's own
+    constants: Constants
     log: list[dict[str, Any]]  # the losses of each epoch
     best_epoch: int
-    lines: Tensor | None = None  # for G-computation, if there are any
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class Fitted:
-    """The last three are missing from checkpoints, and from files of format version 1."""
+    """A model. The last three are missing from checkpoints, and from files of format version 1."""
 
     schema: Schema
     config: Config
@@ -47,22 +46,9 @@ class Fitted:
     calibration: Calibration | None = None
     held_out: HeldOut | None = None
 
-    @property
-    def chain(self) -> Chain | None:
-        sampled = self.settings["method"] == "g-computation"
-        return chain_of(self.schema, self.config) if sampled else None
-
-    @property
-    def parts(self) -> tuple[Part, Part]:
-        """The layouts of a network's two buffers."""
-        layout, chain = layout_of(self.config), self.chain
-        return layout.backbone, chain.part if chain else layout.classifier
-
-    def kept(self, histories: Histories) -> np.ndarray | None:
-        """If these are the training units, how many steps of each were trained on."""
-        held_out, units = self.held_out, len(histories.series.lengths)
-        known = held_out and len(held_out.kept) == units and held_out.digest == histories.digest
-        return held_out.kept if held_out and known else None
+    @cached_property
+    def method(self) -> Method:
+        return METHODS[self.settings["method"]](self.schema, self.config)
 
     @property
     def ensemble(self) -> tuple[Trained, ...]:
@@ -71,3 +57,20 @@ class Fitted:
     @property
     def refits(self) -> tuple[Trained, ...]:
         return self.networks[self.settings["ensemble"] :]
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far the last network of a checkpoint had come."""
+
+    updates: int
+    batches: int  # done in the unfinished epoch
+    records: str | None = None  # a digest of the table; format version 1 has none
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a checkpoint holds besides the model."""
+
+    position: Position
+    buffers: dict[str, Tensor]  # the trainer's, and the unfinished epoch's losses

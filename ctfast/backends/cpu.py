@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-import ctfast._native as native
-from ctfast.backends.native import Native
+from ctfast.backends.native import Native, native
 from ctfast.backends.seam import (
     Branches,
     Cache,
@@ -19,11 +18,13 @@ from ctfast.backends.seam import (
     Objective,
     Optimiser,
     Rollout,
-    Streams,
+    Term,
     cache_capacity,
 )
 from ctfast.base.errors import InputError
+from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
+from ctfast.nn.encodings import decode
 
 # The instruction sets that this processor has, fastest first.
 VARIANTS = {variant.name: variant for variant in native.variants()}
@@ -49,9 +50,9 @@ def _layout(c: Config) -> Any:
 
 
 def _noise(dropout: Dropout | None) -> Any:
-    return (
-        native.Noise(dropout.rate, *dropout.counter.tolist()) if dropout else native.Noise(0, 0, 0)
-    )
+    if dropout is None:
+        return native.Noise(0, 0, 0)
+    return native.Noise(dropout.rate, *dropout.counter.tolist())
 
 
 def _batch(config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None) -> Any:
@@ -65,25 +66,22 @@ def _batch(config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | N
     )
 
 
-def _stack(
-    variant: Any,
-    config: Config,
-    trunk: Tensor,
-    streams: Streams,
-    dropout: Dropout | None = None,
-    *,
-    memory: np.ndarray | None = None,
-    keep: bool = False,
-) -> tuple[Tensor, Any]:
-    """Φ and, with `keep`, the tape for the backward pass."""
-    phi = _empty(*streams.values[0].shape[:2], config.representation)
-    return phi, variant.stack(_batch(config, trunk, streams, dropout), phi.numpy(), memory, keep)
+def _term(config: Config, term: Term, grad: np.ndarray | None) -> tuple:
+    rows = (None if x is None else _array(x) for x in (term.extra, term.labels, term.weights))
+    return _array(term.head), config.head_hidden, term.groups, *rows, float(term.factor), grad
+
+
+def _network(config: Config, trunk: Tensor, cache: Cache) -> tuple:
+    """The arguments of `advance` that all branches share."""
+    return _layout(config), _array(trunk), _array(cache.memory), _array(cache.static)
 
 
 class _Represent(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple, trunk: Tensor, *inputs: Tensor) -> Tensor:
-        phi, ctx.tape = _stack(*call, keep=True)
+    def forward(ctx: Any, kernels: Any, batch: Any, shape: tuple, *tensors: Tensor) -> Tensor:
+        trunk, *inputs = tensors
+        phi = _empty(*shape)
+        ctx.tape = kernels.stack(batch, phi.numpy(), None, True)
         ctx.save_for_backward(trunk)
         ctx.shapes = [x.shape for x in inputs]
         return phi
@@ -93,18 +91,12 @@ class _Represent(torch.autograd.Function):
     def backward(ctx: Any, phi_grad: Tensor) -> tuple[Tensor | None, ...]:
         (trunk,) = ctx.saved_tensors
         trunk_grad = _empty(len(trunk))
-        wanted = zip(ctx.shapes, ctx.needs_input_grad[2:], strict=True)
+        wanted = zip(ctx.shapes, ctx.needs_input_grad[4:], strict=True)
         grads = [_empty(*shape) if needed else None for shape, needed in wanted]
         *values, static = (None if grad is None else grad.numpy() for grad in grads)
-        ctx.tape.backward(
-            _array(trunk),
-            _array(phi_grad),
-            trunk_grad.numpy(),
-            values,
-            static,
-            torch.get_num_threads(),
-        )
-        return None, trunk_grad, *grads
+        arrays = _array(trunk), _array(phi_grad), trunk_grad.numpy()
+        ctx.tape.backward(*arrays, values, static, torch.get_num_threads())
+        return None, None, None, trunk_grad, *grads
 
 
 def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
@@ -127,6 +119,10 @@ class Cpu(Native):
     variant: str = field(default_factory=lambda: next(iter(VARIANTS)))
     name = "cpu"
 
+    @property
+    def _kernels(self) -> Any:
+        return VARIANTS[self.variant]
+
     def __str__(self) -> str:
         threads = "OpenMP" if native.threaded else "one thread (built without OpenMP)"
         return f"C++, instruction set {self.variant} (of {', '.join(VARIANTS)}), {threads}"
@@ -134,11 +130,14 @@ class Cpu(Native):
     def represent(
         self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None
     ) -> Tensor:
-        call = (VARIANTS[self.variant], config, trunk, streams, dropout)
+        batch = _batch(config, trunk, streams, dropout)
+        shape = (*streams.values[0].shape[:2], config.representation)
         inputs = (trunk, *streams.values, streams.static)
         if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-            return _Represent.apply(call, *inputs)
-        return _stack(*call)[0]
+            return _Represent.apply(self._kernels, batch, shape, *inputs)
+        phi = _empty(*shape)
+        self._kernels.stack(batch, phi.numpy(), None, False)
+        return phi
 
     def differentiate(
         self,
@@ -148,33 +147,22 @@ class Cpu(Native):
         dropout: Dropout | None,
         objective: Objective,
     ) -> tuple[Tensor, Tensor]:
-        sizes = [
-            len(trunk) * objective.trains_trunk,
-            *(len(t.head) * t.learns for t in objective.terms),
-        ]
-        losses, grads = _empty(len(objective.terms)), _empty(sum(sizes))
+        head_sizes = [len(term.head) * term.learns for term in objective.terms]
+        sizes = [len(trunk) * objective.trains_trunk, *head_sizes]
+        losses = _empty(len(objective.terms))
+        grads = _empty(sum(sizes))
         trunk_grad, *head_grads = (x.numpy() if len(x) else None for x in grads.split(sizes))
-        terms = [
-            (
-                _array(term.head),
-                config.head_hidden,
-                term.groups,
-                *(None if x is None else _array(x) for x in (term.extra, term.labels)),
-                float(term.factor),
-                grad,
-            )
-            for term, grad in zip(objective.terms, head_grads, strict=True)
-        ]
+        terms = [_term(config, *pair) for pair in zip(objective.terms, head_grads, strict=True)]
         batch = _batch(config, trunk, streams, dropout)
-        VARIANTS[self.variant].objective(
-            batch, terms, _array(objective.scored), losses.numpy(), trunk_grad
-        )
+        self._kernels.objective(batch, terms, _array(objective.scored), losses.numpy(), trunk_grad)
         return losses, grads
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         batch, steps, _ = streams.values[0].shape
         memory = _empty(batch, config.cached, cache_capacity(steps))
-        phi, _ = _stack(VARIANTS[self.variant], config, trunk, streams, memory=memory.numpy())
+        phi = _empty(batch, steps, config.representation)
+        arrays = _batch(config, trunk, streams, None)
+        self._kernels.stack(arrays, phi.numpy(), memory.numpy(), False)
         return phi, Cache(memory, streams.static)
 
     def advance(
@@ -186,12 +174,9 @@ class Cpu(Native):
         inputs: tuple[Tensor, ...],
     ) -> Tensor:
         phi = np.empty((branches.unit.shape[0], config.representation), np.float32)
-        VARIANTS[self.variant].advance(
-            _layout(config),
-            *map(
-                _array,
-                (trunk, cache.memory, cache.static, branches.unit, branches.seen, branches.split),
-            ),
+        self._kernels.advance(
+            *_network(config, trunk, cache),
+            *map(_array, (branches.unit, branches.seen, branches.split)),
             branches.own.numpy(),
             branches.taken,
             [_array(x) for x in inputs],
@@ -200,38 +185,25 @@ class Cpu(Native):
         )
         return torch.from_numpy(phi)
 
-    def roll_out(
-        self, config: Config, trunk: Tensor, head: Tensor, cache: Cache, rollout: Rollout
-    ) -> np.ndarray:
+    def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
         """In NumPy throughout: a small rollout's time would otherwise go on handling tensors."""
-        unit, seen, origin, level, plans, decode = rollout
-        variant, threads, (count, horizon, _) = (
-            VARIANTS[self.variant],
-            torch.get_num_threads(),
-            plans.shape,
-        )
+        count, horizon, _ = rollout.plans.shape
+        start = rollout.start
+        threads = torch.get_num_threads()
+        network = _network(config, trunk, start.cache)
         own = np.empty((count, horizon - 1, config.cached), np.float32)
-        fixed = (
-            _layout(config),
-            _array(trunk),
-            _array(cache.memory),
-            _array(cache.static),
-            unit,
-            seen,
-            seen,
-            own,
-        )
-        weights, phi = _array(head), _array(origin).copy()
-        results, levels = (
-            np.empty((count, config.targets), np.float32),
-            np.empty((count, horizon, level.shape[1])),
-        )
-        for step, treatment in enumerate(plans.transpose(1, 0, 2).copy()):
-            variant.head(weights, config.head_hidden, phi, treatment, results)
-            level, inputs = decode(results, level)
+        branches = start.row, start.seen, start.seen, own
+        weights = _array(head)
+        phi = _array(start.phi).copy()
+        results = np.empty((count, config.targets), np.float32)
+        level = rollout.level
+        levels = np.empty((count, horizon, config.targets))
+        for step, treatments in enumerate(rollout.plans.transpose(1, 0, 2).copy()):
+            self._kernels.head(weights, config.head_hidden, phi, treatments, results)
+            level, inputs = decode(rollout.outcomes, results, level)
             levels[:, step] = level
             if step + 1 < horizon:
-                variant.advance(*fixed, step, (treatment, inputs), phi, threads)
+                self._kernels.advance(*network, *branches, step, (treatments, inputs), phi, threads)
         return levels
 
     def _attention(
@@ -244,7 +216,7 @@ class Cpu(Native):
         *grads: np.ndarray | None,
     ) -> None:
         arrays = map(_array, (lanes, lse, tables, mask.queries, mask.keys))
-        VARIANTS[self.variant].attention(
+        self._kernels.attention(
             *arrays, mask.context or _NO_CONTEXT, _noise(dropout), *grads, torch.get_num_threads()
         )
 
@@ -252,13 +224,13 @@ class Cpu(Native):
         self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
     ) -> tuple[Tensor, Tensor]:
         *qkv, tables = inputs
-        lanes, steps = _to_lanes([mask.queries, mask.keys, mask.keys], qkv), qkv[0].shape[2]
+        steps = qkv[0].shape[2]
+        lanes = _to_lanes([mask.queries, mask.keys, mask.keys], qkv)
         lse = torch.zeros_like(lanes[0, :, :, 0])
         self._attention(lanes, lse, tables, mask, dropout, None, None)
         asked = torch.arange(steps) < mask.queries[:, None, None]
-        return _from_lanes(lanes[3], steps).masked_fill_(~asked[..., None], 0), lse[
-            ..., :steps
-        ].contiguous()
+        out = _from_lanes(lanes[3], steps).masked_fill_(~asked[..., None], 0)
+        return out, lse[..., :steps].contiguous()
 
     def attention_backward(
         self,
@@ -270,10 +242,8 @@ class Cpu(Native):
         out_grad: Tensor,
     ) -> tuple[Tensor, ...]:
         *qkv, tables = inputs
-        lanes, steps = (
-            _to_lanes([mask.queries, mask.keys, mask.keys, mask.queries], [*qkv, out]),
-            out.shape[2],
-        )
+        steps = out.shape[2]
+        lanes = _to_lanes([mask.queries, mask.keys, mask.keys, mask.queries], [*qkv, out])
         grads = _to_lanes([mask.queries], [out_grad])
         sums = tables.new_zeros(*out.shape[:2], *tables.shape)
         lse = torch.nn.functional.pad(lse, (0, lanes.shape[-1] - steps))
@@ -282,12 +252,6 @@ class Cpu(Native):
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
         update, rate, decay = schedule.tolist()
-        VARIANTS[self.variant].adam_ema(
-            optimiser.weights.numpy(),
-            _array(grad),
-            *(x.numpy() for x in (optimiser.mean, optimiser.square, optimiser.average)),
-            int(update),
-            rate,
-            decay,
-            torch.get_num_threads(),
-        )
+        weights, *moments = (x.numpy() for x in vars(optimiser).values())
+        threads = torch.get_num_threads()
+        self._kernels.adam_ema(weights, _array(grad), *moments, int(update), rate, decay, threads)

@@ -1,4 +1,4 @@
-"""Fixed weights on a backend: what prediction and serving run on."""
+"""Fixed weights on a backend, and the futures that grow on them a step at a time."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,56 +7,57 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.backends.seam import Backend, Branches, Cache, Rollout, Streams
-from ctfast.methods.gformula.chain import Chain
-from ctfast.methods.gformula.line import Lines
+from ctfast.backends.seam import Backend, Branches, Cache, Start
 from ctfast.nn.config import Config
 from ctfast.nn.heads import Head
-from ctfast.nn.layout import layout_of
 
 
 @dataclass(frozen=True)
 class Engine:
+    """One network's backbone, ready to run."""
+
     config: Config
     backend: Backend
     trunk: Tensor
     outcome_head: Tensor
-    joint: tuple[Chain, dict[str, Tensor]] | None  # for G-computation
-    lines: Lines | None = None
-
-    @staticmethod
-    def of(
-        config: Config,
-        backend: Backend,
-        backbone: Tensor,
-        chain: Chain | None,
-        joint: Tensor,
-        lines: Lines | None = None,
-    ) -> "Engine":
-        trunk, head = layout_of(config).split(backbone)
-        return Engine(
-            config, backend, trunk, head, (chain, chain.part.views(joint)) if chain else None, lines
-        )
 
     @cached_property
     def device(self) -> torch.device:
         return self.trunk.device
 
-    def tensors(self, *arrays: np.ndarray) -> list[Tensor]:
-        return [torch.from_numpy(array).to(self.device) for array in arrays]
-
-    def read(self, streams: Streams) -> tuple[Tensor, Cache]:
-        return self.backend.read(self.config, self.trunk, streams)
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
 
     def advance(self, cache: Cache, branches: Branches, *inputs: Tensor) -> Tensor:
         return self.backend.advance(self.config, self.trunk, cache, branches, inputs)
 
-    def predict(self, phi: Tensor, treatments: Tensor) -> np.ndarray:
+    def predict(self, phi: Tensor, treatments: Tensor) -> Tensor:
         """The outcome head's results."""
-        head = Head.of(
-            self.outcome_head, phi.shape[1] + treatments.shape[1], self.config.head_hidden
-        )
-        return head(phi, treatments).cpu().numpy()
+        inputs = phi.shape[1] + treatments.shape[1]
+        return Head.of(self.outcome_head, inputs, self.config.head_hidden)(phi, treatments)
 
-    def roll_out(self, cache: Cache, rollout: Rollout) -> np.ndarray:
-        return self.backend.roll_out(self.config, self.trunk, self.outcome_head, cache, rollout)
+
+@dataclass(frozen=True)
+class Tips:
+    """The growing ends of some futures: their branches, and Φ at the latest step of each."""
+
+    engine: Engine
+    cache: Cache
+    branches: Branches
+    phi: Tensor
+
+    @staticmethod
+    def at(engine: Engine, start: Start, room: int) -> "Tips":
+        """With room for that many steps."""
+        row, seen = map(engine.tensor, (start.row, start.seen))
+        return Tips(engine, start.cache, Branches.at(start.cache, row, seen, room), start.phi)
+
+    def select(self, index: np.ndarray) -> "Tips":
+        chosen = self.engine.tensor(index)
+        return Tips(self.engine, self.cache, self.branches.select(chosen), self.phi[chosen])
+
+    def advanced(self, *inputs: Tensor) -> "Tips":
+        """One step on, with these inputs for each stream. The covariates may be left out."""
+        branches = self.branches.with_covariates() if len(inputs) == 3 else self.branches
+        phi = self.engine.advance(self.cache, branches, *inputs)
+        return Tips(self.engine, self.cache, branches.advanced(), phi)

@@ -12,8 +12,8 @@ from ctfast.backends.seam import dropout_site
 from ctfast.nn.config import Config
 
 Drop = Callable[[Tensor, int], Tensor]  # (x, site)
-# (layer, reader, source, k, v) -> the keys and values to attend to, and which of them are hidden
-Recall = Callable[[int, int, int, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+Recalled = tuple[Tensor, Tensor, Tensor]  # keys and values to attend to, and which are hidden
+Recall = Callable[[int, int, int, Tensor, Tensor], Recalled]  # (layer, reader, source, k, v)
 
 
 def attend(
@@ -49,7 +49,8 @@ class Trunk:
         return F.linear(x, self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
 
     def norm(self, name: str, x: Tensor) -> Tensor:
-        weight, bias = self.weights[f"{name}.norm.weight"], self.weights[f"{name}.norm.bias"]
+        weight = self.weights[f"{name}.norm.weight"]
+        bias = self.weights[f"{name}.norm.bias"]
         return weight * (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6) + bias
 
     def reads(self, layer: int, a: int, b: int, u: Tensor, m: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from ctfast.backends.definitions import differentiate, roll_out
 from ctfast.backends.native import Native
 from ctfast.backends.seam import (
     Branches,
@@ -17,7 +18,6 @@ from ctfast.backends.seam import (
     Dropout,
     Mask,
     Optimiser,
-    Streams,
     cache_capacity,
     dropout_site,
 )
@@ -30,8 +30,8 @@ from ctfast.kernels.block import Block, Heads, Weights, block_forward
 from ctfast.kernels.decode import Decoder
 from ctfast.kernels.dropout import Noise, noise_at
 from ctfast.kernels.pointwise import StreamMean
+from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
-from ctfast.nn.heads import differentiate, roll_out
 from ctfast.nn.layout import layout_of
 
 INTERPRETED: bool = triton.knobs.runtime.interpret  # as it was when the kernels were defined

@@ -39,9 +39,8 @@ class Graphed:
             if shapes not in self._captured:
                 self._captured[shapes] = None
                 return self._warm_up(step, inputs)
-            captured = self._captured[shapes] = self._captured[shapes] or self._capture(
-                step, inputs
-            )
+            captured = self._captured[shapes] or self._capture(step, inputs)
+            self._captured[shapes] = captured
             for fixed, x in zip(captured.inputs, inputs, strict=True):
                 fixed.copy_(x)
             captured.graph.replay()
@@ -56,7 +55,8 @@ class Graphed:
         return output
 
     def _capture(self, step: Step, inputs: tuple[Tensor, ...]) -> _Captured:
-        graph, fixed = torch.cuda.CUDAGraph(), [torch.empty_like(x) for x in inputs]
+        graph = torch.cuda.CUDAGraph()
+        fixed = [torch.empty_like(x) for x in inputs]
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             output = step(*fixed)
         return _Captured(graph, fixed, output)

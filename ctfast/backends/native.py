@@ -1,6 +1,7 @@
 """What the two kernel backends share: the C++ bucketer, and attention's tie into autograd."""
 
 from abc import ABC, abstractmethod
+from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-import ctfast._native as native
 from ctfast.backends.seam import Dropout, Mask
+
+# By name, since static tools cannot see a compiled module and would take it for its package.
+native: Any = import_module("ctfast._native")
 
 
 class _Attention(torch.autograd.Function):

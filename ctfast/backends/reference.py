@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctfast.backends.equations import Drop, Trunk, attend, out_of_reach
-from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser, Streams, cache_capacity
+from ctfast.backends import definitions
+from ctfast.backends.equations import Drop, Recalled, Trunk, attend, out_of_reach
+from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser, cache_capacity
 from ctfast.base.hashing import absorb, keep_mask
-from ctfast.nn import heads
+from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
 
@@ -64,25 +65,21 @@ class Reference:
     ) -> Tensor:
         t = torch.arange(streams.values[0].shape[1], device=streams.static.device)
         distance = t[:, None] - t
-        present = [
-            t < count[:, None] for count in (streams.lengths, streams.lengths, streams.splits)
-        ]
+        counts = streams.lengths, streams.lengths, streams.splits
+        present = [t < count[:, None] for count in counts]
         unreachable = out_of_reach(distance, config.context)
         hidden = [unreachable, unreachable]  # causality already hides the steps past a length
         if config.covariates:
             hidden.append(unreachable | ~present[2][:, None, None])
 
-        def recall(
-            layer: int, a: int, b: int, k: Tensor, v: Tensor
-        ) -> tuple[Tensor, Tensor, Tensor]:
+        def recall(layer: int, a: int, b: int, k: Tensor, v: Tensor) -> Recalled:
             if memory is not None:
                 for part, x in enumerate((k, v)):
                     memory[:, layer, b, a, part, :, : len(t)] = _only(present[b], x).mT
             return k, v, hidden[b]
 
-        net = Trunk(
-            config, weights, _tables(weights, distance[None]), recall, self._dropper(dropout)
-        )
+        tables = _tables(weights, distance[None])
+        net = Trunk(config, weights, tables, recall, self._dropper(dropout))
         values = [_only(mask, x) for mask, x in zip(present, streams.values, strict=False)]
         return _only(present[0], net.phi(values, streams.static, present[2]))
 
@@ -91,8 +88,8 @@ class Reference:
     ) -> Tensor:
         return self.run(config, layout_of(config).trunk.views(trunk), streams, dropout)
 
-    differentiate = heads.differentiate
-    roll_out = heads.roll_out
+    differentiate = definitions.differentiate
+    roll_out = definitions.roll_out
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         batch, steps, _ = streams.values[0].shape
@@ -108,7 +105,9 @@ class Reference:
         branches: Branches,
         inputs: tuple[Tensor, ...],
     ) -> Tensor:
-        taken, seen, split = branches.taken, branches.seen[:, None], branches.split[:, None]
+        taken = branches.taken
+        seen = branches.seen[:, None]
+        split = branches.split[:, None]
         memory = cache.memory.unflatten(1, _cache_axes(config))
         own = branches.own.unflatten(2, _cache_axes(config))
         past = torch.arange(memory.shape[-1], device=trunk.device).expand(len(seen), -1)
@@ -117,9 +116,7 @@ class Reference:
         exists = torch.cat([past < seen, torch.ones_like(recent, dtype=torch.bool)], 1)
         distance = seen + taken - position
 
-        def recall(
-            layer: int, a: int, b: int, k: Tensor, v: Tensor
-        ) -> tuple[Tensor, Tensor, Tensor]:
+        def recall(layer: int, a: int, b: int, k: Tensor, v: Tensor) -> Recalled:
             own[:, taken, layer, b, a] = torch.cat([k, v], 1)
             shared = memory[branches.unit, layer, b, a].permute(0, 3, 1, 2)
             k, v = torch.cat([shared, own[:, : taken + 1, layer, b, a]], 1).unbind(2)
@@ -133,9 +130,8 @@ class Reference:
             given = values[2] if len(inputs) == 3 else trunk.new_zeros(1, 1, config.covariates)
             values[2:] = [_only(has_covariates, given)]
         weights = layout_of(config).trunk.views(trunk)
-        net = Trunk(
-            config, weights, _tables(weights, distance[:, None]), recall, self._dropper(None)
-        )
+        tables = _tables(weights, distance[:, None])
+        net = Trunk(config, weights, tables, recall, self._dropper(None))
         return net.phi(values, cache.static[branches.unit], has_covariates)[:, 0]
 
     def attention(
@@ -146,12 +142,10 @@ class Reference:
         asked, present = (t < count[:, None, None] for count in (mask.queries, mask.keys))
         hidden = out_of_reach(distance, mask.context) | ~present[:, None]
         pairs = _by_pair(list(tables.to(q.dtype)), distance[None])
-        q, k, v, drop = (
-            _only(asked, q),
-            _only(present, k),
-            _only(present, v),
-            self._dropper(dropout),
-        )
+        q = _only(asked, q)
+        k = _only(present, k)
+        v = _only(present, v)
+        drop = self._dropper(dropout)
         return _only(asked, attend(q, k, v, pairs, hidden, lambda p: drop(p, 0)))
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
@@ -170,9 +164,8 @@ class Reference:
         batches = []
         while len(order):
             longest = np.maximum.accumulate(lengths[order[:batch_size]])
-            size = max(
-                1, np.count_nonzero(longest * np.arange(1, len(longest) + 1) <= token_budget)
-            )
+            padded = longest * np.arange(1, len(longest) + 1)
+            size = max(1, np.count_nonzero(padded <= token_budget))
             batches.append(order[:size])
             order = order[size:]
         shuffle = np.argsort(absorb(0, seed, epoch, 1, np.arange(len(batches))), kind="stable")

@@ -1,30 +1,21 @@
-"""What the network asks of a backend, and the tensors that pass between them."""
+"""What the network asks of a backend, and the arrays and frozen records that pass to it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
+from ctfast.nn.encodings import Outcome
 
 CACHE_UNIT = 16  # a cache has room for a multiple of this many steps: the widest CPU vector
 
 
 def cache_capacity(steps: int) -> int:
     return -(-steps // CACHE_UNIT) * CACHE_UNIT
-
-
-@dataclass(frozen=True)
-class Streams:
-    """A padded batch. Whatever lies past a length, or for covariates past a split, is ignored."""
-
-    values: tuple[Tensor, ...]  # A(t - 1), Y(t) and perhaps X(t), each [batch, steps, width]
-    static: Tensor  # [batch, width]
-    lengths: Tensor  # [batch], int64
-    splits: Tensor  # [batch], int64; the steps that have covariates
 
 
 @dataclass(frozen=True)
@@ -52,6 +43,7 @@ class Term:
     extra: Tensor | None = None  # [batch, steps, width]
     factor: Tensor | float = 1.0  # its weight in the gradients
     learns: bool = False  # whether the head's gradient is wanted
+    weights: Tensor | None = None  # [batch, steps]: each row's weight in the loss; None means 1
 
 
 @dataclass(frozen=True)
@@ -101,17 +93,27 @@ class Branches:
         return Branches(self.unit, self.seen, self.split, self.own, self.taken + 1)
 
 
-class Rollout(NamedTuple):
-    """Fixed plans for branches that have no covariates after their origins."""
+@dataclass(frozen=True)
+class Start:
+    """The origins of some futures, in histories that have been read."""
 
-    unit: np.ndarray  # as in Branches
-    seen: np.ndarray
+    cache: Cache
+    row: np.ndarray  # of the cache
+    seen: np.ndarray  # its steps through the origin
     phi: Tensor  # at the origin
-    level: np.ndarray  # the outcomes there
-    plans: np.ndarray  # [branches, horizon, width]
-    # (the head's results, the last outcomes) -> (the next outcomes, the outcome stream's input).
-    # It must take both arrays and tensors.
-    decode: Callable[[Any, Any], tuple[Any, Any]]
+
+    def __getitem__(self, index: np.ndarray) -> "Start":
+        return Start(self.cache, self.row[index], self.seen[index], self.phi[index])
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Fixed plans for futures that have no covariates after their origins."""
+
+    start: Start
+    level: np.ndarray  # [futures, outcomes], at the origins
+    plans: np.ndarray  # [futures, horizon, width]
+    outcomes: tuple[Outcome, ...]  # how the head's results become levels, and those become inputs
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,7 @@ class Backend(Protocol):
         objective: Objective,
     ) -> tuple[Tensor, Tensor]:
         """Each term's loss, without its factor, and the wanted gradients end to end: the trunk's,
-        then the heads'. ctfast.nn.heads.differentiate defines this; a backend may fuse it."""
+        then the heads'. definitions.differentiate defines this; a backend may fuse it."""
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """Φ, and the cache from which any step of these histories can be an origin."""
@@ -175,11 +177,9 @@ class Backend(Protocol):
         may be left out if it nowhere does.
         """
 
-    def roll_out(
-        self, config: Config, trunk: Tensor, head: Tensor, cache: Cache, rollout: Rollout
-    ) -> np.ndarray:
-        """The outcomes, [branches, horizon, outcomes]. heads.roll_out defines this in terms
-        of `advance`; a backend may take a shorter way."""
+    def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
+        """The outcomes, [futures, horizon, outcomes]. definitions.roll_out defines this in terms
+        of `advance`; a backend may fuse it."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None

@@ -1,1 +1,3 @@
 """What every layer shares: errors, limits, whole-file writes and the hash."""
+
+__version__ = "0.1.0"

@@ -21,13 +21,9 @@ def listing(items: Iterable[object], most: int = 12, spell: Callable[[object], s
 
 
 def whole(name: str, value: object, least: int, most: int) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
-    return int(value)
+    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
+        return int(value)
+    raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
 
 
 def real(name: str, value: object, least: float, below: float = math.inf) -> float:

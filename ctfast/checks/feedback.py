@@ -1,19 +1,23 @@
 """Finds covariates that drive both the treatment and the next outcome, by partial correlation."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.checks.propensity import summaries
-from ctfast.rollout.histories import Histories
+from ctfast.base.errors import listing
+from ctfast.checks.scoring import Followed
+from ctfast.methods import method_with
+from ctfast.methods.protocol import Ability, Method
 
-_WEAKEST, _SIGMAS = 0.05, 4.5  # a link must be this strong, and this far beyond chance
+_WEAKEST = 0.05  # a correlation must be this strong ...
+_SIGMAS = 4.5  # ... and this far beyond chance
 
 
 @dataclass(frozen=True)
-class Links:
+class Correlations:
     """Of one covariate, given the past of treatments and outcomes. Each is its strongest partial
     correlation, or 0 where that is within chance."""
 
@@ -41,22 +45,25 @@ def _strongest(x: Tensor, y: Tensor, given: Tensor) -> Tensor:
     return strongest * (strongest > max(_WEAKEST, _SIGMAS / spare**0.5))
 
 
-def covariate_links(histories: Histories, unit: np.ndarray, step: np.ndarray) -> list[Links]:
-    """From origins that have a later row."""
-    schema, series = histories.schema, histories.series
+def correlations(origins: Followed) -> list[Correlations]:
+    """Of each covariate."""
+    histories = origins.histories
+    schema = histories.schema
+    series = histories.series
     if not schema.covariates:
         return []
-    *past, seen = (torch.from_numpy(x).double() for x in summaries(series, unit, step))
-    rows, known = series.starts[unit] + step, torch.cat(past, 1)
+    *past, seen = (torch.from_numpy(x).double() for x in origins.summaries)
+    rows = origins.rows
+    known = torch.cat(past, 1)
     treatments, following = (torch.from_numpy(series.streams[k][rows + 1]).double() for k in (0, 2))
     width = following.shape[1]
     x = torch.cat([seen, seen[:, :width].abs()], 1)  # so that "either extreme" counts too
 
-    treated, outcomes = torch.cat([known, treatments], 1), []
+    treated = torch.cat([known, treatments], 1)
+    outcomes = []
     for k, outcome in enumerate(schema.outcomes):
-        y = outcome.encoding.target(
-            histories.records.values[outcome.name][rows + 1], series.levels[rows, k]
-        )
+        measured = histories.records.values[outcome.name][rows + 1]
+        y = outcome.encoding.target(measured, series.levels[rows, k])
         ok = np.flatnonzero(~np.isnan(y))
         outcomes.append(_strongest(x[ok], torch.from_numpy(y[ok, None]), treated[ok]))
     strengths = (
@@ -65,6 +72,18 @@ def covariate_links(histories: Histories, unit: np.ndarray, step: np.ndarray) ->
         _strongest(following, treatments, torch.cat([known, seen], 1)),
     )
     columns = torch.stack(strengths).split([feature.width for feature in schema.covariates], 1)
-    return [
-        Links(f.name, *z.amax(1).tolist()) for f, z in zip(schema.covariates, columns, strict=True)
-    ]
+    pairs = zip(schema.covariates, columns, strict=True)
+    return [Correlations(feature.name, *z.amax(1).tolist()) for feature, z in pairs]
+
+
+def warn_of_feedback(method: Method, origins: Followed) -> None:
+    """For a method that such covariates mislead."""
+    names = [x.covariate for x in correlations(origins) if x.confounds]
+    if names and origins.reach(2) > 1:
+        better = method_with(Ability.FEEDBACK).name
+        warnings.warn(
+            f"some covariates drive both treatment and outcome ({listing(names, 6)}). "
+            f"{method.title.capitalize()} does not see them after the origin, so effects beyond "
+            f'one step can be wrong, even in sign; fit with method="{better}" (--method {better})',
+            stacklevel=4,
+        )

@@ -5,7 +5,9 @@ import pandas as pd
 import torch
 
 from ctfast.checks.scoring import Followed
-from ctfast.rollout.ensemble import Forecaster, Sampling, needs_sampling, pooled
+from ctfast.methods import require
+from ctfast.methods.protocol import Ability, Sampling
+from ctfast.rollout.ensemble import Ensemble
 from ctfast.table.plans import Courses
 from ctfast.table.schema import Schema
 
@@ -18,47 +20,44 @@ def _variables(schema: Schema) -> list[tuple[str, str, int | None]]:
         if levels == ("0", "1"):
             variables.append((name, name, None))
         else:
-            variables += [
-                (f"{name} = {level}", name, code)
-                for code, level in enumerate(schema.spellings[name])
-            ]
+            for code, level in enumerate(schema.spellings[name]):
+                variables.append((f"{name} = {level}", name, code))
     return variables
 
 
 @torch.inference_mode()
 def natural_course(
-    forecaster: Forecaster, origins: Followed, horizon: int, sampling: Sampling, progress: bool
+    ensemble: Ensemble, origins: Followed, horizon: int, sampling: Sampling, progress: bool
 ) -> pd.DataFrame:
     """Means of each column as last measured, over the units still observed at each step."""
-    if not forecaster.sampled:
-        raise needs_sampling("the natural course")
-    histories, variables = origins.histories, _variables(forecaster.schema)
+    require(ensemble.method, Ability.RULES, "the natural course")
+    histories = origins.histories
+    variables = _variables(histories.schema)
     horizon = origins.reach(horizon)
-    sums, floats = (
-        np.zeros((4, len(variables), horizon)),
-        forecaster.floats(horizon, sampling.draws),
-    )
-    for some, starts, present in forecaster.chunks(
-        histories, origins.unit, origins.step, floats, progress
+    counts, totals = np.zeros((2, 2, len(variables), horizon))  # each observed, then simulated
+    unplanned = np.full((horizon, len(histories.schema.treatments)), np.nan)
+    for chunk in ensemble.chunks(
+        histories, origins.unit, origins.step, horizon, sampling.draws, progress
     ):
-        natural = Courses(np.full((len(some), horizon, len(forecaster.schema.treatments)), np.nan))
-        for ahead, steps in enumerate(forecaster.simulate(starts, present, natural, sampling)):
-            unit, step = origins.unit[some], origins.step[some] + ahead + 1
+        unit = origins.unit[chunk.which]
+        natural = Courses(np.tile(unplanned, (len(unit), 1, 1)))
+        for ahead, networks in enumerate(ensemble.follow(chunk, natural, sampling)):
+            step = origins.step[chunk.which] + ahead + 1
             stays = step < histories.series.lengths[unit]
-            observed = histories.present(unit[stays], step[stays], whole=True).values
+            observed = histories.snapshot(unit[stays], step[stays], whole=True).values
+            drawn = [x.snapshot.values for x in networks if x.snapshot]
             for k, (_, name, code) in enumerate(variables):
-                simulated = pooled([x.present.values[name] for x in steps], sampling)[stays]
+                simulated = np.hstack([x[name].reshape(len(unit), -1) for x in drawn])[stays]
                 for side, values in enumerate((observed[name], simulated)):
                     values = values[~np.isnan(values)]
-                    total = (values if code is None else values == code).sum()
-                    sums[2 * side : 2 * side + 2, k, ahead] += len(values), total
-    counts, totals = sums[::2].reshape(2, -1), sums[1::2].reshape(2, -1)
-    means = totals / np.where(counts > 0, counts, np.nan)
+                    counts[side, k, ahead] += len(values)
+                    totals[side, k, ahead] += (values if code is None else values == code).sum()
+    means = (totals / np.where(counts > 0, counts, np.nan)).reshape(2, -1)
     return pd.DataFrame(
         {
             "variable": np.repeat([label for label, _, _ in variables], horizon),
             "step": np.tile(np.arange(1, horizon + 1), len(variables)),
-            "n": counts[0].astype(np.int64),
+            "n": counts[0].ravel().astype(np.int64),
             "observed": means[0],
             "simulated": means[1],
         }

@@ -5,18 +5,21 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import torch
 
+from ctfast.artifact.calibration import POINTS, Calibration, error_scales
 from ctfast.artifact.record import Fitted
 from ctfast.base import limits
 from ctfast.base.errors import InputError, whole
-from ctfast.checks.conformal import Calibration
-from ctfast.rollout.ensemble import Forecaster, Sampling
+from ctfast.methods import require
+from ctfast.methods.protocol import Ability, Sampling
+from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.histories import Histories
 from ctfast.table.files import Table
+from ctfast.table.plans import Courses
 from ctfast.table.queries import Origins, find_origins
 from ctfast.table.schema import Schema
 
-_NO_SAMPLING = Sampling()
 _ERRORS = 2_000_000  # origins times steps, in a calibration
 
 
@@ -30,18 +33,20 @@ class Followed:
 
     @staticmethod
     def read(schema: Schema, table: Table, origins: Origins, horizon: int) -> "Followed":
-        horizon, records = whole("horizon", horizon, 1, limits.HORIZON), schema.read(table)
+        horizon = whole("horizon", horizon, 1, limits.HORIZON)
+        records = schema.read(table)
         unit, step = find_origins(origins, records.timeline, schema.roles)
         followed = step < records.timeline.lengths[unit] - 1
         if not followed.any():
             raise InputError("no origin has a later row to be scored on; choose earlier origins")
-        unit, step = unit[followed], step[followed]
+        unit = unit[followed]
+        step = step[followed]
         return Followed(Histories.through(schema, records, unit, step + horizon), unit, step)
 
     @staticmethod
     def unseen(fitted: Fitted, histories: Histories, most: int) -> "Followed":
         """Of the training table, those held out. Of any other, all."""
-        kept = fitted.kept(histories)
+        kept = histories.kept(fitted.held_out)
         begin = 0 if kept is None else np.maximum(kept - 1, 0)
         return Followed.drawn(histories, begin, histories.series.lengths, most)
 
@@ -52,7 +57,8 @@ class Followed:
         """Each unit's steps from `begin` to before `end`, or a seeded sample of them."""
         begin = begin + 0 * end
         counts = np.maximum(np.minimum(end, histories.series.lengths - 1) - begin, 0)
-        total, ends = int(counts.sum()), counts.cumsum()
+        total = int(counts.sum())
+        ends = counts.cumsum()
         picks = np.sort(np.random.default_rng(0).choice(total, min(total, most), replace=False))
         unit = np.searchsorted(ends, picks, side="right")
         return Followed(histories, unit, picks - (ends - counts - begin)[unit])
@@ -61,49 +67,65 @@ class Followed:
         """How much of that horizon any of them has rows for."""
         return min(horizon, int((self.histories.series.lengths[self.unit] - 1 - self.step).max()))
 
+    @property
+    def rows(self) -> np.ndarray:
+        """The origins' rows of the series."""
+        return self.histories.series.starts[self.unit] + self.step
+
+    @property
+    def given(self) -> np.ndarray:
+        """[origins, treatments]: the classes of the treatments that came next."""
+        return self.histories.classes[self.rows + 1]
+
+    @property
+    def summaries(self) -> list[np.ndarray]:
+        return self.histories.series.summaries(self.unit, self.step)
+
+    @torch.inference_mode()
     def factual(
-        self, forecaster: Forecaster, horizon: int, sampling: Sampling, progress: bool = False
+        self, ensemble: Ensemble, horizon: int, sampling: Sampling, progress: bool = False
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """In chunks: the answers, the measured outcomes, and the levels at the origins."""
-        histories, unit, step, horizon = self.histories, self.unit, self.step, self.reach(horizon)
-        for some, answers in forecaster.forecast(
-            histories,
-            unit,
-            step,
-            horizon,
-            lambda x: histories.given(unit[x], step[x], horizon),
-            sampling,
-            progress,
-        ):
-            rows, exists = histories.ahead(unit[some], step[some], horizon)
-            truth = histories.measured(histories.schema.roles.outcomes, rows)
-            level = histories.series.levels[histories.series.starts[unit[some]] + step[some]]
-            yield answers, np.where(exists[..., None], truth, np.nan), level[:, None]
+        histories = self.histories
+        horizon = self.reach(horizon)
+        chunks = ensemble.chunks(histories, self.unit, self.step, horizon, sampling.draws, progress)
+        names = histories.schema.roles.outcomes
+        for chunk in chunks:
+            rows, exists = histories.ahead(self.unit[chunk.which], self.step[chunk.which], horizon)
+            answers = ensemble.answer(chunk, Courses(histories.before[rows]), sampling)
+            truth = np.stack([histories.records.values[name][rows] for name in names], -1)
+            truth[~exists] = np.nan
+            yield answers, truth, chunk.snapshot.matrix(names)[:, None]
 
 
-def calibrate(forecaster: Forecaster, origins: Followed, horizon: int) -> Calibration:
-    answers, truth, _ = zip(*origins.factual(forecaster, horizon, _NO_SAMPLING), strict=True)
-    return Calibration.of(forecaster.schema, np.concatenate(answers), np.concatenate(truth))
+def calibrate(ensemble: Ensemble, origins: Followed, horizon: int) -> Calibration:
+    """The quantiles of its scaled absolute errors, for each step and outcome."""
+    chunks = origins.factual(ensemble, horizon, Sampling())
+    answers, truth, _ = map(np.concatenate, zip(*chunks, strict=True))
+    errors = np.abs(answers - truth) / error_scales(origins.histories.schema, answers)
+    counts = np.count_nonzero(~np.isnan(errors), 0)
+    errors[:, counts == 0] = 0
+    quantiles = np.nanquantile(errors, np.linspace(0, 1, POINTS), 0).transpose(1, 2, 0)
+    return Calibration(quantiles.astype(np.float32), counts.astype(np.int64))
 
 
-def calibrate_on(forecaster: Forecaster, fitted: Fitted, table: Table, horizon: int) -> Calibration:
-    horizon, schema = whole("horizon", horizon, 1, limits.HORIZON), fitted.schema
-    origins = Followed.unseen(fitted, Histories.of(schema, schema.read(table)), _ERRORS // horizon)
+def calibrate_on(ensemble: Ensemble, fitted: Fitted, table: Table, horizon: int) -> Calibration:
+    require(fitted.method, Ability.CALIBRATION, "intervals")
+    horizon = whole("horizon", horizon, 1, limits.HORIZON)
+    histories = Histories.of(fitted.schema, fitted.schema.read(table))
+    origins = Followed.unseen(fitted, histories, _ERRORS // horizon)
     if not len(origins.unit):
         raise InputError("the table has no unit with two rows that training did not see")
-    return calibrate(forecaster, origins, horizon)
+    return calibrate(ensemble, origins, horizon)
 
 
 def score(
-    forecaster: Forecaster,
-    origins: Followed,
-    horizon: int,
-    sampling: Sampling,
-    progress: bool = False,
+    ensemble: Ensemble, origins: Followed, horizon: int, sampling: Sampling, progress: bool
 ) -> pd.DataFrame:
-    names = forecaster.schema.roles.outcomes
+    """The errors by outcome and step, beside those of carrying the last value forward."""
+    names = origins.histories.schema.roles.outcomes
     sums = np.zeros((4, horizon, len(names)))
-    for answers, truth, level in origins.factual(forecaster, horizon, sampling, progress):
+    for answers, truth, level in origins.factual(ensemble, horizon, sampling, progress):
         inside: np.ndarray | bool = False
         if sampling.interval:
             answers, low, high = np.moveaxis(answers, -1, 0)

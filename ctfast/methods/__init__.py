@@ -1,1 +1,28 @@
-"""The ways to learn and answer a plan."""
+"""The ways to learn and answer a plan, and the refusal of what a method cannot do."""
+
+from ctfast.base.errors import InputError
+from ctfast.methods.gformula import GComputation
+from ctfast.methods.paper import Paper
+from ctfast.methods.protocol import Ability, Method
+
+METHODS: dict[str, type[Method]] = {kind.name: kind for kind in (Paper, GComputation)}
+
+_NEEDS = '{what} needs a model fitted with method="{able.name}", which simulates whole futures'
+_REFUSALS = {
+    Ability.RULES: _NEEDS,
+    Ability.DRAWS: _NEEDS,
+    Ability.CALIBRATION: "{method.title}'s {what} come from its draws, and are not calibrated",
+    Ability.BALANCING: 'method="{method.name}" does not balance; leave {what} out',
+}
+
+
+def method_with(ability: Ability) -> type[Method]:
+    """The one to recommend for it."""
+    return next(kind for kind in METHODS.values() if ability in kind.abilities)
+
+
+def require(method: Method | type[Method], ability: Ability, what: str) -> None:
+    """Refuses `what` the user asked for, unless the method has that ability."""
+    if ability not in method.abilities:
+        refusal = _REFUSALS[ability].format(what=what, method=method, able=method_with(ability))
+        raise InputError(refusal)

@@ -20,7 +20,7 @@ def library_of(x: Array) -> Any:
     return np if isinstance(x, np.ndarray) else torch
 
 
-def joined(parts: list[Array]) -> Array:
+def _joined(parts: list[Array]) -> Array:
     """Along the last axis."""
     return parts[0] if len(parts) == 1 else library_of(parts[0]).concat(parts, axis=-1)
 
@@ -104,7 +104,8 @@ class Change(Level):
         return 0 * level + self.usual_change
 
     def frame(self, level: Array) -> tuple[Array, Array]:
-        where, known = library_of(level).where, level == level
+        where = library_of(level).where
+        known = level == level
         return where(known, level, self.mean), where(known, self.unit(level), self.deviation)
 
     def inputs(self, level: Array, previous: Array) -> list[Array]:
@@ -115,7 +116,8 @@ def _best_floor(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
     """The floor under which changes look most like N(0, (|level| + floor)²), and how many nats a
     step that gains over changes of one size."""
     some = slice(None, None, len(before) // 200_000 + 1)
-    change, size = after[some] - before[some], np.abs(before[some])
+    change = after[some] - before[some]
+    size = np.abs(before[some])
     if not change.any() or not size.any():
         return 1.0, 0.0
     floors = size.mean() * 10.0 ** np.arange(-5, 1.1, 0.5)
@@ -168,6 +170,8 @@ def choose_encoding(values: np.ndarray, before: np.ndarray, after: np.ndarray) -
 
 @dataclass(frozen=True)
 class Outcome:
+    """An outcome column: its encoding, and what training saw of it."""
+
     name: str
     encoding: Level
     gaps: bool  # whether training had unmeasured steps, which then get a flag ...
@@ -182,17 +186,29 @@ class Outcome:
 
     def inputs(self, level: Array, previous: Array, unmeasured: Array = None) -> Array:
         """float32 [..., width]. Without `unmeasured`, every level counts as just measured."""
-        library, columns = library_of(level), self.encoding.inputs(level, previous)
+        library = library_of(level)
+        columns = self.encoding.inputs(level, previous)
         if self.gaps:
             columns.append(0 * level if unmeasured is None else unmeasured)
         if self.late:
             columns.append(level != level)
-        x = joined([column[..., None] for column in columns])
-        return library.asarray(
-            library.where(x == x, x, 0).clip(-_BOUND, _BOUND), dtype=library.float32
-        )
+        x = _joined([column[..., None] for column in columns])
+        x = library.where(x == x, x, 0).clip(-_BOUND, _BOUND)
+        return library.asarray(x, dtype=library.float32)
 
     def decode(self, prediction: Array, level: Array) -> Array:
         library = library_of(level)
         following = self.encoding.decode(library.asarray(prediction, dtype=library.float64), level)
         return following.clip(0, None) if self.nonnegative else following
+
+
+def decode(outcomes: tuple[Outcome, ...], prediction: Array, level: Array) -> tuple[Array, Array]:
+    """From the head's results and the last levels, each [futures, outcomes]: the next levels, and
+    the outcome stream's inputs for them."""
+    levels = []
+    inputs = []
+    for k, outcome in enumerate(outcomes):
+        following = outcome.decode(prediction[:, k], level[:, k])
+        levels.append(following[:, None])
+        inputs.append(outcome.inputs(following, level[:, k]))
+    return _joined(levels), _joined(inputs)

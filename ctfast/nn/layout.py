@@ -1,7 +1,8 @@
-"""The names and shapes of the weights, in the order of their flat buffers. Mirrors csrc/layout.cpp.
+"""The names and shapes of the weights, in the order of their flat buffers.
 
-There are two buffers, one for each optimiser: the backbone, which is the trunk and then the
-outcome head, and the classifier. A backend sees only the trunk.
+A network has two buffers, one for each optimiser: the backbone, which is the trunk and then the
+outcome head, and its method's own heads. The C++ and Triton kernels cut the trunk for themselves,
+and tests/nn/test_layout.py holds both to this table.
 """
 
 import math
@@ -30,13 +31,15 @@ def _norm(name: str, width: int) -> Shapes:
 
 
 def head_shapes(name: str, inputs: int, hidden: int, outputs: int) -> Shapes:
-    return linear_shapes([f"{name}.hidden"], hidden, inputs) | linear_shapes(
-        [f"{name}.out"], outputs, hidden
-    )
+    first = linear_shapes([f"{name}.hidden"], hidden, inputs)
+    return first | linear_shapes([f"{name}.out"], outputs, hidden)
 
 
 def _block(config: Config, layer: int, a: str) -> Shapes:
-    d, streams, mine = config.hidden, config.streams, f"blocks.{layer}.{a}"
+    """The share of the stream `a` in one block."""
+    d = config.hidden
+    streams = config.streams
+    mine = f"blocks.{layer}.{a}"
     read = [f"blocks.{layer}.{b}.reads_{a}.{part}" for b in streams for part in ("key", "value")]
     shapes = linear_shapes([f"{mine}.reads_{a}.query", *read], d, d)
     shapes |= linear_shapes([f"{mine}.reads_{b}.query" for b in streams if b != a], d, d)
@@ -60,9 +63,6 @@ class Part:
         return {name: piece.view(shape) for (name, shape), piece in pieces}
 
     def flatten(self, tensors: dict[str, Tensor]) -> Tensor:
-        for name, shape in self.shapes.items():
-            if name not in tensors or tensors[name].shape != shape:
-                raise InputError(f"the weights must hold {name!r} with the shape {list(shape)}")
         return torch.cat([tensors[name].flatten() for name in self.shapes]).float()
 
     def initial(self, generator: torch.Generator | None) -> Tensor:
@@ -81,8 +81,11 @@ class Part:
 
 
 class Layout:
+    """The parts of a network of some sizes. `classifier` is the paper's head on the treatment."""
+
     def __init__(self, config: Config) -> None:
-        d, table = config.hidden, (config.max_distance + 1, config.head_width)
+        d = config.hidden
+        table = (config.max_distance + 1, config.head_width)
         before: Shapes = {"relative_keys": table, "relative_values": table}
         for stream, width in zip(config.streams, config.widths, strict=True):
             before |= linear_shapes([f"embed.{stream}"], d, width)
@@ -93,9 +96,12 @@ class Layout:
                 blocks |= _block(config, layer, stream)
         after = linear_shapes(["representation"], config.representation, d)
         trunk = before | blocks | after
-        phi, hidden = config.representation, config.head_hidden
+        phi = config.representation
+        hidden = config.head_hidden
 
-        self.before, self.blocks, self.after = Part(before), Part(blocks), Part(after)
+        self.before = Part(before)
+        self.blocks = Part(blocks)
+        self.after = Part(after)
         self.trunk = Part(trunk)
         self.outcome = Part(head_shapes("outcome", phi + config.treatments, hidden, config.targets))
         self.backbone = Part(trunk | self.outcome.shapes)

@@ -1,7 +1,6 @@
 """Effects averaged over units or subgroups, with confidence intervals from refitted networks."""
 
 from collections.abc import Iterable
-from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
@@ -12,14 +11,6 @@ from ctfast.table.queries import Queries
 
 FEWEST_REFITS = 5
 _FEW = 8  # distinct numbers; more are cut at their quartiles
-
-
-def _student(probability: float, freedom: int) -> float:
-    """A quantile of Student's t, as a series in the normal's: within 1% at 0.975 and 4 degrees."""
-    z = NormalDist().inv_cdf(probability)
-    terms = (z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96)
-    last = (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
-    return sum(term / freedom**power for power, term in enumerate((*terms, last)))
 
 
 def _told_apart(numbers: np.ndarray) -> list[str]:
@@ -35,12 +26,12 @@ def subgroups(question: Question, queries: Queries, by: str | None) -> tuple[np.
         return np.zeros(len(queries.unit), np.int64), [""]
     if by not in schema.roles.variables:
         raise InputError(f"by must name one of {listing(schema.roles.variables, 40)}, not {by!r}")
-    values = question.histories.present(queries.unit, queries.step, whole=True).values[by]
-    distinct = np.unique(values[~np.isnan(values)])
+    values = question.histories.snapshot(queries.unit, queries.step, whole=True).values[by]
+    edges = distinct = np.unique(values[~np.isnan(values)])
     if by in schema.levels:
-        edges, names = distinct, [schema.spellings[by][int(code)] for code in distinct]
+        names = [schema.spellings[by][int(code)] for code in distinct]
     elif len(distinct) <= _FEW:
-        edges, names = distinct, _told_apart(distinct)
+        names = _told_apart(distinct)
     else:
         edges = np.unique(np.nanquantile(values, [0.25, 0.5, 0.75, 1], method="lower"))
         lows = distinct[np.append(0, np.searchsorted(distinct, edges[:-1], side="right"))]
@@ -57,22 +48,27 @@ def average_table(
     interval: float | None,
 ) -> pd.DataFrame:
     """`answers` are the model's, then each refit's. Each refit reweights the units too."""
-    (others, base), roles = question.against(baseline), question.histories.schema.roles
+    roles = question.histories.schema.roles
+    others, base = question.against(baseline)
     queries = question.queries[others]
     group, names = subgroups(question, queries, by)
-    cells, cell = np.unique(
-        question.plans.plan[queries.course] * len(names) + group, return_inverse=True
-    )
-    rng, weights, means = np.random.default_rng(0), np.ones(len(cell)), []
+    plan = question.plans.plan[queries.course]
+    cells, cell = np.unique(plan * len(names) + group, return_inverse=True)
+    rng = np.random.default_rng(0)
+    weights = np.ones(len(cell))
+    means = []
     for found in answers:
         sums = np.zeros((len(cells), *found.shape[1:]))
         np.add.at(sums, cell, (found[others] - found[base]) * weights[:, None, None])
         means.append(sums / np.bincount(cell, weights)[:, None, None])
         weights = rng.exponential(size=queries.unit.max() + 1)[queries.unit]
-    result, columns = means[0], roles.outcomes
+    result, *refits = means
+    columns = roles.with_bounds if interval else roles.outcomes
     if interval:
-        reach = _student((1 + interval) / 2, len(means) - 2) * np.std(means[1:], 0, ddof=1)
-        result, columns = np.stack([result, result - reach, result + reach], -1), roles.with_bounds
+        from scipy.stats import t as student  # here, since it is slow to import
+
+        reach = student.ppf((1 + interval) / 2, len(refits) - 1) * np.std(refits, 0, ddof=1)
+        result = np.stack([result, result - reach, result + reach], -1)
     row, step = np.divmod(np.arange(len(cells) * result.shape[1]), result.shape[1])
     plan, group = np.divmod(cells[row], len(names))
     return pd.DataFrame(

@@ -9,17 +9,20 @@ from matplotlib.figure import Figure
 
 from ctfast.artifact.record import Fitted
 from ctfast.base.errors import InputError
+from ctfast.checks.cautions import read_question
 from ctfast.population.averages import FEWEST_REFITS, average_table
 from ctfast.report.diagnosis import INTERVAL
 from ctfast.report.figures import curves, of_units
-from ctfast.rollout.ensemble import Forecaster
-from ctfast.rollout.question import Question
+from ctfast.rollout.ensemble import Ensemble
 from ctfast.table.files import Table
 from ctfast.table.plans import Plans, PlanSpec
 from ctfast.table.queries import Origins
 from ctfast.table.schema import Schema
 
-_HISTORIES, _DRAWS, _SUBGROUPINGS = 2000, 10, 4  # of the averages
+# The most that the averages take.
+_HISTORIES = 2000
+_DRAWS = 10
+_SUBGROUPINGS = 4
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,8 @@ class Answered:
 def _plan_table(schema: Schema, plans: Plans) -> pd.DataFrame:
     rows = []
     for index, name in enumerate(plans.names):
-        courses, row = (
-            plans.courses[plans.plan == index],
-            {schema.roles.own_name("plan"): str(name)},
-        )
+        courses = plans.courses[plans.plan == index]
+        row = {schema.roles.own_name("plan"): str(name)}
         for k, treatment in enumerate(schema.treatments):
             values = courses.values[..., k]
             steps = [
@@ -60,43 +61,43 @@ def _plan_table(schema: Schema, plans: Plans) -> pd.DataFrame:
 
 def answer_plans(
     fitted: Fitted,
-    forecasters: list[Forecaster],
+    ensembles: list[Ensemble],
     asked: tuple[Table, PlanSpec, int, Origins],
     baseline: object,
     by: str | None,
     progress: bool,
 ) -> Answered:
-    """`forecasters` are the model's, then each refit's. The first plan is the usual baseline."""
+    """`ensembles` are the model's, then each refit's. The first plan is the usual baseline."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        question = Question.read(fitted, *asked)
+        question = read_question(fitted, *asked)
     for warning in caught:
         warnings.warn(warning.message, stacklevel=3)
-    model, plans, roles = forecasters[0], question.plans, fitted.schema.roles
+    model = ensembles[0]
+    plans = question.plans
+    roles = fitted.schema.roles
     positions = np.random.default_rng(0).permutation(np.unique(question.positions))
     question = question.at(positions[:_HISTORIES])
 
-    few, bounded = of_units(question, None), model.has_interval(plans.horizon, INTERVAL)
-    figure = curves(
-        few, few.answers(model, model.sampling(None, 0, INTERVAL if bounded else None), False)
-    )
-    averages, subgroups = None, {}
+    few = of_units(question, None)
+    bounded = model.has_interval(plans.horizon, INTERVAL)
+    sampling = model.sampling(None, 0, INTERVAL if bounded else None)
+    figure = curves(few, few.answers(model, sampling, False))
+    averages = None
+    subgroups = {}
     if len(plans.names) > 1:
         baseline = plans.names[0] if baseline is None else baseline
         question.against(baseline)
-        interval = INTERVAL if len(forecasters) > FEWEST_REFITS else None
-        draws = _DRAWS if model.sampled else None
-        answers = [question.answers(x, x.sampling(draws, 0), progress) for x in forecasters]
+        interval = INTERVAL if len(ensembles) > FEWEST_REFITS else None
+        draws = _DRAWS if model.draws else None
+        answers = [question.answers(x, x.sampling(draws, 0), progress) for x in ensembles]
         averages = average_table(question, baseline, None, answers, interval)
         for name in roles.static[:_SUBGROUPINGS] if by is None else [by]:
-            table, step = (
-                average_table(question, baseline, name, answers, interval),
-                roles.own_name("step"),
-            )
+            table = average_table(question, baseline, name, answers, interval)
+            step = roles.own_name("step")
             subgroups[name] = table[table[step] == plans.horizon].drop(columns=step)
     elif baseline is not None or by is not None:
         raise InputError("baseline and by need at least two plans to compare")
     notes = [str(warning.message) for warning in caught]
-    return Answered(
-        _plan_table(fitted.schema, plans), notes, figure, bounded, baseline, averages, subgroups
-    )
+    described = _plan_table(fitted.schema, plans)
+    return Answered(described, notes, figure, bounded, baseline, averages, subgroups)

@@ -7,19 +7,22 @@ import pandas as pd
 from ctfast.artifact.record import Fitted
 from ctfast.base import limits
 from ctfast.base.errors import InputError, whole
-from ctfast.checks.feedback import Links, covariate_links
+from ctfast.checks.feedback import Correlations, correlations
 from ctfast.checks.natural import natural_course
 from ctfast.checks.scoring import Followed, score
+from ctfast.methods.protocol import Ability
 from ctfast.report.overlap import treatment_tables
 from ctfast.report.reading import column_table, leaving_table, size_table
-from ctfast.rollout.ensemble import Forecaster
+from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.histories import Histories
 from ctfast.table.files import Table
 from ctfast.table.records import place
 
 INTERVAL = 0.9
 # Past these many origins a sample is taken: for the probes, and where each is simulated many times.
-_ORIGINS, _SIMULATED, _DRAWS = 20_000, 2_000, 39
+_ORIGINS = 20_000
+_SIMULATED = 2_000
+_DRAWS = 39
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -48,9 +51,10 @@ class Diagnosis:
 
 
 def diagnose(
-    fitted: Fitted, forecaster: Forecaster, table: Table, horizon: int, progress: bool
+    fitted: Fitted, ensemble: Ensemble, table: Table, horizon: int, progress: bool
 ) -> Diagnosis:
-    schema, horizon = fitted.schema, whole("horizon", horizon, 1, limits.HORIZON)
+    schema = fitted.schema
+    horizon = whole("horizon", horizon, 1, limits.HORIZON)
     rows = schema.rows(table)
     histories = Histories.of(schema, place(rows, schema.roles, schema.clock))
     lengths = histories.series.lengths
@@ -58,25 +62,22 @@ def diagnose(
     if len(every.unit) < 2:
         raise InputError("a diagnosis needs a table in which at least two rows have a later one")
 
-    draws, errors, course = _DRAWS if forecaster.sampled else None, None, None
+    draws = _DRAWS if ensemble.draws else None
     unseen = Followed.unseen(fitted, histories, _SIMULATED if draws else _ORIGINS)
-    is_training_table = fitted.kept(histories) is not None
+    is_training_table = histories.kept(fitted.held_out) is not None
+    errors = course = None
     if len(unseen.unit):
         # On the very units that calibrated a conformal interval, its coverage would prove nothing.
-        bounded = draws or (not is_training_table and forecaster.has_interval(horizon, INTERVAL))
-        sampling = forecaster.sampling(draws, 0, INTERVAL if bounded else None)
-        errors = score(forecaster, unseen, horizon, sampling, progress)
-    if draws:
+        bounded = draws or (not is_training_table and ensemble.has_interval(horizon, INTERVAL))
+        sampling = ensemble.sampling(draws, 0, INTERVAL if bounded else None)
+        errors = score(ensemble, unseen, horizon, sampling, progress)
+    if Ability.RULES in fitted.method.abilities:
         first = Followed.drawn(histories, 0, lengths.clip(max=1), _SIMULATED)
-        course = natural_course(
-            forecaster, first, max(horizon, 20), forecaster.sampling(10, 0), progress
-        )
+        sampling = ensemble.sampling(10, 0)
+        course = natural_course(ensemble, first, max(horizon, 20), sampling, progress)
 
-    links = [
-        asdict(x) | {"confounds": x.confounds}
-        for x in covariate_links(histories, every.unit, every.step)
-    ]
-    propensities, overlap, balance = treatment_tables(forecaster.engines[0], every)
+    links = [asdict(x) | {"confounds": x.confounds} for x in correlations(every)]
+    propensities, overlap, balance = treatment_tables(ensemble.engines[0], every)
     return Diagnosis(
         is_training_table,
         size_table(histories, rows),
@@ -87,6 +88,6 @@ def diagnose(
         propensities,
         overlap,
         balance,
-        pd.DataFrame(links, columns=[*(field.name for field in fields(Links)), "confounds"]),
+        pd.DataFrame(links, columns=[*(field.name for field in fields(Correlations)), "confounds"]),
         course,
     )

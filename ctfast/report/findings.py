@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 
 from ctfast.base.errors import listing
+from ctfast.methods import method_with
+from ctfast.methods.protocol import Ability, Method
 from ctfast.report.diagnosis import Diagnosis
 
 _OUTSIDE = 0.1  # the share of histories without overlap that is worth a caution
 
 
-def findings(diagnosis: Diagnosis) -> Iterator[tuple[bool, str]]:
+def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]:
     """Whether each calls for caution, and its text."""
-    if diagnosis.errors is None or not diagnosis.errors["n"].any():
+    errors = diagnosis.errors
+    if errors is None or not errors["n"].any():
         yield True, "Nothing was held out, so the forecasts have not been tested."
     else:
-        for name, rows in diagnosis.errors[diagnosis.errors["n"] > 0].groupby(
-            "outcome", sort=False
-        ):
+        for name, rows in errors[errors["n"] > 0].groupby("outcome", sort=False):
             last = rows.iloc[-1]
             yield (
                 last["rmse"] >= last["carry_forward_rmse"],
@@ -25,28 +26,26 @@ def findings(diagnosis: Diagnosis) -> Iterator[tuple[bool, str]]:
             )
 
     worst = diagnosis.overlap.loc[diagnosis.overlap["almost_never"].idxmax()]
-    yield (
-        worst["almost_never"] > _OUTSIDE,
-        f"Overlap is weakest for {worst['treatment']} = {worst['value']}: "
-        f"{worst['almost_never']:.0%} of histories almost never get it next."
-        if worst["almost_never"] >= 0.005
-        else "No sign of poor overlap: nearly all histories sometimes get each treatment.",
-    )
+    if worst["almost_never"] < 0.005:
+        yield False, "No sign of poor overlap: nearly all histories sometimes get each treatment."
+    else:
+        yield (
+            worst["almost_never"] > _OUTSIDE,
+            f"Overlap is weakest for {worst['treatment']} = {worst['value']}: "
+            f"{worst['almost_never']:.0%} of histories almost never get it next.",
+        )
 
     feedback = diagnosis.feedback
     names = listing(feedback.loc[feedback["confounds"].astype(bool), "covariate"], 6, str)
-    if names and diagnosis.natural_course is None:
+    found = f"Some covariates drive both treatment and outcome ({names})."
+    if names and Ability.FEEDBACK in method.abilities:
+        yield False, f"{found} {method.title} simulates them."
+    elif names:
+        better = method_with(Ability.FEEDBACK).title
         yield (
             True,
-            f"Some covariates drive both treatment and outcome ({names}). This model does not see "
-            "them after the origin, so its effects beyond one step may be wrong, even in sign. "
-            "Fit again with G-computation.",
-        )
-    elif names:
-        yield (
-            False,
-            f"Some covariates drive both treatment and outcome ({names}). G-computation simulates "
-            "them.",
+            f"{found} This model does not see them after the origin, so its effects beyond one "
+            f"step may be wrong, even in sign. Fit again with {better}.",
         )
     elif len(feedback):
         yield False, "No covariate was found to drive both treatment and outcome."

@@ -10,8 +10,8 @@ from importlib.resources import files
 import matplotlib
 from matplotlib.figure import Figure
 
-from ctfast import __version__
 from ctfast.artifact.record import Fitted
+from ctfast.base import __version__
 from ctfast.base.atomic import replacing
 from ctfast.report import figures
 from ctfast.report.answers import Answered
@@ -221,7 +221,7 @@ def write_page(
         tag("h2", "In short"),
         *(
             tag("p", text, class_="finding" + " caution" * bool(caution))
-            for caution, text in (*notes, *findings(diagnosis))
+            for caution, text in (*notes, *findings(diagnosis, fitted.method))
         ),
         *(_plans(fitted, answered) if answered else ()),
         *_reading(diagnosis),

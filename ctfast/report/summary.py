@@ -4,19 +4,19 @@ from ctfast.artifact.record import Fitted
 from ctfast.base.errors import listing
 from ctfast.report.markup import Html, tag
 
-_METHODS = {"paper": "the paper's rollout", "g-computation": "G-computation"}
-
 
 def summary_html(fitted: Fitted) -> Html:
-    schema, config, network = fitted.schema, fitted.config, fitted.networks[0]
-    size = len(network.backbone) + len(network.classifier)
+    schema = fitted.schema
+    config = fitted.config
+    network = fitted.networks[0]
+    size = len(network.backbone) + len(network.heads)
     facts = {
         "Outcomes": ", ".join(f"{y.name} (encoded as {y.encoding.name})" for y in schema.outcomes),
         "Treatments": listing(schema.roles.treatments, spell=str),
         "Covariates": listing(schema.roles.covariates, 30, str) or "none",
         "Static": listing(schema.roles.static, 30, str) or "none",
         "One step": f"{schema.clock}, in the column {schema.roles.time}",
-        "Method": f"Causal Transformer with {_METHODS[fitted.settings['method']]}",
+        "Method": f"Causal Transformer with {fitted.method.title}",
         "Network": f"{size:,} parameters; depth {config.layers}, width {config.hidden}"
         + f"; an ensemble of {len(fitted.ensemble)}" * (len(fitted.ensemble) > 1)
         + f"; {len(fitted.refits)} refits" * bool(fitted.refits),

@@ -2,31 +2,22 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from ctfast.artifact.record import HeldOut
+from ctfast.backends.engine import Engine
 from ctfast.base.hashing import absorb
+from ctfast.methods.protocol import Snapshot
 from ctfast.nn.series import Series
+from ctfast.rollout.origins import Chunk, origins_in_chunks
 from ctfast.table.cells import unit_key
-from ctfast.table.plans import Courses
-from ctfast.table.records import Records, carried_forward
+from ctfast.table.records import Records, Timeline, carried_forward
 from ctfast.table.schema import Schema
-
-
-@dataclass(frozen=True)
-class Present:
-    """Some units, each at an origin."""
-
-    values: dict[str, np.ndarray]  # as last measured; treatments as last given
-    keys: np.ndarray | None = None  # uint32: with the seed, they settle the random numbers
-
-    def __getitem__(self, index: np.ndarray | slice) -> "Present":
-        keys = None if self.keys is None else self.keys[index]
-        return Present({name: x[index] for name, x in self.values.items()}, keys)
 
 
 def unit_keys(units: pd.Index) -> np.ndarray:
@@ -40,6 +31,8 @@ def origin_keys(units: np.ndarray, step: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Histories:
+    """A table's units, as read and as encoded. See origins.Source."""
+
     schema: Schema
     records: Records
     series: Series
@@ -57,6 +50,10 @@ class Histories:
         np.maximum.at(lengths, unit, step + 1)
         return Histories.of(schema, records.head(np.minimum(lengths, records.timeline.lengths)))
 
+    @property
+    def timeline(self) -> Timeline:
+        return self.records.timeline
+
     @cached_property
     def before(self) -> np.ndarray:
         """[steps, treatments]: what was given just before each step."""
@@ -65,12 +62,12 @@ class Histories:
     @cached_property
     def classes(self) -> np.ndarray:
         """The same as levels or bins, with -1 where it is not known."""
-        return treatment_classes(self.schema, self.before)
+        return self.schema.treatment_classes(self.before)
 
     @cached_property
     def _covariates(self) -> dict[str, np.ndarray]:
-        names, starts = self.schema.roles.covariates, self.series.starts
-        return {name: carried_forward(self.records.values[name], starts) for name in names}
+        names = self.schema.roles.covariates
+        return {x: carried_forward(self.records.values[x], self.series.starts) for x in names}
 
     @cached_property
     def _keys(self) -> np.ndarray:
@@ -82,30 +79,35 @@ class Histories:
         rises = np.packbits(np.diff(self.series.levels, axis=0) > 0)
         return hashlib.sha256(self.series.lengths.tobytes() + rises.tobytes()).hexdigest()
 
-    def present(self, unit: np.ndarray, step: np.ndarray, *, whole: bool) -> Present:
+    def kept(self, held_out: HeldOut | None) -> np.ndarray | None:
+        """If these are the training units, how many steps of each were trained on."""
+        if held_out and len(held_out.kept) == len(self.series.lengths):
+            return held_out.kept if held_out.digest == self.digest else None
+        return None
+
+    def chunks(
+        self, engines: list[Engine], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
+    ) -> Iterator[Chunk]:
+        readers = (origins_in_chunks(x, self.series, unit, step, floats) for x in engines)
+        for read in zip(*readers, strict=True):
+            which, _ = read[0]
+            starts = [start for _, start in read]
+            yield Chunk(which, starts, self.snapshot(unit[which], step[which], whole=whole))
+
+    def snapshot(self, unit: np.ndarray, step: np.ndarray, *, whole: bool) -> Snapshot:
         """Only the outcomes, unless `whole`."""
-        rows, roles = self.series.starts[unit] + step, self.schema.roles
+        rows = self.series.starts[unit] + step
+        roles = self.schema.roles
         values = dict(zip(roles.outcomes, self.series.levels[rows].T, strict=True))
         if not whole:
-            return Present(values)
+            return Snapshot(values)
         values |= zip(roles.treatments, self.before[rows].T, strict=True)
         values |= {name: x[rows] for name, x in self._covariates.items()}
         values |= {name: x[unit] for name, x in self.records.static.items()}
-        return Present(values, origin_keys(self._keys[unit], step))
+        return Snapshot(values, origin_keys(self._keys[unit], step))
 
     def ahead(self, unit: np.ndarray, step: np.ndarray, horizon: int) -> tuple[np.ndarray, ...]:
         """[origins, horizon]: the later rows, up to a unit's last, and whether each exists."""
-        steps, last = step[:, None] + np.arange(1, horizon + 1), self.series.lengths[unit, None] - 1
+        steps = step[:, None] + np.arange(1, horizon + 1)
+        last = self.series.lengths[unit, None] - 1
         return self.series.starts[unit, None] + np.minimum(steps, last), steps <= last
-
-    def given(self, unit: np.ndarray, step: np.ndarray, horizon: int) -> Courses:
-        return Courses(self.before[self.ahead(unit, step, horizon)[0]])
-
-    def measured(self, names: Iterable[str], rows: np.ndarray) -> np.ndarray:
-        return np.stack([self.records.values[name][rows] for name in names], -1)
-
-
-def treatment_classes(schema: Schema, values: np.ndarray) -> np.ndarray:
-    """Of doses or level codes, [..., treatments]. NaN becomes -1."""
-    labels = [t.labels(values[..., k]) for k, t in enumerate(schema.treatments)]
-    return np.where(np.isnan(values), -1, np.stack(labels, -1)).astype(np.int16)

@@ -1,14 +1,18 @@
 """Reads histories up to their origins, in chunks whose memory does not grow with the table."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from ctfast.backends.engine import Engine
-from ctfast.backends.seam import CACHE_UNIT, Cache
-from ctfast.nn.series import Packer, Sequences, Series, ranges
+from ctfast.backends.packing import Packer
+from ctfast.backends.seam import CACHE_UNIT, Cache, Start
+from ctfast.methods.protocol import Snapshot
+from ctfast.nn.series import Sequences, Series, ranges
+from ctfast.table.records import Timeline
+from ctfast.table.schema import Schema
 
 # Floats in the histories that are read at once, and in the branches that advance together. The
 # second fits a CPU's last-level cache; a GPU wants more work in each launch.
@@ -18,17 +22,28 @@ _FEWEST = 32  # queries in a chunk, however long their futures, up to the size o
 _STRETCH = 4096
 
 
-@dataclass(frozen=True)
-class Start:
-    """Where some futures begin."""
+class Chunk(NamedTuple):
+    """Queries whose futures advance together."""
 
-    cache: Cache
-    row: np.ndarray  # of the cache
-    seen: np.ndarray  # its steps through the origin
-    phi: Tensor  # at the origin
+    which: np.ndarray  # their indices among all the queries
+    starts: list[Start]  # for each network
+    snapshot: Snapshot
 
-    def __getitem__(self, index: np.ndarray) -> "Start":
-        return Start(self.cache, self.row[index], self.seen[index], self.phi[index])
+
+class Source(Protocol):
+    """Histories that futures can start from: those of a table, or those cached in a state."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def timeline(self) -> Timeline: ...
+
+    def chunks(
+        self, engines: list[Engine], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
+    ) -> Iterator[Chunk]:
+        """Of the (unit, step) queries. One query's futures take that many `floats`. Snapshots
+        hold only the outcomes, unless `whole`."""
 
 
 def reaching(
@@ -47,10 +62,11 @@ def read_histories(
     budget = max(_HISTORY_FLOATS // engine.config.cached, 1)
     room = np.maximum(sequences.lengths, CACHE_UNIT)
     for batch in engine.backend.bucket(room, len(sequences) + 1, budget, 0, 0):
-        yield batch, *engine.read(packer.streams(sequences[batch]))
+        streams = packer.streams(sequences[batch], sequences.lengths[batch])
+        yield batch, *engine.backend.read(engine.config, engine.trunk, streams)
 
 
-def chunks(engine: Engine, count: int, floats: int) -> list[slice]:
+def chunk_slices(engine: Engine, count: int, floats: int) -> list[slice]:
     """Groups of queries that advance together. One query's futures take that many floats."""
     size = max(_BRANCH_FLOATS["cpu" if engine.trunk.is_cpu else "cuda"] // floats, 1)
     size = max(size, min(_FEWEST, _BRANCH_FLOATS["cuda"] // floats))
@@ -66,18 +82,13 @@ def origins_in_chunks(
     order = np.argsort(series.starts[unit] + step, kind="stable")  # an origin's plans side by side
     first = np.flatnonzero(np.diff(stretch[order], prepend=-1))
     counts = np.diff(first, append=len(order))
-    sequences = reaching(
-        engine,
-        series,
-        unit[order[first]],
-        np.minimum.reduceat(step[order], first),
-        np.maximum.reduceat(step[order], first),
-    )
+    earliest = np.minimum.reduceat(step[order], first)
+    latest = np.maximum.reduceat(step[order], first)
+    sequences = reaching(engine, series, unit[order[first]], earliest, latest)
 
     for batch, phi, cache in read_histories(engine, series, sequences):
         index = order[ranges(first[batch], counts[batch])]
         row = np.repeat(np.arange(len(batch)), counts[batch])
         local = series.starts[unit[index]] + step[index] - sequences.starts[batch][row]
-        for some in chunks(engine, len(index), floats):
-            rows, steps = row[some], local[some]
-            yield index[some], Start(cache, rows, steps + 1, phi[rows, steps])
+        for some in chunk_slices(engine, len(index), floats):
+            yield index[some], Start(cache, row[some], local[some] + 1, phi[row[some], local[some]])

@@ -1,82 +1,57 @@
-"""A history, plans and origins, read once and answered by any forecaster."""
+"""Histories, plans and origins, and the one path from those to a frame of answers."""
 
-import warnings
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 import pandas as pd
+import torch
 
-from ctfast.artifact.record import Fitted
-from ctfast.checks.support import warn_of_doses, warn_of_plans
-from ctfast.rollout.ensemble import Forecaster, Sampling
-from ctfast.rollout.histories import Histories
-from ctfast.table.files import Table
-from ctfast.table.plans import Plans, PlanSpec, read_plans
-from ctfast.table.queries import Origins, Queries, answer_table, baseline_of, find_queries
+from ctfast.methods.protocol import Sampling
+from ctfast.rollout.ensemble import Ensemble
+from ctfast.rollout.origins import Source
+from ctfast.table.plans import Plans
+from ctfast.table.queries import Queries, answer_table, baseline_of
 
-
-def _warn_of_ended(histories: Histories, queries: Queries) -> None:
-    for name in histories.schema.final:
-        ended = histories.present(queries.unit, queries.step, whole=False).values[name] == 1
-        if ended.any():
-            warnings.warn(
-                f"{len(np.unique(queries.unit[ended])):,} units already have {name!r} at their "
-                "origin. Nothing followed that in training, so their predictions mean nothing; "
-                'choose earlier origins, such as "first"',
-                stacklevel=4,
-            )
+Read = TypeVar("Read", bound=Source)
 
 
 @dataclass(frozen=True)
-class Question:
-    histories: Histories
+class Question(Generic[Read]):
+    """It is read once, and any ensemble of the model can answer it."""
+
+    histories: Read
     plans: Plans
     queries: Queries
 
-    @staticmethod
-    def read(
-        fitted: Fitted, history: Table, given: PlanSpec, horizon: int, origins: Origins
-    ) -> "Question":
-        """Warns of plans outside the support of the training data."""
-        schema = fitted.schema
-        records = schema.read(history)
-        plans = read_plans(given, schema, records.timeline, horizon)
-        queries = find_queries(plans, origins, records.timeline, schema.roles)
-        histories = Histories.through(schema, records, queries.unit, queries.step)
-        warn_of_doses(schema, plans)
-        if fitted.support:
-            warn_of_plans(fitted.support, histories, plans, queries)
-        _warn_of_ended(histories, queries)
-        return Question(histories, plans, queries)
-
-    def answers(self, forecaster: Forecaster, sampling: Sampling, progress: bool) -> np.ndarray:
-        """As Forecaster.answer, for every query."""
-        queries, horizon = self.queries, self.plans.horizon
-        answers = forecaster.room(len(queries.unit), horizon, sampling)
-        for some, found in forecaster.forecast(
-            self.histories,
-            queries.unit,
-            queries.step,
-            horizon,
-            lambda some: self.plans.courses[queries.course[some]],
-            sampling,
-            progress,
-        ):
-            answers[some] = found
+    @torch.inference_mode()
+    def answers(self, ensemble: Ensemble, sampling: Sampling, progress: bool) -> np.ndarray:
+        """As Ensemble.answer, for every query."""
+        queries = self.queries
+        horizon = self.plans.horizon
+        chunks = ensemble.chunks(
+            self.histories, queries.unit, queries.step, horizon, sampling.draws, progress
+        )
+        shape = len(queries.unit), horizon, len(self.histories.schema.outcomes)
+        answers = np.empty((*shape, 3) if sampling.interval else shape)
+        for chunk in chunks:
+            courses = self.plans.courses[queries.course[chunk.which]]
+            answers[chunk.which] = ensemble.answer(chunk, courses, sampling)
         return answers
 
-    def at(self, positions: np.ndarray) -> "Question":
-        """Only from the origins at these rows of the series."""
-        return replace(self, queries=self.queries[np.isin(self.positions, positions)])
+    def table(self, answers: np.ndarray, queries: Queries) -> pd.DataFrame:
+        roles = self.histories.schema.roles
+        return answer_table(answers, queries, self.plans, self.histories.timeline, roles)
 
     @property
     def positions(self) -> np.ndarray:
-        return self.histories.series.starts[self.queries.unit] + self.queries.step
+        """Each query's origin, as a row of all the histories end to end."""
+        return self.histories.timeline.starts[self.queries.unit] + self.queries.step
+
+    def at(self, positions: np.ndarray) -> "Question[Read]":
+        """Only from these origins."""
+        return replace(self, queries=self.queries[np.isin(self.positions, positions)])
 
     def against(self, baseline: object) -> tuple[np.ndarray, np.ndarray]:
         """The queries under other plans, and for each the baseline's query beside it."""
-        return baseline_of(self.queries, self.plans, baseline, self.histories.records.timeline)
-
-    def table(self, answers: np.ndarray, queries: Queries) -> pd.DataFrame:
-        timeline, roles = self.histories.records.timeline, self.histories.schema.roles
-        return answer_table(answers, queries, self.plans, timeline, roles)
+        return baseline_of(self.queries, self.plans, baseline, self.histories.timeline)

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ctfast.backends.engine import Engine
-from ctfast.backends.seam import Branches, Cache, cache_capacity
+from ctfast.backends.seam import Branches, Cache, Start, cache_capacity
 from ctfast.nn.series import Series
-from ctfast.rollout.origins import Start
 
 
 @dataclass(frozen=True)
@@ -30,26 +29,23 @@ class Shard:
 
     def _copy(self, rows: np.ndarray, steps: int, context: int | None) -> "Shard":
         """Some rows, with room for twice `steps`, and without what the context has left behind."""
-        memory, kept = self.cache.memory, self._kept(context)
+        memory = self.cache.memory
+        kept = self._kept(context)
         copy = memory.new_zeros(len(rows), memory.shape[1], cache_capacity(2 * steps))
         for place, row in enumerate(rows.tolist()):
-            copy[place, :, : kept[row]] = memory[
-                row, :, self.held[row] - kept[row] : self.held[row]
-            ]
-        return Shard(
-            self.units[rows], Cache(copy, self.cache.static[rows]), kept[rows], self.phi[rows]
-        )
+            end = self.held[row]
+            copy[place, :, : kept[row]] = memory[row, :, end - kept[row] : end]
+        cache = Cache(copy, self.cache.static[rows])
+        return Shard(self.units[rows], cache, kept[rows], self.phi[rows])
 
     def with_room(self, more: np.ndarray, context: int | None) -> list["Shard"]:
         """For `more` steps of each of the state's units. Units that grow apart part company, so
         memory follows their lengths and not the longest."""
         if (self.held + more[self.units]).max() <= self.cache.memory.shape[2]:
             return [self]
-        needed, rows, shards = (
-            self._kept(context) + more[self.units],
-            np.arange(len(self.units)),
-            [],
-        )
+        needed = self._kept(context) + more[self.units]
+        rows = np.arange(len(self.units))
+        shards = []
         while len(rows):
             longest = int(needed[rows].max())
             similar = 4 * needed[rows] >= longest
@@ -61,18 +57,18 @@ class Shard:
         self, engine: Engine, series: Series, first: np.ndarray, more: np.ndarray
     ) -> "Shard":
         """By `more` steps of each of the state's units, from row `first` of the series on."""
-        first, more = first[self.units], more[self.units]
+        first = first[self.units]
+        more = more[self.units]
         if not more.any():
             return self
-        phi, context = self.phi.clone(), engine.config.context
+        phi = self.phi.clone()
+        context = engine.config.context
         for step in range(more.max()):
             rows = np.flatnonzero(more > step)
-            row, seen, *inputs = engine.tensors(
-                rows, self.held[rows] + step, *(x[first[rows] + step] for x in series.streams)
-            )
-            branches = Branches.at(self.cache, row, seen, 1).with_covariates(
-                bool(engine.config.covariates)
-            )
+            row = engine.tensor(rows)
+            seen = engine.tensor(self.held[rows] + step)
+            inputs = [engine.tensor(x[first[rows] + step]) for x in series.streams]
+            branches = Branches.at(self.cache, row, seen, 1).with_covariates(len(inputs) == 3)
             phi[row] = engine.advance(self.cache, branches, *inputs)
             self.cache.memory[row, :, seen] = branches.own[:, 0]
         shard = replace(self, held=self.held + more, phi=phi)

@@ -10,7 +10,6 @@ import numpy as np
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing, one_of, real
-from ctfast.checks.support import never_given
 from ctfast.table import cells
 from ctfast.table.features import Treatment
 from ctfast.table.roles import Ranges, checked_range
@@ -36,7 +35,8 @@ class Goal:
         names = schema.roles.outcomes
         if sum(x is not None for x in (minimise, maximise, within)) != 1:
             raise InputError("give just one of minimise, maximise and within")
-        signs, ranges = np.zeros(len(names)), np.outer([-np.inf, np.inf], np.ones(len(names)))
+        signs = np.zeros(len(names))
+        ranges = np.outer([-np.inf, np.inf], np.ones(len(names)))
         if within is None:
             name = one_of("the outcome", maximise if minimise is None else minimise, names)
             signs[names.index(name)] = -1 if minimise is None else 1
@@ -64,9 +64,8 @@ def _by_treatment(option: str, given: Mapping | None, schema: Schema) -> Mapping
 
 def _choices(schema: Schema, treatment: Treatment, given: Any) -> np.ndarray:
     if given is not None:
-        listed = (
-            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        )
+        several = isinstance(given, Iterable) and not isinstance(given, str)
+        listed = list(given) if several else [given]
         if not listed:
             raise InputError(f"choices gives {treatment.name!r} no value")
         return np.unique(planned_values(schema, treatment, listed, lambda row: "in choices"))
@@ -80,7 +79,8 @@ def _choices(schema: Schema, treatment: Treatment, given: Any) -> np.ndarray:
 
 def _prices(schema: Schema, treatment: Treatment, values: np.ndarray, cost: Any) -> np.ndarray:
     """`cost` is by level, or a number: for each unit of a dose, or for any level but none."""
-    name, levels = treatment.name, treatment.levels
+    name = treatment.name
+    levels = treatment.levels
     if isinstance(cost, Mapping):
         listed = planned_values(schema, treatment, list(cost), lambda row: "in costs")
         free = cells.level_codes([cells.zero_level(levels)], name, levels) if levels else [0]
@@ -115,19 +115,18 @@ class Options:
         budget: float | None,
         supported: bool,
     ) -> "Options":
-        choices, costs = (
-            _by_treatment("choices", choices, schema),
-            _by_treatment("costs", costs, schema),
-        )
+        choices = _by_treatment("choices", choices, schema)
+        costs = _by_treatment("costs", costs, schema)
         each = [_choices(schema, t, choices.get(t.name)) for t in schema.treatments]
         if (count := math.prod(map(len, each))) > limits.SEARCH_OPTIONS:
             raise InputError(
                 f"the treatments make {count:,} combinations at each step, and the limit is "
                 f"{limits.SEARCH_OPTIONS:,}; name fewer values in choices"
             )
-        values, prices = np.array(list(product(*each))), np.zeros(count)
+        values = np.array(list(product(*each)))
+        prices = np.zeros(count)
         for treatment, column in zip(schema.treatments, values.T, strict=True):
-            if supported and (outside := never_given(treatment, column)).any():
+            if supported and (outside := treatment.never_given(column)).any():
                 raise InputError(
                     f"choices gives {treatment.name!r} {column[outside][0]:g}, a dose that "
                     "training never had; leave it out, or search with supported=False"

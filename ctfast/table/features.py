@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctfast.table.grid import few_values, tick_of
+from ctfast.table.grid import few_values, on_grid, tick_of
 
 BEND = 3  # standard deviations; compression is nearly linear within them
 _BINS = 5  # quantile bins of a dose, for the classifier
@@ -42,9 +42,10 @@ class Treatment:
         given = values[values != 0]
         edges = np.unique(np.quantile(given, np.arange(1, _BINS) / _BINS, method="lower"))
         scale = float(np.sqrt(np.mean((given - centre) ** 2))) or 1.0
-        bins, span = edges[edges < given.max()].tolist(), (float(given.min()), float(given.max()))
-        few, skipped = few_values(values), len(given) < len(values)
-        return Treatment(name, (), centre, scale, tuple(bins), few, span, skipped)
+        bins = tuple(edges[edges < given.max()].tolist())
+        span = float(given.min()), float(given.max())
+        skipped = len(given) < len(values)
+        return Treatment(name, (), centre, scale, bins, few_values(values), span, skipped)
 
     @property
     def binary(self) -> bool:
@@ -81,11 +82,18 @@ class Treatment:
         return ["0", *(f"up to {edge:.3g}" for edge in self.edges), highest]
 
     def labels(self, values: np.ndarray) -> np.ndarray:
-        return (
-            values
-            if self.levels
-            else np.where(values == 0, 0, 1 + np.searchsorted(self.edges, values))
-        )
+        if self.levels:
+            return values
+        return np.where(values == 0, 0, 1 + np.searchsorted(self.edges, values))
+
+    def never_given(self, values: np.ndarray) -> np.ndarray:
+        """Doses outside the range in training or, where it had only a few, far from all of them."""
+        if not self.given:
+            return np.zeros(values.shape, bool)
+        low, high = self.given
+        slack = 0.05 * (high - low) + 1e-6 * abs(high)  # a held-out unit's dose may be just outside
+        closest = on_grid(values, self.values, 0) if self.values else values.clip(low, high)
+        return np.where(values == 0, not self.skipped, np.abs(values - closest) > slack)
 
 
 @dataclass(frozen=True)
@@ -105,19 +113,17 @@ class Feature:
     def number(name: str, values: np.ndarray, *, static: bool) -> "Feature":
         """Scales by quantiles, which one wild value cannot move."""
         measured = values[~np.isnan(values)]
-        ordered, last = np.sort(measured), len(measured) - 1  # several times faster than np.median
+        ordered = np.sort(measured)  # several times faster than np.median
+        last = len(measured) - 1
         median = float(ordered[last // 2] + ordered[(last + 1) // 2]) / 2
         distance = np.abs(measured - median)
         spread = _lower_quantile(distance, 0.9) / 1.645  # a normal's standard deviation
         if spread == 0 and distance.any():
             spread = _lower_quantile(distance[distance > 0], 0.5)
         scale = float(spread) or abs(median) or 1.0
-        # A missing static value is the training mean, so that is where its input is 0.
-        centre = (
-            float(measured.clip(median - 10 * scale, median + 10 * scale).mean())
-            if static
-            else median
-        )
+        centre = median
+        if static:  # a missing value is the training mean, so that is where its input is 0
+            centre = float(measured.clip(median - 10 * scale, median + 10 * scale).mean())
         grid = few_values(measured), tick_of(measured, scale)
         return Feature(name, len(measured) < len(values), None, centre, scale, *grid)
 

@@ -1,5 +1,6 @@
 """All that a model knows of its table: roles, the time step, levels, scaling and encodings."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ import pandas as pd
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing
 from ctfast.nn.config import Config
-from ctfast.nn.encodings import Array, Binary, Outcome, joined
+from ctfast.nn.encodings import Binary, Outcome
 from ctfast.nn.series import Series, Targets
 from ctfast.table import cells
 from ctfast.table.binning import binned
@@ -60,7 +61,8 @@ def check_treatment(
     treatment: Treatment, values: np.ndarray, column: cells.Column, where: cells.Where
 ) -> None:
     if treatment.levels:
-        bad, known = values == cells.UNSEEN, f"its levels are {listing(treatment.levels)}"
+        bad = values == cells.UNSEEN
+        known = f"its levels are {listing(treatment.levels)}"
     else:
         bad = np.abs(values - treatment.centre) > _DOSE_BOUND * treatment.scale
         known = "that is over a million times its usual dose"
@@ -96,24 +98,23 @@ class Schema:
 
     @cached_property
     def levels(self) -> Levels:
-        features = {
-            f.name: f.levels for f in (*self.covariates, *self.static) if f.levels is not None
-        }
+        features = {f.name: f.levels for f in self.covariates + self.static if f.levels is not None}
         return features | {t.name: t.levels for t in self.treatments if t.levels}
 
     @cached_property
     def outcome_groups(self) -> tuple[int, ...]:
-        """As a Term's."""
+        """For each outcome, 1 if the head gives a logit and 0 if it gives a number."""
         return tuple(outcome.encoding.logits for outcome in self.outcomes)
+
+    @property
+    def classes(self) -> tuple[int, ...]:
+        """How many levels or dose bins each treatment has."""
+        return tuple(treatment.classes for treatment in self.treatments)
 
     @cached_property
     def spellings(self) -> Levels:
         """The levels as the training table wrote them."""
-        columns: tuple[Treatment | Feature, ...] = (
-            *self.treatments,
-            *self.covariates,
-            *self.static,
-        )
+        columns = self.treatments + self.covariates + self.static
         return {x.name: x.spellings or x.levels for x in columns if x.levels}
 
     @cached_property
@@ -131,7 +132,7 @@ class Schema:
         return list(range(treatments)), np.flatnonzero(changes).tolist()
 
     def config(self, **sizes: Any) -> Config:
-        if (classes := sum(t.classes for t in self.treatments)) > limits.TREATMENT_CLASSES:
+        if (classes := sum(self.classes)) > limits.TREATMENT_CLASSES:
             raise InputError(
                 f"the treatments have {classes:,} levels and dose bins in all, and the limit is "
                 f"{limits.TREATMENT_CLASSES:,}; merge rare levels"
@@ -180,25 +181,31 @@ class Schema:
 
     def before(self, records: Records) -> list[np.ndarray]:
         """Each treatment just before each step. It may be NaN at a unit's first."""
-        given, starts = self.given(records), records.timeline.starts
+        given = self.given(records)
+        starts = records.timeline.starts
         return given if self.roles.same_row else [delayed(x, starts, np.nan) for x in given]
 
-    def treatment_inputs(self, values: list[np.ndarray]) -> np.ndarray:
+    def treatment_classes(self, values: np.ndarray) -> np.ndarray:
+        """The levels or dose bins of [..., treatments] values, with -1 for NaN."""
+        labels = [t.labels(values[..., k]) for k, t in enumerate(self.treatments)]
+        return np.where(np.isnan(values), -1, np.stack(labels, -1)).astype(np.int16)
+
+    def treatment_inputs(self, values: Iterable[np.ndarray]) -> np.ndarray:
+        """The network's inputs, from each treatment's doses or level codes."""
         inputs = [treatment.inputs(x) for treatment, x in zip(self.treatments, values, strict=True)]
         return np.concatenate(inputs, -1, dtype=np.float32)
 
     def encode(self, records: Records) -> Series:
-        starts, lengths = records.timeline.starts, records.timeline.lengths
-        levels, outcomes = [], []
+        starts = records.timeline.starts
+        lengths = records.timeline.lengths
+        levels = []
+        outcomes = []
         for outcome in self.outcomes:
             values = records.values[outcome.name]
             levels.append(level := carried_forward(values, starts))
-            arrays = (level, delayed(level, starts, np.nan), np.isnan(values))
-            outcomes.append(outcome.inputs(*arrays))
-        streams = [
-            np.nan_to_num(self.treatment_inputs(self.before(records)), copy=False),
-            np.hstack(outcomes),
-        ]
+            outcomes.append(outcome.inputs(level, delayed(level, starts, np.nan), np.isnan(values)))
+        treatments = np.nan_to_num(self.treatment_inputs(self.before(records)), copy=False)
+        streams = [treatments, np.hstack(outcomes)]
         if self.covariates:
             streams.append(_inputs(self.covariates, records.values, starts, int(lengths.sum())))
         static = _inputs(self.static, records.static, np.arange(len(starts)), len(starts))
@@ -214,15 +221,6 @@ class Schema:
         return Targets(
             np.stack(labels, 1, dtype=np.float32), np.stack(outcomes, 1, dtype=np.float32)
         )
-
-    def decode(self, prediction: Array, level: Array) -> tuple[Array, Array]:
-        """The next outcomes, and the inputs that a rollout goes on with."""
-        levels, inputs = [], []
-        for k, outcome in enumerate(self.outcomes):
-            following = outcome.decode(prediction[:, k], level[:, k])
-            levels.append(following[:, None])
-            inputs.append(outcome.inputs(following, level[:, k]))
-        return joined(levels), joined(inputs)
 
 
 def planned_values(

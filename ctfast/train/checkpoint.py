@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
-from ctfast.artifact.model_file import Progress, read_model, write_model
-from ctfast.artifact.record import Fitted
+from ctfast.artifact.model_file import read_model, write_model
+from ctfast.artifact.record import Fitted, Position, Progress
 from ctfast.base.errors import InputError
-from ctfast.methods.step import Trainer
 from ctfast.train.epochs import Run
+from ctfast.train.processes import Processes
 
 _INTERVAL = 300  # seconds between checkpoints within one epoch
 
@@ -48,17 +48,18 @@ def _deferred_signals() -> Iterator[list[int]]:
 
 
 class Saved(NamedTuple):
+    """A checkpoint as read."""
+
     path: Path
     fitted: Fitted  # its last network is the one in training
-    position: dict[str, Any]
-    buffers: dict[str, Tensor]
+    progress: Progress
 
 
 def read_checkpoint(path: Path) -> Saved:
     fitted, progress = read_model(path)
     if progress is None:
         raise InputError(f"{path} is a finished model, not a checkpoint; it cannot be resumed")
-    return Saved(path, fitted, progress.position, progress.buffers)
+    return Saved(path, fitted, progress)
 
 
 def _outline(fitted: Fitted) -> tuple:
@@ -66,73 +67,74 @@ def _outline(fitted: Fitted) -> tuple:
     return fitted.schema.roles, fitted.config, [y.encoding.mean for y in fitted.schema.outcomes]
 
 
-def check_resumable(saved: Saved, fitted: Fitted, data: str) -> None:
+def check_resumable(saved: Saved, fitted: Fitted, digest: str) -> None:
     for name, value in fitted.settings.items():
         if (before := saved.fitted.settings.get(name, value)) != value:
             raise InputError(
                 f"the checkpoint {saved.path} was made with {name}={before!r}, not {value!r}; "
                 "resume with the same options, or start a new checkpoint"
             )
-    if _outline(saved.fitted) != _outline(fitted) or saved.position.get("records", data) != data:
+    same_cells = saved.progress.position.records in (None, digest)
+    if not same_cells or _outline(saved.fitted) != _outline(fitted):
         raise InputError(
             f"the checkpoint {saved.path} was made from another table or other roles; resume "
             "with the same, or start a new checkpoint"
         )
 
 
+def restore(run: Run, saved: Saved, processes: Processes) -> None:
+    """Puts a new run where the checkpoint left off, perhaps with another number of processes."""
+    buffers = saved.progress.buffers
+    losses = buffers.get("losses", torch.empty(0))
+    own = run.trainer.buffers()
+    fits = all(name in buffers and buffers[name].shape == x.shape for name, x in own.items())
+    if not fits or losses.shape[1:] != run.losses.shape:
+        raise InputError(f"the checkpoint {saved.path} is damaged: its state has the wrong shapes")
+    for name, x in own.items():
+        x.copy_(buffers[name])
+    run.losses.copy_(losses[processes.rank :: processes.size].sum(0))
+    run.trainer.updates = saved.progress.position.updates
+    run.batches = saved.progress.position.batches
+    network = saved.fitted.networks[-1]
+    run.log = network.log
+    run.best_epoch = network.best_epoch
+    run.best = (network.backbone, network.heads) if network.log else ()
+
+
 @dataclass(frozen=True)
 class Checkpoint:
+    """The file that training keeps up to date."""
+
     path: Path
-    trainer: Trainer
-    run: Run
-    fitted: Fitted  # with the networks that are finished
-    data: str  # a digest of the table
+    digest: str  # of the table
+    processes: Processes
 
-    def save(self) -> None:
-        processes = self.trainer.processes
-        losses = self.run.losses.new_zeros(processes.size, 3)
-        losses[processes.rank] = self.run.losses
-        buffers = self.trainer.buffers() | {"losses": processes.total(losses)}
-        if processes.rank == 0:
-            position = {
-                "records": self.data,
-                "updates": self.trainer.updates,
-                "batches": self.run.batches,
-            }
-            networks = (*self.fitted.networks, self.run.trained(self.trainer))
-            write_model(
-                replace(self.fitted, networks=networks), self.path, Progress(position, buffers)
-            )
-
-    def restore(self, saved: Saved) -> None:
-        run, trainer, network = self.run, self.trainer, saved.fitted.networks[-1]
-        for name, buffer in trainer.buffers().items():
-            buffer.copy_(saved.buffers[name])
-        processes = trainer.processes  # perhaps not as many as before
-        run.losses.copy_(saved.buffers["losses"][processes.rank :: processes.size].sum(0))
-        trainer.updates, run.batches = saved.position["updates"], saved.position["batches"]
-        run.log, run.best_epoch = network.log, network.best_epoch
-        run.best = (network.backbone, network.classifier) if network.log else ()
+    def _save(self, fitted: Fitted, run: Run) -> None:
+        losses = run.losses.new_zeros(self.processes.size, len(run.losses))
+        losses[self.processes.rank] = run.losses
+        buffers = run.trainer.buffers() | {"losses": self.processes.total(losses)}
+        if self.processes.rank == 0:
+            so_far = replace(fitted, networks=(*fitted.networks, run.trained()))
+            position = Position(run.trainer.updates, run.batches, self.digest)
+            write_model(so_far, self.path, Progress(position, buffers))
 
     @contextmanager
-    def kept(self) -> Iterator[Callable[[], None]]:
+    def kept(self, fitted: Fitted, run: Run) -> Iterator[Callable[[], None]]:
         """Yields the training loop's `pause`, which saves after each epoch, every five minutes, and
         before Ctrl-C or SIGTERM ends the run. All ranks decide together."""
-        processes, last = self.trainer.processes, time.monotonic()
+        last = time.monotonic()
+
+        def pause() -> None:
+            nonlocal last
+            due = run.batches == 0 or time.monotonic() > last + _INTERVAL
+            if not self.processes.any(due or bool(caught)):
+                return
+            self._save(fitted, run)
+            last = time.monotonic()
+            if self.processes.any(bool(caught)):
+                if self.processes.rank == 0:
+                    print(f"\nstopped; the checkpoint {self.path} can be resumed", file=sys.stderr)
+                raise KeyboardInterrupt
+
         with _deferred_signals() as caught:
-
-            def pause() -> None:
-                nonlocal last
-                due = self.run.batches == 0 or time.monotonic() > last + _INTERVAL
-                if processes.any(due or bool(caught)):
-                    self.save()
-                    last = time.monotonic()
-                    if processes.any(bool(caught)):
-                        if processes.rank == 0:
-                            print(
-                                f"\nstopped; the checkpoint {self.path} can be resumed",
-                                file=sys.stderr,
-                            )
-                        raise KeyboardInterrupt
-
             yield pause

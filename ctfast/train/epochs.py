@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,103 +12,92 @@ from tqdm.auto import tqdm
 
 from ctfast.artifact.record import Trained
 from ctfast.base.errors import InputError
-from ctfast.methods.step import Trainer, alpha_ramp
+from ctfast.methods.protocol import Constants
+from ctfast.methods.step import Trainer
 from ctfast.train.loader import Loader
-from ctfast.train.settings import Settings
+from ctfast.train.settings import Settings, alpha_ramp
 
-_BAR = "{desc}: {percentage:3.0f}%|{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
-
-
-@dataclass
-class Run:
-    """How far training has come. With the trainer's state, this is all that a checkpoint needs."""
-
-    losses: Tensor  # this rank's, summed over the batches of the unfinished epoch
-    batches: int = 0  # done in that epoch
-    log: list[dict[str, Any]] = field(default_factory=list)  # an entry for each finished epoch
-    best_epoch: int = 0  # counted from 1
-    best: tuple[Tensor, ...] = ()  # its averaged backbone and classifier
-    lines: Tensor | None = None  # fitted before the first epoch
-
-    def trained(self, trainer: Trainer) -> Trained:
-        backbone, classifier = (x.cpu() for x in self.best or trainer.averages())
-        return Trained(backbone, classifier, self.log, self.best_epoch, self.lines)
+_FORM = "{desc}: {percentage:3.0f}%|{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
+_bar = partial(tqdm, mininterval=0.5, bar_format=_FORM)
 
 
 def _validate(trainer: Trainer, loader: Loader) -> float | None:
     epoch = loader.epoch(0)
     if not epoch.count:
         return None
-    total = torch.stack([trainer.validation_loss(batch) for batch in epoch.batches]).sum(
-        0, keepdim=True
-    )
-    return float(trainer.processes.total(total)) / (epoch.count * epoch.mean_steps)
+    losses = [trainer.learner.validation_loss(trainer, batch) for batch in epoch.batches]
+    total = trainer.total(torch.stack(losses).sum(0, keepdim=True))
+    return float(total) / (epoch.count * epoch.mean_steps)
 
 
-def _finish_epoch(run: Run, trainer: Trainer, validation: Loader, learning_rate: float) -> None:
-    """Keeps the averaged weights with the lowest validation loss, or the last if there is none."""
-    losses = (trainer.processes.total(run.losses) / run.batches).tolist()
-    held_out, weights = _validate(trainer, validation), trainer.averages()
-    if not math.isfinite(sum(losses) + (held_out or 0) + float(torch.cat(weights).sum())):
-        raise InputError(
-            f"the loss became NaN or infinite in epoch {len(run.log) + 1}; lower learning_rate "
-            f"(it is {learning_rate:g}), or set wild outcome values aside with valid"
-        )
-    run.log.append(
-        {
-            "epoch": len(run.log) + 1,
-            **dict(zip(trainer.loss_names, losses, strict=True)),
-            "validation_loss": held_out,
-        }
-    )
-    if (
-        not run.best
-        or held_out is None
-        or held_out < run.log[run.best_epoch - 1]["validation_loss"]
-    ):
-        run.best_epoch, run.best = len(run.log), tuple(x.clone() for x in weights)
-    run.batches = 0
-    run.losses.zero_()
+@dataclass
+class Run:
+    """How far one network's training has come. This is all that a checkpoint needs of it."""
 
+    trainer: Trainer
+    constants: Constants
+    batches: int = 0  # done in the unfinished epoch
+    log: list[dict[str, Any]] = field(default_factory=list)  # an entry for each finished epoch
+    best_epoch: int = 0  # counted from 1
+    best: tuple[Tensor, ...] = ()  # its averaged backbone and heads
 
-def run_epochs(
-    run: Run,
-    trainer: Trainer,
-    training: Loader,
-    validation: Loader,
-    settings: Settings,
-    title: str | None,
-    pause: Callable[[], None],
-) -> None:
-    """A `title` brings a progress bar. `pause` is called wherever the run could be resumed."""
-    epochs, patience = settings.epochs, settings.patience
-    assert epochs and patience
-    with tqdm(
-        total=epochs,
-        initial=len(run.log),
-        desc=title,
-        disable=not title,
-        mininterval=0.5,
-        bar_format=_BAR,
-    ) as bar:
-        while (number := len(run.log)) < min(epochs, run.best_epoch + patience):
-            epoch = training.epoch(number, run.batches, settings.cropped(number / epochs))
-            alpha = settings.alpha * alpha_ramp(number, epochs)
-            for batch in epoch.batches:
-                rate = settings.rate((number + run.batches / epoch.count) / epochs, trainer.updates)
-                run.losses += trainer.step(
-                    batch, learning_rate=rate, alpha=alpha, mean_steps=epoch.mean_steps
-                )
-                run.batches += 1
-                bar.update(number + run.batches / epoch.count - bar.n)
-                pause()
-            _finish_epoch(run, trainer, validation, settings.learning_rate)
-            shown = {
-                "loss": run.log[-1]["outcome_loss"],
-                "validation": run.log[-1]["validation_loss"],
-            }
-            bar.set_postfix_str(
-                ", ".join(f"{name} {x:.4f}" for name, x in shown.items() if x is not None),
-                refresh=False,
+    def __post_init__(self) -> None:
+        count = len(self.trainer.learner.loss_names)
+        self.losses = torch.zeros(count, device=self.trainer.device)  # summed over those batches
+
+    def trained(self) -> Trained:
+        backbone, heads = (x.cpu() for x in self.best or self.trainer.averages())
+        return Trained(backbone, heads, self.constants, self.log, self.best_epoch)
+
+    def _finish_epoch(self, validation: Loader, learning_rate: float) -> None:
+        """Keeps the averaged weights with the lowest validation loss, or with none the last."""
+        number = len(self.log) + 1
+        losses = (self.trainer.total(self.losses) / self.batches).tolist()
+        held_out = _validate(self.trainer, validation)
+        weights = self.trainer.averages()
+        if not math.isfinite(sum(losses) + (held_out or 0) + float(torch.cat(weights).sum())):
+            raise InputError(
+                f"the loss became NaN or infinite in epoch {number}; lower learning_rate "
+                f"(it is {learning_rate:g}), or set wild outcome values aside with valid"
             )
-            pause()
+        named = dict(zip(self.trainer.learner.loss_names, losses, strict=True))
+        self.log.append({"epoch": number, **named, "validation_loss": held_out})
+        lowest = self.log[self.best_epoch - 1]["validation_loss"]
+        if not self.best or held_out is None or held_out < lowest:
+            self.best_epoch = number
+            self.best = tuple(x.clone() for x in weights)
+        self.batches = 0
+        self.losses.zero_()
+
+    def _losses_text(self) -> str:
+        text = f"loss {self.log[-1]['outcome_loss']:.4f}"
+        held_out = self.log[-1]["validation_loss"]
+        return text if held_out is None else f"{text}, validation {held_out:.4f}"
+
+    def finish(
+        self,
+        training: Loader,
+        validation: Loader,
+        settings: Settings,
+        title: str | None,
+        pause: Callable[[], None],
+    ) -> None:
+        """A `title` brings a progress bar. `pause` is called wherever the run could be resumed."""
+        epochs = settings.epochs
+        assert epochs and settings.patience
+        with _bar(desc=title, total=epochs, initial=len(self.log), disable=not title) as bar:
+            while (number := len(self.log)) < min(epochs, self.best_epoch + settings.patience):
+                epoch = training.epoch(number, self.batches, settings.cropped(number / epochs))
+                alpha = settings.alpha * alpha_ramp(number, epochs)
+                for batch in epoch.batches:
+                    progress = (number + self.batches / epoch.count) / epochs
+                    rate = settings.rate(progress, self.trainer.updates)
+                    self.losses += self.trainer.step(
+                        batch, learning_rate=rate, alpha=alpha, mean_steps=epoch.mean_steps
+                    )
+                    self.batches += 1
+                    bar.update(number + self.batches / epoch.count - bar.n)
+                    pause()
+                self._finish_epoch(validation, settings.learning_rate)
+                bar.set_postfix_str(self._losses_text(), refresh=False)
+                pause()

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from ctfast.methods.step import Batch
+from ctfast.backends.packing import Packer
+from ctfast.nn.batch import Batch
 from ctfast.nn.config import Config
-from ctfast.nn.series import Packer, Sequences, Series, Targets, ranges
+from ctfast.nn.series import Sequences, Series, ranges
 from ctfast.train.processes import ALONE, Processes
 
 _WINDOW = 256  # scored steps, unless the reach is so long that its warm-up would dominate
@@ -24,7 +26,8 @@ def cut_sequences(series: Series, config: Config, begin: np.ndarray, end: np.nda
     scored = np.maximum(end - begin, 0)
     reach = int(series.lengths.max()) if config.reach is None else config.reach
     counts = -(-scored // max(_WINDOW, 4 * reach))
-    unit, index = np.repeat(np.arange(len(counts)), counts), ranges(np.zeros_like(counts), counts)
+    unit = np.repeat(np.arange(len(counts)), counts)
+    index = ranges(np.zeros_like(counts), counts)
     first, last = (begin[unit] + scored[unit] * i // counts[unit] for i in (index, index + 1))
     lead = np.minimum(first, reach)
     return Sequences(unit, series.starts[unit] + first - lead, last - first + lead, lead)
@@ -42,7 +45,7 @@ class Loader:
     """Batches depend on the seed and the epoch alone, so there is no random state to keep."""
 
     packer: Packer
-    targets: Targets
+    targets: Any  # as Method.targets gives them
     sequences: Sequences
     batch_size: int
     token_budget: int
@@ -51,37 +54,50 @@ class Loader:
     masks_covariates: bool = True
     looking_back: tuple[list[int], ...] = ()  # each stream's inputs that are 0 at a first step
 
+    def _cuts(self, number: int, crop: float) -> np.ndarray:
+        """How many first steps each sequence loses."""
+        sequences = self.sequences
+        rng = np.random.default_rng([self.seed, number, 1])
+        begins_unit = sequences.starts == self.packer.series.starts[sequences.unit]
+        may = begins_unit & (sequences.lead == 0) & (sequences.lengths >= _CROPPED)
+        chosen = may & (rng.random(len(may)) < crop)
+        # Early cuts are likelier, since what follows them is more like a true beginning.
+        return chosen * (1 + (sequences.lengths - 1) * rng.random(len(may)) ** 2).astype(int)
+
     def epoch(self, number: int, skip: int = 0, crop: float = 0.0) -> Epoch:
         """A share `crop` of the longer sequences that begin their unit begin at a random step."""
-        sequences = self.sequences
-        if crop:
-            rng = np.random.default_rng([self.seed, number, 1])
-            may = (sequences.starts == self.packer.series.starts[sequences.unit]) & (
-                sequences.lead == 0
-            )
-            chosen = may & (sequences.lengths >= _CROPPED) & (rng.random(len(may)) < crop)
-            # Early cuts are likelier, since what follows them is more like a true beginning.
-            cut = chosen * (1 + (sequences.lengths - 1) * rng.random(len(may)) ** 2).astype(int)
-            sequences = replace(
-                sequences, starts=sequences.starts + cut, lengths=sequences.lengths - cut
-            )
-        lengths, lead = sequences.lengths, sequences.lead
-        buckets = self.packer.backend.bucket(
-            lengths, self.batch_size, self.token_budget, self.seed, number
-        )
-        doubled = self.masks_covariates and len(self.packer.series.streams) == 3
-        splits = np.random.default_rng([self.seed, number]).integers(lead + 1, lengths + 1)
+        cut = self._cuts(number, crop)
+        lengths = self.sequences.lengths - cut
+        sequences = replace(self.sequences, starts=self.sequences.starts + cut, lengths=lengths)
+        limits = self.batch_size, self.token_budget
+        buckets = self.packer.backend.bucket(lengths, *limits, self.seed, number)
+        # To mask covariates, each sequence comes twice: whole, and without them from a random step.
+        splits = [lengths]
+        if self.masks_covariates and len(self.packer.series.streams) == 3:
+            rng = np.random.default_rng([self.seed, number])
+            splits.append(rng.integers(sequences.lead + 1, lengths + 1))
 
         def batch(bucket: np.ndarray) -> Batch:
             mine = self.processes.share(bucket, lengths)
-            packed = self.packer.batch(
-                sequences[mine], self.targets, splits[mine] if doubled else None
-            )
+            rows = np.tile(mine, len(splits))
+            own_splits = np.concatenate([x[mine] for x in splits])
+            packed = self.packer.batch(sequences[rows], self.targets, own_splits)
             if crop:
-                fresh = torch.from_numpy(np.tile(cut[mine] > 0, 1 + doubled)).nonzero()
+                fresh = torch.from_numpy(cut[rows]).nonzero()
                 for values, columns in zip(packed.streams.values, self.looking_back, strict=False):
                     values[fresh, 0, torch.tensor(columns, dtype=torch.int64)] = 0
             return packed
 
-        steps = (1 + doubled) * int((lengths - lead).sum())
+        steps = len(splits) * int((lengths - sequences.lead).sum())
         return Epoch(map(batch, buckets[skip:]), len(buckets), steps / max(len(buckets), 1))
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The first epoch's batches, with no sequence cropped."""
+        return self.epoch(0).batches
+
+    def resampled(self) -> "Loader":
+        """As many units as before, drawn with replacement."""
+        units, unit = np.unique(self.sequences.unit, return_inverse=True)
+        drawn = np.random.default_rng(self.seed).integers(len(units), size=len(units))
+        copies = np.bincount(drawn, minlength=len(units))[unit]
+        return replace(self, sequences=self.sequences[np.arange(len(unit)).repeat(copies)])

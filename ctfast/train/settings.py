@@ -6,16 +6,17 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ctfast.base import limits
-from ctfast.base.errors import InputError, one_of, real, whole
-from ctfast.methods.step import BALANCING
+from ctfast.base.errors import one_of, real, whole
+from ctfast.methods import METHODS, require
+from ctfast.methods.protocol import Ability
 from ctfast.population.averages import FEWEST_REFITS
 
 NO_LIMIT = 1 << 40
-_LONG_UNIT, _CONTEXT = 2048, 64  # past this many steps, full attention would take most of the time
+_LONG_UNIT = 2048  # past this many steps, full attention would take most of the time
+_CONTEXT = 64
 _UPDATES = 3000  # a minute or two on two cores, at the default sizes
 _WARM_UP = 50  # updates
 
-METHODS = ("paper", "g-computation")
 # The paper's settings for its tumour benchmark.
 _PAPER = {
     "encoding": "level",
@@ -33,13 +34,16 @@ _PAPER = {
     "crop": 0.0,
     "alpha": 0.01,
 }
-# Dropout would widen the learned distributions, and balancing would take the confounders out of Φ.
-_G_COMPUTATION = {"dropout": 0.0, "alpha": 0.0, "crop": 0.0}
+
+
+def alpha_ramp(epoch: float, epochs: int) -> float:
+    """The share of α that applies in an epoch, counted from 0."""
+    return 2 / (1 + math.exp(-10 * epoch / epochs)) - 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """None is chosen from the table."""
+    """How a model is trained. What is None here is chosen from the table."""
 
     method: str
     preset: str | None = None
@@ -68,27 +72,28 @@ class Settings:
     refits: int = 0
 
     @staticmethod
-    def of(resumed: dict[str, Any], **given: Any) -> "Settings":
-        """An option that is None is the checkpoint's, the method's, the preset's or the default."""
-        preset = given["preset"]
+    def of(resumed: dict[str, Any], options: dict[str, Any]) -> "Settings":
+        """From `fit`'s arguments. One that is None is the checkpoint's, the method's, the preset's
+        or the default."""
         names = [field.name for field in fields(Settings)]
-        base: dict[str, Any] = (
-            dict(_PAPER) if preset is not None and one_of("preset", preset, ["paper"]) else {}
-        )
-        if given["token_budget"] is not None:
-            base.pop("batch_size", None)
-        if one_of("method", given["method"], METHODS) == "g-computation":
-            if given["alpha"]:
-                raise InputError('method="g-computation" does not balance; leave alpha out')
-            base |= _G_COMPUTATION
-        base |= {name: resumed[name] for name in names if name in resumed}
-        base |= {name: x for name, x in given.items() if x is not None or name == "context"}
-        return Settings(**base)._checked()
+        chosen: dict[str, Any] = {}
+        if options["preset"] is not None:
+            one_of("preset", options["preset"], ["paper"])
+            chosen |= _PAPER
+        if options["token_budget"] is not None:
+            chosen.pop("batch_size", None)
+        method = METHODS[one_of("method", options["method"], METHODS)]
+        if options["alpha"]:
+            require(method, Ability.BALANCING, "alpha")
+        chosen |= method.defaults
+        chosen |= {name: resumed[name] for name in names if name in resumed}
+        chosen |= {x: options[x] for x in names if options[x] is not None or x == "context"}
+        return Settings(**chosen)._checked()
 
     def _checked(self) -> "Settings":
         """With plain Python numbers, whatever kind was given."""
         one_of("encoding", self.encoding, ("auto", "level", "change", "relative"))
-        one_of("balancing", self.balancing, BALANCING)
+        one_of("balancing", self.balancing, ("confusion", "reversal"))
         one_of("schedule", self.schedule, ("decay", "constant"))
         most = dict.fromkeys(("epochs", "patience", "batch_size", "token_budget"), NO_LIMIT)
         most |= dict.fromkeys(("hidden", "heads", "representation", "head_hidden"), limits.WIDTH)
@@ -114,7 +119,7 @@ class Settings:
             seed=whole("seed", self.seed, 0, 2**32 - 1),
         )
 
-    def sizes(self, longest: int) -> dict[str, int | str | None]:
+    def sizes(self, longest: int) -> dict[str, Any]:
         """Of the network, for a table whose longest unit has that many steps."""
         hidden = self.hidden or 8 * (self.heads or 2)
         heads = self.heads or max(n for n in range(1, max(hidden // 8, 1) + 1) if hidden % n == 0)
@@ -129,16 +134,16 @@ class Settings:
             "head_hidden": self.head_hidden or max(hidden, 24),
         }
 
-    def batch_limits(self, sequences: int) -> tuple[int | None, int | None]:
-        """Sequences and steps in a batch. A small table still gets sixteen updates an epoch."""
+    def with_batch_limits(self, sequences: int) -> "Settings":
+        """A small table still gets sixteen updates an epoch."""
         if self.batch_size or self.token_budget:
-            return self.batch_size, self.token_budget
-        return min(max(sequences // 16, 4), 64), 4096
+            return self
+        return replace(self, batch_size=min(max(sequences // 16, 4), 64), token_budget=4096)
 
-    def duration(self, batches: int) -> tuple[int, int]:
-        """Epochs and patience, for that many batches in an epoch."""
+    def with_duration(self, batches: int) -> "Settings":
+        """With epochs and patience, for that many batches in an epoch."""
         epochs = self.epochs or min(max(math.ceil(_UPDATES / batches), 5), 200)
-        return epochs, self.patience or max(epochs // 4, 10)
+        return replace(self, epochs=epochs, patience=self.patience or max(epochs // 4, 10))
 
     def rate(self, progress: float, updates: int) -> float:
         """The learning rate after that share of the epochs, and that many updates."""

@@ -15,6 +15,7 @@ import torch
 from tables import FORMATS, PLANS, same
 
 import ctfast
+from ctfast.artifact import model_file
 from ctfast.artifact.model_file import FORMAT_VERSION
 
 
@@ -106,3 +107,44 @@ def test_a_kill_or_a_lack_of_room_in_mid_write_leaves_the_old_model(saved, actio
     assert result.returncode == status
     assert ("InputError: cannot write" in result.stderr) == (status == 1)
     assert saved.read_bytes() == before
+
+
+@pytest.mark.parametrize("bug", [TypeError, AttributeError, KeyError, ValueError])
+def test_a_bug_in_loading_is_not_blamed_on_the_file(saved, monkeypatch, bug):
+    def broken(*arguments):
+        raise bug("ours")
+
+    monkeypatch.setattr(model_file, "_with_checks", broken)
+    with pytest.raises(bug, match="ours") as caught:
+        ctfast.load(saved)
+    assert not isinstance(caught.value, ctfast.InputError)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda d, t: d.update(networks=[]), "sizes of a network"),
+        (lambda d, t: d.update(table=None), "table is None"),
+        (lambda d, t: d["table"]["roles"].pop("unit"), "roles has the wrong fields"),
+        (lambda d, t: d["table"]["covariates"][0].update(scale="1"), "scale is '1'"),
+        (
+            lambda d, t: d["table"]["outcomes"][0]["encoding"].update(deviation=0.0),
+            "deviation is 0",
+        ),
+        (lambda d, t: d["networks"][0].update(log=[3]), "log is 3"),
+        (lambda d, t: t.pop("support.pairs"), "support.pairs is missing"),
+        (lambda d, t: t.update({"held_out.kept": torch.zeros(3)}), "kept is missing, or of the wr"),
+        (lambda d, t: t.update({"networks.0.relative_keys": torch.zeros(1, 1)}), r"shape \[1, 1\]"),
+    ],
+    ids=range(9),
+)
+def test_a_wrong_field_under_a_right_checksum_is_named(saved, spoil, cause):
+    with safetensors.safe_open(saved, "pt") as file:
+        described = json.loads(file.metadata()["ctfast"])
+    tensors = safetensors.torch.load(saved.read_bytes())
+    spoil(described, tensors)
+    text = json.dumps(described)
+    metadata = {"ctfast": text, "sha256": model_file._checksum(text, tensors)}
+    safetensors.torch.save_file(tensors, saved, metadata)
+    with pytest.raises(ctfast.InputError, match=f"damaged.*{cause}"):
+        ctfast.load(saved)

@@ -7,7 +7,8 @@ import torch
 from cases import assert_close, random_case
 
 from ctfast.backends.reference import Reference
-from ctfast.backends.seam import Branches, Streams
+from ctfast.backends.seam import Branches
+from ctfast.nn.batch import Streams
 
 
 def recomputed(case, unit, sequences, splits):

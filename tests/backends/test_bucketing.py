@@ -5,11 +5,14 @@ import pytest
 import torch
 
 from ctfast.backends.cpu import Cpu
+from ctfast.backends.packing import Packer
 from ctfast.backends.reference import Reference
+from ctfast.backends.seam import Optimiser
+from ctfast.methods.paper.objective import Balancer
 from ctfast.methods.step import Trainer
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
-from ctfast.nn.series import Packer, Sequences, Series, Targets
+from ctfast.nn.series import Sequences, Series, Targets
 from ctfast.train.loader import Loader
 
 NO_LIMIT = 1 << 40
@@ -84,9 +87,8 @@ def test_a_step_weighs_the_same_in_a_short_unit_as_in_a_long_one(size, budget, c
         treatments=1, outcomes=1, covariates=covariates, targets=1, treatment_groups=(1,)
     )
     layout = layout_of(config)
-    trainer = Trainer(
-        config, Cpu(), torch.zeros(layout.backbone.size), torch.zeros(layout.classifier.size)
-    )
+    zero = (Optimiser.of(torch.zeros(x.size)) for x in (layout.backbone, layout.classifier))
+    trainer = Trainer(config, Cpu(), Balancer((0,)), *zero)
     losses = [
         trainer.step(batch, learning_rate=0, alpha=0, mean_steps=epoch.mean_steps)
         for batch in epoch.batches

@@ -9,11 +9,14 @@ import torch
 import torch.nn.functional as F
 
 import ctfast
-from ctfast.backends.engine import Engine
-from ctfast.backends.seam import Rollout, Streams
-from ctfast.methods.step import Batch, Trainer
-from ctfast.nn.heads import group_loss, open_backbone, open_classifier
+from ctfast.backends.seam import Optimiser, Rollout, Start
+from ctfast.methods.paper.objective import Balancer
+from ctfast.methods.step import Trainer
+from ctfast.nn.batch import Batch, Streams
+from ctfast.nn.encodings import Level, Outcome
+from ctfast.nn.heads import Head, group_loss, open_backbone
 from ctfast.nn.layout import layout_of
+from ctfast.nn.series import Targets
 
 # Plain PyTorch in float32 meets each of these with over 15 times to spare.
 OUTPUTS, TRAINING, GRADIENT_FLOOR, GRADIENT_SHARE = 1e-5, 1e-4, 1e-7, 1e-3
@@ -40,12 +43,12 @@ def golden(golden_file):
     )
     weights = {k.removeprefix("weights/"): x for k, x in data.items() if k.startswith("weights/")}
     values = (F.pad(treatments, (0, 0, 1, -1)), outcomes[:, :-1], *covariates)
+    labels = treatments.argmax(-1, keepdim=True).float() if multiclass else treatments
     batch = Batch(
         Streams(values, data["in/static"], lengths, data.get("in/splits", lengths)),
         treatments,
-        labels=treatments.argmax(-1, keepdim=True).float() if multiclass else treatments,
-        targets=outcomes[:, 1:],
         scored=torch.arange(treatments.shape[1]) < lengths[:, None],
+        targets=Targets(labels, outcomes[:, 1:]),
     )
     return SimpleNamespace(
         data=data,
@@ -71,7 +74,8 @@ def outputs(golden, backend, backbone, classifier):
     scored = golden.batch.scored[..., None]
     return {
         "phi": phi,
-        "treatment_logits": open_classifier(golden.config, classifier)(phi) * scored,
+        "treatment_logits": Head.of(classifier, phi.shape[-1], golden.config.head_hidden)(phi)
+        * scored,
         "next_outcome": outcome_head(phi, golden.batch.treatments) * scored,
     }
 
@@ -79,9 +83,11 @@ def outputs(golden, backend, backbone, classifier):
 def losses(golden, out):
     batch, logits, groups = golden.batch, out["treatment_logits"], golden.config.treatment_groups
     sums = [
-        group_loss(out["next_outcome"], (0,) * golden.config.targets, batch.targets, batch.scored),
+        group_loss(
+            out["next_outcome"], (0,) * golden.config.targets, batch.targets.outcomes, batch.scored
+        ),
         group_loss(logits, groups, None, batch.scored) / len(groups),
-        group_loss(logits, groups, batch.labels, batch.scored) / len(groups),
+        group_loss(logits, groups, batch.targets.labels, batch.scored) / len(groups),
     ]
     return torch.stack(sums) / golden.steps
 
@@ -109,37 +115,33 @@ def test_golden_gradients(golden, any_backend):
 
 
 def test_golden_rollouts(golden, any_backend):
-    backend = any_backend
-    engine, streams = (
-        Engine.of(golden.config, backend, golden.backbone, None, None),
-        golden.batch.streams,
-    )
+    trunk, head = layout_of(golden.config).split(golden.backbone)
+    streams = golden.batch.streams
     origins, plans = golden.data["rollout/origins"], golden.data["rollout/plans"].float()
-    phi, cache = engine.read(Streams(streams.values, streams.static, origins + 1, origins + 1))
+    histories = Streams(streams.values, streams.static, origins + 1, origins + 1)
+    phi, cache = any_backend.read(golden.config, trunk, histories)
     unit = torch.arange(len(origins)).repeat_interleave(len(plans))
-    seen, level = origins[unit] + 1, streams.values[1][unit, origins[unit]]
+    unscaled = Outcome("y", Level(0.0, 1.0), gaps=False, late=False, nonnegative=False)
     rollout = Rollout(
-        unit.numpy(),
-        seen.numpy(),
-        phi[unit, origins[unit]],
-        level.numpy(),
+        Start(cache, unit.numpy(), (origins[unit] + 1).numpy(), phi[unit, origins[unit]]),
+        streams.values[1][unit, origins[unit]].double().numpy(),
         plans.repeat(len(origins), 1, 1).numpy(),
-        decode=lambda prediction, level: (prediction, prediction),
+        (unscaled,) * golden.config.targets,
     )
-    got = torch.from_numpy(engine.roll_out(cache, rollout))
+    got = torch.from_numpy(any_backend.roll_out(golden.config, trunk, head, rollout))
     close(got.unflatten(0, (len(origins), -1)), golden.data["rollout/outcomes"], OUTPUTS)
 
 
 def test_golden_training_steps(golden, any_backend):
     backend = any_backend
     settings, want = golden.settings, golden.data["train/losses"]
-    trainer = Trainer(
-        golden.config, backend, golden.backbone, golden.classifier, ema_decay=settings["ema_decay"]
-    )
+    learner = Balancer((0,) * golden.config.targets)
+    optimisers = Optimiser.of(golden.backbone), Optimiser.of(golden.classifier)
+    trainer = Trainer(golden.config, backend, learner, *optimisers, ema_decay=settings["ema_decay"])
     rates = {"learning_rate": settings["learning_rate"], "alpha": settings["alpha"]}
     got = [trainer.step(golden.batch, mean_steps=golden.steps, **rates) for _ in want]
     close(torch.stack(got), want, TRAINING)
-    out = outputs(golden, backend, trainer.backbone.average, trainer.classifier.average)
+    out = outputs(golden, backend, trainer.backbone.average, trainer.heads.average)
     for name in ("next_outcome", "treatment_logits"):
         close(out[name], golden.data[f"train/{name}"], TRAINING, name)
 

@@ -10,8 +10,9 @@ from recording import Recording
 
 from bench.shapes import SHAPES, new_trainer, random_batch
 from ctfast.backends.cpu import Cpu
+from ctfast.backends.packing import Packer
 from ctfast.backends.reference import Reference
-from ctfast.nn.series import Packer, Sequences, Series, Targets
+from ctfast.nn.series import Sequences, Series, Targets
 
 SHAPE = replace(SHAPES["icu"], batch=2, steps=5)
 
@@ -55,9 +56,9 @@ def test_padding_to_few_shapes_changes_no_loss():
 
     series = Series(starts, lengths + 1, tuple(map(noise, config.widths)), noise(1)[:17], noise(1))
     arguments = (
-        Sequences(np.arange(17), starts, lengths, 0 * starts),
+        Sequences(np.arange(17), starts, lengths, 0 * starts)[np.tile(np.arange(17), 2)],
         Targets(noise(2).round(), noise(1)),
-        lengths // 2,
+        np.concatenate([lengths, lengths // 2]),
     )
     batches = [
         Packer(series, Cpu(), torch.device("cpu"), few).batch(*arguments) for few in (False, True)

@@ -8,7 +8,8 @@ import torch
 from cases import assert_close, assert_gradients_close, phi_and_gradients, random_case
 
 from ctfast.backends.reference import Reference
-from ctfast.backends.seam import Objective, Streams, Term
+from ctfast.backends.seam import Objective, Term
+from ctfast.nn.batch import Streams
 
 
 @cache

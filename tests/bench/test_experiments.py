@@ -60,8 +60,7 @@ def test_of_two_semisynthetic_treatments_on_one_outcome_the_stronger_counts():
 
 def test_without_cross_attention_no_stream_reads_another():
     shape = Shape(3, 9, SHAPES["icu"].config, dropout=0)
-    first = new_trainer(shape, Cpu())
-    trainer = Uncrossed(shape.config, Cpu(), first.backbone.weights, first.classifier.weights)
+    trainer = new_trainer(shape, Cpu(), kind=Uncrossed)
     train_step(trainer, random_batch(shape))
     weights = layout_of(shape.config).backbone.views(trainer.backbone.average)
     zero = {name for name, x in weights.items() if torch.equal(x, 0 * x) and "norm" not in name}

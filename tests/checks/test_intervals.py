@@ -6,7 +6,6 @@ import pytest
 from tables import PLANS, clinic, same
 
 import ctfast
-from ctfast.population.averages import _student
 
 
 def test_conformal_intervals_cover_new_units_at_every_horizon(model):
@@ -70,8 +69,3 @@ def test_a_confidence_interval_has_about_the_width_that_theory_gives(model, tabl
     low, high = found.loc[0, ["y_low", "y_high"]]
     assert low < 1 < high
     assert 0.5 < (high - low) / (2 * 1.96 * 2 / 30) < 2
-
-
-def test_students_quantiles_match_the_tables():
-    found = [_student(0.975, 4), _student(0.95, 9), _student(0.995, 19)]
-    assert found == pytest.approx([2.776, 1.833, 2.861], rel=0.01)

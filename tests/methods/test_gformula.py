@@ -14,8 +14,11 @@ import ctfast
 from bench.accuracy.simulators import feedback as systems
 from ctfast.base.hashing import absorb
 from ctfast.methods.gformula.chain import Chain, Draw, Link
+from ctfast.methods.gformula.futures import survivors
+from ctfast.nn.rules import Comparison, TextRule
 from ctfast.rollout import origins
 from ctfast.table.grid import cell_of, on_grid
+from ctfast.table.rules import read_rule
 
 LINEAR = systems.SYSTEMS["linear"]
 ALWAYS = {"always": {"a": 1}}
@@ -245,3 +248,15 @@ def test_an_ensemble_answers_with_the_mean_of_its_networks(model, table):
     assert not alone[0].equals(alone[1])
     np.testing.assert_allclose(want["bp"], (alone[0]["bp"] + alone[1]["bp"]) / 2)
     same(both.start(table).predict(PLANS, 4), want)
+
+
+def test_a_draw_that_ends_goes_on_as_the_next_survivor_of_its_query():
+    ended = np.array([[1, 0, 1, 1], [1, 1, 1, 1], [0, 1, 0, 1]], bool)
+    assert survivors(ended).tolist() == [1, 1, 1, 1, 4, 5, 6, 7, 8, 10, 10, 8]
+
+
+def test_a_rule_in_text_is_read_into_plain_data(sampler):
+    text = "1 if bp < 70 and ward = west or step > 2 else 0"
+    rule = read_rule(text, sampler._schema.treatments[0], sampler._schema, "")
+    both = Comparison("bp", "<", 70), Comparison("ward", "=", 1)
+    assert rule == TextRule(text, (1, 0), ((both, (Comparison("step", ">", 2),)),))

@@ -110,20 +110,25 @@ def test_each_refit_has_its_own_line_and_a_checkpoint_keeps_them(tmp_path):
     options = OPTIONS | {"outcomes": ["straight"], "refits": 5}
     first = ctfast.fit(records(60), **options, checkpoint=tmp_path / "kept")._fitted.networks
     again = ctfast.fit(records(60), **options, resume=tmp_path / "kept")._fitted.networks
-    assert len({float(x.lines.sum()) for x in first}) == 6
-    assert all(a.lines.equal(b.lines) for a, b in zip(first, again, strict=True))
+    assert len({float(x.constants["lines"].sum()) for x in first}) == 6
+    assert all(
+        a.constants["lines"].equal(b.constants["lines"]) for a, b in zip(first, again, strict=True)
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_refits_have_lines_for_the_same_numbers_as_the_model(seed):
     table = SYSTEMS["linear"].table(40, seed, 12)
     first, *refits = ctfast.fit(table, outcomes=["y"], **OPTIONS, refits=5)._fitted.networks
-    assert all(x.lines.any(1).equal(first.lines.any(1)) for x in refits)
+    assert all(x.constants["lines"].any(1).equal(first.constants["lines"].any(1)) for x in refits)
 
 
 def test_a_line_of_the_wrong_size_is_refused(lined, tmp_path):
     network = lined._fitted.networks[0]
-    fitted = replace(lined._fitted, networks=(replace(network, lines=network.lines[1:]),))
+    fitted = replace(
+        lined._fitted,
+        networks=(replace(network, constants={"lines": network.constants["lines"][1:]}),),
+    )
     ctfast.Model(fitted, "cpu", "cpu").save(tmp_path / "model")
     with pytest.raises(ctfast.InputError, match="damaged"):
         ctfast.load(tmp_path / "model")

@@ -26,7 +26,7 @@ def test_a_state_with_a_context_stays_bounded():
     state = model.start(table[table["hour"] < 70])
     state.append(table[table["hour"] >= 70])
     same(state.predict(PLANS, 4), model.predict(table, PLANS, 4))
-    assert all(shard.cache.memory.shape[-1] == 16 for shard in state._contents.shards[0])
+    assert all(shard.cache.memory.shape[-1] == 16 for shard in state._cached.shards[0])
 
 
 @pytest.mark.parametrize("how", ["zero", "previous"])
@@ -101,5 +101,5 @@ def test_one_growing_unit_does_not_enlarge_the_others(model):
     state = model.start(table[table["hour"] < 5])
     state.append(table[table["hour"] >= 5])
     same(state.predict(PLANS, 4), model.predict(table, PLANS, 4))
-    room = sum(shard.cache.memory[:, 0].numel() for shard in state._contents.shards[0])
+    room = sum(shard.cache.memory[:, 0].numel() for shard in state._cached.shards[0])
     assert room <= 2 * 304 + 39 * 16

@@ -12,8 +12,10 @@ from tables import PLANS, clinic, quick_fit, same
 import ctfast
 from bench.shapes import SHAPES, Shape, new_trainer, random_batch
 from ctfast.backends.seam import Optimiser
-from ctfast.methods.step import alpha_ramp
+from ctfast.methods.paper.objective import Balancer
+from ctfast.methods.step import Scalars
 from ctfast.nn.heads import group_loss
+from ctfast.train.settings import alpha_ramp
 
 
 @pytest.mark.parametrize("size", [1, 17, 33_001])
@@ -60,18 +62,22 @@ def test_an_unmeasured_outcome_adds_neither_loss_nor_gradient():
 def test_gradient_reversal_gives_the_backbone_minus_alpha_times_the_classifiers_gradient(backend):
     shape = Shape(3, 9, SHAPES["icu"].config, dropout=0)
     trainer, batch = new_trainer(shape, backend), random_batch(shape)
-    trainer.balancing = "reversal"
+    learner = Balancer((0,), reversal=True)
     with_alpha, without = (
-        trainer.backbone_gradient(batch, None, alpha, 1)[1] for alpha in (0.5, 0)
+        learner.backbone_gradient(trainer, batch, Scalars(None, alpha, 1, (None,)))[1]
+        for alpha in (0.5, 0)
     )
 
     network, streams = ctfast.Network(shape.config, backend="reference"), batch.streams
     network.load_state_dict(
-        {"backbone": trainer.backbone.weights, "classifier": trainer.classifier.weights}
+        {"backbone": trainer.backbone.weights, "classifier": trainer.heads.weights}
     )
     out = network(batch.treatments, *streams.values[1:], streams.static, splits=streams.splits)
     loss = (
-        F.binary_cross_entropy_with_logits(out.treatment_logits, batch.labels, reduction="sum") / 2
+        F.binary_cross_entropy_with_logits(
+            out.treatment_logits, batch.targets.labels, reduction="sum"
+        )
+        / 2
     )
     (grad,) = torch.autograd.grad(loss, network.backbone)
     torch.testing.assert_close(with_alpha - without, -0.5 * grad, rtol=0, atol=1e-4)

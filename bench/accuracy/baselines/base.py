@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.accuracy.baselines.data import Panel, at
+from ctfast.nn.encodings import decode
 from ctfast.nn.heads import group_loss
 from ctfast.table.schema import Schema
 
@@ -39,7 +40,7 @@ class Baseline(nn.Module):
 
     def decoded(self, prediction: Tensor, level: Tensor) -> tuple[Tensor, ...]:
         """The next outcomes and their inputs, for any leading axes."""
-        flat = self.schema.decode(prediction.flatten(0, -2), level.flatten(0, -2))
+        flat = decode(self.schema.outcomes, prediction.flatten(0, -2), level.flatten(0, -2))
         return tuple(x.unflatten(0, level.shape[:-1]) for x in flat)
 
 

@@ -9,8 +9,8 @@ from torch.func import functional_call
 
 from bench.accuracy.baselines.base import EncoderDecoder, head
 from bench.accuracy.baselines.data import Panel
-from ctfast.methods.step import alpha_ramp
 from ctfast.table.schema import Schema
+from ctfast.train.settings import alpha_ramp
 
 _HEADS, _MAX_DISTANCE = 4, 15
 

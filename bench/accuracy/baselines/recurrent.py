@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from bench.accuracy.baselines.base import EncoderDecoder
 from bench.accuracy.baselines.data import Panel, at
-from ctfast.methods.step import alpha_ramp
 from ctfast.table.schema import Schema
+from ctfast.train.settings import alpha_ramp
 
 
 class _Recurrent(EncoderDecoder):

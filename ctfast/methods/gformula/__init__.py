@@ -1,1 +1,68 @@
-"""G-computation: the joint distribution of a step, its training, and sampling from it."""
+"""G-computation: learns the joint distribution of a step, and answers by drawing whole futures."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ctfast.backends.engine import Engine
+from ctfast.methods.gformula.futures import Sampler
+from ctfast.methods.gformula.line import Lines, fit_lines, lines_shape
+from ctfast.methods.gformula.links import JointTargets, chain_of, joint_targets
+from ctfast.methods.gformula.objective import JointLearner
+from ctfast.methods.protocol import Ability, Constants, Method
+from ctfast.methods.step import Total
+from ctfast.nn.batch import Batch
+from ctfast.nn.config import Config
+from ctfast.nn.series import Series
+from ctfast.table.records import Records
+from ctfast.table.schema import Schema
+
+
+class GComputation(Method):
+    name = "g-computation"
+    title = "G-computation"
+    abilities = frozenset({Ability.RULES, Ability.DRAWS, Ability.FEEDBACK})
+    # Dropout would widen the learned distributions, and balancing would take confounders out of Φ.
+    defaults: ClassVar[dict[str, Any]] = {"dropout": 0.0, "alpha": 0.0, "crop": 0.0}
+
+    def __init__(self, schema: Schema, config: Config) -> None:
+        self.schema = schema
+        self.chain = chain_of(schema, config)
+        self.heads = self.chain.part
+        self.constants = {"lines": lines_shape(schema)}
+
+    def initial_heads(self, generator: torch.Generator) -> Tensor:
+        return self.chain.initial(generator)
+
+    def targets(self, records: Records, series: Series) -> JointTargets:
+        return joint_targets(self.schema, records, series)
+
+    def fit_constants(
+        self, batches: Iterable[Batch], on: torch.device, total: Total, first: Constants | None
+    ) -> Constants:
+        if first == {}:  # later networks have lines only where the first has
+            return {}
+        like = first["lines"] if first else None
+        lines = fit_lines(self.schema, self.chain, batches, on, total, like)
+        return {} if lines is None else {"lines": lines}
+
+    def chosen(self, constants: Constants) -> dict[str, Any]:
+        columns = self.schema.outcomes + self.schema.covariates
+        rows = zip(columns, constants.get("lines", ()), strict=False)
+        return {"lines": [column.name for column, weights in rows if weights.any()]}
+
+    def _lines(self, constants: Constants, device: torch.device) -> Lines | None:
+        return Lines(self.schema, constants["lines"].to(device)) if constants else None
+
+    def learner(
+        self, settings: dict[str, Any], constants: Constants, on: torch.device
+    ) -> JointLearner:
+        return JointLearner(self.schema, self.chain, self._lines(constants, on), on)
+
+    def predictor(
+        self, engine: Engine, heads: Tensor, constants: Constants, member: int
+    ) -> Sampler:
+        lines = self._lines(constants, engine.device)
+        return Sampler(self.schema, engine, self.chain, self.heads.views(heads), lines, member)

@@ -16,7 +16,8 @@ from torch import Tensor
 from ctfast.base.hashing import absorb
 from ctfast.nn.layout import Part, linear_shapes
 
-_HIDDEN, _COMPONENTS = 48, 3
+_HIDDEN = 48
+_COMPONENTS = 3  # of a mixture
 _LOG_TAU = math.log(math.tau)
 _NARROWEST = 0.03  # of a component, in usual deviations; a repeated value would shrink it to 0
 _FARTHEST = 1e4  # stands for the open end of a cell, where infinity would have no gradient
@@ -24,7 +25,8 @@ _FARTHEST = 1e4  # stands for the open end of a cell, where infinity would have 
 
 @dataclass(frozen=True)
 class Link:
-    """A number is a mixture of normals, each centred on a learned multiple of an anchor."""
+    """One column's place in the chain: a class, or a number. A number is a mixture of normals,
+    each centred on a learned multiple of an anchor."""
 
     width: int  # of the inputs that later links get from it
     classes: int  # 0 for a number
@@ -74,10 +76,14 @@ class Chain:
         """
         weights = self.part.views(flat)
         hidden = _affine(weights, "joint.context", context)
-        present, known, losses, discrete = ~values.isnan(), values.nan_to_num(), [], []
+        present = ~values.isnan()
+        known = values.nan_to_num()
+        losses = []
+        discrete = []
         top = iter(tops.nan_to_num(1))
         for i, x in enumerate(inputs.split([link.width for link in self.links])):
-            link, out = self.links[i], _affine(weights, f"joint.{i}.out", hidden.relu())
+            link = self.links[i]
+            out = _affine(weights, f"joint.{i}.out", hidden.relu())
             hidden = torch.addmm(hidden, weights[f"joint.{i}.in.weight"], x)
             gate, out = out.tensor_split([int(link.gated)])
             if link.classes:
@@ -105,16 +111,16 @@ def _affine(weights: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
 
 def _log_mass(low: Tensor, high: Tensor) -> Tensor:
     """Of a standard normal. A range is mirrored into the left tail, where no digits cancel."""
-    below, within = (
-        torch.special.log_ndtr(torch.minimum(a, -b).double()) for a, b in ((low, high), (high, low))
-    )
+    below = torch.special.log_ndtr(torch.minimum(low, -high).double())
+    within = torch.special.log_ndtr(torch.minimum(high, -low).double())
     return (within + (-(below - within).clamp(max=-1e-9).expm1()).log()).to(low.dtype)
 
 
 def _pick(logits: np.ndarray, uniform: np.ndarray) -> np.ndarray:
     """A class for each column."""
     chances = np.exp(logits - logits.max(0))
-    target, below = uniform * chances.sum(0), np.zeros_like(uniform)
+    target = uniform * chances.sum(0)
+    below = np.zeros_like(uniform)
     picked = np.zeros(len(uniform), np.int64)
     for chance in chances[:-1]:
         below += chance
@@ -128,12 +134,16 @@ class Draw:
     def __init__(
         self, chain: Chain, weights: dict[str, Tensor], context: Tensor, keys: np.ndarray
     ) -> None:
-        self._links, self._weights, self._keys = chain.links, weights, keys
-        self._hidden, self._index = _affine(weights, "joint.context", context.T), 0
+        self._links = chain.links
+        self._weights = weights
+        self._keys = keys
+        self._hidden = _affine(weights, "joint.context", context.T)
+        self._index = 0
 
     def sample(self, anchor: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """The next link's number or class, and whether it is present."""
-        i, link = self._index, self._links[self._index]
+        i = self._index
+        link = self._links[i]
         out = _affine(self._weights, f"joint.{i}.out", self._hidden.relu()).cpu().numpy()
         words = absorb(self._keys, np.arange(4 * i, 4 * i + 4, dtype=np.uint32)[:, None])
         uniform = ((words >> 9).astype(np.float32) + 0.5) * 2.0**-23
@@ -142,7 +152,8 @@ class Draw:
         if link.classes:
             return _pick(out, uniform[1]), present
         assert anchor is not None
-        picked, column = _pick(out[:_COMPONENTS], uniform[1]), np.arange(out.shape[1])
+        picked = _pick(out[:_COMPONENTS], uniform[1])
+        column = np.arange(out.shape[1])
         shift, spread = (out[k * _COMPONENTS + picked, column] for k in (1, 2))
         spread = np.maximum(spread, 0) + np.log1p(np.exp(-np.abs(spread))) + _NARROWEST
         normal = np.sqrt(-2 * np.log(uniform[2])) * np.cos(2 * np.pi * uniform[3])

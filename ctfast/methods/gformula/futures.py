@@ -1,152 +1,192 @@
-"""Many futures that advance a step at a time, and can be forked: means, or sampled trajectories."""
+"""Drawn futures: each step samples the treatments, the outcomes and the covariates in turn."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.backends.engine import Engine
-from ctfast.backends.seam import Branches
+from ctfast.backends.engine import Engine, Tips
+from ctfast.backends.seam import Start
 from ctfast.base.hashing import absorb
-from ctfast.methods.gformula.chain import Draw
+from ctfast.methods.gformula.chain import Chain, Draw
+from ctfast.methods.gformula.line import Lines
 from ctfast.methods.gformula.links import draw_covariate, draw_outcome, draw_treatment, remembered
-from ctfast.rollout.histories import Present
-from ctfast.rollout.origins import Start
+from ctfast.methods.protocol import Sampling, Snapshot, Stretch
+from ctfast.nn.encodings import decode
 from ctfast.table.features import Feature
+from ctfast.table.plans import Courses
 from ctfast.table.schema import Schema
 
 
-def _levels(schema: Schema, present: Present) -> np.ndarray:
-    return np.stack([present.values[name] for name in schema.roles.outcomes], 1)
-
-
-def _last_inputs(schema: Schema, present: Present) -> tuple[np.ndarray, np.ndarray]:
-    """Of the treatments and the covariates. The latter's columns are contiguous."""
-    values = present.values
-    before = schema.treatment_inputs([values[name] for name in schema.roles.treatments])
-    covariates = np.empty((sum(x.width for x in schema.covariates), len(before)), np.float32).T
-    for feature, out in _columns(schema, covariates):
-        feature.write(out, values[feature.name], values[feature.name])
-    return np.nan_to_num(before), covariates
-
-
 def _columns(schema: Schema, covariates: np.ndarray) -> Iterator[tuple[Feature, np.ndarray]]:
+    """Each covariate, with a view of its own inputs."""
     ends = np.cumsum([x.width for x in schema.covariates])
     return zip(schema.covariates, np.split(covariates, ends, 1), strict=False)
 
 
-@dataclass(frozen=True)
-class Step:
-    """Each array is [futures, outcomes]."""
+class _Latest(NamedTuple):
+    """The inputs of each future's latest step."""
 
-    mean: np.ndarray  # of the next outcomes, given each future so far
-    drawn: np.ndarray  # their values in it
-    present: Present  # afterwards
+    treatments: np.ndarray
+    covariates: np.ndarray  # each column is contiguous
+
+    @staticmethod
+    def of(schema: Schema, snapshot: Snapshot) -> "_Latest":
+        values = snapshot.values
+        treatments = schema.treatment_inputs(values[name] for name in schema.roles.treatments)
+        width = sum(x.width for x in schema.covariates)
+        covariates = np.empty((len(treatments), width), np.float32, order="F")
+        for feature, out in _columns(schema, covariates):
+            feature.write(out, values[feature.name], values[feature.name])
+        return _Latest(np.nan_to_num(treatments), covariates)
+
+
+class _Step(NamedTuple):
+    """One drawn step. Arrays have a row for each draw."""
+
+    mean: np.ndarray  # of the next outcomes, given the draw so far
+    drawn: np.ndarray  # their values in it, measured or not
+    snapshot: Snapshot  # afterwards
     inputs: tuple[np.ndarray, ...]  # of each stream
 
 
+def survivors(ended: np.ndarray) -> np.ndarray:
+    """For flags of [queries, draws], the flat index of the draw that each goes on as: the next of
+    its query that has not ended, counting from itself and wrapping round. If none is left, itself.
+    """
+    draws = ended.shape[1]
+    own = np.arange(ended.size)
+    first = own - own % draws
+    alive = np.append(np.flatnonzero(~ended), ended.size)  # the last stands for "none"
+    onward = alive[np.searchsorted(alive, own)]
+    wrapped = alive[np.searchsorted(alive, first)]
+    return np.select([onward < first + draws, wrapped < first + draws], [onward, wrapped], own)
+
+
 @dataclass(frozen=True)
-class Futures:
+class Sampler:
+    """See protocol.Predictor."""
+
     schema: Schema
     engine: Engine
-    start: Start
-    branches: Branches
-    phi: Tensor
-    present: Present
-    draws: int  # that many futures side by side are of one history and plan
+    chain: Chain
+    weights: dict[str, Tensor]  # of the joint head
+    lines: Lines | None
+    member: int
 
-    @staticmethod
-    def at(
-        schema: Schema, engine: Engine, start: Start, present: Present, room: int, draws: int
-    ) -> "Futures":
-        row, seen = engine.tensors(start.row, start.seen)
-        branches = Branches.at(start.cache, row, seen, room)
-        return Futures(schema, engine, start, branches, start.phi, present, draws)
+    def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> "Draws":
+        """A query's random numbers follow from its key, and so are the same under every plan."""
+        assert snapshot.keys is not None
+        query = np.arange(len(start.row)).repeat(sampling.draws)
+        draw = np.arange(sampling.draws, dtype=np.uint32) + self.member * sampling.draws
+        keys = absorb(snapshot.keys[:, None], sampling.seed, draw).ravel()
+        tips = Tips.at(self.engine, start[query], room)
+        return Draws(self, tips, Snapshot(snapshot[query].values, keys), sampling.draws)
 
-    def select(self, index: np.ndarray) -> "Futures":
-        (chosen,) = self.engine.tensors(index)
-        branches, phi = self.branches.select(chosen), self.phi[chosen]
-        return replace(self, branches=branches, phi=phi, present=self.present[index])
+    def follow(
+        self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
+    ) -> Iterator[Stretch]:
+        queries, horizon, _ = courses.values.shape
+        course = np.arange(queries).repeat(sampling.draws)
+        shape = (queries, sampling.draws, 1, -1)
+        futures = self.futures(start, snapshot, horizon - 1, sampling)
+        for ahead in range(horizon):
+            counter = {self.schema.roles.own_name("step"): np.full(len(course), ahead + 1.0)}
+            planned = courses.at(ahead, course, futures.snapshot.values | counter)
+            step = self.draw_step(futures.tips, futures.snapshot, planned)
+            mean = step.mean.reshape(shape).mean(1)
+            yield Stretch(mean, step.drawn.reshape(shape), step.snapshot)
+            if ahead + 1 < horizon:
+                futures = futures.through(step)
 
-    def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
-        """The mean next outcomes of some futures, under [len(index), treatments]."""
-        chosen, inputs = self.engine.tensors(
-            index, self.schema.treatment_inputs(list(treatments.T))
-        )
-        prediction = self.engine.predict(self.phi[chosen], inputs)
-        present = self.present[index]
-        if self.engine.lines:
-            prediction += self._lined(inputs, present, *_last_inputs(self.schema, present))[0]
-        return self.schema.decode(prediction, _levels(self.schema, present))[0]
+    def predict(
+        self, phi: Tensor, treatments: np.ndarray, snapshot: Snapshot, latest: _Latest | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The encoded means of the outcomes, and the covariates' anchors if there are lines."""
+        given = self.engine.tensor(treatments)
+        means = self.engine.predict(phi, given)
+        if self.lines is None:
+            return means.cpu().numpy(), None
+        latest = latest or _Latest.of(self.schema, snapshot)
+        values = snapshot.values
+        levels = np.hstack([y.inputs(values[y.name], values[y.name]) for y in self.schema.outcomes])
+        streams = map(self.engine.tensor, (latest.treatments, levels, latest.covariates))
+        added, anchors = self.lines(given, tuple(streams))
+        return (means + added).cpu().numpy(), anchors.cpu().numpy()
 
-    def _lined(
-        self, planned: Tensor, present: Present, before: np.ndarray, covariates: np.ndarray
-    ) -> list[np.ndarray]:
-        assert self.engine.lines is not None
-        pairs = zip(self.schema.outcomes, _levels(self.schema, present).T, strict=True)
-        outcomes = np.hstack([outcome.inputs(level, level) for outcome, level in pairs])
-        streams = tuple(self.engine.tensors(before, outcomes, covariates))
-        return [x.cpu().numpy() for x in self.engine.lines(planned, streams)]
-
-    def step(self, treatments: np.ndarray) -> Step:
-        """`treatments` is [futures, treatments]. Sampled futures draw those that are NaN."""
-        if self.engine.joint:
-            return self._sampled(treatments)
-        inputs = self.schema.treatment_inputs(list(treatments.T))
-        prediction = self.engine.predict(self.phi, *self.engine.tensors(inputs))
-        mean, outcomes = self.schema.decode(prediction, _levels(self.schema, self.present))
-        values = dict(zip(self.schema.roles.outcomes, mean.T, strict=True))
-        return Step(mean, mean, Present(values), (inputs, outcomes))
-
-    def after(self, step: Step) -> "Futures":
-        branches = self.branches.with_covariates(len(step.inputs) == 3)
-        phi = self.engine.advance(self.start.cache, branches, *self.engine.tensors(*step.inputs))
-        later = replace(self, branches=branches.advanced(), phi=phi, present=step.present)
-        return later._surviving() if self.engine.joint and self.schema.final else later
-
-    def _surviving(self) -> "Futures":
-        """A future that met a final event becomes a copy of the next draw that did not, with its
-        own random numbers. So later steps are given survival, as the records' are."""
-        events = [self.present.values[name] == 1 for name in self.schema.final]
-        ended = np.any(events, 0).reshape(-1, self.draws)
-        own, turns = np.arange(self.draws), np.arange(2 * self.draws)
-        alive = np.where(np.tile(ended, 2), len(turns), turns)
-        donor = np.minimum.accumulate(alive[:, ::-1], 1)[:, ::-1][:, own]
-        donor = np.where(donor < len(turns), donor % self.draws, own)
-        copies = self.select((donor + self.draws * np.arange(len(ended))[:, None]).ravel())
-        values = copies.present.values | {name: np.zeros(ended.size) for name in self.schema.final}
-        return replace(copies, present=Present(values, self.present.keys))
-
-    def _sampled(self, planned: np.ndarray) -> Step:
-        schema, engine, values = self.schema, self.engine, dict(self.present.values)
-        assert engine.joint is not None and self.present.keys is not None
-        before, covariates = _last_inputs(schema, self.present)
-        seen = engine.tensors(before, covariates[:, remembered(schema)])
-        keys = absorb(self.present.keys, self.branches.taken)
-        draw = Draw(*engine.joint, torch.cat([self.phi, *seen], 1), keys)
+    def draw_step(self, tips: Tips, snapshot: Snapshot, planned: np.ndarray) -> _Step:
+        """`planned` is [draws, treatments]. Where it is NaN, the treatment is drawn too."""
+        schema = self.schema
+        values = dict(snapshot.values)
+        latest = _Latest.of(schema, snapshot)
+        seen = latest.treatments, latest.covariates[:, remembered(schema)]
+        context = torch.cat([tips.phi, *map(self.engine.tensor, seen)], 1)
+        draw = Draw(self.chain, self.weights, context, absorb(snapshot.keys, tips.branches.taken))
 
         for treatment, course in zip(schema.treatments, planned.T, strict=True):
             values[treatment.name] = draw_treatment(draw, treatment, course, values[treatment.name])
-        treatments = schema.treatment_inputs([values[name] for name in schema.roles.treatments])
-        (given,) = engine.tensors(treatments)
-        prediction = engine.predict(self.phi, given)
-        if engine.lines:
-            added, anchors = self._lined(given, self.present, before, covariates)
-            prediction += added
-        mean, drawn, outcomes = np.empty(prediction.shape), np.empty(prediction.shape), []
+        treatments = schema.treatment_inputs(values[name] for name in schema.roles.treatments)
+
+        encoded, anchors = self.predict(tips.phi, treatments, snapshot, latest)
+        mean, drawn = np.empty((2, *encoded.shape))
+        outcomes = []
         for k, outcome in enumerate(schema.outcomes):
             level = values[outcome.name]
-            mean[:, k] = outcome.decode(prediction[:, k], level)
-            drawn[:, k], values[outcome.name], x = draw_outcome(
-                draw, outcome, prediction[:, k], level
-            )
+            mean[:, k] = outcome.decode(encoded[:, k], level)
+            drawn[:, k], values[outcome.name], x = draw_outcome(draw, outcome, encoded[:, k], level)
             outcomes.append(x)
-        for k, (feature, out) in enumerate(_columns(schema, covariates)):
-            anchor = anchors[:, k] if engine.lines else out[:, 0]
+
+        # Each covariate's next inputs are written over its latest ones.
+        for k, (feature, out) in enumerate(_columns(schema, latest.covariates)):
+            anchor = out[:, 0] if anchors is None else anchors[:, k]
             values[feature.name] = draw_covariate(draw, feature, anchor, values[feature.name], out)
-        inputs = (treatments, np.hstack(outcomes), np.ascontiguousarray(covariates))
-        return Step(
-            mean, drawn, Present(values, self.present.keys), inputs[: len(engine.config.widths)]
-        )
+
+        inputs = treatments, np.hstack(outcomes), np.ascontiguousarray(latest.covariates)
+        streams = len(self.engine.config.widths)
+        return _Step(mean, drawn, Snapshot(values, snapshot.keys), inputs[:streams])
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Futures that are each `count` draws, side by side. See protocol.Futures."""
+
+    sampler: Sampler
+    tips: Tips
+    snapshot: Snapshot
+    count: int
+
+    def _draws_of(self, index: np.ndarray) -> np.ndarray:
+        return (index[:, None] * self.count + np.arange(self.count)).ravel()
+
+    def select(self, index: np.ndarray) -> "Draws":
+        rows = self._draws_of(index)
+        return replace(self, tips=self.tips.select(rows), snapshot=self.snapshot[rows])
+
+    def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
+        schema = self.sampler.schema
+        rows = self._draws_of(index)
+        snapshot = self.snapshot[rows]
+        inputs = schema.treatment_inputs(treatments.repeat(self.count, 0).T)
+        encoded, _ = self.sampler.predict(self.tips.phi[rows], inputs, snapshot, None)
+        levels, _ = decode(schema.outcomes, encoded, snapshot.matrix(schema.roles.outcomes))
+        return levels.reshape(len(index), self.count, -1).mean(1)
+
+    def after(self, treatments: np.ndarray) -> "Draws":
+        planned = treatments.repeat(self.count, 0)
+        return self.through(self.sampler.draw_step(self.tips, self.snapshot, planned))
+
+    def through(self, step: _Step) -> "Draws":
+        """After that step. A draw that met a final event goes on as a copy of one that did not,
+        with its own random numbers. So later steps are given survival, as the records' are."""
+        tips = self.tips.advanced(*map(self.tips.engine.tensor, step.inputs))
+        events = self.sampler.schema.final
+        if not events:
+            return replace(self, tips=tips, snapshot=step.snapshot)
+        ended = (step.snapshot.matrix(events) == 1).any(1)
+        copied = survivors(ended.reshape(-1, self.count))
+        values = step.snapshot[copied].values | {name: np.zeros(len(ended)) for name in events}
+        snapshot = Snapshot(values, step.snapshot.keys)
+        return replace(self, tips=tips.select(copied), snapshot=snapshot)

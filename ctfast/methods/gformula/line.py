@@ -5,6 +5,7 @@ on. That is wrong for a number that itself levels off, so only one that shows no
 """
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,10 +14,10 @@ from torch import Tensor
 
 from ctfast.methods.gformula.chain import Chain
 from ctfast.methods.gformula.links import remembered
-from ctfast.methods.step import Batch
+from ctfast.methods.step import Total
+from ctfast.nn.batch import Batch
 from ctfast.table.features import BEND
 from ctfast.table.schema import Schema
-from ctfast.train.processes import Processes
 
 _FARTHEST = 6.0  # of an input, in standard deviations; a wild value pulls the line no harder
 _STEPS = 20  # for each weight of a line, at least
@@ -25,10 +26,10 @@ _STRAIGHT = 0.99  # of a line's squared error must remain, once every input may 
 
 
 def lines_shape(schema: Schema) -> tuple[int, int]:
-    outcomes, treatments = len(schema.outcomes), sum(t.width for t in schema.treatments)
-    return outcomes + len(schema.covariates), 2 * treatments + outcomes + len(
-        remembered(schema)
-    ) + 1
+    """A row for each outcome and covariate, and a column for each regressor."""
+    treatments = sum(t.width for t in schema.treatments)
+    regressors = 2 * treatments + len(schema.outcomes) + len(remembered(schema)) + 1
+    return len(schema.outcomes) + len(schema.covariates), regressors
 
 
 def _expanded(x: Tensor) -> Tensor:
@@ -36,29 +37,28 @@ def _expanded(x: Tensor) -> Tensor:
     return BEND * (x / BEND).sinh()
 
 
+def _first_inputs(columns: tuple) -> np.ndarray:
+    return np.cumsum([0, *(x.width for x in columns)])[:-1]
+
+
 class Lines:
-    """`weights` has a row for each outcome's target, then for each covariate's change. It is 0 for
-    one without a line."""
+    """A linear regression for each outcome's target, then for each covariate's change. A row of
+    `weights` is 0 for a column that has no line."""
 
     def __init__(self, schema: Schema, weights: Tensor) -> None:
-        firsts = (
-            np.cumsum([0, *(x.width for x in columns)])[:-1]
-            for columns in (schema.outcomes, schema.covariates)
-        )
+        indices = partial(torch.tensor, dtype=torch.int64, device=weights.device)
         self.weights = weights
-        self.levels, self.firsts, self._remembered = (
-            torch.tensor(x, dtype=torch.int64, device=weights.device)
-            for x in (*firsts, remembered(schema))
-        )
+        self.levels = indices(_first_inputs(schema.outcomes))
+        self.firsts = indices(_first_inputs(schema.covariates))
+        self._remembered = indices(remembered(schema))
         own = torch.searchsorted(self._remembered, self.firsts) - len(self._remembered) - 1
         self._own = weights[len(self.levels) :, own].diagonal()  # each covariate's, on itself
 
     def inputs(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """The regressors, and the last value of each covariate."""
         levels = streams[1].index_select(-1, self.levels)
-        seen, last = (
-            _expanded(streams[-1].index_select(-1, k)) for k in (self._remembered, self.firsts)
-        )
+        seen = _expanded(streams[-1].index_select(-1, self._remembered))
+        last = _expanded(streams[-1].index_select(-1, self.firsts))
         x = torch.cat([planned, streams[0], levels, seen], -1).clamp(-_FARTHEST, _FARTHEST)
         return F.pad(x, (0, 1), value=1.0), last
 
@@ -74,33 +74,35 @@ class Lines:
 def _ridge(products: Tensor, count: int, steps: float) -> tuple[Tensor, float]:
     """Of the last column on the first `count`: the weights, and the squared error to expect on
     new steps, by generalised cross-validation."""
-    gram, across = products[:count, :count], products[:count, -1]
+    gram = products[:count, :count]
+    across = products[:count, -1]
     inverse = torch.linalg.inv(gram + torch.eye(count))
     weights = inverse @ across
     error = products[-1, -1] - 2 * weights @ across + weights @ gram @ weights
     return weights, float(error * steps / (steps - (inverse * gram).sum()) ** 2)
 
 
-def _examples(lines: Lines, chain: Chain, batch: Batch) -> tuple[Tensor, Tensor]:
+def _examples(lines: Lines, batch: Batch) -> tuple[Tensor, Tensor]:
     """Each scored step's regressors with their bends at ±1, and its targets, NaN if unmeasured.
     Wild values are left out, since a few of them would read as a bend."""
     streams = tuple(stream[batch.scored] for stream in batch.streams.values)
+    targets = batch.targets._make(x[batch.scored] for x in batch.targets)
     x, last = lines.inputs(batch.treatments[batch.scored], streams)
-    labels, links = batch.labels[batch.scored], len(chain.links)  # as joint_targets has them
-    unmeasured = labels[:, links - last.shape[1] : links].isnan()
-    following = _expanded(labels[:, -streams[-1].shape[1] :][:, lines.firsts])
+    first_covariate = targets.values.shape[1] - last.shape[1]
+    unmeasured = targets.values[:, first_covariate:].isnan()
+    following = _expanded(targets.next_covariates[:, lines.firsts])
     changes = (following - last).masked_fill(unmeasured | (following.abs() > _FARTHEST), torch.nan)
     bent = [x, (x - 1).relu(), (x + 1).clamp(max=0)]
     tame = (x.abs() < _FARTHEST).all(1)
-    return torch.cat(bent, 1)[tame], torch.cat([batch.targets[batch.scored], changes], 1)[tame]
+    return torch.cat(bent, 1)[tame], torch.cat([targets.outcomes, changes], 1)[tame]
 
 
 def fit_lines(
     schema: Schema,
     chain: Chain,
     batches: Iterable[Batch],
-    device: torch.device,
-    processes: Processes,
+    on: torch.device,
+    total: Total,
     like: Tensor | None,
 ) -> Tensor | None:
     """The weights, or None if there is no line. With `like`, the numbers that have a line there
@@ -109,19 +111,21 @@ def fit_lines(
     numbers = [k for k, link in enumerate(chain.links[-rows:]) if not link.classes]
     if count > _MOST or not numbers:
         return None
-    lines, size = Lines(schema, torch.zeros(rows, count, device=device)), 3 * count + 1
-    products = torch.zeros(len(numbers), size, size, dtype=torch.float64, device=device)
+    lines = Lines(schema, torch.zeros(rows, count, device=on))
+    size = 3 * count + 1
+    products = torch.zeros(len(numbers), size, size, dtype=torch.float64, device=on)
     for batch in batches:
-        x, targets = _examples(lines, chain, batch)
-        for total, target in zip(products, targets.T[numbers], strict=True):
+        x, targets = _examples(lines, batch)
+        for sums, target in zip(products, targets.T[numbers], strict=True):
             known = torch.cat([x, target[:, None]], 1)[~target.isnan()].double()
-            total.addmm_(known.T, known)
+            sums.addmm_(known.T, known)
     weights = lines.weights.cpu()
-    for k, total in zip(numbers, processes.total(products).cpu(), strict=True):
-        steps = float(total[count - 1, count - 1])
+    for k, sums in zip(numbers, total(products).cpu(), strict=True):
+        steps = float(sums[count - 1, count - 1])
+        line, error = _ridge(sums, count, steps)
         if like is not None:
-            weights[k] = _ridge(total, count, steps)[0] * like[k].any()
+            weights[k] = line * like[k].any()
         elif steps >= _STEPS * count:
-            (line, error), (_, bent) = (_ridge(total, n, steps) for n in (count, size - 1))
-            weights[k] = line * (bent >= _STRAIGHT * error)
+            _, bent_error = _ridge(sums, size - 1, steps)
+            weights[k] = line * (bent_error >= _STRAIGHT * error)
     return weights if weights.any() else None

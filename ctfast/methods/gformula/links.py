@@ -1,13 +1,13 @@
 """A table's columns as the links of a chain: what they are trained on, and what a draw means."""
 
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ctfast.methods.gformula.chain import Chain, Draw, Link
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import Outcome
-from ctfast.nn.series import Series, Targets
+from ctfast.nn.series import Series
 from ctfast.table.features import Feature, Treatment
 from ctfast.table.grid import cell_of, nearest, on_grid
 from ctfast.table.records import Records, carried_forward
@@ -48,33 +48,59 @@ def chain_of(schema: Schema, config: Config) -> Chain:
     return Chain(config.representation + config.treatments + len(remembered(schema)), links)
 
 
-def joint_targets(schema: Schema, records: Records, series: Series, targets: Targets) -> Targets:
-    """The labels become each link's value, its anchor, the tops of cells, and the next outcome and
-    covariate inputs. An outcome's anchor is the outcome head's result, which the trainer fills in.
-    """
-    values, anchors, tops, nothing = [], [], [], np.zeros(len(targets.outcomes), np.float32)
+class JointTargets(NamedTuple):
+    """What step t is trained to predict. An anchor is the number that a link's draws start from;
+    an outcome's is the outcome head's result, and so is not known yet."""
+
+    outcomes: np.ndarray  # Y(t + 1), encoded
+    values: np.ndarray  # of each link; NaN where it is absent
+    tops: np.ndarray  # of the cell of each rounded link, whose bottom is its value
+    dose_anchors: np.ndarray  # for each treatment, the last dose
+    covariate_anchors: np.ndarray  # for each covariate, its last value
+    next_outcomes: np.ndarray  # the outcome stream at t + 1
+    next_covariates: np.ndarray  # the covariate stream at t + 1
+
+
+def joint_targets(schema: Schema, records: Records, series: Series) -> JointTargets:
+    rows = len(series.levels)
+    nothing = np.zeros(rows, np.float32)
+    values = []
+    tops = []
+    dose_anchors = []
+    covariate_anchors = []
     for treatment, before in zip(schema.treatments, schema.before(records), strict=True):
-        given, counted = np.roll(before, -1), bool(_classes(treatment))
+        given = np.roll(before, -1)
+        counted = bool(_classes(treatment))
         dose = np.where(given == 0, np.nan, (given - treatment.centre) / treatment.scale)
         values.append(_class_of(treatment, given) if counted else dose)
-        anchors.append(nothing if counted else np.nan_to_num(treatment.inputs(before)[:, 0]))
+        dose_anchors.append(nothing if counted else np.nan_to_num(treatment.inputs(before)[:, 0]))
     for outcome, level in zip(schema.outcomes, series.levels.T, strict=True):
         ends = _ends(outcome, np.roll(records.values[outcome.name], -1))
         value, *top = (outcome.encoding.target(end, level) for end in ends)
         values.append(value)
-        anchors.append(nothing)
         tops += top
     for feature in schema.covariates:
-        x, counted = records.values[feature.name], bool(_classes(feature))
+        x = records.values[feature.name]
+        counted = bool(_classes(feature))
         ends = _ends(feature, np.roll(x, -1))
         value, *top = (_class_of(feature, e) if counted else feature.compressed(e) for e in ends)
         values.append(value)
         tops += top
         carried = carried_forward(x, series.starts)
-        anchors.append(nothing if counted else np.nan_to_num(feature.compressed(carried)))
-    following = [np.roll(stream, -1, 0) for stream in series.streams[1:]]
-    columns = [x[:, None] for x in (*values, *anchors, *tops)]
-    return replace(targets, labels=np.hstack([*columns, *following], dtype=np.float32))
+        covariate_anchors.append(nothing if counted else np.nan_to_num(feature.compressed(carried)))
+
+    def joined(columns: list[np.ndarray]) -> np.ndarray:
+        return np.array(columns, np.float32).reshape(len(columns), rows).T.copy()
+
+    return JointTargets(
+        schema.targets(records, series).outcomes,
+        joined(values),
+        joined(tops),
+        joined(dose_anchors),
+        joined(covariate_anchors),
+        np.roll(series.streams[1], -1, 0),
+        np.roll(series.streams[2], -1, 0) if schema.covariates else joined([]),
+    )
 
 
 def draw_treatment(
@@ -86,9 +112,8 @@ def draw_treatment(
         if treatment.values:
             drawn = np.array(treatment.values)[drawn]
         elif not treatment.levels:
-            drawn = given * (treatment.centre + treatment.scale * drawn.astype(float)).clip(
-                *treatment.given
-            )
+            dose = treatment.centre + treatment.scale * drawn.astype(float)
+            drawn = given * dose.clip(*treatment.given)
         planned = np.where(np.isnan(planned), drawn, planned)
     draw.settle(treatment.inputs(planned))
     return planned

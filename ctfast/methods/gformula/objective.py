@@ -1,14 +1,14 @@
-"""Training for G-computation. The joint head takes the classifier's place; nothing is balanced."""
-
-from typing import Any
+"""G-computation's step: the outcome head and the joint head learn together. Nothing is balanced."""
 
 import torch
 from torch import Tensor
 
 from ctfast.backends.seam import Dropout
+from ctfast.methods.gformula.chain import Chain
 from ctfast.methods.gformula.line import Lines
-from ctfast.methods.gformula.links import chain_of, remembered
-from ctfast.methods.step import Batch, Trainer
+from ctfast.methods.gformula.links import remembered
+from ctfast.methods.step import Scalars, Trainer
+from ctfast.nn.batch import Batch
 from ctfast.nn.heads import group_loss, open_backbone
 from ctfast.table.schema import Schema
 
@@ -17,80 +17,92 @@ _HEAVIEST = 20.0  # inverse propensity; a treatment with a chance below 5% weigh
 _COVARIATES = 2  # however many there are, they weigh as much in the loss as this many
 
 
-class JointTrainer(Trainer):
+def _as_columns(*parts: Tensor) -> Tensor:
+    """Some [batch, steps, width] tensors as one [all widths, batch * steps]."""
+    return torch.cat([x.flatten(0, 1).T for x in parts])
+
+
+def _inverse_propensities(trainer: Trainer, surprise: Tensor, scored: Tensor) -> Tensor:
+    """Row weights with a mean of 1. A plan also gives treatments where the records seldom do, and
+    errors there would otherwise count for little in training."""
+    weights = surprise.detach().exp().clamp(max=_HEAVIEST).view_as(scored) * scored
+    total, count = trainer.total(torch.stack([weights.sum(), scored.sum()]))
+    return weights * (count / total.clamp(min=1))
+
+
+class JointLearner:
+    """See step.Learner."""
+
     loss_names = ("outcome_loss", "joint_loss", "treatment_loss")
 
-    def __init__(
-        self, schema: Schema, lines: Tensor | None, *arguments: Any, **options: Any
-    ) -> None:
-        super().__init__(*arguments, **options)
-        self.chain = chain_of(schema, self.config)
-        self._lines = None if lines is None else Lines(schema, lines.to(self.device))
-        self._remembered = torch.tensor(remembered(schema), dtype=torch.int64, device=self.device)
-        self._counts = len(schema.treatments), len(schema.outcomes), len(schema.covariates)
-
-    def _weights(self, surprise: Tensor, scored: Tensor) -> Tensor:
-        """Inverse propensities with a mean of 1. A plan also gives treatments where the records
-        seldom do, and errors there would otherwise count for little in training."""
-        weights = surprise.detach().exp().clamp(max=_HEAVIEST).view_as(scored) * scored
-        total, count = self.processes.total(torch.stack([weights.sum(), scored.sum()]))
-        return weights * (count / total.clamp(min=1))
+    def __init__(self, schema: Schema, chain: Chain, lines: Lines | None, on: torch.device) -> None:
+        self._schema = schema
+        self._chain = chain
+        self._lines = lines
+        self._remembered = torch.tensor(remembered(schema), dtype=torch.int64, device=on)
 
     def _losses(
-        self, backbone: Tensor, joint: Tensor, batch: Batch, dropout: Dropout | None, weigh: bool
+        self,
+        trainer: Trainer,
+        weights: tuple[Tensor, ...],
+        batch: Batch,
+        dropout: Dropout | None,
+        weigh_rows: bool,
     ) -> Tensor:
-        (trunk, head), streams = open_backbone(self.config, backbone), batch.streams
-        phi = self.backend.represent(self.config, trunk, streams, dropout)
-        prediction = head(phi, batch.treatments)
+        """The three summed losses, for the weights of a backbone and a joint head."""
+        backbone, joint = weights
+        streams = batch.streams.values
+        targets = batch.targets
 
-        links, covariates = sum(self._counts), self._counts[2]
-        cuts = [links, 2 * links, 2 * links + sum(link.rounded for link in self.chain.links)]
-        values, anchors, tops, following = batch.labels.tensor_split(cuts, -1)
-        first, _, last = anchors.split(self._counts, -1)
+        # The outcome head gives each outcome's mean, on which its link is then centred.
+        trunk, head = open_backbone(trainer.config, backbone)
+        phi = trainer.backend.represent(trainer.config, trunk, batch.streams, dropout)
+        means = head(phi, batch.treatments)
+        covariate_anchors = targets.covariate_anchors
         if self._lines:
-            added, last = self._lines(batch.treatments, streams.values)
-            prediction = prediction + added
-        seen = [x.index_select(-1, self._remembered) for x in streams.values[2:]]
-        parts = (
-            [phi, streams.values[0], *seen],
-            [batch.treatments, following],
-            [values],
-            [first, prediction.detach(), last],
-            [tops],
+            added, covariate_anchors = self._lines(batch.treatments, streams)
+            means = means + added
+
+        # Every link is scored on the records' value, given the records' values of those before it.
+        covariates = [x.index_select(-1, self._remembered) for x in streams[2:]]
+        by_link, surprise = self._chain.losses(
+            joint,
+            context=_as_columns(phi, streams[0], *covariates),
+            inputs=_as_columns(batch.treatments, targets.next_outcomes, targets.next_covariates),
+            values=_as_columns(targets.values),
+            anchors=_as_columns(targets.dose_anchors, means.detach(), covariate_anchors),
+            tops=_as_columns(targets.tops),
         )
-        columns = (torch.cat([x.flatten(0, 1).T for x in part]) for part in parts)
-        losses, discrete = self.chain.losses(joint, *columns)
-        treatments, outcomes, others = (x.sum(0) for x in losses.split(self._counts))
-        results = outcomes + others * _COVARIATES / max(covariates, _COVARIATES)
-        weights = scored = batch.scored.float()
-        if weigh:
-            weights = self._weights(discrete[: self._counts[0]].sum(0), scored)
-        return torch.stack(
-            [
-                group_loss(prediction, self.outcome_groups, batch.targets, batch.scored, weights),
-                results @ weights.flatten(),
-                treatments @ scored.flatten() / self._counts[0],
-            ]
-        )
+        treatments = len(self._schema.treatments)
+        others = len(self._schema.covariates)
+        by_role = by_link.split([treatments, len(self._schema.outcomes), others])
+        of_treatments, of_outcomes, of_covariates = (x.sum(0) for x in by_role)
+        of_results = of_outcomes + of_covariates * _COVARIATES / max(others, _COVARIATES)
+
+        # The treatments' own loss is never weighted, since the weights come from it.
+        rows = scored = batch.scored.float()
+        if weigh_rows:
+            rows = _inverse_propensities(trainer, surprise[:treatments].sum(0), scored)
+        groups = self._schema.outcome_groups
+        outcome_loss = group_loss(means, groups, targets.outcomes, batch.scored, rows)
+        joint_loss = of_results @ rows.flatten()
+        treatment_loss = of_treatments @ scored.flatten() / treatments
+        return torch.stack([outcome_loss, joint_loss, treatment_loss])
 
     @torch.enable_grad()
-    def _step(self, batch: Batch, scalars: Tensor) -> Tensor:
-        schedule, per_step, counter = scalars[:3], scalars[4].float(), scalars[5:7].long()
-        optimisers = self.backbone, self.classifier
-        backbone, joint = (x.weights.detach().requires_grad_() for x in optimisers)
-        dropout = Dropout(self.dropout, counter) if self.dropout else None
-        losses = self._losses(backbone, joint, batch, dropout, weigh=True) * per_step
-        total = losses.sum() * (1 if self.loss_scale is None else self.loss_scale)
-        grad = torch.cat(torch.autograd.grad(total, (backbone, joint)))
-        grad = self._unscaled(self.processes.total(grad))
+    def learn(self, trainer: Trainer, batch: Batch, scalars: Scalars) -> Tensor:
+        optimisers = trainer.backbone, trainer.heads
+        weights = tuple(x.weights.detach().requires_grad_() for x in optimisers)
+        losses = self._losses(trainer, weights, batch, scalars.dropouts[0], weigh_rows=True)
+        losses = losses * scalars.per_step
+        grad = torch.cat(torch.autograd.grad(trainer.scaled(losses.sum()), weights))
+        grad = trainer.unscaled(trainer.total(grad))
         grad /= (grad.norm() / _LONGEST).clamp(min=1)
-        for optimiser, part in zip(
-            optimisers, grad.split([len(backbone), len(joint)]), strict=True
-        ):
-            self.backend.adam_ema(optimiser, part, schedule)
+        for optimiser, part in zip(optimisers, grad.split([len(x) for x in weights]), strict=True):
+            trainer.update(optimiser, part, scalars)
         return losses.detach()
 
     @torch.no_grad()
-    def validation_loss(self, batch: Batch) -> Tensor:
+    def validation_loss(self, trainer: Trainer, batch: Batch) -> Tensor:
         """All three losses, since a rollout needs every link."""
-        return self._losses(*self.averages(), batch, None, weigh=False).sum()
+        return self._losses(trainer, trainer.averages(), batch, None, weigh_rows=False).sum()

@@ -1,4 +1,4 @@
-"""Split conformal intervals for the paper's rollout, from its errors on held-out units."""
+"""The record of a model's errors on held-out units, and the split conformal intervals it gives."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,8 @@ from ctfast.table.schema import Schema
 POINTS = 401  # quantiles kept of each set of errors
 
 
-def _scales(schema: Schema, answers: np.ndarray) -> np.ndarray:
+def error_scales(schema: Schema, answers: np.ndarray) -> np.ndarray:
+    """What the error of each answer is proportional to."""
     scales = [y.encoding.error_scale(answers[..., k]) for k, y in enumerate(schema.outcomes)]
     return np.stack(scales, -1)
 
@@ -20,22 +21,14 @@ class Calibration:
     quantiles: np.ndarray  # [horizon, outcomes, POINTS]: of the scaled absolute errors
     counts: np.ndarray  # [horizon, outcomes]
 
-    @staticmethod
-    def of(schema: Schema, answers: np.ndarray, truth: np.ndarray) -> "Calibration":
-        """Both are [origins, horizon, outcomes], and `truth` is NaN where it was not measured."""
-        errors = np.abs(answers - truth) / _scales(schema, answers)
-        counts = np.count_nonzero(~np.isnan(errors), 0)
-        errors[:, counts == 0] = 0
-        quantiles = np.nanquantile(errors, np.linspace(0, 1, POINTS), 0).transpose(1, 2, 0)
-        return Calibration(quantiles.astype(np.float32), counts.astype(np.int64))
-
     def ranks(self, horizon: int, interval: float) -> tuple[np.ndarray, np.ndarray]:
         """Which of the sorted errors bounds a new one with that probability, and of how many."""
         counts = np.pad(self.counts, ((0, max(horizon - len(self.counts), 0)), (0, 0)))[:horizon]
         return np.ceil((counts + 1) * interval - 1e-9).clip(1), counts
 
-    def widths(self, schema: Schema, horizon: int, interval: float) -> np.ndarray:
-        """[horizon, outcomes], in units of the error scale."""
+    def with_bounds(self, schema: Schema, answers: np.ndarray, interval: float) -> np.ndarray:
+        """From [queries, horizon, outcomes] to [..., 3]: each answer, then its interval's ends."""
+        horizon = answers.shape[1]
         rank, counts = self.ranks(horizon, interval)
         if (few := rank > counts).any():
             step, k = np.argwhere(few)[0]
@@ -45,18 +38,14 @@ class Calibration:
                 "calibrate it on units that training did not see (model.calibrate, --calibrate)"
             )
         point = np.ceil((rank - 1) / np.maximum(counts - 1, 1) * (POINTS - 1)).astype(int)
-        return np.take_along_axis(self.quantiles[:horizon], point[..., None], -1)[..., 0]
+        widths = np.take_along_axis(self.quantiles[:horizon], point[..., None], -1)[..., 0]
+        reach = widths * error_scales(schema, answers)
+        lowest = [0 if y.nonnegative else -np.inf for y in schema.outcomes]
+        highest = [1 if y.encoding.logits else np.inf for y in schema.outcomes]
+        ends = (np.clip(answers + sign * reach, lowest, highest) for sign in (-1, 1))
+        return np.stack([answers, *ends], -1)
 
 
 def uncalibrated(schema: Schema) -> Calibration:
     shape = (0, len(schema.outcomes))
     return Calibration(np.zeros((*shape, POINTS), np.float32), np.zeros(shape, np.int64))
-
-
-def with_bounds(schema: Schema, answers: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    """[..., horizon, outcomes, 3]: each answer, then the ends of its interval."""
-    reach = widths * _scales(schema, answers)
-    lowest = [0 if y.nonnegative else -np.inf for y in schema.outcomes]
-    highest = [1 if y.encoding.logits else np.inf for y in schema.outcomes]
-    ends = (np.clip(answers + sign * reach, lowest, highest) for sign in (-1, 1))
-    return np.stack([answers, *ends], -1)

@@ -1,0 +1,27 @@
+"""What earlier releases stored, brought up to date."""
+
+from typing import Any
+
+from ctfast.artifact.description import typed
+from ctfast.artifact.record import Trained
+
+# What format version 1 always did, and later ones have options for.
+_VERSION_1 = {"method": "paper", "schedule": "constant", "crop": 0.0, "ensemble": 1, "refits": 0}
+
+
+def migrate(described: dict[str, Any]) -> None:
+    """Changes a file's JSON in place. What it merely lacks is left to the records' defaults."""
+    if described["format_version"] == 1:
+        for entry in typed(list[dict], described.get("networks"), "networks"):
+            typed(dict, entry.get("settings"), "settings").update(_VERSION_1)
+        # This digest held on one processor only.
+        typed(dict, described.get("training") or {}, "training").pop("data", None)
+
+
+class PickledTrained(Trained):
+    """A network in a pickle that holds objects, and not a model file."""
+
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        constants = {} if old.get("lines") is None else {"lines": old["lines"]}
+        weights = old["backbone"], old["classifier"], constants
+        super().__init__(*weights, old["log"], old["best_epoch"])

@@ -1,0 +1,65 @@
+"""Cuts padded batches from a series, and sends them to the device."""
+
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.backends.seam import Backend
+from ctfast.nn.batch import Batch, Streams
+from ctfast.nn.series import Sequences, Series
+
+
+def _rounded(size: int, unit: int = 1) -> int:
+    """The next multiple of `unit` among eight sizes in each doubling."""
+    unit = max(unit, (1 << size.bit_length()) // 16)
+    return -(-size // unit) * unit
+
+
+@dataclass(frozen=True)
+class Packer:
+    """With `few_shapes`, batches are padded to round sizes. Each shape takes a CUDA graph, and
+    Triton compiles a kernel again for a length that is no multiple of 16."""
+
+    series: Series
+    backend: Backend
+    device: torch.device
+    few_shapes: bool = False
+
+    def _send(self, host: Tensor) -> Tensor:
+        """From pinned memory a copy does not wait, and PyTorch keeps the memory until it ends."""
+        if self.device.type != "cuda":
+            return host
+        return host.pin_memory().to(self.device, non_blocking=True)
+
+    def _pack(self, rows: np.ndarray, sequences: Sequences, ahead: int = 0) -> Tensor:
+        shape = len(sequences), self._steps(sequences), rows.shape[1]
+        out = torch.empty(shape, dtype=torch.float32, pin_memory=self.device.type == "cuda")
+        self.backend.pack(rows, sequences.starts + ahead, sequences.lengths, out.numpy())
+        return self._send(out)
+
+    def _steps(self, sequences: Sequences) -> int:
+        longest = int(sequences.lengths.max(initial=1))
+        return _rounded(longest, 16) if self.few_shapes else longest
+
+    def streams(self, sequences: Sequences, splits: np.ndarray) -> Streams:
+        values = tuple(self._pack(rows, sequences) for rows in self.series.streams)
+        rest = self.series.static[sequences.unit], sequences.lengths, splits
+        return Streams(values, *(self._send(torch.from_numpy(x)) for x in rest))
+
+    def batch(self, sequences: Sequences, targets: Any, splits: np.ndarray) -> Batch:
+        """`targets` is a named tuple of arrays, each with a row for each step of the series."""
+        if self.few_shapes or not len(sequences):  # a rank may get none of a small batch
+            empty = (0, _rounded(len(sequences) or 1) - len(sequences))
+            sequences = Sequences(*(np.pad(x, empty) for x in astuple(sequences)))
+            splits = np.pad(splits, empty)
+        t = np.arange(self._steps(sequences))
+        scored = (t >= sequences.lead[:, None]) & (t < sequences.lengths[:, None])
+        return Batch(
+            self.streams(sequences, splits),
+            treatments=self._pack(self.series.streams[0], sequences, ahead=1),
+            scored=self._send(torch.from_numpy(scored)),
+            targets=targets._make(self._pack(rows, sequences) for rows in targets),
+        )

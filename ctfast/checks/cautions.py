@@ -1,0 +1,110 @@
+"""Reads a question, and warns where it leaves what the training table gives evidence about."""
+
+import warnings
+
+import numpy as np
+
+from ctfast.artifact.record import Fitted
+from ctfast.artifact.support import Support
+from ctfast.rollout.histories import Histories
+from ctfast.rollout.question import Question
+from ctfast.table.files import Table
+from ctfast.table.plans import Plans, PlanSpec, read_plans
+from ctfast.table.queries import Origins, Queries, find_queries
+from ctfast.table.schema import Schema
+
+_AT_ONCE = 1 << 14  # queries
+_CHECKED = 100_000  # past this many, an even sample is checked
+
+
+def _warn(plan: object, problem: str) -> None:
+    warnings.warn(
+        f"the plan {plan!r} leaves the support of the data: {problem}; its predictions there are "
+        "extrapolation",
+        stacklevel=2,
+    )
+
+
+def warn_of_doses(schema: Schema, plans: Plans) -> None:
+    courses = plans.courses
+    for k, treatment in enumerate(schema.treatments):
+        if not treatment.given:
+            continue
+        doses = courses.values[..., k]
+        if courses.rule is not None:  # a rule stands for the first such dose that it may give
+            choices = (np.array(rule.choices) for rule in courses.rules)
+            first = np.array([[*x[treatment.never_given(x)], np.nan][0] for x in choices] + [0])
+            doses = np.where(courses.rule[..., k] < 0, doses, first[courses.rule[..., k]])
+        if (outside := treatment.never_given(doses)).any():
+            span = "0 and " * treatment.skipped + "{:g} to {:g}".format(*treatment.given)
+            _warn(
+                plans.names[plans.plan[outside.any(1).argmax()]],
+                f"it gives {treatment.name!r} {doses[outside][0]:g}, and training had "
+                + (", ".join(f"{x:g}" for x in treatment.values) or span),
+            )
+
+
+def _unsupported(
+    support: Support, histories: Histories, plans: Plans, queries: Queries
+) -> np.ndarray:
+    """[queries, treatments]: whether the course does something that such units almost never get."""
+    schema = histories.schema
+    series = histories.series
+    classes = schema.treatment_classes(plans.courses.values[queries.course])
+    last = schema.treatment_classes(histories.before[series.starts[queries.unit] + queries.step])
+    earlier = np.hstack([last[:, None], classes[:, :-1]])
+    unusual = ~support.usual(schema, earlier, classes)
+    summaries = series.summaries(queries.unit, queries.step)
+    for k, likely in enumerate(support.likely(schema, summaries)):
+        first = classes[:, 0, k]
+        unusual[:, 0, k] |= ~likely[np.arange(len(first)), first] & (first >= 0)
+    return np.any(unusual, axis=1)
+
+
+def _warn_of_plans(support: Support, histories: Histories, plans: Plans, queries: Queries) -> None:
+    if len(queries.unit) > _CHECKED:
+        queries = queries[np.random.default_rng(0).integers(len(queries.unit), size=_CHECKED)]
+    plan = plans.plan[queries.course]
+    parts = np.array_split(np.arange(len(plan)), -(-len(plan) // _AT_ONCE))
+    outside = np.concatenate([_unsupported(support, histories, plans, queries[x]) for x in parts])
+    counts = np.bincount(plan, outside.any(1))
+    if not counts.any():
+        return
+    shares = counts / np.maximum(np.bincount(plan), 1)
+    worst = shares.argmax()
+    name = histories.schema.roles.treatments[outside[plan == worst].sum(0).argmax()]
+    problem = (
+        f"for {100 * shares[worst]:.3g}% of the histories it gives {name!r} in a way that such "
+        "units almost never get"
+    )
+    if others := np.count_nonzero(counts) - 1:
+        problem += f" (for some, this holds of {others} more of the plans)"
+    _warn(plans.names[worst], problem)
+
+
+def _warn_of_ended(histories: Histories, queries: Queries) -> None:
+    for name in histories.schema.final:
+        ended = histories.snapshot(queries.unit, queries.step, whole=False).values[name] == 1
+        if ended.any():
+            warnings.warn(
+                f"{len(np.unique(queries.unit[ended])):,} units already have {name!r} at their "
+                "origin. Nothing followed that in training, so their predictions mean nothing; "
+                'choose earlier origins, such as "first"',
+                stacklevel=4,
+            )
+
+
+def read_question(
+    fitted: Fitted, history: Table, given: PlanSpec, horizon: int, origins: Origins
+) -> Question[Histories]:
+    """With every warning that the plans call for."""
+    schema = fitted.schema
+    records = schema.read(history)
+    plans = read_plans(given, schema, records.timeline, horizon)
+    queries = find_queries(plans, origins, records.timeline, schema.roles)
+    histories = Histories.through(schema, records, queries.unit, queries.step)
+    warn_of_doses(schema, plans)
+    if fitted.support:
+        _warn_of_plans(fitted.support, histories, plans, queries)
+    _warn_of_ended(histories, queries)
+    return Question(histories, plans, queries)

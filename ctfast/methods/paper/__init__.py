@@ -1,0 +1,39 @@
+"""The paper's method: a balanced representation, and a rollout of means without covariates."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ctfast.backends.engine import Engine
+from ctfast.methods.paper.futures import MeanPredictor
+from ctfast.methods.paper.objective import Balancer
+from ctfast.methods.protocol import Ability, Constants, Method
+from ctfast.nn.config import Config
+from ctfast.nn.layout import layout_of
+from ctfast.nn.series import Series, Targets
+from ctfast.table.records import Records
+from ctfast.table.schema import Schema
+
+
+class Paper(Method):
+    name = "paper"
+    title = "the paper's rollout"
+    abilities = frozenset({Ability.CALIBRATION, Ability.BALANCING})
+    masks_covariates = True
+
+    def __init__(self, schema: Schema, config: Config) -> None:
+        self.schema = schema
+        self.heads = layout_of(config).classifier
+        self.constants = {}
+
+    def targets(self, records: Records, series: Series) -> Targets:
+        return self.schema.targets(records, series)
+
+    def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Balancer:
+        return Balancer(self.schema.outcome_groups, settings["balancing"] == "reversal")
+
+    def predictor(
+        self, engine: Engine, heads: Tensor, constants: Constants, member: int
+    ) -> MeanPredictor:
+        return MeanPredictor(self.schema, engine)

@@ -1,0 +1,61 @@
+"""The paper's rollout: each predicted outcome is fed back as if it had been seen."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from ctfast.backends.definitions import mean_step
+from ctfast.backends.engine import Engine, Tips
+from ctfast.backends.seam import Rollout, Start
+from ctfast.methods.protocol import Sampling, Snapshot, Stretch
+from ctfast.nn.encodings import decode
+from ctfast.table.plans import Courses
+from ctfast.table.schema import Schema
+
+
+@dataclass(frozen=True)
+class Means:
+    """Futures of means. See protocol.Futures."""
+
+    schema: Schema
+    tips: Tips
+    level: Tensor  # the latest outcomes
+
+    def _inputs(self, treatments: np.ndarray) -> Tensor:
+        return self.tips.engine.tensor(self.schema.treatment_inputs(treatments.T))
+
+    def select(self, index: np.ndarray) -> "Means":
+        return Means(self.schema, self.tips.select(index), self.level[index])
+
+    def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
+        prediction = self.tips.engine.predict(self.tips.phi[index], self._inputs(treatments))
+        level, _ = decode(self.schema.outcomes, prediction, self.level[index])
+        return level.cpu().numpy()
+
+    def after(self, treatments: np.ndarray) -> "Means":
+        inputs = self._inputs(treatments)
+        return Means(self.schema, *mean_step(self.tips, self.schema.outcomes, self.level, inputs))
+
+
+@dataclass(frozen=True)
+class MeanPredictor:
+    """See protocol.Predictor."""
+
+    schema: Schema
+    engine: Engine
+
+    def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> Means:
+        level = self.engine.tensor(snapshot.matrix(self.schema.roles.outcomes))
+        return Means(self.schema, Tips.at(self.engine, start, room), level)
+
+    def follow(
+        self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
+    ) -> Iterator[Stretch]:
+        engine = self.engine
+        level = snapshot.matrix(self.schema.roles.outcomes)
+        plans = self.schema.treatment_inputs(courses.values.transpose(2, 0, 1))
+        rollout = Rollout(start, level, plans, self.schema.outcomes)
+        means = engine.backend.roll_out(engine.config, engine.trunk, engine.outcome_head, rollout)
+        yield Stretch(means)

@@ -1,0 +1,132 @@
+"""What a method supplies. The layers above know a method through these protocols alone."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.backends.engine import Engine
+from ctfast.backends.seam import Start
+from ctfast.methods.step import Learner, Total
+from ctfast.nn.batch import Batch
+from ctfast.nn.config import Config
+from ctfast.nn.layout import Part, Shapes
+from ctfast.nn.series import Series
+from ctfast.table.plans import Courses
+from ctfast.table.records import Records
+from ctfast.table.schema import Schema
+
+Constants = dict[str, Tensor]  # fitted before a network's first epoch, and then left alone
+
+
+class Ability(Enum):
+    """What some methods can do, and others cannot."""
+
+    RULES = auto()  # takes a rule, or the natural course, as a plan
+    DRAWS = auto()  # answers with a mean over draws, whose quantiles are its intervals
+    CALIBRATION = auto()  # takes its intervals from its errors on held-out units
+    BALANCING = auto()  # trains with alpha
+    FEEDBACK = auto()  # is right where a covariate drives both treatment and outcome
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The checked options of a question."""
+
+    draws: int = 1  # for each network
+    seed: int = 0
+    interval: float | None = None  # with one, answers have bounds
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What the columns of some units or futures stand at."""
+
+    values: dict[str, np.ndarray]  # as last measured; treatments as last given
+    keys: np.ndarray | None = None  # uint32: with the seed, they settle the random numbers
+
+    def __getitem__(self, index: np.ndarray) -> "Snapshot":
+        keys = None if self.keys is None else self.keys[index]
+        return Snapshot({name: x[index] for name, x in self.values.items()}, keys)
+
+    def matrix(self, names: Iterable[str]) -> np.ndarray:
+        """[rows, names]."""
+        return np.array([self.values[name] for name in names]).T
+
+
+class Stretch(NamedTuple):
+    """Consecutive steps of one network's answers. The last two are for a method that draws."""
+
+    mean: np.ndarray  # [queries, steps, outcomes]
+    drawn: np.ndarray | None = None  # [queries, draws, steps, outcomes]
+    snapshot: Snapshot | None = None  # after those steps; a query's draws lie side by side
+
+
+class Futures(Protocol):
+    """Futures that fork and take a step at a time. Treatments are doses or level codes, with a row
+    for each future. How many draws stand behind a future is the method's own affair."""
+
+    def select(self, index: np.ndarray) -> "Futures":
+        """Forks, drops and reorders them."""
+
+    def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
+        """The mean next outcomes of some of them, [len(index), outcomes]. None of them moves."""
+
+    def after(self, treatments: np.ndarray) -> "Futures":
+        """All of them, one step on."""
+
+
+class Predictor(Protocol):
+    """One trained network. `start` and `snapshot` have a row for each query."""
+
+    def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> Futures:
+        """At the origins, with room for that many steps."""
+
+    def follow(
+        self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
+    ) -> Iterator[Stretch]:
+        """Those futures under whole courses: in one stretch, or with draws in one for each step."""
+
+
+class Method(Protocol):
+    """A way to learn and answer a plan, for one table and size of network."""
+
+    name: ClassVar[str]  # in `fit(method=)` and in files
+    title: ClassVar[str]  # in a sentence
+    abilities: ClassVar[frozenset[Ability]]
+    defaults: ClassVar[dict[str, Any]] = {}  # where they differ from those of Settings
+    masks_covariates: ClassVar[bool] = False  # whether it also trains with later covariates hidden
+
+    schema: Schema
+    heads: Part  # the layout of its own heads, which are the second buffer of weights
+    constants: Shapes  # those that a network may have
+
+    def __init__(self, schema: Schema, config: Config) -> None: ...
+
+    def initial_heads(self, generator: torch.Generator) -> Tensor:
+        return self.heads.initial(generator)
+
+    def targets(self, records: Records, series: Series) -> Any:
+        """A named tuple of float32 [steps, width] arrays, which become `Batch.targets`."""
+
+    def fit_constants(
+        self, batches: Iterable[Batch], on: torch.device, total: Total, first: Constants | None
+    ) -> Constants:
+        """`first` are those of the model's first network, if this is a later one."""
+        return {}
+
+    def chosen(self, constants: Constants) -> dict[str, Any]:
+        """What `Model.settings` tells of them."""
+        return {}
+
+    def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Learner:
+        """Its losses and updates."""
+
+    def predictor(
+        self, engine: Engine, heads: Tensor, constants: Constants, member: int
+    ) -> Predictor:
+        """`member` is the network's place in its ensemble, so that each draws its own numbers."""

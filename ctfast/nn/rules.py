@@ -1,0 +1,47 @@
+"""A rule that was written as text, as plain data: what it gives, and under which conditions."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+SIGNS = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+    "=": operator.eq,
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of a column with a number or a level's code. It is false where the column is unmeasured."""
+
+    column: str
+    sign: str
+    bound: float
+
+    def holds(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        column = values[self.column]
+        return SIGNS[self.sign](column, self.bound) & ~np.isnan(column)
+
+
+@dataclass(frozen=True)
+class TextRule:
+    """Gives the choice of the first condition that holds, or else the last choice."""
+
+    text: str
+    choices: tuple[float, ...]  # doses or level codes; NaN leaves it to the natural course
+    conditions: tuple[tuple[tuple[Comparison, ...], ...], ...] = ()  # each an "or" of "and"s
+
+    def choose(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The treatment of each future, from each column's values in those futures."""
+        chosen = np.full(len(next(iter(values.values()))), self.choices[-1])
+        for choice, condition in zip(self.choices[-2::-1], self.conditions[::-1], strict=True):
+            for comparisons in condition:
+                chosen[np.all([x.holds(values) for x in comparisons], axis=0)] = choice
+        return chosen
