@@ -50,10 +50,8 @@ def info() -> None:
 
     from ctfast.backends import find_backend
 
-    print(
-        f"ctfast {ctfast.__version__} on Python {platform.python_version()}, {platform.system()} "
-        f"{platform.machine()}"
-    )
+    machine = f"{platform.system()} {platform.machine()}"
+    print(f"ctfast {ctfast.__version__} on Python {platform.python_version()}, {machine}")
     for package in ("torch", "triton", "numpy", "pandas"):
         try:
             print(f"{package} {version(package)}")

@@ -1,32 +1,16 @@
 """The commands that ask a saved model something."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import ctfast
 from ctfast.base.errors import InputError
-from ctfast.cli.options import (
-    FORMATS,
-    ORIGINS,
-    Backend,
-    By,
-    Columns,
-    Device,
-    Draws,
-    History,
-    Horizon,
-    ModelFile,
-    Origins,
-    Out,
-    Plan,
-    Plans,
-    Progress,
-    Seed,
-    check_out,
-)
+from ctfast.cli import options
+from ctfast.cli.options import FORMATS, ORIGINS, Columns, besides, check_out
 from ctfast.cli.syntax import parse_choices, parse_costs, parse_origins, parse_plans, parse_ranges
 
 
@@ -36,29 +20,31 @@ def _plans(plan: list[str] | None, plans: Path | None) -> Any:
     return plans or parse_plans(plan or [])
 
 
-def _check_table(out: Path | None, *inputs: Path | None) -> None:
-    from ctfast.table.output import check_format
+def _writer(out: Path | None, *inputs: Path | None) -> Callable[[Any], None]:
+    """Checks `out` before any work is done, and gives the function that writes a table to it."""
+    from ctfast.table.output import check_format, write_table
 
     check_out(out, *inputs)
     check_format(out)
+    return lambda table: write_table(table, out)
 
 
-def _write(result: Any, out: Path | None) -> None:
-    from ctfast.table.output import write_table
-
-    write_table(result, out)
+def _passed_on(context: Context, *handled: str) -> dict[str, Any]:
+    """The options that the command leaves to the model's method, which has the same names."""
+    given = besides(context, "model", "out", "device", "backend", *handled)
+    return given | {"origins": parse_origins(given["origins"])}
 
 
 def predict(
-    model: ModelFile,
-    history: History,
-    horizon: Horizon,
-    plan: Plan = None,
-    plans: Plans = None,
-    origins: Origins = None,
+    model: options.ModelFile,
+    history: options.History,
+    horizon: options.Horizon,
+    plan: options.Plan = None,
+    plans: options.Plans = None,
+    origins: options.Origins = None,
     baseline: Annotated[str | None, Option(help="Give differences from this plan.")] = None,
     average: Annotated[bool, Option(help="Give the mean of those differences.")] = False,
-    by: By = None,
+    by: options.By = None,
     interval: Annotated[
         float | None,
         Option(help="Such as 0.9: bounds of each outcome, or with --average, of the effect."),
@@ -66,48 +52,43 @@ def predict(
     calibrate: Annotated[
         Path | None, Option(help="Take the paper's method's intervals from these unseen records.")
     ] = None,
-    draws: Draws = None,
-    seed: Seed = 0,
-    out: Out = None,
-    device: Device = "cpu",
-    backend: Backend = "auto",
-    progress: Progress = True,
+    draws: options.Draws = None,
+    seed: options.Seed = 0,
+    out: options.Out = None,
+    device: options.Device = "cpu",
+    backend: options.Backend = "auto",
+    progress: options.Progress = True,
 ) -> None:
     """Predict each unit's outcomes under treatment plans, or their effects."""
-    question, average = (history, _plans(plan, plans), horizon), average or by is not None
+    question = history, _plans(plan, plans), horizon
+    average = average or by is not None
     if average and baseline is None:
         raise InputError("--average and --by need --baseline, the plan to compare the others with")
     if baseline is not None and interval is not None and not average:
         raise InputError(
             "one unit's effect has no interval; add --average, or leave --baseline out"
         )
-    _check_table(out, model, history, plans, calibrate)
-    options: dict[str, Any] = {
-        "origins": parse_origins(origins),
-        "draws": draws,
-        "seed": seed,
-        "progress": progress,
-    }
+    write = _writer(out, model, history, plans, calibrate)
+    shared: dict[str, Any] = {"draws": draws, "seed": seed, "progress": progress}
+    shared["origins"] = parse_origins(origins)
     loaded = ctfast.load(model, backend=backend, device=device)
     if calibrate:
         loaded = loaded.calibrate(calibrate, horizon)
     if baseline is None:
-        _write(loaded.predict(*question, interval=interval, **options), out)
+        write(loaded.predict(*question, interval=interval, **shared))
     elif average:
-        _write(
-            loaded.average_effect(
-                *question, baseline=baseline, by=by, interval=interval, **options
-            ),
-            out,
+        write(
+            loaded.average_effect(*question, baseline=baseline, by=by, interval=interval, **shared)
         )
     else:
-        _write(loaded.effect(*question, baseline=baseline, **options), out)
+        write(loaded.effect(*question, baseline=baseline, **shared))
 
 
 def search(
-    model: ModelFile,
-    history: History,
-    horizon: Horizon,
+    context: Context,
+    model: options.ModelFile,
+    history: options.History,
+    horizon: options.Horizon,
     minimise: Annotated[str | None, Option(help="The outcome to make low.")] = None,
     maximise: Annotated[str | None, Option(help="The outcome to make high.")] = None,
     within: Annotated[
@@ -135,94 +116,69 @@ def search(
     supported: Annotated[
         bool, Option(help="Leave out plans outside the support of the data.")
     ] = True,
-    origins: Origins = None,
-    draws: Draws = None,
-    seed: Seed = 0,
-    out: Out = None,
-    device: Device = "cpu",
-    backend: Backend = "auto",
-    progress: Progress = True,
+    origins: options.Origins = None,
+    draws: options.Draws = None,
+    seed: options.Seed = 0,
+    out: options.Out = None,
+    device: options.Device = "cpu",
+    backend: options.Backend = "auto",
+    progress: options.Progress = True,
 ) -> None:
     """Find each unit's best few plans."""
-    _check_table(out, model, history)
+    write = _writer(out, model, history)
     found = ctfast.load(model, backend=backend, device=device).search(
         history,
-        horizon,
-        minimise=minimise,
-        maximise=maximise,
         within=parse_ranges("--within", within) or None,
-        over=over,
         choices=parse_choices("--choices", choices),
         costs=parse_costs(cost),
-        budget=budget,
-        best=best,
-        beam=beam,
-        supported=supported,
-        origins=parse_origins(origins),
-        draws=draws,
-        seed=seed,
-        progress=progress,
+        **_passed_on(context, "history", "within", "choices", "cost"),
     )
-    _write(found, out)
+    write(found)
 
 
 def evaluate(
-    model: ModelFile,
+    context: Context,
+    model: options.ModelFile,
     table: Annotated[Path, Argument(help=f"Records that training did not see: {FORMATS}.")],
-    horizon: Horizon,
+    horizon: options.Horizon,
     origins: Annotated[str, Option(help=ORIGINS)] = "all",
     interval: Annotated[
         float | None, Option(help="Such as 0.9: add that interval's coverage.")
     ] = None,
-    draws: Draws = None,
-    seed: Seed = 0,
-    out: Out = None,
-    device: Device = "cpu",
-    backend: Backend = "auto",
-    progress: Progress = True,
+    draws: options.Draws = None,
+    seed: options.Seed = 0,
+    out: options.Out = None,
+    device: options.Device = "cpu",
+    backend: options.Backend = "auto",
+    progress: options.Progress = True,
 ) -> None:
     """Score forecasts under the treatments really given, beside carrying the last value forward."""
-    _check_table(out, model, table)
-    scores = ctfast.load(model, backend=backend, device=device).evaluate(
-        table,
-        horizon,
-        origins=parse_origins(origins),
-        interval=interval,
-        draws=draws,
-        seed=seed,
-        progress=progress,
-    )
-    _write(scores, out)
+    write = _writer(out, model, table)
+    loaded = ctfast.load(model, backend=backend, device=device)
+    write(loaded.evaluate(table, **_passed_on(context, "table")))
 
 
 def report(
-    model: ModelFile,
+    context: Context,
+    model: options.ModelFile,
     table: Annotated[Path, Argument(help=f"The training table, or other records: {FORMATS}.")],
     out: Annotated[Path, Option(help="The HTML page to write.")] = Path("report.html"),
-    horizon: Horizon = 5,
-    plan: Plan = None,
-    plans: Plans = None,
+    horizon: options.Horizon = 5,
+    plan: options.Plan = None,
+    plans: options.Plans = None,
     baseline: Annotated[
         str | None, Option(help="Compare the other plans with this.", show_default="the first")
     ] = None,
-    by: By = None,
-    origins: Origins = None,
-    device: Device = "cpu",
-    backend: Backend = "auto",
-    progress: Progress = True,
+    by: options.By = None,
+    origins: options.Origins = None,
+    device: options.Device = "cpu",
+    backend: options.Backend = "auto",
+    progress: options.Progress = True,
 ) -> None:
     """Write one page on how far the model can be trusted, and on what any plans would do."""
     check_out(out, model, table, plans)
     given = _plans(plan, plans) if plan or plans else None
-    ctfast.load(model, backend=backend, device=device).report(
-        table,
-        out,
-        given,
-        horizon,
-        baseline=baseline,
-        by=by,
-        origins=parse_origins(origins),
-        progress=progress,
-    )
+    loaded = ctfast.load(model, backend=backend, device=device)
+    loaded.report(table, out, given, **_passed_on(context, "table", "plan", "plans"))
     if progress:
         print(f"wrote {out}", file=sys.stderr)

@@ -11,7 +11,9 @@ from ctfast.cli.tumour import TREATMENTS, Cohort, simulate
 from ctfast.fitting import fit
 from ctfast.model import Model
 
-_HORIZON, _CONFOUNDING, _SHOWN_ORIGIN = 6, 2.0, 12
+_HORIZON = 6
+_CONFOUNDING = 2.0
+_SHOWN_ORIGIN = 12
 _PLANS = {
     "no treatment": ["none"] * 6,
     "chemo every day": ["chemo"] * 6,
@@ -25,11 +27,11 @@ def _futures(model: Model, cohort: Cohort, origins: list[int]) -> pd.DataFrame:
     plans = {name: {"treatment": course} for name, course in _PLANS.items()}
     futures = model.predict(cohort.table(), plans, _HORIZON, origins=origins, progress=True)
     first = futures[futures["step"] == 1]
-    who, origin = first["patient"].to_numpy(), first["origin"].to_numpy()
+    who = first["patient"].to_numpy()
+    origin = first["origin"].to_numpy()
     codes = {name: [TREATMENTS.index(x) for x in course] for name, course in _PLANS.items()}
-    futures["truth"] = cohort.counterfactual(
-        who, origin, np.array([codes[x] for x in first["plan"]])
-    ).ravel()
+    courses = np.array([codes[name] for name in first["plan"]])
+    futures["truth"] = cohort.counterfactual(who, origin, courses).ravel()
     futures["last"] = cohort.volume[futures["patient"], futures["origin"]]
     return futures[futures["origin"] < cohort.last_day[futures["patient"]]]
 
@@ -40,35 +42,25 @@ def _draw(cohort: Cohort, futures: pd.DataFrame, path: Path) -> None:
     by_size = futures.sort_values("last")["patient"].unique()
     patient = by_size[int(0.95 * len(by_size))]
     days = np.arange(_SHOWN_ORIGIN + 1)
-    volume, given = cohort.volume[patient, days], cohort.treatment[patient, days[:-1]]
+    volume = cohort.volume[patient, days]
+    given = cohort.treatment[patient, days[:-1]]
 
     figure = Figure(figsize=(8, 4.2), dpi=130, layout="constrained")
     axes = figure.subplots()
     axes.plot(days, volume, color="black", label="history")
     for code, marker in ((1, "o"), (2, "^"), (3, "s")):
         if len(on := np.flatnonzero(given == code)):
-            axes.plot(
-                on,
-                volume[on],
-                marker,
-                color="black",
-                markerfacecolor="white",
-                label=f"given {TREATMENTS[code]}",
-            )
-    for index, (name, future) in enumerate(
-        futures[futures["patient"] == patient].groupby("plan", sort=False)
-    ):
-        x, colour = [_SHOWN_ORIGIN, *future["day"]], f"C{index}"
-        axes.plot(x, [volume[-1], *future["volume"]], color=colour, label=name)
-        axes.plot(future["day"], future["truth"], "x", color=colour)
+            label = f"given {TREATMENTS[code]}"
+            axes.plot(on, volume[on], marker, color="black", markerfacecolor="white", label=label)
+    by_plan = futures[futures["patient"] == patient].groupby("plan", sort=False)
+    for index, (name, future) in enumerate(by_plan):
+        ahead = [_SHOWN_ORIGIN, *future["day"]]
+        axes.plot(ahead, [volume[-1], *future["volume"]], color=f"C{index}", label=name)
+        axes.plot(future["day"], future["truth"], "x", color=f"C{index}")
     axes.plot([], [], "x", color="grey", label="true outcome")
     axes.axvline(_SHOWN_ORIGIN, color="grey", linewidth=0.6)
-    axes.set(
-        xlabel="day",
-        ylabel="tumour volume (cm³)",
-        yscale="log",
-        xticks=range(0, _SHOWN_ORIGIN + _HORIZON + 1, 2),
-    )
+    ticks = range(0, _SHOWN_ORIGIN + _HORIZON + 1, 2)
+    axes.set(xlabel="day", ylabel="tumour volume (cm³)", yscale="log", xticks=ticks)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_title("One unseen patient: predicted (lines) and true (crosses) futures")
     axes.spines[["top", "right"]].set_visible(False)
@@ -102,9 +94,8 @@ def run_demo(picture: Path, *, patients: int, epochs: int, seed: int) -> None:
     )
     print("days ahead   ctfast   last value carried forward")
     for step, rows in futures.groupby("step"):
-        ours, carried = (
-            np.sqrt(((rows[x] - rows["truth"]) ** 2).mean()) for x in ("volume", "last")
-        )
+        errors = rows[["volume", "last"]].sub(rows["truth"], axis="index")
+        ours, carried = np.sqrt((errors**2).mean())
         print(f"{step:10d} {ours:8.2f} {carried:8.2f}")
     _draw(unseen, futures, picture)
     print(f"\nSaved one patient's history and futures to {picture}")

@@ -1,14 +1,13 @@
-"""`ctfast fit`."""
+"""The command that trains a model: `ctfast fit`."""
 
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import ctfast
-from ctfast.cli.options import FORMATS, Backend, Columns, Device, Progress, check_out
+from ctfast.cli.options import FORMATS, Backend, Columns, Device, Progress, besides, check_out
 from ctfast.cli.syntax import parse_context, parse_names, parse_ranges
 
 _AUTOMATIC = "chosen from the table"
@@ -19,7 +18,7 @@ def _columns(text: str) -> Any:
 
 
 def fit(
-    context: typer.Context,
+    context: Context,
     table: Annotated[Path, Argument(help=f"One row for each unit and time: {FORMATS}.")],
     unit: Annotated[str, Option(help="The column that says whose row it is.")],
     time: Annotated[str, Option(help="The column of whole numbers or dates, on a regular grid.")],
@@ -125,11 +124,7 @@ def fit(
 ) -> None:
     """Train a model on a table, and save it."""
     check_out(out, table)
-    options = {
-        name: value
-        for name, value in context.params.items()
-        if name not in ("table", "out", "window")
-    }
+    options = besides(context, "table", "out", "window")
     for role in ("treatments", "outcomes", "covariates", "static", "categorical", "summed"):
         options[role] = parse_names(options[role])
     options |= {"valid": parse_ranges("--valid", valid), "context": parse_context(window)}
@@ -140,6 +135,5 @@ def fit(
         return
     model.save(out)
     if progress:
-        print(
-            f"saved the weights of epoch {model.settings['best_epoch']} to {out}", file=sys.stderr
-        )
+        epoch = model.settings["best_epoch"]
+        print(f"saved the weights of epoch {epoch} to {out}", file=sys.stderr)

@@ -1,9 +1,9 @@
 """The options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from ctfast.base.atomic import check_writable
 from ctfast.base.errors import InputError
@@ -38,6 +38,11 @@ Draws = Annotated[
 ]
 Seed = Annotated[int, Option(help="G-computation: seeds the draws.")]
 By = Annotated[str | None, Option(help="Give effects for the subgroups of this column.")]
+
+
+def besides(context: Context, *names: str) -> dict[str, Any]:
+    """The values of a command's parameters, other than those with these names."""
+    return {name: value for name, value in context.params.items() if name not in names}
 
 
 def check_out(out: Path | None, *inputs: Path | None) -> None:

@@ -42,11 +42,8 @@ def parse_plans(given: list[str]) -> dict[str, Any]:
             plans[name] = body
             continue
         parts = [part.partition("=") for part in body.split(";") if part.strip()]
-        if (
-            not name
-            or not parts
-            or not all(treatment.strip() and values.strip() for treatment, _, values in parts)
-        ):
+        complete = all(treatment.strip() and values.strip() for treatment, _, values in parts)
+        if not (name and parts and complete):
             raise InputError(
                 f"--plan must look like wean:vent=1,1,0 or 'both:vent=1;dose=2.5', not {text!r}"
             )
@@ -60,7 +57,7 @@ def parse_plans(given: list[str]) -> dict[str, Any]:
 
 
 def parse_choices(option: str, given: list[str] | None) -> dict[str, list[str]]:
-    """Of texts such as dose=0,1,2."""
+    """Reads texts such as dose=0,1,2 as a list of values for each treatment."""
     choices: dict[str, list[str]] = {}
     for text in given or []:
         name, _, values = (part.strip() for part in text.partition("="))

@@ -37,7 +37,7 @@ CAPACITY = float(_volume(30.0))
 
 @dataclass(frozen=True)
 class Patients:
-    """What is hidden from a model, but for `kind`. Arrays have a row for each patient."""
+    """The patients' traits, of which a model sees only `kind`. Arrays have a row for each."""
 
     kind: np.ndarray
     growth: np.ndarray
@@ -57,9 +57,8 @@ class Patients:
         drug = drug / 2 + 5 * (treatment & 1)
         dose = 2 * (treatment >> 1)
         growth = self.growth[who] * np.log(CAPACITY / np.maximum(np.abs(volume), 1e-300))
-        killed = self.chemo_sensitivity[who] * drug + self.radio_sensitivity[who] * (
-            dose + dose**2 / 10
-        )
+        radiation = dose + dose**2 / 10
+        killed = self.chemo_sensitivity[who] * drug + self.radio_sensitivity[who] * radiation
         return volume * (1 + growth - killed + self.noise[who, day]), drug
 
 
@@ -91,7 +90,7 @@ def _first_volumes(count: int, rng: np.random.Generator) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Cohort:
-    """Arrays are [patients, day], and mean nothing after a patient's last day."""
+    """Simulated records. Arrays are [patients, day], and mean nothing after the last day."""
 
     patients: Patients
     volume: np.ndarray
@@ -115,10 +114,13 @@ class Cohort:
         self, who: np.ndarray, origin: np.ndarray, plans: np.ndarray, *, clipped: bool = True
     ) -> np.ndarray:
         """The true volumes, [queries, horizon], under plans of that shape. All share the noise."""
-        volume, drug, volumes = self.volume[who, origin], self.drug[who, origin], []
+        volume = self.volume[who, origin]
+        drug = self.drug[who, origin]
+        volumes = []
         for step, treatment in enumerate(plans.T):
             volume, drug = self.patients.step(who, origin + step, volume, drug, treatment)
-            volumes.append(volume := volume.clip(0, DEATH) if clipped else volume)
+            volume = volume.clip(0, DEATH) if clipped else volume
+            volumes.append(volume)
         return np.stack(volumes, 1)
 
 
@@ -129,9 +131,11 @@ def simulate(count: int, *, confounding: float, seed: int, unrelated: bool = Fal
     patient's tumour, today's included.
     """
     rng = np.random.default_rng(seed)
-    patients, who = draw_patients(count, rng), np.arange(count)
+    patients = draw_patients(count, rng)
+    who = np.arange(count)
     volume, drug = np.zeros((2, count, DAYS))
-    treatment, last_day = np.zeros((count, DAYS), np.int64), np.full(count, DAYS - 1)
+    treatment = np.zeros((count, DAYS), np.int64)
+    last_day = np.full(count, DAYS - 1)
     volume[:, 0] = _first_volumes(count, rng)
     watched = (who + rng.integers(1, count, count)) % count if unrelated else who
 

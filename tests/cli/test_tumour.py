@@ -42,11 +42,11 @@ def test_the_counterfactual_of_what_was_given_is_what_happened():
 
 def test_a_counterfactual_follows_the_growth_equation():
     cohort = simulate(1, confounding=0, seed=1)
-    p, volume = cohort.patients, cohort.volume[0, 0]
+    p = cohort.patients
+    volume = cohort.volume[0, 0]
     for day, (drug, dose) in enumerate([(5, 2), (2.5, 0)]):
         growth = p.growth[0] * math.log(4 / 3 * math.pi * 15**3 / volume)
         killed = p.chemo_sensitivity[0] * drug + p.radio_sensitivity[0] * (dose + dose**2 / 10)
         volume *= 1 + growth - killed + p.noise[0, day]
-    assert cohort.counterfactual(np.array([0]), np.array([0]), np.array([[3, 0]]))[
-        0, 1
-    ] == pytest.approx(volume)
+    futures = cohort.counterfactual(np.array([0]), np.array([0]), np.array([[3, 0]]))
+    assert futures[0, 1] == pytest.approx(volume)
