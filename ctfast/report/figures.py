@@ -1,6 +1,7 @@
 """The pictures. No label is read as mathematics, since many are a user's text."""
 
 from collections.abc import Iterable
+from itertools import product
 from typing import Any
 
 import matplotlib
@@ -14,7 +15,8 @@ from ctfast.base.errors import InputError
 from ctfast.rollout.question import Question
 from ctfast.table.rows import spell
 
-_UNITS, PANELS = 3, 12
+PANELS = 12
+_UNITS = 3
 _styled = matplotlib.rc_context(
     {
         "text.parse_math": False,
@@ -34,8 +36,8 @@ def _short(text: object) -> str:
     return shown if len(shown) <= 36 else f"{shown[:35]}…"
 
 
-def _panels(count: int, across: int = 3) -> tuple[Figure, list[Any]]:
-    across = min(across, count)
+def _panels(count: int) -> tuple[Figure, list[Any]]:
+    across = min(3, count)
     down = -(-count // across)
     figure = Figure(figsize=(min(4.6 * across, 9), 2.3 * down + 0.5), layout="constrained")
     panels = [figure.add_subplot(down, across, k + 1) for k in range(count)]
@@ -45,9 +47,8 @@ def _panels(count: int, across: int = 3) -> tuple[Figure, list[Any]]:
 
 
 def _legend(figure: Figure, lines: dict[Any, Any]) -> None:
-    legend = figure.legend(
-        list(lines.values()), ["-"] * len(lines), loc="outside upper center", ncols=4
-    )
+    handles = list(lines.values())
+    legend = figure.legend(handles, ["-"] * len(lines), loc="outside upper center", ncols=4)
     for text, name in zip(legend.get_texts(), lines, strict=True):
         text.set_text(_short(name))  # given to `legend`, a leading underscore could hide it
 
@@ -60,45 +61,45 @@ def _band(axes: Any, steps: Any, ends: Any, colour: str) -> None:
 
 
 def of_units(question: Question, units: Any) -> Question:
-    """From the last origin of each of these units, or of the first few."""
-    timeline, asked = question.histories.records.timeline, question.queries.unit
+    """The question cut down to the last origin of each of these units, or of the first few."""
+    asked = question.queries.unit
     chosen = np.unique(asked)[:_UNITS]
     if units is not None:
-        names = (
-            list(units) if isinstance(units, Iterable) and not isinstance(units, str) else [units]
-        )
+        several = isinstance(units, Iterable) and not isinstance(units, str)
+        names = list(units) if several else [units]
         if not 0 < len(names) <= limits.PLOTTED:
             raise InputError(f"a plot shows from 1 to {limits.PLOTTED} units, not {len(names)}")
-        chosen = timeline.find(pd.Index(names))
+        chosen = question.histories.records.timeline.find(pd.Index(names))
         if (absent := ~np.isin(chosen, asked)).any():
-            raise InputError(
-                f"the unit {spell(names[absent.argmax()])} has no history at that origin"
-            )
+            name = spell(names[absent.argmax()])
+            raise InputError(f"the unit {name} has no history at that origin")
     return question.at(np.array([question.positions[asked == unit].max() for unit in chosen]))
 
 
 @_styled
 def curves(question: Question, answers: np.ndarray) -> Figure:
-    """A panel for each outcome and unit. Every unit has one origin."""
-    histories, queries, plans = question.histories, question.queries, question.plans
+    """Records and predictions, in a panel for each outcome and unit. Every unit has one origin."""
+    queries = question.queries
+    plans = question.plans
     if len(np.unique(plans.plan[queries.course])) > limits.PLOTTED:
         raise InputError(f"a plot shows at most {limits.PLOTTED} plans; give fewer")
-    timeline, roles, units = (
-        histories.records.timeline,
-        histories.schema.roles,
-        np.unique(queries.unit),
-    )
-    outcomes, ahead, lines = roles.outcomes[:PANELS], np.arange(plans.horizon + 1), {}
-    figure, panels = _panels(len(units) * len(outcomes))
-    for axes, (k, place) in zip(panels, np.ndindex(len(outcomes), len(units)), strict=True):
-        mine = np.flatnonzero(queries.unit == (unit := units[place]))
+    records = question.histories.records
+    timeline = records.timeline
+    roles = question.histories.schema.roles
+    cells = list(product(enumerate(roles.outcomes[:PANELS]), np.unique(queries.unit)))
+    ahead = np.arange(plans.horizon + 1)
+    figure, panels = _panels(len(cells))
+    lines = {}
+    for axes, ((k, outcome), unit) in zip(panels, cells, strict=True):
+        mine = np.flatnonzero(queries.unit == unit)
         origin = queries.step[mine[0]]
         past = np.arange(-min(origin, max(4 * plans.horizon, 20)), 1)
-        values = histories.records.values[outcomes[k]][timeline.starts[unit] + origin + past]
+        values = records.values[outcome][timeline.starts[unit] + origin + past]
         known = ~np.isnan(values)
         axes.plot(past[known], values[known], ".-", color="black", linewidth=1, markersize=4)
         for query in mine:
-            plan, found = plans.plan[queries.course[query]], answers[query, :, k]
+            plan = plans.plan[queries.course[query]]
+            found = answers[query, :, k]
             if found.ndim == 2:
                 _band(axes, ahead[1:], found.T[1:], f"C{plan}")
                 found = found[:, 0]
@@ -108,7 +109,7 @@ def curves(question: Question, answers: np.ndarray) -> Figure:
         axes.axvline(0, color="grey", linewidth=0.6)
         time = timeline.times(unit[None], origin[None])[0]
         axes.set_title(_short(f"{roles.unit} {timeline.units[unit]}"))
-        axes.set(xlabel=_short(f"steps from {roles.time} {time}"), ylabel=_short(outcomes[k]))
+        axes.set(xlabel=_short(f"steps from {roles.time} {time}"), ylabel=_short(outcome))
     _legend(figure, lines)
     return figure
 
@@ -118,8 +119,9 @@ def by_step(
     frame: pd.DataFrame, panel: str, series: dict[str, str], from_zero: bool = False
 ) -> Figure:
     """A panel for each value of a column. `series` gives each line's name and column."""
-    groups, lines = list(frame.groupby(panel, sort=False))[:PANELS], {}
+    groups = list(frame.groupby(panel, sort=False))[:PANELS]
     figure, panels = _panels(len(groups))
+    lines = {}
     for axes, (title, rows) in zip(panels, groups, strict=True):
         for name, column in series.items():
             (lines[name],) = axes.plot(rows["step"], rows[column], ".-")
@@ -143,12 +145,13 @@ def learning(log: pd.DataFrame, best: int) -> Figure:
 
 @_styled
 def overlap(propensities: pd.DataFrame) -> Figure:
-    """Of a treatment with two values, the second says it all."""
+    """Histograms of the chance of each treatment's values. Of two, the second says it all."""
     groups = []
     for name, rows in propensities.groupby("treatment", sort=False):
         values = list(rows.groupby("value", sort=False))
         groups += [(f"{name} = {value}", x) for value, x in values[len(values) == 2 :]]
-    (figure, panels), lines = _panels(min(len(groups), PANELS)), {}
+    figure, panels = _panels(min(len(groups), PANELS))
+    lines = {}
     for axes, (title, rows) in zip(panels, groups, strict=False):
         for label, given in (("steps that got it", True), ("steps that did not", False)):
             counts, edges = np.histogram(rows.loc[rows["given"] == given, "propensity"], 25, (0, 1))
@@ -166,9 +169,10 @@ def overlap(propensities: pd.DataFrame) -> Figure:
 def effects(
     averages: pd.DataFrame, outcomes: dict[str, tuple[str, str]], plans: list[str]
 ) -> Figure:
-    """The first two columns are the plan and the step. `outcomes` names each one's bounds."""
-    (plan, step), lines = averages.columns[:2], {}
+    """Average effects by step, in a panel for each outcome. `outcomes` names each one's bounds."""
+    plan, step = averages.columns[:2]
     figure, panels = _panels(min(len(outcomes), PANELS))
+    lines = {}
     for axes, (outcome, bounds) in zip(panels, outcomes.items(), strict=False):
         for name, rows in averages.groupby(plan, sort=False):
             colour = f"C{plans.index(str(name))}"  # as in `curves`

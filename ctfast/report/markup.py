@@ -8,7 +8,8 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
-_ROWS, _CELL = 60, 200  # shown of a table, and characters of a cell
+_ROWS = 60  # the most that are shown of a table
+_CELL = 200  # the most characters that are shown of a cell
 
 
 class Html(str):
@@ -16,7 +17,7 @@ class Html(str):
 
 
 def tag(name: str, /, *children: object, **attributes: str) -> Html:
-    """An attribute's trailing underscore is dropped, as in `class_`."""
+    """An HTML element. An attribute's trailing underscore is dropped, as in `class_`."""
     opening = "".join(f' {key.rstrip("_")}="{html.escape(x)}"' for key, x in attributes.items())
     inner = "".join(x if isinstance(x, Html) else html.escape(str(x)) for x in children)
     return Html(f"<{name}{opening}>" + ("" if name in ("img", "meta") else f"{inner}</{name}>"))
@@ -36,7 +37,7 @@ def _cell(value: object, style: str) -> Html:
 
 
 def _style(column: pd.Series) -> str:
-    """One for a whole column, with three digits of its largest number."""
+    """The number format of a whole column, which shows three digits of its largest number."""
     if column.dtype.kind != "f":
         return ","
     largest = column.abs().max()
@@ -44,15 +45,13 @@ def _style(column: pd.Series) -> str:
 
 
 def table(frame: pd.DataFrame, percent: Collection[str] = (), /, **headings: str) -> Html:
-    """`headings` renames columns."""
+    """A frame's first rows as HTML. `percent` names columns of shares; `headings` renames any."""
     head = (
         tag("th", headings.get(name, name), class_="number" if kind.kind in "iuf" else "")
         for name, kind in frame.dtypes.items()
     )
     styles = [".1%" if name in percent else _style(x) for name, x in frame.items()]
-    rows = [
-        tag("tr", *map(_cell, row, styles))
-        for row in frame[:_ROWS].itertuples(index=False, name=None)
-    ]
+    shown = frame[:_ROWS].itertuples(index=False, name=None)
+    rows = [tag("tr", *map(_cell, row, styles)) for row in shown]
     more = [tag("p", f"… and {len(frame) - _ROWS:,} more rows")] * (len(frame) > _ROWS)
     return tag("div", tag("table", tag("tr", *head), *rows), *more, class_="table")

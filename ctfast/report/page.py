@@ -20,29 +20,26 @@ from ctfast.report.findings import findings
 from ctfast.report.markup import Html, bullets, table, tag
 from ctfast.report.summary import summary_html
 
-_ASSUMPTIONS = (
-    (
-        "Consistency. ",
+_ASSUMPTIONS = {
+    "Consistency": (
         "A treatment in a plan is the same thing as that treatment in the records. This page "
-        "cannot check it.",
+        "cannot check it."
     ),
-    (
-        "Overlap. ",
+    "Overlap": (
         "Units with any given history sometimes got each treatment that a plan gives them. The "
         "section on overlap checks this one step at a time; a long plan can be rare even if each "
-        "step is not.",
+        "step is not."
     ),
-    (
-        "No hidden confounding. ",
+    "No hidden confounding": (
         "Everything that influenced both the choice of treatment and the outcome is in the "
         "table, and leaving depends only on what was recorded. Neither this page nor any data "
-        "can check it.",
+        "can check it."
     ),
-)
+}
 
 
 def _image(figure: Figure, description: str) -> Html:
-    """SVG whose text is set by the browser, which has more letters than matplotlib's font."""
+    """A figure as SVG. The browser sets its text, having more letters than matplotlib's font."""
     svg = io.BytesIO()
     with (
         matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}),
@@ -50,11 +47,8 @@ def _image(figure: Figure, description: str) -> Html:
     ):
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return tag(
-        "img",
-        alt=description,
-        src=f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}",
-    )
+    encoded = base64.b64encode(svg.getvalue()).decode()
+    return tag("img", alt=description, src=f"data:image/svg+xml;base64,{encoded}")
 
 
 def _plans(fitted: Fitted, answered: Answered) -> Iterator[Html]:
@@ -79,11 +73,8 @@ def _plans(fitted: Fitted, answered: Answered) -> Iterator[Html]:
             else "For confidence intervals, fit the model with refits (--refits 20).",
         )
         bounds = zip(roles.with_bounds[1::3], roles.with_bounds[2::3], strict=True)
-        picture = figures.effects(
-            answered.averages,
-            dict(zip(roles.outcomes, bounds, strict=True)),
-            list(answered.plans.iloc[:, 0]),
-        )
+        outcomes = dict(zip(roles.outcomes, bounds, strict=True))
+        picture = figures.effects(answered.averages, outcomes, list(answered.plans.iloc[:, 0]))
         yield _image(picture, "The average effect of each plan, by step")
         yield table(answered.averages)
     for name, rows in answered.subgroups.items():
@@ -136,9 +127,8 @@ def _forecasts(fitted: Fitted, diagnosis: Diagnosis) -> Iterator[Html]:
     if len(diagnosis.learning):
         yield tag("h3", "Learning curves")
         yield tag("p", "The line marks the epoch whose weights were kept.")
-        yield _image(
-            figures.learning(diagnosis.learning, fitted.networks[0].best_epoch), "Losses by epoch"
-        )
+        picture = figures.learning(diagnosis.learning, fitted.networks[0].best_epoch)
+        yield _image(picture, "Losses by epoch")
 
 
 def _treatment(diagnosis: Diagnosis) -> Iterator[Html]:
@@ -149,9 +139,8 @@ def _treatment(diagnosis: Diagnosis) -> Iterator[Html]:
         "other units. Where the chance is near 0, the records say little about what that "
         "treatment would do.",
     )
-    yield _image(
-        figures.overlap(diagnosis.propensities), "Histograms of the chance of each treatment"
-    )
+    picture = figures.overlap(diagnosis.propensities)
+    yield _image(picture, "Histograms of the chance of each treatment")
     headings = {
         "p05": "5th percentile",
         "p95": "95th",
@@ -177,9 +166,8 @@ def _feedback(diagnosis: Diagnosis) -> Iterator[Html]:
             "within chance. The check can miss a link that is far from linear.",
         )
         links = diagnosis.feedback.sort_values("confounds", ascending=False, kind="stable")
-        links = links.assign(
-            **{name: x.where(x > 0) for name, x in links.select_dtypes("float").items()}
-        )
+        strengths = links.select_dtypes("float")
+        links = links.assign(**strengths.where(strengths > 0))
         yield table(links, **{name: name.replace("_", " ") for name in links})
     else:
         yield tag("p", "The model has no covariates that change over time.")
@@ -204,9 +192,8 @@ def write_page(
 ) -> None:
     roles = fitted.schema.roles
     title = f"{', '.join(roles.outcomes)} under {', '.join(roles.treatments)}"
-    notes = [
-        (True, f"{text[0].upper()}{text[1:]}.") for text in (answered.warnings if answered else ())
-    ]
+    cautions = answered.warnings if answered else ()
+    notes = [(True, f"{text[0].upper()}{text[1:]}.") for text in cautions]
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -229,14 +216,13 @@ def write_page(
         *_treatment(diagnosis),
         *_feedback(diagnosis),
         tag("h2", "When the answers are causal"),
-        bullets(tag("span", tag("b", name), text) for name, text in _ASSUMPTIONS),
+        bullets(tag("span", tag("b", f"{name}. "), text) for name, text in _ASSUMPTIONS.items()),
         tag(
             "footer",
             f"Made by ctfast {__version__}. Large tables are checked on a random sample of their "
             "steps.",
         ),
     )
+    page = tag("html", head, body, lang="en")
     with replacing(path) as temporary:
-        temporary.write_text(
-            f"<!DOCTYPE html>{tag('html', head, body, lang='en')}", encoding="utf-8"
-        )
+        temporary.write_text(f"<!DOCTYPE html>{page}", encoding="utf-8")

@@ -7,13 +7,6 @@ from ctfast.rollout.histories import Histories
 from ctfast.table import cells
 from ctfast.table.rows import Rows
 
-_ROLES = {
-    "outcomes": "outcome",
-    "treatments": "treatment",
-    "covariates": "covariate",
-    "static": "static",
-}
-
 
 def size_table(histories: Histories, rows: Rows) -> pd.DataFrame:
     lengths = histories.series.lengths
@@ -30,13 +23,16 @@ def size_table(histories: Histories, rows: Rows) -> pd.DataFrame:
 
 
 def column_table(histories: Histories, rows: Rows) -> pd.DataFrame:
-    """A value is set aside if it is outside its valid range, or a level that training lacked."""
-    schema, records, entries = histories.schema, histories.records, []
-    for role, label in _ROLES.items():
+    """Each column's role, share of missing values and range, and how many values were set aside
+    for being outside their valid range, or a level that training lacked."""
+    schema = histories.schema
+    columns = histories.records.values | histories.records.static
+    entries = []
+    for role in ("outcomes", "treatments", "covariates", "static"):
         for name in getattr(schema.roles, role):
-            values, levels = (records.values | records.static)[name], schema.levels.get(name)
+            values = columns[name]
             known = values[~np.isnan(values)]
-            if levels:
+            if levels := schema.levels.get(name):
                 aside = cells.level_codes(rows.columns[name], name, levels) == cells.UNSEEN
             else:
                 aside = schema.roles.invalid(name, cells.numbers(rows.columns[name], name, str))
@@ -44,7 +40,7 @@ def column_table(histories: Histories, rows: Rows) -> pd.DataFrame:
             entries.append(
                 {
                     "column": name,
-                    "role": label,
+                    "role": role.removesuffix("s"),
                     "missing": 1 - len(known) / len(values),
                     "set_aside": int(aside.sum()),
                     "values": ", ".join(schema.spellings[name]) if levels else span,
@@ -54,12 +50,13 @@ def column_table(histories: Histories, rows: Rows) -> pd.DataFrame:
 
 
 def leaving_table(histories: Histories) -> pd.DataFrame:
-    """By the treatment just before a unit's last step. A unit leaves early if it ends before the
-    table's last time, and is shorter than the longest."""
-    timeline, entries = histories.records.timeline, []
+    """How many units leave early, by the treatment just before their last step. A unit leaves
+    early if it ends before the table's last time, and is shorter than the longest."""
+    timeline = histories.records.timeline
     ends = timeline.clock.after(timeline.first, timeline.lengths - 1)
     early = (timeline.lengths < timeline.lengths.max()) & (ends < ends.max())
     last = histories.classes[(timeline.starts + timeline.lengths - 1)[early]]
+    entries = []
     for k, treatment in enumerate(histories.schema.treatments):
         steps, left = (
             np.bincount(x[:, k] + 1, minlength=treatment.classes + 1)[1:]

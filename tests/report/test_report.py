@@ -15,7 +15,8 @@ from bench.accuracy.simulators.feedback import SYSTEMS
 
 def test_what_was_read_is_counted(table):
     model = quick_fit(table, valid={"bp": (65, None)})
-    found, lengths = model.diagnose(table, 2), table.groupby("id").size()
+    found = model.diagnose(table, 2)
+    lengths = table.groupby("id").size()
     assert list(found.size.iloc[0])[:3] == [30, len(table), len(table)]
     columns = found.columns.set_index("column")
     assert columns.loc["bp", "set_aside"] == (table["bp"] < 65).sum() > 0
@@ -38,13 +39,12 @@ def test_errors_are_those_of_the_held_out_units(model, table):
 
 def test_overlap_balance_and_feedback_are_those_of_the_simulator(feedback):
     table = SYSTEMS["linear"].table(1500, 3, 6)
-    found, chance = (
-        feedback[0].diagnose(table, 2),
-        1 / (1 + np.exp(-2 * table.query("time < 5")["x"])),
-    )
+    found = feedback[0].diagnose(table, 2)
+    chance = 1 / (1 + np.exp(-2 * table.query("time < 5")["x"]))
     treated = found.overlap.set_index("value").loc["1", ["p05", "median", "p95"]]
     assert list(treated) == pytest.approx(list(chance.quantile([0.05, 0.5, 0.95])), abs=0.03)
-    best, accuracy = np.maximum(chance, 1 - chance).mean(), list(found.balance["accuracy"])
+    best = np.maximum(chance, 1 - chance).mean()
+    accuracy = list(found.balance["accuracy"])
     assert accuracy == pytest.approx([1 - chance.mean(), best, best], abs=0.02)
     assert found.feedback.iloc[0, 1:].all()
     assert set(found.natural_course["variable"]) == {"y", "a", "x"}
@@ -52,7 +52,9 @@ def test_overlap_balance_and_feedback_are_those_of_the_simulator(feedback):
 
 @pytest.mark.parametrize("method", ["paper", "g-computation"])
 def test_a_report_is_self_contained_and_users_text_stays_text(table, tmp_path, method):
-    name, level, plan = "<script>alert(1)</script>", '"><img src=x>', r"_$\oops{$</svg>"
+    name = "<script>alert(1)</script>"
+    level = '"><img src=x>'
+    plan = r"_$\oops{$</svg>"
     table = table.rename(columns={"bp": name}).replace({"east": level})
     model = quick_fit(table, outcomes=[name, "size"], method=method, refits=5, epochs=1)
     model.report(
