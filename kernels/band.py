@@ -18,7 +18,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def fold(tables: Tensor) -> Tensor:
-    """[2, L + 1, width] in float32. The caller adds tables[1, -1] to the values."""
+    """The folded tables, [2, L + 1, width] in float32. The caller adds tables[1, -1] to values."""
     return tables.float() - tables[:, -1:].float()
 
 
@@ -35,8 +35,9 @@ class Sizes(NamedTuple):
 
 
 def sizes_for(q: Tensor, tables: Tensor, tile: Tile) -> Any:
-    """q is [streams, others, ..., width]."""
-    width, distances = q.shape[-1], 16 if tables.shape[1] <= 17 else 32
+    """The sizes to compile a kernel for, where q is [streams, others, ..., width]."""
+    width = q.shape[-1]
+    distances = 16 if tables.shape[1] <= 17 else 32
     return Sizes(tile.queries, tile.keys, distances, width, padded(width), width**-0.5, len(q))
 
 

@@ -46,15 +46,19 @@ class Weights(NamedTuple):
 
     @staticmethod
     def of(flat: Tensor, last_value: Tensor, d: int, dtype: torch.dtype) -> "Weights":
-        """From [streams, size], in the order of ctfast/nn/layout.py. Adds RV[L] to value biases."""
-        n, cast, position = len(flat), flat.to(dtype), 0
+        """Cuts [streams, size] as ctfast/nn/layout.py orders it. Adds RV[L] to value biases."""
+        n = len(flat)
+        cast = flat.to(dtype)
+        position = 0
 
         def take(source: Tensor, *shape: int) -> Tensor:
             nonlocal position
-            start, position = position, position + torch.Size(shape).numel()
+            start = position
+            position += torch.Size(shape).numel()
             return source[:, start:position].unflatten(1, shape)
 
-        weight, bias = take(cast, (1 + 2 * n) * d, d), take(flat, 1, (1 + 2 * n) * d).clone()
+        weight = take(cast, (1 + 2 * n) * d, d)
+        bias = take(flat, 1, (1 + 2 * n) * d).clone()
         value_biases(bias, len(last_value), n).add_(last_value)
         return Weights(
             Linear(weight, bias.to(dtype)),
@@ -67,7 +71,7 @@ class Weights(NamedTuple):
 
 
 def value_biases(bias: Tensor, width: int, streams: int) -> Tensor:
-    """[source, reader, heads, width], a view into the projections' biases."""
+    """The values' part of the projections' biases, as a view: [source, reader, heads, width]."""
     return bias.view(streams, 1 + 2 * streams, -1, width)[:, 2::2]
 
 
@@ -93,7 +97,7 @@ def _later(noise: Noise | None, sites: int) -> Noise | None:
 def block_forward(
     x: Tensor, static: Tensor, weights: Weights, attend: Attend, noise: Noise | None
 ) -> tuple[Tensor, Activations]:
-    streams, hidden = len(x), x.shape[-1]
+    streams, _, _, hidden = x.shape
     own = weights.project(x)
     self_out = attend(own[..., :hidden], own, False)
     u = norm_forward(x, self_out, weights.reads, "self")
@@ -114,7 +118,7 @@ class Heads:
     count: int
 
     def split(self, x: Tensor) -> Tensor:
-        """From [streams, batch, steps, ...] to [streams, parts, batch, heads, steps, width]."""
+        """Views [streams, batch, steps, ...] as [streams, parts, batch, heads, steps, width]."""
         width = self.attention.tables.shape[-1]
         return x.flatten(3).unflatten(3, (-1, self.count, width)).permute(0, 3, 1, 4, 2, 5)
 
@@ -123,9 +127,8 @@ class Heads:
 
     def forward(self, q: Tensor, own: Tensor, cross: bool) -> tuple[Tensor, Tensor]:
         out = q.new_empty(q.shape).unflatten(3, (len(q) - 1 if cross else 1, -1))
-        return out, attention_forward(
-            replace(self.attention, cross=cross), *self._qkv(q, own), self.split(out)
-        )
+        attention = replace(self.attention, cross=cross)
+        return out, attention_forward(attention, *self._qkv(q, own), self.split(out))
 
     def backward(
         self,
@@ -149,8 +152,8 @@ class Heads:
 
 
 class Block(torch.autograd.Function):
-    """With `recompute`, only the input and attention's results are kept: a fifth of it all.
-    What the backward pass then repeats is linear in the length."""
+    """One block under autograd. With `recompute`, only the input and attention's results are
+    kept: a fifth of it all. What the backward pass then repeats is linear in the length."""
 
     @staticmethod
     def forward(
@@ -172,9 +175,8 @@ class Block(torch.autograd.Function):
 
         weights = Weights.of(flat, last_value, x.shape[-1], x.dtype)
         out, activations = block_forward(x, static, weights, attend, heads.attention.noise)
-        ctx.save_for_backward(
-            x, static, flat, last_value, *attended, *(() if recompute else activations)
-        )
+        kept = () if recompute else activations
+        ctx.save_for_backward(x, static, flat, last_value, *attended, *kept)
         ctx.heads = heads
         return out
 
@@ -189,8 +191,10 @@ class Block(torch.autograd.Function):
         x, static, flat, last_value, self_out, self_lse, cross_out, cross_lse, *kept = (
             ctx.saved_tensors
         )
-        heads, streams, hidden = ctx.heads, len(x), x.shape[-1]
-        weights, noise = Weights.of(flat, last_value, hidden, x.dtype), heads.attention.noise
+        streams, _, _, hidden = x.shape
+        heads = ctx.heads
+        noise = heads.attention.noise
+        weights = Weights.of(flat, last_value, hidden, x.dtype)
         if not kept:
             kept = block_forward(
                 x, static, weights, lambda q, own, cross: cross_out if cross else self_out, noise
@@ -205,7 +209,8 @@ class Block(torch.autograd.Function):
         del dfed, dwide
 
         # The two attention launches fill different parts of one gradient of the projections.
-        d_own, dcross = torch.empty_like(own), torch.empty_like(cross)
+        d_own = torch.empty_like(own)
+        dcross = torch.empty_like(cross)
         du, dattended, cross_norms = norm_backward(u, cross_out, weights.reads, "cross", dw)
         dtables = heads.backward(cross, own, True, (cross_out, cross_lse, dattended), dcross, d_own)
         du, cross_grads = weights.cross.backward(u, dcross, du)

@@ -154,9 +154,10 @@ class Decoder:
     context: int | None
 
     def __call__(self, q: Tensor, cross: bool) -> Tensor:
-        """From q, [reader, other, branches, heads, width], to [reader, branches, other, ...]."""
+        """Takes [reader, other, branches, heads, width]; gives [reader, branches, other, ...]."""
         streams, others, branches, heads, width = q.shape
-        tile, capacity = tile_for("decode", q), self.memory.shape[-1]
+        tile = tile_for("decode", q)
+        capacity = self.memory.shape[-1]
         grid = triton.cdiv(branches, tile.queries), streams * others * heads
         splits = max(min(_PROGRAMS // (grid[0] * grid[1]), capacity // _SHORTEST_SPLIT), 1)
         span = triton.cdiv(capacity, splits * tile.keys) * tile.keys

@@ -31,9 +31,8 @@ class _Sizes(NamedTuple):
 
 def _sizes(z: Tensor, slot: Slot) -> Any:
     padded = triton.next_power_of_2(z.shape[-1])
-    return _Sizes(
-        max(2048 // padded, 1), padded, z.shape[-1], len(z), z.shape[3], slot
-    )  # 16 cells a thread
+    rows = max(2048 // padded, 1)  # 16 cells a thread
+    return _Sizes(rows, padded, z.shape[-1], len(z), z.shape[3], slot)
 
 
 @triton.jit
@@ -146,7 +145,8 @@ def norm_forward(
     noise: Noise | None = None,
 ) -> Tensor:
     streams, batch, steps, _ = x.shape
-    sizes, y = _sizes(z, slot), torch.empty_like(x)
+    sizes = _sizes(z, slot)
+    y = torch.empty_like(x)
     grid = triton.cdiv(batch * steps, sizes.rows), streams
     _forward[grid](
         x, z, weights, weights.stride(0), batch * steps, steps, noise, static, y, sizes, **FUSED
@@ -159,7 +159,9 @@ def norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x, z and weights. The last is 0 in the slots that did not apply."""
     streams, batch, steps, _ = x.shape
-    sizes, dx, dz = _sizes(z, slot), torch.empty_like(x), torch.empty_like(z)
+    sizes = _sizes(z, slot)
+    dx = torch.empty_like(x)
+    dz = torch.empty_like(z)
     grid = triton.cdiv(batch * steps, sizes.rows), streams
     sums = weights.new_zeros(grid[0], *weights.shape)
     _backward[grid](

@@ -64,23 +64,17 @@ def _relu_dropout_backward(
 
 
 def relu_dropout_(x: Tensor, noise: Noise | None) -> Tensor:
-    """In place, on contiguous [streams, batch, steps, width]."""
+    """ReLU and then dropout, in place, on contiguous [streams, batch, steps, width]."""
     streams, batch, steps, width = x.shape
     _launch(_relu_dropout, streams, batch * steps, width, x, steps, noise, streams)
     return x
 
 
 def relu_dropout_backward_(y: Tensor, dy: Tensor, noise: Noise | None) -> Tensor:
-    """In place on dy. y is positive exactly where it passed both, so no hash is needed."""
-    _launch(
-        _relu_dropout_backward,
-        1,
-        y.shape[:-1].numel(),
-        y.shape[-1],
-        y,
-        dy,
-        noise.scale if noise else 1.0,
-    )
+    """The gradient through ReLU and dropout, in place on dy. y is positive exactly where it
+    passed both, so no hash is needed."""
+    scale = noise.scale if noise else 1.0
+    _launch(_relu_dropout_backward, 1, y.shape[:-1].numel(), y.shape[-1], y, dy, scale)
     return dy
 
 
@@ -125,7 +119,8 @@ class StreamMean(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, splits: Tensor, noise: Noise | None) -> Tensor:
         streams, batch, steps, width = ctx.shape = x.shape
-        ctx.dtype, ctx.rest = x.dtype, (splits, steps, noise, streams)
+        ctx.dtype = x.dtype
+        ctx.rest = splits, steps, noise, streams
         mean = x.new_empty(x.shape[1:], dtype=torch.float32)
         _launch(_stream_mean, 1, batch * steps, width, x, mean, *ctx.rest, False)
         return mean

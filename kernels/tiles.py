@@ -34,11 +34,10 @@ def padded(width: int) -> int:
 
 @cache
 def architecture(device: torch.device) -> str:
-    return (
-        "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-        if device.type == "cuda"
-        else "default"
-    )
+    if device.type != "cuda":
+        return "default"
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"sm_{major}{minor}"
 
 
 def entry(kernel: str, q: torch.Tensor) -> str:

@@ -35,7 +35,8 @@ from ctfast.nn.heads import differentiate, roll_out
 from ctfast.nn.layout import layout_of
 
 INTERPRETED: bool = triton.knobs.runtime.interpret  # as it was when the kernels were defined
-_WIDEST_HEAD, _WIDEST_NETWORK = 128, 8192  # a head's tile, and a norm's row, must fit in registers
+_WIDEST_HEAD = 128  # a head's tile must fit in registers
+_WIDEST_NETWORK = 8192  # and so must a norm's row
 
 
 def _check(dtype: torch.dtype, head_width: int) -> None:
@@ -74,14 +75,15 @@ class _Trunk:
                 f"not {trunk.dtype} of width {config.hidden}"
             )
         layout = layout_of(config)
-        before, blocks, after = trunk.split(
-            [layout.before.size, layout.blocks.size, layout.after.size]
-        )
-        self.config, self.dtype = config, dtype
+        sizes = [layout.before.size, layout.blocks.size, layout.after.size]
+        before, blocks, after = trunk.split(sizes)
+        self.config = config
+        self.dtype = dtype
         self.named = layout.before.views(before) | layout.after.views(after)
         self.blocks = blocks.view(config.layers, len(config.widths), -1).unbind()
         tables = torch.stack([self.named["relative_keys"], self.named["relative_values"]])
-        self.folded, self.last_value = fold(tables), tables[1, -1]
+        self.folded = fold(tables)
+        self.last_value = tables[1, -1]
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         return F.linear(x.float(), self.named[f"{name}.weight"], self.named[f"{name}.bias"])
@@ -92,31 +94,27 @@ class _Trunk:
         dropout: Dropout | None,
         block: Callable[[int, Tensor, Tensor, Tensor], Tensor],
     ) -> Tensor:
-        """block(layer, x, static, counts) gives the next x."""
-        config, t = (
-            self.config,
-            torch.arange(streams.values[0].shape[1], device=streams.static.device),
-        )
+        """The representation of each step. block(layer, x, static, counts) gives the next x."""
+        config = self.config
+        t = torch.arange(streams.values[0].shape[1], device=streams.static.device)
         counts = torch.stack([streams.lengths, streams.lengths, streams.splits])
         present = (t < counts[..., None])[..., None]
         embedded = zip(config.streams, streams.values, present, strict=False)
         x = torch.stack(
             [self.linear(f"embed.{name}", values.where(mask, 0)) for name, values, mask in embedded]
-        )
-        x, static = x.to(self.dtype), self.linear("embed.static", streams.static)
+        ).to(self.dtype)
+        static = self.linear("embed.static", streams.static)
         for layer in range(config.layers):
             x = block(layer, x, static, counts)
-        mean = StreamMean.apply(
-            x, counts[2], _noise(dropout, dropout_site(config, config.layers, 0, 0))
-        )
+        noise = _noise(dropout, dropout_site(config, config.layers, 0, 0))
+        mean = StreamMean.apply(x, counts[2], noise)
         return F.elu(self.linear("representation", mean)).where(present[0], 0)
 
     def heads(self, layer: int, counts: Tensor, dropout: Dropout | None) -> Heads:
         noise = _noise(dropout, dropout_site(self.config, layer, 0, 0))
         tables = self.folded.detach().to(self.dtype)
-        return Heads(
-            Attention(tables, counts, counts, self.config.context, noise, False), self.config.heads
-        )
+        attention = Attention(tables, counts, counts, self.config.context, noise, False)
+        return Heads(attention, self.config.heads)
 
     def weights(self, layer: int) -> Weights:
         return Weights.of(self.blocks[layer], self.last_value, self.config.hidden, self.dtype)
@@ -127,12 +125,10 @@ def _alone(inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None) -> t
     q, k, v, tables = inputs
     _check(q.dtype, q.shape[-1])
     counts = mask.queries.contiguous(), mask.keys.contiguous()
-    attention = Attention(
-        fold(tables).to(q.dtype), *counts, mask.context, _noise(dropout, 0), False
-    )
-    return attention, *map(
-        _one_stream, (q, k, torch.add(v, tables[1, -1], out=v.new_empty(v.shape)))
-    )
+    folded = fold(tables).to(q.dtype)
+    attention = Attention(folded, *counts, mask.context, _noise(dropout, 0), False)
+    folded_values = torch.add(v, tables[1, -1], out=v.new_empty(v.shape))
+    return attention, *map(_one_stream, (q, k, folded_values))
 
 
 def _one_stream(x: Tensor) -> Tensor:
@@ -169,8 +165,9 @@ class Triton(Native):
     roll_out = roll_out
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
-        """The cached values are folded: they include RV[L]."""
-        net, (batch, steps, _) = _Trunk(config, trunk, torch.float32), streams.values[0].shape
+        """The representations and the cache, whose values are folded: they include RV[L]."""
+        net = _Trunk(config, trunk, torch.float32)
+        batch, steps, _ = streams.values[0].shape
         memory = trunk.new_zeros(batch, config.cached, cache_capacity(steps))
         by_block = memory.unflatten(1, (config.layers, len(config.widths), -1))
 
@@ -195,48 +192,35 @@ class Triton(Native):
         branches: Branches,
         inputs: tuple[Tensor, ...],
     ) -> Tensor:
-        net, streams, count = (
-            _Trunk(config, trunk, torch.float32),
-            len(config.widths),
-            len(branches.unit),
-        )
+        net = _Trunk(config, trunk, torch.float32)
         if not 0 <= branches.taken < branches.own.shape[1]:
             raise ValueError("the branches have no room for another step")
+        streams = len(config.widths)
         axes = (config.layers, streams, streams, 2, config.heads, config.head_width)
-        memory, own = cache.memory.unflatten(1, axes), branches.own.unflatten(2, axes)
+        memory = cache.memory.unflatten(1, axes)
+        own = branches.own.unflatten(2, axes)
         unit, seen, split = (x.contiguous() for x in (branches.unit, branches.seen, branches.split))
 
         def attend(layer: int, q: Tensor, projections: Tensor, cross: bool) -> Tensor:
             if not cross:
-                own[:, branches.taken, layer] = (
-                    projections[:, :, 0, config.hidden :].unflatten(2, axes[2:]).transpose(0, 1)
-                )
+                keys_and_values = projections[:, :, 0, config.hidden :].unflatten(2, axes[2:])
+                own[:, branches.taken, layer] = keys_and_values.transpose(0, 1)
+            history = memory[:, layer]
+            recent = own[:, :, layer]
             decode = Decoder(
-                net.folded,
-                memory[:, layer],
-                own[:, :, layer],
-                unit,
-                seen,
-                split,
-                branches.taken,
-                config.context,
+                net.folded, history, recent, unit, seen, split, branches.taken, config.context
             )
-            return decode(q[:, :, 0].unflatten(2, (-1, *axes[4:])).transpose(1, 2), cross).flatten(
-                3
-            )[:, :, None]
+            queries = q[:, :, 0].unflatten(2, (-1, *axes[4:])).transpose(1, 2)
+            return decode(queries, cross).flatten(3)[:, :, None]
 
         def block(layer: int, x: Tensor, static: Tensor, counts: Tensor) -> Tensor:
             return block_forward(x, static, net.weights(layer), partial(attend, layer), None)[0]
 
         # Each branch is a sequence of one step, whose split says whether it has covariates.
-        absent = [trunk.new_zeros(count, width) for width in config.widths[len(inputs) :]]
-        values, covariates = (
-            tuple(x[:, None] for x in (*inputs, *absent)),
-            branches.split > branches.seen + branches.taken,
-        )
-        step = Streams(
-            values, cache.static[branches.unit], torch.ones_like(branches.seen), covariates.long()
-        )
+        absent = [trunk.new_zeros(len(unit), width) for width in config.widths[len(inputs) :]]
+        values = tuple(x[:, None] for x in (*inputs, *absent))
+        has_covariates = split > seen + branches.taken
+        step = Streams(values, cache.static[unit], torch.ones_like(seen), has_covariates.long())
         with _launching(trunk):
             return net.run(step, None, block)[:, 0]
 
@@ -259,17 +243,10 @@ class Triton(Native):
     ) -> tuple[Tensor, ...]:
         grads = [torch.empty_like(out) for _ in range(3)]
         attention, q, k, v = _alone(inputs, mask, dropout)
+        targets = tuple(x[None, None] for x in grads)
         with _launching(out):
-            tables = attention_backward(
-                attention,
-                q,
-                k,
-                v,
-                out[None, None],
-                lse,
-                _one_stream(out_grad),
-                tuple(x[None, None] for x in grads),
-            )
+            dout = _one_stream(out_grad)
+            tables = attention_backward(attention, q, k, v, out[None, None], lse, dout, targets)
         # Undoing the folds. The last rows' gradients come from a cancellation, so they are float32.
         tables[:, -1] = -tables.sum(1)
         tables[1, -1] += grads[2].sum((0, 1, 2), dtype=torch.float32)

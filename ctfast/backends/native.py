@@ -20,19 +20,17 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         out, lse = backend.attention_forward(inputs, mask, dropout)
         ctx.save_for_backward(out, lse, *inputs)
-        ctx.backend, ctx.mask, ctx.dropout = backend, mask, dropout
+        ctx.backend = backend
+        ctx.mask = mask
+        ctx.dropout = dropout
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         out, lse, *inputs = ctx.saved_tensors
-        return (
-            None,
-            None,
-            None,
-            *ctx.backend.attention_backward(inputs, ctx.mask, ctx.dropout, out, lse, out_grad),
-        )
+        grads = ctx.backend.attention_backward(inputs, ctx.mask, ctx.dropout, out, lse, out_grad)
+        return None, None, None, *grads
 
 
 class Native(ABC):
@@ -40,7 +38,7 @@ class Native(ABC):
     def attention_forward(
         self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
     ) -> tuple[Tensor, Tensor]:
-        """From q, k, v and the tables: the result and the float32 log-sum-exp, both contiguous."""
+        """Takes q, k, v and the tables. Gives the result and float32 log-sum-exp, contiguous."""
 
     @abstractmethod
     def attention_backward(

@@ -12,18 +12,6 @@ from ctfast.backends import find_backend
 from ctfast.backends.seam import Dropout, Mask
 
 
-def _open(
-    name: str,
-    queries: Tensor,
-    keys: Tensor,
-    counter: Tensor | None,
-    context: int | None,
-    rate: float,
-) -> tuple[Any, Mask, Dropout | None]:
-    dropout = None if counter is None else Dropout(rate, counter)
-    return find_backend(name, queries.device), Mask(queries, keys, context), dropout
-
-
 @torch.library.custom_op("ctfast::attention", mutates_args=())
 def attention(
     q: Tensor,
@@ -37,8 +25,9 @@ def attention(
     rate: float,
     name: str,
 ) -> tuple[Tensor, Tensor]:
-    backend, *rest = _open(name, queries, keys, counter, context, rate)
-    return backend.attention_forward((q, k, v, tables), *rest)
+    backend: Any = find_backend(name, queries.device)
+    dropout = None if counter is None else Dropout(rate, counter)
+    return backend.attention_forward((q, k, v, tables), Mask(queries, keys, context), dropout)
 
 
 @torch.library.custom_op("ctfast::attention_backward", mutates_args=())
@@ -52,8 +41,9 @@ def attention_backward(
     name: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`saved` is q, k, v, the tables, the result, the log-sum-exp and the result's gradient."""
-    backend, *rest = _open(name, queries, keys, counter, context, rate)
-    return backend.attention_backward(saved[:4], *rest, *saved[4:])
+    backend: Any = find_backend(name, queries.device)
+    dropout = None if counter is None else Dropout(rate, counter)
+    return backend.attention_backward(saved[:4], Mask(queries, keys, context), dropout, *saved[4:])
 
 
 @attention.register_fake
