@@ -23,6 +23,7 @@ _WITH_A_UNIT, _FEW = re.compile(r"[+-]?[\d.,]+\s*[^\d\s.,+-][^\d]*\d?"), 12
 _STRAY = 0.05  # words for each other cell
 
 Column: TypeAlias = pd.Series | list
+Columns = dict[str, pd.Series]
 Where = Callable[[int], str]  # names a row, for a message
 
 

@@ -14,7 +14,7 @@ from ctfast.table import cells
 from ctfast.table.binning import binned
 from ctfast.table.clock import Clock
 from ctfast.table.features import Feature, Treatment
-from ctfast.table.files import Columns, Table
+from ctfast.table.files import Table
 from ctfast.table.grid import few_values, tick_of
 from ctfast.table.records import Records, Timeline, carried_forward, delayed, place
 from ctfast.table.roles import Roles
@@ -32,7 +32,7 @@ class TrainingTable:
     kept: np.ndarray  # per unit, how many of its first steps are for training; the rest validate
 
 
-def _find_levels(columns: Columns, roles: Roles) -> dict[str, dict[str, str]]:
+def _find_levels(columns: cells.Columns, roles: Roles) -> dict[str, dict[str, str]]:
     """Each categorical column's levels, and their spellings."""
     levels = {}
     for name in (*roles.treatments, *roles.covariates, *roles.static):

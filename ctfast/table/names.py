@@ -1,13 +1,29 @@
-"""Finds columns by name, ignoring letter case and surrounding spaces where that is unambiguous."""
+"""Finds a header and its columns, ignoring case and outer spaces where that is unambiguous."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+import pandas as pd
+
 from ctfast.base.errors import InputError, listing
+
+HEADER_ROWS = 50  # a header is looked for this far down, below titles and notes
 
 
 def fold(name: object) -> str:
     return str(name).strip().casefold()
+
+
+def header_scores(rows: Iterable[Iterable[object]], names: Sequence[str]) -> list[tuple[int, int]]:
+    """How well each row serves as the header: the names that it has, then its filled cells."""
+    wanted = {fold(name) for name in names}
+    filled = [{fold(cell) for cell in row if not pd.isna(cell)} - {""} for row in rows]
+    return [(len(cells & wanted), len(cells)) for cells in filled] or [(0, 0)]
+
+
+def header_row(rows: Iterable[Iterable[object]], names: Sequence[str]) -> int:
+    scores = header_scores(rows, names)
+    return scores.index(max(scores))
 
 
 def locate(

@@ -9,7 +9,8 @@ import pandas as pd
 
 from ctfast.base.errors import InputError, listing
 from ctfast.table import cells
-from ctfast.table.files import Columns, Table, read_columns
+from ctfast.table.cells import Columns
+from ctfast.table.files import Table, read_columns
 from ctfast.table.roles import Roles
 from ctfast.table.times import Times, read_times, without_decimal_commas
 

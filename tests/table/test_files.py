@@ -5,6 +5,7 @@ import pytest
 from tables import PLANS, quick_fit, same
 
 import ctfast
+from ctfast.table.files import read_columns
 
 
 def text(table, **options):
@@ -74,6 +75,38 @@ def test_any_usual_encoding_gives_the_same_letters(table, tmp_path, encoding):
         for x in (tmp_path / "t.txt", table)
     )
     assert got.equals(want)
+
+
+def last_word(path, content):
+    path.write_bytes(content)
+    return read_columns(path, ["word"], labels=["word"])["word"].iloc[-1]
+
+
+@pytest.mark.parametrize("rows", [0, 5000])
+@pytest.mark.parametrize(
+    ("encoding", "mark", "words"),
+    [
+        ("utf-8", "", ["é", "Ã©", "患者の血圧", "§¶†‡•→≤≥±", "é charset=windows-1252"]),
+        ("utf-8", "\ufeff", ["é", "患者の血圧", "§¶†‡•→≤≥±"]),
+        ("cp1252", "", ["é", "Zoë", "€", "5€", "§¶†‡•±µ°", "é coding: utf-8"]),
+        ("utf-16-le", "\ufeff", ["é", "患者の血圧", "§¶†‡•→≤≥±"]),
+        ("utf-16-be", "\ufeff", ["é", "患者の血圧", "§¶†‡•→≤≥±"]),
+    ],
+)
+def test_the_last_cell_alone_can_decide_the_encoding(tmp_path, rows, encoding, mark, words):
+    for word in words:
+        content = mark + "word\n" + "plain\n" * rows + word
+        assert last_word(tmp_path / "t.csv", content.encode(encoding)) == word
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"word\n\x81\x8d\xff", "word\né".encode("utf-16-le"), "word\né".encode("utf-16")[:-1]],
+    ids=["bytes of no encoding", "UTF-16 without its mark", "UTF-16 cut short"],
+)
+def test_bytes_in_no_known_encoding_are_refused(tmp_path, content):
+    with pytest.raises(ctfast.InputError, match="not text in a known encoding"):
+        last_word(tmp_path / "t.csv", content)
 
 
 def test_units_come_back_as_given(model, table, tmp_path):
