@@ -1,6 +1,6 @@
 """Joins new rows to histories of which only the last step is still at hand."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,6 +47,8 @@ class Ends:
 
 @dataclass(frozen=True)
 class Continuation:
+    """New rows as records, and how their units relate to those that were there before."""
+
     records: Records  # a known unit starts with its last step again
     known: np.ndarray  # per unit of the records
     unit: np.ndarray  # per unit of the records, its index in `ends`
@@ -56,13 +58,13 @@ class Continuation:
 
 def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
     """A unit's last row may come again, to supply a treatment that was not known at the time."""
-    old, roles, clock = ends.timeline, schema.roles, schema.clock
+    old = ends.timeline
     unit = old.find(rows.units)
     known = unit >= 0
-    ticks = old.ticks(rows.times, f"the column {roles.time!r}")
+    ticks = old.ticks(rows.times, f"the column {schema.roles.time!r}")
     first = np.where(known, old.first[unit], first_ticks(rows, ticks))
     offset = np.where(known, old.lengths[unit] - 1, 0)
-    steps = steps_of(rows, clock, first, ticks) - offset[rows.unit]
+    steps = steps_of(rows, old.clock, first, ticks) - offset[rows.unit]
     again = known[rows.unit] & (steps == 0)
     undecided = np.any([x[unit] for x in ends.undecided.values()], axis=0)
     if (late := (steps < 0) | (again & ~undecided[rows.unit])).any():
@@ -71,16 +73,16 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
             "already read; append only new rows, or start again from the corrected history"
         )
 
-    timeline = Timeline(
-        clock, rows.units, clock.after(first, offset), grid_lengths(rows, steps, clock), old.zone
-    )
-    values, heads = scatter(rows, steps, timeline), timeline.starts[known]
+    lengths = grid_lengths(rows, steps, old.clock)
+    timeline = replace(old, units=rows.units, first=old.clock.after(first, offset), lengths=lengths)
+    values = scatter(rows, steps, timeline)
+    heads = timeline.starts[known]
     for name, column in values.items():
-        before, given = ends.values[name][unit[known]], column[heads]
-        supplied = ~np.isnan(given) & (
-            ends.undecided[name][unit[known]] if name in ends.undecided else False
-        )
-        if name in roles.static:
+        before = ends.values[name][unit[known]]
+        given = column[heads]
+        awaited = name in ends.undecided and ends.undecided[name][unit[known]]
+        supplied = awaited & ~np.isnan(given)
+        if name in schema.roles.static:
             given = np.where(np.isnan(before), np.nan, given)  # only a first row's value counts
         if (differs := ~np.isnan(given) & (given != before) & ~supplied).any():
             raise InputError(
@@ -88,33 +90,28 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
                 "what was already read; only a missing treatment can be supplied later"
             )
         column[heads] = np.where(supplied, given, before)
-    records = split_off_static(values, timeline, roles)
+    records = split_off_static(values, timeline, schema.roles)
 
-    units, place = old.units, np.arange(len(old.units))
+    units = old.units
+    place = np.arange(len(units))
     if not known.all():
-        units, place = read_units(old.units.append(rows.units[~known]).to_series(), roles.unit)
-    moved, mine = (
-        place[: len(old.units)],
-        place[np.where(known, unit, len(old.units) + np.cumsum(~known) - 1)],
-    )
+        units, place = read_units(units.append(rows.units[~known]).to_series(), schema.roles.unit)
+    moved = place[: len(old.units)]
+    mine = place[np.where(known, unit, len(old.units) + np.cumsum(~known) - 1)]
 
     def merged(before: np.ndarray, now: np.ndarray) -> np.ndarray:
         joined = np.empty(len(units), before.dtype)
-        joined[moved], joined[mine] = before, now
+        joined[moved] = before
+        joined[mine] = now
         return joined
 
     latest = Ends.of(records, schema)
-    unmoved = known & (timeline.lengths == 1)
+    unmoved = known & (lengths == 1)
     for name, x in latest.before.items():
         x[unmoved] = ends.before[name][unit[unmoved]]
+    all_lengths = merged(old.lengths, offset + lengths)
     after = Ends(
-        Timeline(
-            clock,
-            units,
-            merged(old.first, first),
-            merged(old.lengths, offset + timeline.lengths),
-            old.zone,
-        ),
+        replace(old, units=units, first=merged(old.first, first), lengths=all_lengths),
         {name: merged(x, latest.values[name]) for name, x in ends.values.items()},
         {name: merged(x, latest.undecided[name]) for name, x in ends.undecided.items()},
         {name: merged(x, latest.before[name]) for name, x in ends.before.items()},

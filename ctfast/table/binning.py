@@ -28,24 +28,21 @@ def binned(rows: Rows, roles: Roles, levels: Levels) -> Rows:
     unit = rows.unit[order]
     times = Clock.of(roles.every).ceiling(rows.times[order], f"the column {roles.time!r}")
     opens = np.append(True, (unit[1:] != unit[:-1]) | (times[1:] != times[:-1]))
-    result, bins, values = (
-        replace(rows, unit=unit[opens], times=times[opens]),
-        opens.cumsum() - 1,
-        {},
-    )
+    bins = opens.cumsum() - 1
+    result = replace(rows, unit=unit[opens], times=times[opens], values={})
     for name, column in rows.values.items():
         column = column[order]
         grouped = pd.Series(column).groupby(bins)
         if name in roles.summed and name in levels and levels[name] != ("0", "1"):
             raise InputError(f"summed names {name!r}, which is categorical")
         kept = grouped.sum(min_count=1) if name in roles.summed else grouped.last()
-        values[name] = kept.to_numpy(copy=True)
+        result.values[name] = kept.to_numpy(copy=True)
         if name in roles.summed and name in levels and (kept > 1).any():
             raise InputError(
                 f"the treatment {name!r} was 0 or 1 in training, but its sum is {kept.max():g} "
                 f"{result.where(int(kept.idxmax()))}"
             )
-        replaced = np.abs(column - values[name][bins]) > 0
+        replaced = np.abs(column - result.values[name][bins]) > 0
         if name in roles.static and replaced.any():
             raise InputError(
                 f"the static column {name!r} changes {rows.where(int(order[replaced.argmax()]))}; "
@@ -58,4 +55,4 @@ def binned(rows: Rows, roles: Roles, levels: Levels) -> Rows:
                 "summed, and otherwise consider a shorter step",
                 stacklevel=2,
             )
-    return replace(result, values=values)
+    return result

@@ -14,17 +14,23 @@ from ctfast.base.errors import InputError
 
 # "none" is not among these: it is a common level of a treatment.
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "."})
-_TRUTH = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_TRUTH: dict[float | str, int] = {"true": 1, "yes": 1, "false": 0, "no": 0}
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?inf(inity)?", re.ASCII)
 # Such as "1,200", "<5" or "12 %": never levels, unless the user says so.
 _LIKE_A_NUMBER = re.compile(r"[<>=≤≥~$€£+\u2212\s(-]*[.,]?\d[\d.,'\s]*[%$€£)]?")
 # Such as "10 mg". A few of these are levels, and more are measurements.
-_WITH_A_UNIT, _FEW = re.compile(r"[+-]?[\d.,]+\s*[^\d\s.,+-][^\d]*\d?"), 12
+_WITH_A_UNIT = re.compile(r"[+-]?[\d.,]+\s*[^\d\s.,+-][^\d]*\d?")
+_FEW = 12
 _STRAY = 0.05  # words for each other cell
+UNSEEN = -1.0  # the code of a level that training did not see
 
 Column: TypeAlias = pd.Series | list
 Columns = dict[str, pd.Series]
 Where = Callable[[int], str]  # names a row, for a message
+
+
+def by_position(row: int) -> str:
+    return f"in data row {row + 1}"
 
 
 def _text(cell: object) -> str:
@@ -52,16 +58,18 @@ def level_of(cell: object) -> str | None:
     return str(_TRUTH.get(text, text if isinstance(value, str) else text.removesuffix(".0")))
 
 
-def _is_numeric(column: pd.Series) -> bool:
+def is_numeric(column: Column) -> bool:
+    """Whether the types alone show that every cell is a number."""
+    if isinstance(column, list):
+        return set(map(type, column)) <= {int, float}
     return column.dtype.kind in "biuf"
 
 
 def distinct(column: Column, name: str) -> tuple[np.ndarray, list]:
     """Each cell's index among the distinct cells, -1 if it is empty, and those cells."""
+    array = np.fromiter(column, object) if isinstance(column, list) else column
     try:
-        codes, cells = pd.factorize(
-            np.fromiter(column, object) if isinstance(column, list) else column
-        )
+        codes, cells = pd.factorize(array)
     except TypeError as error:
         raise InputError(f"the column {name!r} must hold single values ({error})") from error
     if cells.dtype == np.float32:
@@ -73,7 +81,7 @@ def holds_levels(column: pd.Series, name: str) -> bool:
     """Whether a column is categorical. A few words among numbers are errors, not levels."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return True
-    if _is_numeric(column):
+    if is_numeric(column):
         return False
     if column.dtype.kind in "mM":
         raise InputError(f"the column {name!r} holds times; turn them into numbers, such as days")
@@ -86,16 +94,15 @@ def holds_levels(column: pd.Series, name: str) -> bool:
 
 
 def numbers(column: Column, name: str, where: Where, remedy: str = "") -> np.ndarray:
-    """float64, with NaN for missing cells."""
-    if isinstance(column, list):
-        if set(map(type, column)) <= {int, float}:
+    """The cells as float64, with NaN for missing ones. A word is an error."""
+    if is_numeric(column):
+        if isinstance(column, list):
             return np.array(column, np.float64)
-    elif _is_numeric(column):
         return column.to_numpy(np.float64, na_value=np.nan, copy=True)
     codes, cells = distinct(column, name)
     values = [value_of(cell) for cell in cells]
     if all(x in (0, 1) or x != x for x in values if not isinstance(x, str)):
-        values = [_TRUTH.get(x, x) if isinstance(x, str) else x for x in values]
+        values = [_TRUTH.get(x, x) for x in values]
     for code, value in enumerate(values):
         if isinstance(value, str):
             raise InputError(
@@ -115,7 +122,7 @@ def stray_words(column: Column, name: str) -> list:
     """The cells with words, if they are rare among numbers, or among yes and no."""
     codes, cells = distinct(column, name)
     counts = np.bincount(codes + 1, minlength=len(cells) + 1)[1:]
-    values = [_TRUTH.get(x, x) if isinstance(x, str) else x for x in map(value_of, cells)]
+    values = [_TRUTH.get(x, x) for x in map(value_of, cells)]
     words = [k for k, x in enumerate(values) if isinstance(x, str)]
     others = [k for k, x in enumerate(values) if not isinstance(x, str) and x == x]
     rare = counts[words].sum() <= counts[others].sum() * _STRAY
@@ -127,15 +134,10 @@ def zero_level(levels: Collection[str]) -> str:
     return "none" if "none" in levels and "0" not in levels else "0"
 
 
-UNSEEN = -1.0
-
-
 @lru_cache(maxsize=256)
 def _coder(levels: tuple[str, ...]) -> Callable[[object], float]:
-    index: dict[str | None, float] = {
-        None: np.nan,
-        **{level: code for code, level in enumerate(levels)},
-    }
+    index: dict[str | None, float] = {level: code for code, level in enumerate(levels)}
+    index[None] = np.nan
     by_value: dict[float | str, float] = {}
     for code, value in enumerate(map(value_of, levels)):
         by_value[value] = UNSEEN if value in by_value else code

@@ -43,7 +43,7 @@ class Clock:
 
     @staticmethod
     def of(every: str | int) -> "Clock":
-        """With the step that the user names."""
+        """The clock whose step the user names in `every`."""
         if isinstance(every, int):
             return Clock("number", every)
         if months := re.fullmatch(r"([1-9]\d{0,3})\s*(month|year)s?", every.strip().lower()):
@@ -75,7 +75,8 @@ class Clock:
         dated = isinstance(times, pd.DatetimeIndex)
         ticks = Clock("days" if dated else "number", 1).ticks(times, "")
         order = np.lexsort((ticks, unit))
-        ticks, neighbours = ticks[order], np.diff(unit[order]) == 0
+        ticks = ticks[order]
+        neighbours = np.diff(unit[order]) == 0
 
         def gaps(x: np.ndarray) -> np.ndarray:
             return (all_gaps := np.diff(x))[neighbours & (all_gaps != 0)]
@@ -97,7 +98,8 @@ class Clock:
 
     def ticks(self, times: Times, name: str) -> np.ndarray:
         if isinstance(times, np.ndarray) != (self.kind == "number"):
-            trained, given = ("numbers", "dates") if self.kind == "number" else ("dates", "numbers")
+            trained = "numbers" if self.kind == "number" else "dates"
+            given = "dates" if self.kind == "number" else "numbers"
             raise InputError(f"the model's times and steps are {trained}, but {name} holds {given}")
         if isinstance(times, np.ndarray):
             return times
@@ -113,9 +115,7 @@ class Clock:
             return dates
         if self.kind == "elapsed":
             return dates.tz_localize("UTC").tz_convert(zone)
-        return dates.tz_localize(
-            zone, ambiguous=np.ones(len(dates), bool), nonexistent="shift_forward"
-        )
+        return dates.tz_localize(zone, ambiguous=True, nonexistent="shift_forward")
 
     def after(self, first: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """The ticks that lie `steps` steps after `first`."""
@@ -123,8 +123,9 @@ class Clock:
             return first + steps * self.step
         day, within_day = np.divmod(first - _month_start(_months(first)), _DAY)
         month = _months(first) + steps * self.step
-        start, last_day = _month_start(month), _month_start(month + 1) - _DAY
-        date = last_day if self.kind == "month ends" else np.minimum(start + day * _DAY, last_day)
+        date = _month_start(month + 1) - _DAY  # the month's last day
+        if self.kind == "months":
+            date = np.minimum(_month_start(month) + day * _DAY, date)
         return date + within_day
 
     def steps(self, first: np.ndarray, ticks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ def few_values(values: np.ndarray) -> tuple[float, ...]:
 
 
 def tick_of(values: np.ndarray, scale: float) -> int:
-    """The largest of which all values are multiples, or 0 if that is too fine to matter."""
+    """The largest step, in thousandths, that divides all values; 0 if it is too fine to matter."""
     some = values[:: len(values) // 10_000 + 1]
     parts = np.rint(some.clip(-1e12, 1e12) * _PARTS)
     if not np.allclose(parts / _PARTS, some, rtol=1e-7, atol=0):
@@ -27,7 +27,7 @@ def _midpoints(values: tuple[float, ...]) -> np.ndarray:
 
 
 def nearest(values: tuple[float, ...], x: np.ndarray) -> np.ndarray:
-    """Indices into `values`."""
+    """For each x, the index of the nearest of the rising `values`."""
     return np.searchsorted(_midpoints(values), x)
 
 

@@ -22,7 +22,8 @@ from ctfast.table.rows import Levels, parse_rows, read_table
 from ctfast.table.schema import Schema, filled_treatment
 from ctfast.table.times import training_date_format
 
-_FEW_UNITS, _LONG_UNIT = 50, 100
+_FEW_UNITS = 50
+_LONG_UNIT = 100  # steps
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,8 @@ def _needed(
     for name, values in given.items():
         yield values if name in levels else np.sign(values - np.nanmin(values))
     for name in roles.outcomes:
-        yield (
-            delayed(np.zeros(len(records.values[name])), records.timeline.starts, np.nan)
-            * records.values[name]
-        )
+        after_first = delayed(np.zeros(len(records.values[name])), records.timeline.starts, np.nan)
+        yield after_first * records.values[name]
     for name in roles.covariates:
         yield records.values[name] * 0
     for name in roles.static:
@@ -81,19 +80,20 @@ def _first_steps(timeline: Timeline, counts: np.ndarray) -> np.ndarray:
 
 
 def _hold_out(
-    records: Records, needed: Iterator[np.ndarray], share: float, seed: int
+    timeline: Timeline, needed: Iterator[np.ndarray], share: float, seed: int
 ) -> np.ndarray:
     """How many steps each unit keeps for training.
 
     Whole units are drawn for validation or, where a few long ones are all there is, their ends.
     Then any unit is given back without which training would lack a label.
     """
-    timeline, lengths = records.timeline, records.timeline.lengths
-    usable, kept = np.flatnonzero(lengths > 1), lengths.copy()
+    lengths = timeline.lengths
+    usable = np.flatnonzero(lengths > 1)
     if len(usable) == 1 or (len(usable) < _FEW_UNITS and lengths[usable].mean() >= _LONG_UNIT):
         kept = np.maximum(lengths - (share * lengths).astype(np.int64), np.minimum(lengths, 2))
     else:
         count = min(int(np.ceil(share * len(usable))), len(usable) - 1)
+        kept = lengths.copy()
         kept[np.random.default_rng(seed).permutation(usable)[:count]] = 0
     training = _first_steps(timeline, kept)
     for labels in needed:
@@ -102,9 +102,8 @@ def _hold_out(
             continue
         codes = labels[known].astype(np.int16)
         everywhere = np.bincount(codes)
-        for label in np.flatnonzero(
-            (everywhere > 0) & (np.bincount(codes[training[known]], minlength=len(everywhere)) == 0)
-        ):
+        in_training = np.bincount(codes[training[known]], minlength=len(everywhere))
+        for label in np.flatnonzero((everywhere > 0) & (in_training == 0)):
             unit = np.searchsorted(timeline.starts, np.argmax(labels == label), side="right") - 1
             kept[unit] = lengths[unit]
             training[timeline.starts[unit] :][: lengths[unit]] = True
@@ -159,30 +158,31 @@ def _is_binary(values: np.ndarray) -> bool:
 
 
 def _outcome(name: str, records: Records, training: np.ndarray, encoding: str) -> Outcome:
-    values, starts = records.values[name], records.timeline.starts
+    values = records.values[name]
+    starts = records.timeline.starts
     level = carried_forward(values, starts)
     before = delayed(level, starts, np.nan)
     measured = training & ~np.isnan(values)
     if np.count_nonzero(measured) == np.count_nonzero(measured[starts]):
         raise InputError(f"the outcome {name!r} has no valid value after a unit's first row")
     pairs = measured & ~np.isnan(before)
-    sample = values[measured], before[pairs], values[pairs]
-    if _is_binary(values) and np.ptp(sample[0]):
+    seen = values[measured]
+    sample = seen, before[pairs], values[pairs]
+    if _is_binary(values) and np.ptp(seen):
         encoding = "binary"
-    kind = ENCODINGS[choose_encoding(*sample) if encoding == "auto" else encoding]
-    gaps, late = (bool(np.isnan(x[training]).any()) for x in (values, level))
-    learned, seen = kind.learn(*sample), sample[0]
-    grid = few_values(seen), tick_of(seen, learned.error_scale(np.median(seen)[None])[0])
-    return Outcome(name, learned, gaps, late, bool(seen.min() >= 0), *grid)
+    learned = ENCODINGS[choose_encoding(*sample) if encoding == "auto" else encoding].learn(*sample)
+    gaps = bool(np.isnan(values[training]).any())
+    late = bool(np.isnan(level[training]).any())
+    tick = tick_of(seen, learned.error_scale(np.median(seen)[None])[0])
+    return Outcome(name, learned, gaps, late, bool(seen.min() >= 0), few_values(seen), tick)
 
 
 def read_training_table(
     table: Table, roles: Roles, *, encoding: str, validation: float, seed: int
 ) -> TrainingTable:
     columns = read_table(table, roles, roles.categorical)
-    roles = replace(
-        roles, date_format=training_date_format(columns[roles.time], roles.time, roles.date_format)
-    )
+    date_format = training_date_format(columns[roles.time], roles.time, roles.date_format)
+    roles = replace(roles, date_format=date_format)
     written = _find_levels(columns, roles)
     levels = {name: tuple(sorted(found)) for name, found in written.items()}
     rows = binned(parse_rows(columns, roles, levels), roles, levels)
@@ -201,38 +201,35 @@ def read_training_table(
     for name in roles.treatments:
         filled = filled_treatment(records.values[name], name, levels, timeline, roles)
         given[name] = delayed(np.roll(filled, -roles.same_row), timeline.starts, np.nan)
-    kept = _hold_out(records, _needed(records, given, roles, levels), validation, seed)
+    kept = _hold_out(timeline, _needed(records, given, roles, levels), validation, seed)
     training = _first_steps(timeline, kept)
     scored = ~training & ~_first_steps(timeline, np.ones_like(kept))
-    if scored.any() and all(
-        np.isnan(records.values[name][scored]).all() for name in roles.outcomes
-    ):
+    unmeasured = all(np.isnan(records.values[name][scored]).all() for name in roles.outcomes)
+    if scored.any() and unmeasured:
         warnings.warn(
             "the part held out for validation has no measured outcome, so training uses it too "
             "and does not stop early; try another seed or a larger validation",
             stacklevel=4,
         )
-        kept, training = timeline.lengths, np.ones_like(training)
+        kept = timeline.lengths
+        training[:] = True
 
     def spelled(column: Any) -> Any:
         found = written.get(column.name)
         return replace(column, spellings=tuple(map(found.get, column.levels))) if found else column
 
-    schema = Schema(
-        roles,
-        timeline.clock,
-        tuple(
-            spelled(_treatment(name, records, given[name], training, levels, roles.same_row))
-            for name in roles.treatments
-        ),
-        tuple(_outcome(name, records, training, encoding) for name in roles.outcomes),
-        tuple(
-            spelled(_feature(name, records.values, training, levels, static=False))
-            for name in roles.covariates
-        ),
-        tuple(
-            spelled(_feature(name, records.static, training[timeline.starts], levels, static=True))
-            for name in roles.static
-        ),
+    treatments = tuple(
+        spelled(_treatment(name, records, given[name], training, levels, roles.same_row))
+        for name in roles.treatments
     )
+    outcomes = tuple(_outcome(name, records, training, encoding) for name in roles.outcomes)
+    covariates = tuple(
+        spelled(_feature(name, records.values, training, levels, static=False))
+        for name in roles.covariates
+    )
+    static = tuple(
+        spelled(_feature(name, records.static, training[timeline.starts], levels, static=True))
+        for name in roles.static
+    )
+    schema = Schema(roles, clock, treatments, outcomes, covariates, static)
     return TrainingTable(schema, records, kept)

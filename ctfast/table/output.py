@@ -20,19 +20,17 @@ def _as_text(cell: object) -> object:
 
 
 def _escaped(frame: pd.DataFrame) -> pd.DataFrame:
-    text = {name: column for name, column in frame.items() if column.dtype.kind in "OU"}
-    escaped = {
-        name: x.map({cell: _as_text(cell) for cell in x.unique()}) for name, x in text.items()
-    }
-    return pd.DataFrame(dict(frame.items()) | escaped).rename(columns=_as_text)
+    columns = dict(frame.items())
+    for name, column in frame.items():
+        if column.dtype.kind in "OU":
+            columns[name] = column.map({cell: _as_text(cell) for cell in column.unique()})
+    return pd.DataFrame(columns).rename(columns=_as_text)
 
 
 def _write_excel(frame: pd.DataFrame, path: Path) -> None:
     if len(frame) > _EXCEL_ROWS:
         raise InputError(f"{len(frame):,} rows do not fit an Excel sheet; write CSV or Parquet")
-    zoned = {
-        name: str for name, kind in frame.dtypes.items() if isinstance(kind, pd.DatetimeTZDtype)
-    }
+    zoned = dict.fromkeys(frame.select_dtypes("datetimetz"), str)
     with pd.ExcelWriter(path, engine="openpyxl") as writer:
         frame.astype(zoned).to_excel(writer, index=False)
         for row in writer.book.active.iter_rows():
@@ -49,7 +47,7 @@ def check_format(path: Path | None) -> None:
 
 
 def write_table(frame: pd.DataFrame, path: Path | None) -> None:
-    """CSV on standard output, or the format that the path's ending names."""
+    """Writes CSV to standard output, or the format that the path's ending names."""
     if path is None:
         _escaped(frame).to_csv(sys.stdout, index=False)
         return

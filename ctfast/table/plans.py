@@ -12,7 +12,7 @@ from ctfast.table import cells
 from ctfast.table.features import Treatment
 from ctfast.table.files import Table, read_columns
 from ctfast.table.records import Timeline
-from ctfast.table.rows import by_position, read_units, spell
+from ctfast.table.rows import read_units, spell
 from ctfast.table.rule_state import Values
 from ctfast.table.rules import NATURAL, NATURAL_COURSE, Rule, read_rule
 from ctfast.table.schema import Schema, planned_values
@@ -34,15 +34,14 @@ class Courses:
         return Courses(self.values[index], rule, self.rules)
 
     def at(self, step: int, course: np.ndarray, state: Values) -> np.ndarray:
-        """[futures, treatments], where each future follows one course; NaN where it is natural."""
+        """What each future's course gives at a step: [futures, treatments], NaN where natural."""
         values = self.values[course, step]
         if self.rule is not None:
             for treatment, rule in enumerate(self.rule[course, step].T):
                 for index in np.unique(rule[rule >= 0]):
                     mine = rule == index
-                    values[mine, treatment] = self.rules[index].choose(
-                        {k: x[mine] for k, x in state.items()}
-                    )
+                    seen = {name: x[mine] for name, x in state.items()}
+                    values[mine, treatment] = self.rules[index].choose(seen)
         return values
 
 
@@ -69,26 +68,19 @@ def _with_rules(
     rules: list[Rule],
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The values of a column, and the indices of its rules if it has any. Adds to `rules`."""
-    plain = (
-        set(map(type, column)) <= {int, float}
-        if isinstance(column, list)
-        else column.dtype.kind in "biuf"
-    )
-    if not plain:
+    if not cells.is_numeric(column):
         codes, found = cells.distinct(column, treatment.name)
-        index = np.full(len(found) + 1, -1, np.int32)
+        found.append(None)  # for an empty cell, whose code is -1
+        index = np.full(len(found), -1, np.int32)
         for code, row in zip(*np.unique(codes, return_index=True), strict=True):
-            cell = found[code] if code >= 0 else None
-            rule = read_rule(cell, treatment, schema, where(int(row)))
-            if rule:
+            if rule := read_rule(found[code], treatment, schema, where(int(row))):
                 index[code] = len(rules)
                 rules.append(rule)
         if (index >= 0).any():
-            values, fixed = np.full(len(codes), np.nan), np.flatnonzero(index[codes] < 0)
-            rest = [found[code] if code >= 0 else None for code in codes[fixed]]
-            values[fixed] = planned_values(
-                schema, treatment, rest, lambda row: where(int(fixed[row]))
-            )
+            fixed = np.flatnonzero(index[codes] < 0)
+            rest = [found[code] for code in codes[fixed]]
+            values = np.full(len(codes), np.nan)
+            values[fixed] = planned_values(schema, treatment, rest, lambda row: where(fixed[row]))
             return values, index[codes]
     return planned_values(schema, treatment, column, where), None
 
@@ -117,7 +109,8 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
             f"{len(plans):,} plans of {horizon:,} steps pass the limit of {limits.PLAN_STEPS:,} "
             "steps in all; give fewer at a time, or a plan table"
         )
-    names, treatments = list(plans), schema.roles.treatments
+    names = list(plans)
+    treatments = schema.roles.treatments
     columns: dict[str, list] = {treatment: [] for treatment in treatments}
     for name, plan in plans.items():
         if isinstance(plan, str) and plan.strip().lower() == NATURAL:
@@ -129,11 +122,8 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
             )
         if plan.keys() != columns.keys():
             unknown = [key for key in plan if key not in columns]
-            fault = (
-                f"names {unknown[0]!r}"
-                if unknown
-                else f"lacks {listing(columns.keys() - plan.keys())}"
-            )
+            lacking = columns.keys() - plan.keys()
+            fault = f"names {unknown[0]!r}" if unknown else f"lacks {listing(lacking)}"
             raise InputError(
                 f"the plan {name!r} {fault}; it must give exactly the treatments "
                 f"{listing(treatments)}"
@@ -149,13 +139,11 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
                     f"is {horizon}; give one value for each step, or a single value for all"
                 )
             columns[treatment] += course
-    courses = _encode(
-        schema,
-        columns,
-        lambda row: f"in the plan {names[row // horizon]!r} at step {row % horizon + 1}",
-        horizon,
-        slice(None),
-    )
+
+    def where(row: int) -> str:
+        return f"in the plan {names[row // horizon]!r} at step {row % horizon + 1}"
+
+    courses = _encode(schema, columns, where, horizon, slice(None))
     return Plans(names, courses, np.arange(len(names)))
 
 
@@ -176,52 +164,39 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) 
         )
     codes, names = cells.distinct(columns[plan], plan)
     if (codes < 0).any():
-        raise InputError(
-            f"the column {plan!r} is empty {by_position(int(codes.argmin()))}; give every row a "
-            "plan"
-        )
+        place = cells.by_position(int(codes.argmin()))
+        raise InputError(f"the column {plan!r} is empty {place}; give every row a plan")
     keys = {"plan": codes}
     if roles.unit in columns:
         units, unit = read_units(columns[roles.unit], roles.unit)
         if ((found := timeline.find(units)) < 0).any():
-            raise InputError(
-                f"the plans name the unit {spell(units[found.argmin()])}, which is not in the "
-                "history"
-            )
+            absent = spell(units[found.argmin()])
+            raise InputError(f"the plans name the unit {absent}, which is not in the history")
         keys["unit"] = found[unit]
     if origin in columns:
-        times = read_times(columns[origin], origin, roles.date_format, by_position)
+        times = read_times(columns[origin], origin, roles.date_format, cells.by_position)
         keys["origin"] = timeline.ticks(times, f"the column {origin!r}")
 
     def where(row: int) -> str:
-        own = (
-            f", {name} {spell(columns[name].iloc[row])}"
-            for name in (roles.unit, origin)
-            if name in columns
-        )
-        return f"in the plan {names[codes[row]]!r}{''.join(own)}"
+        own = [name for name in (roles.unit, origin) if name in columns]
+        details = "".join(f", {name} {spell(columns[name].iloc[row])}" for name in own)
+        return f"in the plan {names[codes[row]]!r}{details}"
 
     steps = cells.numbers(columns[step], step, where)
     order = np.lexsort((steps, *reversed(keys.values())))
-    begins = np.flatnonzero(
-        np.any([np.diff(key[order], prepend=key[order[0]] - 1) for key in keys.values()], axis=0)
-    )
+    # In that order, a course begins wherever a key changes.
+    changes = [np.diff(key[order], prepend=key[order[0]] - 1) != 0 for key in keys.values()]
+    begins = np.flatnonzero(np.any(changes, axis=0))
     sizes = np.diff(begins, append=len(order))
-    wrong = (np.repeat(sizes, sizes) != horizon) | (
-        steps[order] != np.arange(len(order)) % horizon + 1
-    )
-    if wrong.any():
+    misnumbered = steps[order] != np.arange(len(order)) % horizon + 1
+    if (wrong := misnumbered | np.repeat(sizes != horizon, sizes)).any():
         course = np.searchsorted(begins, wrong.argmax(), side="right") - 1
-        found_steps = steps[order[begins[course] : begins[course] + sizes[course]]]
+        rows = order[begins[course] :][: sizes[course]]
+        given = listing(int(x) if x.is_integer() else x for x in steps[rows].tolist())
+        hint = "" if "unit" in keys else f", and a column {roles.unit!r} if plans differ by unit"
         raise InputError(
-            f"the steps {where(int(order[begins[course]]))} are "
-            f"{listing(int(x) if x.is_integer() else x for x in found_steps.tolist())}, but the "
-            f"horizon is {horizon}; give one row for each step from 1 to {horizon}"
-            + (
-                ""
-                if roles.unit in columns
-                else f", and a column {roles.unit!r} if plans differ by unit"
-            )
+            f"the steps {where(int(rows[0]))} are {given}, but the horizon is {horizon}; give one "
+            f"row for each step from 1 to {horizon}{hint}"
         )
     courses = _encode(
         schema, columns, lambda row: f"{where(row)} at step {steps[row]:.0f}", horizon, order

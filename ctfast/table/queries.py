@@ -23,7 +23,7 @@ Origins = str | Iterable[Any] | None
 
 @dataclass(frozen=True)
 class Queries:
-    """In the order of the result: by unit, then plan, then origin."""
+    """Each query is a unit, an origin and a course. They are sorted by unit, plan and origin."""
 
     unit: np.ndarray
     step: np.ndarray  # of the origin, from the unit's first
@@ -57,7 +57,8 @@ def _units_at(
     begin = np.searchsorted(ticks, timeline.first)
     counts = np.searchsorted(ticks, last, side="right") - begin
     check_size(counts.sum())
-    unit, index = np.repeat(np.arange(len(counts)), counts), ranges(begin, counts)
+    unit = np.repeat(np.arange(len(counts)), counts)
+    index = ranges(begin, counts)
     steps, found = _steps_at(timeline, unit, ticks[index])
     if not (used := np.bincount(index[found], minlength=len(ticks))).all():
         time = timeline.clock.times(ticks, timeline.zone)[used.argmin()]
@@ -68,7 +69,7 @@ def _units_at(
 def find_origins(
     origins: Origins, timeline: Timeline, roles: Roles
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Units and steps, in order. A listed time applies to the units whose history has it."""
+    """Each origin's unit and step, in order. A listed time applies to the units that have it."""
     units = np.arange(len(timeline.lengths))
     if origins is None or (isinstance(origins, str) and origins == "last"):
         return units, timeline.lengths - 1
@@ -76,11 +77,8 @@ def find_origins(
         return units, 0 * units
     if isinstance(origins, str) and origins == "all":
         return np.repeat(units, timeline.lengths), ranges(np.zeros_like(units), timeline.lengths)
-    if (
-        isinstance(origins, str)
-        or not isinstance(origins, Iterable)
-        or not (listed := list(origins))
-    ):
+    listed = list(origins) if isinstance(origins, Iterable) and not isinstance(origins, str) else []
+    if not listed:
         raise InputError(
             f"origins must be 'last', 'first', 'all' or a list of times, not {origins!r}"
         )
@@ -91,14 +89,13 @@ def find_origins(
 
 
 def _dated_queries(plans: Plans, ticks: np.ndarray, timeline: Timeline) -> Queries:
-    """For courses that each name their origin."""
+    """The queries of courses that each name their origin."""
     if plans.unit is None:
         distinct, which, counts = np.unique(ticks, return_inverse=True, return_counts=True)
         unit, steps, index = _units_at(timeline, distinct, "the plan table")
         check_size(counts[index].sum() * plans.horizon)
-        courses = np.argsort(which, kind="stable")[
-            ranges((np.cumsum(counts) - counts)[index], counts[index])
-        ]
+        picks = ranges((np.cumsum(counts) - counts)[index], counts[index])
+        courses = np.argsort(which, kind="stable")[picks]
         return Queries(np.repeat(unit, counts[index]), np.repeat(steps, counts[index]), courses)
     steps, found = _steps_at(timeline, plans.unit, ticks)
     if not found.all():
@@ -113,35 +110,33 @@ def _dated_queries(plans: Plans, ticks: np.ndarray, timeline: Timeline) -> Queri
 
 def find_queries(plans: Plans, origins: Origins, timeline: Timeline, roles: Roles) -> Queries:
     """Pairs each course with the units and origins that it applies to."""
-    if origins is None and plans.unit is None and plans.origin is None:
-        check_size(len(timeline.lengths) * len(plans.plan) * plans.horizon)
-        unit, courses = np.divmod(
-            np.arange(len(timeline.lengths) * len(plans.plan)), len(plans.plan)
-        )
+    for_all = plans.unit is None and plans.origin is None
+    if for_all and origins is None:
+        count = len(timeline.lengths) * len(plans.plan)
+        check_size(count * plans.horizon)
+        unit, courses = np.divmod(np.arange(count), len(plans.plan))
         return Queries(unit, timeline.lengths[unit] - 1, courses)
     if plans.origin is not None:
         queries = _dated_queries(plans, plans.origin, timeline)
         if origins is not None:
             unit, step = find_origins(origins, timeline, roles)
-            queries = queries[
-                np.isin(timeline.starts[queries.unit] + queries.step, timeline.starts[unit] + step)
-            ]
+            asked = timeline.starts[unit] + step
+            queries = queries[np.isin(timeline.starts[queries.unit] + queries.step, asked)]
     else:
         unit, step = find_origins(origins, timeline, roles)
         counts = np.bincount(unit, minlength=len(timeline.lengths))
-        courses, owner = np.arange(len(plans.plan)), plans.unit
+        courses = np.arange(len(plans.plan))
+        owner = plans.unit
         if owner is None:
             check_size(len(unit) * len(courses) * plans.horizon)
-            owner, courses = (
-                np.repeat(np.flatnonzero(counts), len(courses)),
-                np.tile(courses, np.count_nonzero(counts)),
-            )
+            owner = np.repeat(np.flatnonzero(counts), len(courses))
+            courses = np.tile(courses, np.count_nonzero(counts))
         check_size(counts[owner].sum() * plans.horizon)
         picks = ranges((np.cumsum(counts) - counts)[owner], counts[owner])
         queries = Queries(unit[picks], step[picks], np.repeat(courses, counts[owner]))
     if not len(queries.unit):
         raise InputError("none of the plans applies at any of these origins")
-    if plans.unit is None and plans.origin is None:
+    if for_all:
         return queries
     return queries[np.lexsort((queries.step, plans.plan[queries.course], queries.unit))]
 
@@ -168,20 +163,18 @@ def baseline_of(
 
 @lru_cache(maxsize=64, typed=True)
 def _index(*names: object) -> pd.Index:
-    """Inferring the type of some names takes longer than a small rollout."""
+    """An index of names, cached since inferring its type takes longer than a small rollout."""
     return pd.Index(names, tupleize_cols=False)
 
 
 def _take(values: pd.Index, positions: np.ndarray) -> Any:
-    return (
-        values.values[positions]
-        if isinstance(values.dtype, np.dtype)
-        else values.array.take(positions)
-    )
+    if isinstance(values.dtype, np.dtype):
+        return values.values[positions]
+    return values.array.take(positions)
 
 
 def _block(column: Any) -> Any:
-    """As pandas stores a column."""
+    """A column in the form in which pandas stores it."""
     values = column.array if isinstance(column, pd.Index) else column
     if isinstance(column.dtype, np.dtype):
         return np.asarray(values)[None]
@@ -191,9 +184,10 @@ def _block(column: Any) -> Any:
 def answer_table(
     answers: np.ndarray, queries: Queries, plans: Plans, timeline: Timeline, roles: Roles
 ) -> pd.DataFrame:
-    """`answers` is [queries, horizon, outcomes], with a further axis if it has bounds."""
+    """The result. `answers` is [queries, horizon, outcomes], with one more axis for any bounds."""
     query, step = np.divmod(np.arange(len(queries.unit) * plans.horizon), plans.horizon)
-    unit, origin = queries.unit[query], queries.step[query]
+    unit = queries.unit[query]
+    origin = queries.step[query]
     step += 1
     columns = [
         _take(timeline.units, unit),
@@ -203,9 +197,8 @@ def answer_table(
         timeline.times(unit, origin + step),
         *np.ascontiguousarray(answers.reshape(len(step), -1).T),
     ]
-    names = _index(
-        *roles.result_keys, *(roles.with_bounds if answers.ndim == 4 else roles.outcomes)
-    )
+    outcomes = roles.with_bounds if answers.ndim == 4 else roles.outcomes
+    names = _index(*roles.result_keys, *outcomes)
     # The usual constructor checks each column, which takes as long as a small rollout.
     blocks = [(_block(column), np.array([position])) for position, column in enumerate(columns)]
     return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(step)), names.view())

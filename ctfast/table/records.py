@@ -42,13 +42,9 @@ class Timeline:
         return np.array([self._keys.get(unit_key(unit), -1) for unit in units.tolist()], np.int64)
 
     def ticks(self, times: Times, name: str) -> np.ndarray:
-        """Of times that refer to these units."""
-        dated = isinstance(times, pd.DatetimeIndex)
-        if (
-            dated
-            and self.clock.kind == "elapsed"
-            and (self.zone is None) != (getattr(times, "tz", None) is None)
-        ):
+        """The ticks of times that refer to these units, such as origins."""
+        elapsed = isinstance(times, pd.DatetimeIndex) and self.clock.kind == "elapsed"
+        if elapsed and (self.zone is None) != (getattr(times, "tz", None) is None):
             raise InputError(
                 f"only one of {name} and the history has a time zone, so the times are ambiguous; "
                 "give both a zone or a UTC offset, or neither"
@@ -105,19 +101,18 @@ def first_ticks(rows: Rows, ticks: np.ndarray) -> np.ndarray:
 
 def steps_of(rows: Rows, clock: Clock, first: np.ndarray, ticks: np.ndarray) -> np.ndarray:
     steps, on_grid = clock.steps(first[rows.unit], ticks)
-    if not on_grid.all() and clock.kind == "month ends":
+    if on_grid.all():
+        return steps
+    row = rows.where(int(on_grid.argmin()))
+    if clock.kind == "month ends":
         raise InputError(
-            f"the row {rows.where(int(on_grid.argmin()))} is off the model's grid, which has a "
-            f"month's last day every {clock}"
+            f"the row {row} is off the model's grid, which has a month's last day every {clock}"
         )
-    if not on_grid.all():
-        raise InputError(
-            f"the row {rows.where(int(on_grid.argmin()))} is not a whole number of steps of "
-            f"{clock} after that unit's first row; correct that time, or fit with "
-            f"every={'1' if clock.kind == 'number' else repr('1h')} (or another step) to bin the "
-            "times"
-        )
-    return steps
+    example = 1 if clock.kind == "number" else "1h"
+    raise InputError(
+        f"the row {row} is not a whole number of steps of {clock} after that unit's first row; "
+        f"correct that time, or fit with every={example!r} (or another step) to bin the times"
+    )
 
 
 def grid_lengths(rows: Rows, steps: np.ndarray, clock: Clock) -> np.ndarray:
@@ -136,7 +131,8 @@ def grid_lengths(rows: Rows, steps: np.ndarray, clock: Clock) -> np.ndarray:
 
 def scatter(rows: Rows, steps: np.ndarray, timeline: Timeline) -> dict[str, np.ndarray]:
     """Every column on the grid, with NaN for absent rows."""
-    total, positions = int(timeline.lengths.sum()), timeline.starts[rows.unit] + steps
+    total = int(timeline.lengths.sum())
+    positions = timeline.starts[rows.unit] + steps
     if len(positions) == total and (np.diff(positions) == 1).all():
         return dict(rows.values)
     if (repeated := np.bincount(positions) > 1).any():
@@ -162,9 +158,8 @@ def split_off_static(values: dict[str, np.ndarray], timeline: Timeline, roles: R
                 "correct that cell, or name the column in covariates"
             )
         static[name] = carried[timeline.starts]
-        if late := np.count_nonzero(
-            np.isnan(static[name]) & ~np.isnan(carried[timeline.starts + timeline.lengths - 1])
-        ):
+        last = carried[timeline.starts + timeline.lengths - 1]
+        if late := np.count_nonzero(np.isnan(static[name]) & ~np.isnan(last)):
             warnings.warn(
                 f"the static column {name!r} is empty on the first row of {late} units that have "
                 "it later; it counts as missing for them, since nothing is filled backward",

@@ -1,12 +1,12 @@
 """Which column plays which role, and the options for reading them."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
@@ -17,25 +17,18 @@ Ranges = Mapping[str, tuple[float | None, float | None]]
 
 
 def _names(role: str, names: Names) -> tuple[str, ...]:
-    given = (
-        ()
-        if names is None
-        else (names,)
-        if isinstance(names, str) or not isinstance(names, Iterable)
-        else tuple(names)
-    )
+    if names is None:
+        return ()
+    given = (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
     for name in given:
         if not isinstance(name, str):
             raise InputError(f"{role} must name columns as text, not {name!r}")
     return given
 
 
-def checked_range(option: str, name: str, bounds: object) -> tuple[float | None, float | None]:
-    if (
-        isinstance(bounds, tuple | list)
-        and len(bounds) == 2
-        and all(x is None or isinstance(x, Real) for x in bounds)
-    ):
+def checked_range(option: str, name: str, bounds: Any) -> tuple[float | None, float | None]:
+    is_pair = isinstance(bounds, tuple | list) and len(bounds) == 2
+    if is_pair and all(x is None or isinstance(x, Real) for x in bounds):
         low = -math.inf if bounds[0] is None else float(bounds[0])
         high = math.inf if bounds[1] is None else float(bounds[1])
         if low <= high:
@@ -138,9 +131,9 @@ class Roles:
 
     def invalid(self, name: str, values: np.ndarray) -> np.ndarray:
         low, high = self.valid.get(name, (None, None))
-        return (values < (-math.inf if low is None else low)) | (
-            values > (math.inf if high is None else high)
-        )
+        too_low = values < (-math.inf if low is None else low)
+        too_high = values > (math.inf if high is None else high)
+        return too_low | too_high
 
     def own_name(self, name: str) -> str:
         """A column of ours, such as `plan`, with underscores until no user's column has it."""
@@ -151,15 +144,14 @@ class Roles:
     def _check(self) -> None:
         if not self.treatments or not self.outcomes:
             raise InputError("name at least one column in treatments and one in outcomes")
-        by_role = {"unit": (self.unit,), "time": (self.time,)}
-        by_role |= {
-            role: getattr(self, role) for role in ("treatments", "outcomes", "covariates", "static")
-        }
-        for name, count in Counter(self.columns).items():
-            if count > 1:
-                places = " and in ".join(
-                    role for role, names in by_role.items() for n in names if n == name
-                )
+        named_in = {self.unit: ["unit"]}
+        named_in.setdefault(self.time, []).append("time")
+        for role in ("treatments", "outcomes", "covariates", "static"):
+            for name in getattr(self, role):
+                named_in.setdefault(name, []).append(role)
+        for name, roles in named_in.items():
+            if len(roles) > 1:
+                places = " and in ".join(roles)
                 raise InputError(f"the column {name!r} is named in {places}; give it one role")
         for name in self.categorical:
             if name not in self.variables or name in self.outcomes:

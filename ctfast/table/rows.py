@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from ctfast.base.errors import InputError, listing
 from ctfast.table import cells
-from ctfast.table.cells import Columns
 from ctfast.table.files import Table, read_columns
 from ctfast.table.roles import Roles
 from ctfast.table.times import Times, read_times, without_decimal_commas
@@ -24,7 +23,7 @@ class Rows:
     unit: np.ndarray  # per row, an index into `units`
     times: Times
     values: dict[str, np.ndarray]  # float64; NaN where missing, cells.UNSEEN for an unknown level
-    columns: Columns  # the cells as given, for messages
+    columns: cells.Columns  # the cells as given, for messages
 
     def where(self, row: int) -> str:
         return f"for unit {spell(self.units[self.unit[row]])} at time {self.times[row]}"
@@ -34,12 +33,9 @@ def spell(cell: object) -> str:
     return repr(cell.item() if isinstance(cell, np.generic) else cell)
 
 
-def by_position(row: int) -> str:
-    return f"in data row {row + 1}"
-
-
-def read_table(table: Table, roles: Roles, categorical: Iterable[str]) -> Columns:
-    labels, numeric = (roles.unit, roles.time, *categorical), (roles.time, *roles.outcomes)
+def read_table(table: Table, roles: Roles, categorical: Iterable[str]) -> cells.Columns:
+    labels = (roles.unit, roles.time, *categorical)
+    numeric = (roles.time, *roles.outcomes)
     columns = read_columns(table, roles.columns, labels=labels, numeric=numeric)
     return columns | {roles.time: without_decimal_commas(columns[roles.time])}
 
@@ -54,13 +50,10 @@ def read_units(column: pd.Series, name: str) -> tuple[pd.Index, np.ndarray]:
     # Among numbers, "NA" is a missing unit. Among words it may be a name.
     marks = {key for key in keys if key.casefold() in cells.MISSING}
     numbered = len(marks) < len(keys) and all(key.isdigit() or key in marks for key in keys)
-    if (
-        empty := np.array([*(not key or (numbered and key in marks) for key in keys), True])[codes]
-    ).any():
-        raise InputError(
-            f"the unit column {name!r} is empty {by_position(int(empty.argmax()))}; give every "
-            "row a unit"
-        )
+    blank = [not key or (numbered and key in marks) for key in keys]
+    if (empty := np.array([*blank, True])[codes]).any():
+        place = cells.by_position(int(empty.argmax()))
+        raise InputError(f"the unit column {name!r} is empty {place}; give every row a unit")
     words = [key for key in keys if not key.isdigit()]
     if len(words) == 1 < len(keys) and words[0].casefold().rstrip(":") in _SUMMARIES:
         raise InputError(
@@ -69,9 +62,8 @@ def read_units(column: pd.Series, name: str) -> tuple[pd.Index, np.ndarray]:
     spelling = dict(zip(keys, found, strict=True))
     ordered = sorted(spelling, key=lambda key: (len(key), key))  # so "9" comes before "10"
     rank = {key: index for index, key in enumerate(ordered)}
-    return pd.Index([spelling[key] for key in ordered], tupleize_cols=False), np.array(
-        [rank[key] for key in keys]
-    )[codes]
+    units = pd.Index([spelling[key] for key in ordered], tupleize_cols=False)
+    return units, np.array([rank[key] for key in keys])[codes]
 
 
 def read_values(
@@ -100,21 +92,19 @@ def read_values(
     return values
 
 
-def parse_rows(columns: Columns, roles: Roles, levels: Levels) -> Rows:
+def parse_rows(columns: cells.Columns, roles: Roles, levels: Levels) -> Rows:
     units, unit = read_units(columns[roles.unit], roles.unit)
     times = read_times(
         columns[roles.time],
         roles.time,
         roles.date_format,
-        lambda row: f"for unit {spell(units[unit[row]])} {by_position(row)}",
+        lambda row: f"for unit {spell(units[unit[row]])} {cells.by_position(row)}",
         rounded_up=roles.every is not None,
     )
     rows = Rows(units, unit, times, {}, columns)
-    values = {
-        name: read_values(columns[name], name, roles, levels, rows.where)
-        for name in roles.variables
-    }
-    return replace(rows, values=values)
+    for name in roles.variables:
+        rows.values[name] = read_values(columns[name], name, roles, levels, rows.where)
+    return rows
 
 
 def set_aside_unseen(rows: Rows, roles: Roles, levels: Levels) -> None:

@@ -28,7 +28,7 @@ def compared(name: str, levels: tuple[str, ...] | None, cell: object) -> float:
 
 
 class _Level(str):
-    """Equals any spelling of itself."""
+    """A level that equals any spelling of itself."""
 
     __hash__ = str.__hash__
 
@@ -59,7 +59,7 @@ class Words:
 
 
 class Numbers(np.ndarray):
-    """NumPy would find a column of 0 and 1 unequal to "yes" everywhere, and say nothing."""
+    """A numeric column whose 1 equals "yes". NumPy would find them unequal, and say nothing."""
 
     name = "a number"
 

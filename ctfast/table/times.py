@@ -11,35 +11,23 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from ctfast.base.errors import InputError
-from ctfast.table.cells import Where, distinct, numbers, unit_key, value_of
+from ctfast.table.cells import Where, by_position, distinct, numbers, unit_key, value_of
 
 Times: TypeAlias = np.ndarray | pd.DatetimeIndex  # int64, or dates
 
-
 _OFFSET = re.compile(r"(?<=:\d\d)(\.\d+)?\s?(Z|[+-]\d\d:?\d\d)$")
-_YEAR, _PERIOD = r"(?P<year>\d{4})", r"(?P<kind>[QqWw])(?P<number>\d\d?)"
+_YEAR = r"(?P<year>\d{4})"
+_PERIOD = r"(?P<kind>[QqWw])(?P<number>\d\d?)"
 # Usual spellings that pandas does not guess.
-_UNGUESSED = [
-    f"{date}{time}"
-    for date in (
-        "%Y-%m-%d",
-        "%d/%m/%y",
-        "%m/%d/%y",
-        "%d.%m.%y",
-        "%d-%m-%y",
-        "%m-%d-%y",
-        "%d-%b-%y",
-        "%d %b %y",
-        "%m/%d/%Y",
-        "%d/%m/%Y",
-        "%d%b%Y",
-    )
-    for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-] + ["%b-%y", "%b %Y", "%B %Y", "%m/%Y"]
+_DAY_FIRST = ["%d/%m/%y", "%d.%m.%y", "%d-%m-%y", "%d-%b-%y", "%d %b %y", "%d/%m/%Y", "%d%b%Y"]
+_MONTH_FIRST = ["%m/%d/%y", "%m-%d-%y", "%m/%d/%Y"]
+_HOURS = ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
+_UNGUESSED = [day + hour for day in ("%Y-%m-%d", *_DAY_FIRST, *_MONTH_FIRST) for hour in _HOURS]
+_UNGUESSED += ["%b-%y", "%b %Y", "%B %Y", "%m/%Y"]
 
 
 def _parse(cells: list[str], spelling: str) -> pd.DatetimeIndex:
-    """NaT where a cell has another spelling.
+    """The cells as dates, with NaT where one has another spelling.
 
     Times with differing UTC offsets become UTC, unless they are days: all at one hour on the wall.
     """
@@ -73,9 +61,9 @@ def _spellings(cells: list[str]) -> list[str]:
 
 
 def _dates(
-    cells: list[str], name: str, date_format: str | None, where: Where
+    codes: np.ndarray, cells: list[str], name: str, date_format: str | None, where: Where
 ) -> tuple[pd.DatetimeIndex, str]:
-    """The dates and their spelling. Another than `date_format` may do, but never its reverse."""
+    """Each cell's date, and their spelling: `date_format` or another, but never its reverse."""
     readings = {}
     try:
         if date_format:
@@ -87,19 +75,15 @@ def _dates(
         raise InputError(f"cannot read the dates in the column {name!r}: {error}") from error
     complete = {spelling: dates for spelling, dates in readings.items() if not dates.hasnans}
     if not complete:
-        bad = int(
-            np.argmax(
-                min((dates.isna() for dates in readings.values()), key=np.sum, default=[True])
-            )
-        )
-        wanted = (
-            f"dates spelled {date_format!r}"
-            if date_format
-            else "whole numbers or dates of one spelling"
-        )
+        failures = min((dates.isna() for dates in readings.values()), key=np.sum, default=[True])
+        bad = int(np.argmax(failures))
+        wanted = "whole numbers or dates of one spelling"
+        if date_format:
+            wanted = f"dates spelled {date_format!r}"
         raise InputError(
-            f"the time column {name!r} must hold {wanted}, but has {cells[bad]!r} {where(bad)}; "
-            "correct that cell, or fit with the spelling as date_format"
+            f"the time column {name!r} must hold {wanted}, but has {cells[bad]!r} "
+            f"{where(int(np.argmax(codes == bad)))}; correct that cell, or fit with the spelling "
+            "as date_format"
         )
     (spelling, dates), *others = complete.items()
     for other, other_dates in others:
@@ -118,7 +102,7 @@ def _dates(
 
 
 def without_decimal_commas(column: pd.Series) -> pd.Series:
-    """Times such as "1,5". Alone, "1,500" could be a thousand and more."""
+    """Writes times such as "1,5" with a point. Alone, "1,500" could be a thousand and more."""
     if isinstance(first := column.iloc[0], str) and re.fullmatch(r"[+-]?\d+(,\d+)?", first):
         text = column.astype(str)
         if text.str.fullmatch(r"[+-]?\d+,(\d\d?|\d{4,})").any():
@@ -127,10 +111,11 @@ def without_decimal_commas(column: pd.Series) -> pd.Series:
 
 
 def _first_day(cell: str) -> str:
-    """Of a quarter or an ISO week, for which there is no date format. Other cells stay."""
+    """The first day of a quarter or an ISO week, which have no date format. Other cells stay."""
     for pattern in (rf"{_YEAR}[ /-]?{_PERIOD}", rf"{_PERIOD}[ /-]{_YEAR}"):
         if match := re.fullmatch(pattern, cell):
-            year, number = int(match["year"]), int(match["number"])
+            year = int(match["year"])
+            number = int(match["number"])
             with suppress(ValueError):
                 if match["kind"] in "Qq":
                     return str(date(year, 3 * number - 2, 1))
@@ -157,10 +142,7 @@ def training_date_format(column: pd.Series, name: str, date_format: str | None) 
     if date_format or column.hasnans:
         return date_format
     if found := _date_cells(column, name, None):
-        codes, cells = found
-        spelling = _dates(
-            cells, name, None, lambda cell: f"in data row {np.argmax(codes == cell) + 1}"
-        )[1]
+        _, spelling = _dates(*found, name, None, by_position)
         return spelling if _order(spelling) else None
     for spelling, size in (("%Y%m%d", 10_000), ("%Y%m", 100)):
         if column.dtype.kind in "iuf" and column.between(1900 * size, 2101 * size).all():
@@ -191,9 +173,8 @@ def read_times(
         )
     if found := _date_cells(column, name, date_format):
         codes, cells = found
-        return _dates(cells, name, date_format, lambda cell: where(int(np.argmax(codes == cell))))[
-            0
-        ][codes]
+        dates, _ = _dates(codes, cells, name, date_format, where)
+        return dates[codes]
     values = column.to_numpy() if column.dtype.kind in "iu" else numbers(column, name, where)
     values = np.ceil(values) if rounded_up and values.dtype.kind == "f" else values
     exact = 2**53 if values.dtype.kind == "f" else 2**62
