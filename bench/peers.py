@@ -20,7 +20,6 @@ class Peer(Reference):
         precision: torch.dtype = torch.float32,
         dynamic: bool = False,
     ) -> None:
-        super().__init__(torch_dropout=True)
         run: Callable[..., Tensor] = super().run
         self._run = (
             torch.compile(run, backend=compiler, fullgraph=True, dynamic=dynamic)
@@ -28,6 +27,9 @@ class Peer(Reference):
             else run
         )
         self._precision = precision
+
+    def drop(self, dropout: Dropout | None, x: Tensor, site: int) -> Tensor:
+        return x if dropout is None else torch.nn.functional.dropout(x, dropout.rate)
 
     def run(
         self,

@@ -27,16 +27,16 @@ class Recomputing(Peer):
         self.history = streams
         return super().read(config, trunk, streams)
 
-    def advance(
-        self, config: Config, trunk: Tensor, cache: Cache, branches: Branches, inputs: Any
-    ) -> Tensor:
+    def advance(self, config: Config, trunk: Tensor, branches: Branches, inputs: Any) -> Tensor:
         if not branches.taken:
             self.values = [x[branches.unit] for x in self.history.values]
         self.values = [
             torch.cat([x, new[:, None]], 1) for x, new in zip(self.values, inputs, strict=True)
         ]
         lengths = branches.seen + branches.taken + 1
-        streams = Streams(tuple(self.values), cache.static[branches.unit], lengths, lengths)
+        streams = Streams(
+            tuple(self.values), branches.cache.static[branches.unit], lengths, lengths
+        )
         return self.represent(config, trunk, streams, None)[:, -1]
 
 

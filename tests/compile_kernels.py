@@ -107,7 +107,7 @@ def launch_network(name, dtype):
     memory = torch.empty(1, shape.config.cached, cache_capacity(shape.steps))
     cache, units = Cache(memory, batch.streams.static[:1]), torch.zeros(16, dtype=torch.int64)
     inputs = tuple(x[0, :16] for x in batch.streams.values[:2])
-    backend.advance(shape.config, trunk, cache, Branches.at(cache, units, units + 1, 4), inputs)
+    backend.advance(shape.config, trunk, Branches.at(cache, units, units + 1, 4), inputs)
 
 
 def launch_ones(dtype):
@@ -127,9 +127,7 @@ def launch_ones(dtype):
         config, trunk.clone().requires_grad_(), streams, Dropout(0.1, torch.tensor([0, 0]))
     ).sum().backward()
     cache = backend.read(config, trunk, streams)[1]
-    backend.advance(
-        config, trunk, cache, Branches.at(cache, one - 1, one, 2).advanced(), (x[0], x[0])
-    )
+    backend.advance(config, trunk, Branches.at(cache, one - 1, one, 2).advanced(), (x[0], x[0]))
 
 
 def launch_attention(width, dtype):

@@ -34,7 +34,7 @@ class Shuttle:
     def advance(self, *arguments):
         there = moved(arguments, DEVICE)
         phi = self.backend.advance(*there)
-        arguments[3].own.copy_(there[3].own)
+        arguments[2].own.copy_(there[2].own)
         return phi.cpu()
 
     def adam_ema(self, optimiser, *rest):

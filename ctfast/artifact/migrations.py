@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ctfast.artifact import record
 from ctfast.artifact.description import typed
-from ctfast.artifact.record import Trained
 
 # What format version 1 always did, and later ones have options for.
 _VERSION_1 = {"method": "paper", "schedule": "constant", "crop": 0.0, "ensemble": 1, "refits": 0}
@@ -18,9 +18,12 @@ def migrate(described: dict[str, Any]) -> None:
         typed(dict, described.get("training") or {}, "training").pop("data", None)
 
 
-class PickledTrained(Trained):
-    """A network in a pickle that holds objects, and not a model file."""
+# The classes of ctfast.fitted, for pickles that hold objects and not a model file.
+Fitted = record.Fitted
+HeldOut = record.HeldOut
 
+
+class Trained(record.Trained):
     def __setstate__(self, old: dict[str, Any]) -> None:
         constants = {} if old.get("lines") is None else {"lines": old["lines"]}
         weights = old["backbone"], old["classifier"], constants

@@ -166,16 +166,11 @@ class Cpu(Native):
         return phi, Cache(memory, streams.static)
 
     def advance(
-        self,
-        config: Config,
-        trunk: Tensor,
-        cache: Cache,
-        branches: Branches,
-        inputs: tuple[Tensor, ...],
+        self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
     ) -> Tensor:
         phi = np.empty((branches.unit.shape[0], config.representation), np.float32)
         self._kernels.advance(
-            *_network(config, trunk, cache),
+            *_network(config, trunk, branches.cache),
             *map(_array, (branches.unit, branches.seen, branches.split)),
             branches.own.numpy(),
             branches.taken,
@@ -233,15 +228,9 @@ class Cpu(Native):
         return out, lse[..., :steps].contiguous()
 
     def attention_backward(
-        self,
-        inputs: tuple[Tensor, ...],
-        mask: Mask,
-        dropout: Dropout | None,
-        out: Tensor,
-        lse: Tensor,
-        out_grad: Tensor,
+        self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
     ) -> tuple[Tensor, ...]:
-        *qkv, tables = inputs
+        *qkv, tables, out, lse = saved
         steps = out.shape[2]
         lanes = _to_lanes([mask.queries, mask.keys, mask.keys, mask.queries], [*qkv, out])
         grads = _to_lanes([mask.queries], [out_grad])

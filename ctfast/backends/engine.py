@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.backends.seam import Backend, Branches, Cache, Start
+from ctfast.backends.seam import Backend, Branches, Start
 from ctfast.nn.config import Config
 from ctfast.nn.heads import Head
 
@@ -28,9 +28,6 @@ class Engine:
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def advance(self, cache: Cache, branches: Branches, *inputs: Tensor) -> Tensor:
-        return self.backend.advance(self.config, self.trunk, cache, branches, inputs)
-
     def predict(self, phi: Tensor, treatments: Tensor) -> Tensor:
         """The outcome head's results."""
         inputs = phi.shape[1] + treatments.shape[1]
@@ -42,7 +39,6 @@ class Tips:
     """The growing ends of some futures: their branches, and Φ at the latest step of each."""
 
     engine: Engine
-    cache: Cache
     branches: Branches
     phi: Tensor
 
@@ -50,14 +46,15 @@ class Tips:
     def at(engine: Engine, start: Start, room: int) -> "Tips":
         """With room for that many steps."""
         row, seen = map(engine.tensor, (start.row, start.seen))
-        return Tips(engine, start.cache, Branches.at(start.cache, row, seen, room), start.phi)
+        return Tips(engine, Branches.at(start.cache, row, seen, room), start.phi)
 
     def select(self, index: np.ndarray) -> "Tips":
         chosen = self.engine.tensor(index)
-        return Tips(self.engine, self.cache, self.branches.select(chosen), self.phi[chosen])
+        return Tips(self.engine, self.branches.select(chosen), self.phi[chosen])
 
     def advanced(self, *inputs: Tensor) -> "Tips":
         """One step on, with these inputs for each stream. The covariates may be left out."""
         branches = self.branches.with_covariates() if len(inputs) == 3 else self.branches
-        phi = self.engine.advance(self.cache, branches, *inputs)
-        return Tips(self.engine, self.cache, branches.advanced(), phi)
+        engine = self.engine
+        phi = engine.backend.advance(engine.config, engine.trunk, branches, inputs)
+        return Tips(engine, branches.advanced(), phi)

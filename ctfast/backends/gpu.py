@@ -185,19 +185,14 @@ class Triton(Native):
             return net.run(streams, None, block), Cache(memory, streams.static)
 
     def advance(
-        self,
-        config: Config,
-        trunk: Tensor,
-        cache: Cache,
-        branches: Branches,
-        inputs: tuple[Tensor, ...],
+        self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
     ) -> Tensor:
         net = _Trunk(config, trunk, torch.float32)
         if not 0 <= branches.taken < branches.own.shape[1]:
             raise ValueError("the branches have no room for another step")
         streams = len(config.widths)
         axes = (config.layers, streams, streams, 2, config.heads, config.head_width)
-        memory = cache.memory.unflatten(1, axes)
+        memory = branches.cache.memory.unflatten(1, axes)
         own = branches.own.unflatten(2, axes)
         unit, seen, split = (x.contiguous() for x in (branches.unit, branches.seen, branches.split))
 
@@ -220,7 +215,8 @@ class Triton(Native):
         absent = [trunk.new_zeros(len(unit), width) for width in config.widths[len(inputs) :]]
         values = tuple(x[:, None] for x in (*inputs, *absent))
         has_covariates = split > seen + branches.taken
-        step = Streams(values, cache.static[unit], torch.ones_like(seen), has_covariates.long())
+        static = branches.cache.static[unit]
+        step = Streams(values, static, torch.ones_like(seen), has_covariates.long())
         with _launching(trunk):
             return net.run(step, None, block)[:, 0]
 
@@ -233,16 +229,11 @@ class Triton(Native):
             return out, attention_forward(attention, q, k, v, out[None, None])[0, 0]
 
     def attention_backward(
-        self,
-        inputs: tuple[Tensor, ...],
-        mask: Mask,
-        dropout: Dropout | None,
-        out: Tensor,
-        lse: Tensor,
-        out_grad: Tensor,
+        self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
     ) -> tuple[Tensor, ...]:
+        *inputs, out, lse = saved
         grads = [torch.empty_like(out) for _ in range(3)]
-        attention, q, k, v = _alone(inputs, mask, dropout)
+        attention, q, k, v = _alone(tuple(inputs), mask, dropout)
         targets = tuple(x[None, None] for x in grads)
         with _launching(out):
             dout = _one_stream(out_grad)

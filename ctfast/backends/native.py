@@ -22,7 +22,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, backend: "Native", mask: Mask, dropout: Dropout | None, *inputs: Tensor
     ) -> Tensor:
         out, lse = backend.attention_forward(inputs, mask, dropout)
-        ctx.save_for_backward(out, lse, *inputs)
+        ctx.save_for_backward(*inputs, out, lse)
         ctx.backend = backend
         ctx.mask = mask
         ctx.dropout = dropout
@@ -31,8 +31,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-        out, lse, *inputs = ctx.saved_tensors
-        grads = ctx.backend.attention_backward(inputs, ctx.mask, ctx.dropout, out, lse, out_grad)
+        grads = ctx.backend.attention_backward(ctx.saved_tensors, ctx.mask, ctx.dropout, out_grad)
         return None, None, None, *grads
 
 
@@ -45,15 +44,9 @@ class Native(ABC):
 
     @abstractmethod
     def attention_backward(
-        self,
-        inputs: tuple[Tensor, ...],
-        mask: Mask,
-        dropout: Dropout | None,
-        out: Tensor,
-        lse: Tensor,
-        out_grad: Tensor,
+        self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
     ) -> tuple[Tensor, ...]:
-        """The inputs' gradients, each contiguous and with storage of its own."""
+        """From those inputs and results, the inputs' gradients: contiguous, and sharing nothing."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None

@@ -43,7 +43,7 @@ def attention_backward(
     """`saved` is q, k, v, the tables, the result, the log-sum-exp and the result's gradient."""
     backend: Any = find_backend(name, queries.device)
     dropout = None if counter is None else Dropout(rate, counter)
-    return backend.attention_backward(saved[:4], Mask(queries, keys, context), dropout, *saved[4:])
+    return backend.attention_backward(saved[:6], Mask(queries, keys, context), dropout, saved[6])
 
 
 @attention.register_fake

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.backends import definitions
-from ctfast.backends.equations import Drop, Recalled, Trunk, attend, out_of_reach
+from ctfast.backends.equations import Recalled, Trunk, attend, out_of_reach
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser, cache_capacity
 from ctfast.base.hashing import absorb, keep_mask
 from ctfast.nn.batch import Streams
@@ -33,27 +33,18 @@ def _cache_axes(config: Config) -> tuple[int, ...]:
 
 
 class Reference:
-    """`torch_dropout` swaps the kernels' hashed masks for PyTorch's own, as timing requires."""
-
     name = "reference"
-
-    def __init__(self, torch_dropout: bool = False) -> None:
-        self.torch_dropout = torch_dropout
 
     def __str__(self) -> str:
         return "plain PyTorch"
 
-    def _dropper(self, dropout: Dropout | None) -> Drop:
-        def drop(x: Tensor, site: int) -> Tensor:
-            if dropout is None:
-                return x
-            if self.torch_dropout:
-                return F.dropout(x, dropout.rate)
-            shape = x.shape if x.ndim == 4 else x[:, None].shape
-            keep = keep_mask(dropout.rate, dropout.counter, site, shape)
-            return x * keep.view(x.shape) / (1 - dropout.rate)
-
-        return drop
+    def drop(self, dropout: Dropout | None, x: Tensor, site: int) -> Tensor:
+        """With the kernels' hashed masks."""
+        if dropout is None:
+            return x
+        shape = x.shape if x.ndim == 4 else x[:, None].shape
+        keep = keep_mask(dropout.rate, dropout.counter, site, shape)
+        return x * keep.view(x.shape) / (1 - dropout.rate)
 
     def run(
         self,
@@ -79,7 +70,7 @@ class Reference:
             return k, v, hidden[b]
 
         tables = _tables(weights, distance[None])
-        net = Trunk(config, weights, tables, recall, self._dropper(dropout))
+        net = Trunk(config, weights, tables, recall, lambda x, site: self.drop(dropout, x, site))
         values = [_only(mask, x) for mask, x in zip(present, streams.values, strict=False)]
         return _only(present[0], net.phi(values, streams.static, present[2]))
 
@@ -98,17 +89,12 @@ class Reference:
         return phi, Cache(memory.flatten(1, -2), streams.static)
 
     def advance(
-        self,
-        config: Config,
-        trunk: Tensor,
-        cache: Cache,
-        branches: Branches,
-        inputs: tuple[Tensor, ...],
+        self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
     ) -> Tensor:
         taken = branches.taken
         seen = branches.seen[:, None]
         split = branches.split[:, None]
-        memory = cache.memory.unflatten(1, _cache_axes(config))
+        memory = branches.cache.memory.unflatten(1, _cache_axes(config))
         own = branches.own.unflatten(2, _cache_axes(config))
         past = torch.arange(memory.shape[-1], device=trunk.device).expand(len(seen), -1)
         recent = seen + torch.arange(taken + 1, device=trunk.device)
@@ -131,8 +117,8 @@ class Reference:
             values[2:] = [_only(has_covariates, given)]
         weights = layout_of(config).trunk.views(trunk)
         tables = _tables(weights, distance[:, None])
-        net = Trunk(config, weights, tables, recall, self._dropper(None))
-        return net.phi(values, cache.static[branches.unit], has_covariates)[:, 0]
+        net = Trunk(config, weights, tables, recall, lambda x, site: x)
+        return net.phi(values, branches.cache.static[branches.unit], has_covariates)[:, 0]
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None
@@ -145,8 +131,7 @@ class Reference:
         q = _only(asked, q)
         k = _only(present, k)
         v = _only(present, v)
-        drop = self._dropper(dropout)
-        return _only(asked, attend(q, k, v, pairs, hidden, lambda p: drop(p, 0)))
+        return _only(asked, attend(q, k, v, pairs, hidden, lambda p: self.drop(dropout, p, 0)))
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
         update, rate, decay = schedule

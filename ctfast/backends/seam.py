@@ -67,6 +67,7 @@ class Cache:
 class Branches:
     """Futures that each read the first `seen` steps of one cached history, then their own."""
 
+    cache: Cache
     unit: Tensor  # [branches], int64: the history's row in the cache
     seen: Tensor  # [branches], int64
     split: Tensor  # [branches], int64: how many steps, from the history's first, have covariates
@@ -76,13 +77,12 @@ class Branches:
     @staticmethod
     def at(cache: Cache, unit: Tensor, seen: Tensor, room: int) -> "Branches":
         own = cache.memory.new_empty(len(unit), room, cache.memory.shape[1])
-        return Branches(unit, seen, seen, own)
+        return Branches(cache, unit, seen, seen, own)
 
     def select(self, index: Tensor) -> "Branches":
         """Forks, drops and reorders branches. The histories are not copied."""
-        return Branches(
-            self.unit[index], self.seen[index], self.split[index], self.own[index], self.taken
-        )
+        chosen = self.unit[index], self.seen[index], self.split[index], self.own[index]
+        return Branches(self.cache, *chosen, self.taken)
 
     def with_covariates(self, which: Tensor | bool = True) -> "Branches":
         """Gives the next step covariates. A branch that has gone without them stays without."""
@@ -90,7 +90,7 @@ class Branches:
         return replace(self, split=self.split + (unbroken & which))
 
     def advanced(self) -> "Branches":
-        return Branches(self.unit, self.seen, self.split, self.own, self.taken + 1)
+        return replace(self, taken=self.taken + 1)
 
 
 @dataclass(frozen=True)
@@ -164,12 +164,7 @@ class Backend(Protocol):
         """Φ, and the cache from which any step of these histories can be an origin."""
 
     def advance(
-        self,
-        config: Config,
-        trunk: Tensor,
-        cache: Cache,
-        branches: Branches,
-        inputs: tuple[Tensor, ...],
+        self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
     ) -> Tensor:
         """Φ of each branch's next step, whose keys and values go to own[:, taken].
 

@@ -67,9 +67,9 @@ class Shard:
             rows = np.flatnonzero(more > step)
             row = engine.tensor(rows)
             seen = engine.tensor(self.held[rows] + step)
-            inputs = [engine.tensor(x[first[rows] + step]) for x in series.streams]
+            inputs = tuple(engine.tensor(x[first[rows] + step]) for x in series.streams)
             branches = Branches.at(self.cache, row, seen, 1).with_covariates(len(inputs) == 3)
-            phi[row] = engine.advance(self.cache, branches, *inputs)
+            phi[row] = engine.backend.advance(engine.config, engine.trunk, branches, inputs)
             self.cache.memory[row, :, seen] = branches.own[:, 0]
         shard = replace(self, held=self.held + more, phi=phi)
         if context and shard.held.max() > 4 * context + 16:

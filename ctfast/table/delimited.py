@@ -1,6 +1,7 @@
 """Reads a text table such as a CSV, finding its encoding, separator, header and decimal mark."""
 
 import bz2
+import codecs
 import csv
 import gzip
 import lzma
@@ -48,7 +49,7 @@ def _decoded(path: Path) -> str:
     from charset_normalizer import from_bytes  # here, since only text files need it
 
     with _OPENERS.get(path.suffix.lower(), Path.open)(path, "rb") as file:
-        data = file.read()
+        data = file.read().removeprefix(codecs.BOM_UTF8)
     # A table is not prose, so the library gets no chunk to judge and heeds no "charset=" in a cell.
     # It then takes the first that fits every byte: a byte-order mark's, UTF-8, or Windows-1252.
     match = from_bytes(

@@ -52,7 +52,7 @@ def check_forked_branches(backend, case, seed, steps=4):
             inputs[2][~which] = torch.nan
         else:
             inputs = inputs[:2]
-        phi = backend.advance(config, case.trunk, cache, branches, tuple(inputs))
+        phi = backend.advance(config, case.trunk, branches, tuple(inputs))
         branches = branches.advanced()
         assert_close(phi, recomputed(case, branches.unit, sequences, splits))
 
@@ -68,7 +68,7 @@ def test_a_branch_may_outgrow_a_vector_and_the_context(backend):
     branches = Branches.at(cache, torch.tensor([0]), torch.tensor([3]), 37)
     for t in range(3, 40):
         inputs = tuple(x[:, t] for x in case.streams.values)
-        assert_close(backend.advance(case.config, case.trunk, cache, branches, inputs), phi[:, t])
+        assert_close(backend.advance(case.config, case.trunk, branches, inputs), phi[:, t])
         branches = branches.advanced()
 
 

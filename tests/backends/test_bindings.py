@@ -45,7 +45,7 @@ def test_a_wrong_branch_is_refused(case, change, message):
     branches = replace(Branches.at(cache, torch.tensor([0]), torch.tensor([1]), 1), **change)
     inputs = tuple(x[:1, 0] for x in case.streams.values[:2])
     with pytest.raises(ValueError, match=message):
-        Cpu().advance(case.config, case.trunk, cache, branches, inputs)
+        Cpu().advance(case.config, case.trunk, branches, inputs)
 
 
 def test_buffers_of_the_wrong_size_are_refused(case):

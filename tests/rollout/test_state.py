@@ -5,7 +5,7 @@ import pytest
 from tables import PLANS, clinic, quick_fit, same
 
 import ctfast
-from ctfast.backends.engine import Engine
+from ctfast.backends.cpu import Cpu
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_state_refuses_an_earlier_origin(model, table):
 
 
 def test_an_interrupted_append_changes_nothing(model, table, monkeypatch):
-    advance, calls = Engine.advance, iter(range(100))
+    advance, calls = Cpu.advance, iter(range(100))
 
     def interrupted(*arguments):
         if next(calls) == 3:
@@ -87,7 +87,7 @@ def test_an_interrupted_append_changes_nothing(model, table, monkeypatch):
 
     early, state = table["hour"] < 6, model.start(table[table["hour"] < 6])
     before = state.predict(PLANS, 4)
-    monkeypatch.setattr(Engine, "advance", interrupted)
+    monkeypatch.setattr(Cpu, "advance", interrupted)
     with pytest.raises(KeyboardInterrupt):
         state.append(table[~early])
     assert state.predict(PLANS, 4).equals(before)
