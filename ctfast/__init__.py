@@ -12,28 +12,16 @@ from ctfast.base.errors import BackendError, InputError
 from ctfast.old_names import add_old_modules
 
 if TYPE_CHECKING:
-    from ctfast.fitting import fit
-    from ctfast.functional import attention
-    from ctfast.model import Model, load
-    from ctfast.network import Network
-    from ctfast.nn.config import Config
-    from ctfast.report.diagnosis import Diagnosis
-    from ctfast.state import State
+    from ctfast.fitting import fit as fit
+    from ctfast.functional import attention as attention
+    from ctfast.model import Model as Model
+    from ctfast.model import load as load
+    from ctfast.network import Network as Network
+    from ctfast.nn.config import Config as Config
+    from ctfast.report.diagnosis import Diagnosis as Diagnosis
+    from ctfast.state import State as State
 
 add_old_modules()
-
-__all__ = [
-    "BackendError",
-    "Config",
-    "Diagnosis",
-    "InputError",
-    "Model",
-    "Network",
-    "State",
-    "attention",
-    "fit",
-    "load",
-]
 
 # Imported on first use, since torch takes seconds and `ctfast --help` does not need it.
 _HOMES = {
@@ -46,6 +34,7 @@ _HOMES = {
     "fit": "fitting",
     "load": "model",
 }
+__all__ = ["BackendError", "InputError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

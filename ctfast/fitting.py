@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from dataclasses import fields
 from pathlib import Path
 from typing import Literal
 
@@ -77,7 +76,7 @@ def fit(
     describes each.
     """
     options = dict(locals())  # the arguments, by name
-    roles = Roles.of(**{field.name: options[field.name] for field in fields(Roles)})
+    roles = Roles.of(**options)
     source, target = _checkpoint_paths(checkpoint, resume)
     saved = read_checkpoint(source) if source else None
     settings = Settings.of(saved.fitted.settings if saved else {}, options)
@@ -86,11 +85,7 @@ def fit(
     kernels = find_backend(backend, place, precision, recompute)
     with joined(place, together) as processes:
         data = read_training_table(
-            table,
-            roles,
-            encoding=settings.encoding,
-            validation=settings.validation,
-            seed=settings.seed,
+            table, roles, settings.encoding, settings.validation, settings.seed
         )
         job = Job(settings, kernels, place, processes, progress and processes.rank == 0)
         try:

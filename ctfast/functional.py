@@ -13,9 +13,8 @@ def check_shape(name: str, x: object, shape: tuple[int | None, ...], device: tor
     """None stands for any size."""
     if not isinstance(x, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(x).__name__}")
-    if x.ndim != len(shape) or any(
-        n is not None and n != m for n, m in zip(shape, x.shape, strict=True)
-    ):
+    sizes = zip(shape, x.shape, strict=True)
+    if x.ndim != len(shape) or any(n is not None and n != m for n, m in sizes):
         wanted = ", ".join("any" if n is None else str(n) for n in shape)
         raise InputError(f"{name} must have the shape [{wanted}], not {list(x.shape)}")
     if x.device != device:
@@ -78,11 +77,9 @@ def attention(
     if relative_keys.numel() == 0:
         raise InputError("the relative tables need at least one row and one column")
     everything = torch.full((batch,), steps, device=device)
-    mask = Mask(
-        step_counts("query_counts", query_counts, everything),
-        step_counts("key_counts", key_counts, everything),
-        None if context is None else whole("context", context, 1, limits.STEPS),
-    )
+    queries = step_counts("query_counts", query_counts, everything)
+    keys = step_counts("key_counts", key_counts, everything)
+    context = None if context is None else whole("context", context, 1, limits.STEPS)
     noise = fresh_dropout(real("dropout", dropout, 0, 1), seed, device)
     at_least_float32 = torch.promote_types(q.dtype, torch.float32)
     tables = torch.stack([relative_keys, relative_values]).to(at_least_float32)
@@ -91,7 +88,8 @@ def attention(
         import ctfast.backends.operators as operators
 
         counter = None if noise is None else noise.counter
-        return operators.attention(
-            q, k, v, tables, mask.queries, mask.keys, counter, mask.context, float(dropout), name
-        )[0]
-    return find_backend(name, device).attention(q, k, v, tables, mask, noise)
+        options = counter, context, float(dropout), name
+        return operators.attention(q, k, v, tables, queries, keys, *options)[0]
+    return find_backend(name, device).attention(
+        q, k, v, tables, Mask(queries, keys, context), noise
+    )

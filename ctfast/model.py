@@ -19,7 +19,6 @@ from ctfast.checks.natural import natural_course
 from ctfast.checks.scoring import Followed, calibrate_on, score
 from ctfast.population.averages import FEWEST_REFITS, average_table
 from ctfast.report.diagnosis import Diagnosis, diagnose
-from ctfast.report.summary import summary_html
 from ctfast.rollout.ensemble import Ensemble, checked_interval
 from ctfast.rollout.histories import Histories
 from ctfast.search.goal import Goal, Options
@@ -52,7 +51,9 @@ class Model:
         )
 
     def _repr_html_(self) -> str:
-        return summary_html(self._fitted)
+        from ctfast.report.html import render
+
+        return render("summary.html", self._fitted)
 
     def __getstate__(self) -> tuple[bytes, str, str]:
         """A pickle holds the model file, and so names no class but this one."""

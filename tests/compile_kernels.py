@@ -26,7 +26,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 
 from bench.shapes import SHAPES, new_trainer, random_batch
 from ctfast.backends.gpu import Triton
-from ctfast.backends.seam import Branches, Cache, Dropout, Mask, cache_capacity
+from ctfast.backends.seam import Branches, Cache, Dropout, Mask
 from ctfast.nn.batch import Streams
 from ctfast.nn.heads import open_backbone
 from ctfast.nn.layout import layout_of
@@ -104,7 +104,7 @@ def launch_network(name, dtype):
         shape.config, trunk.clone().requires_grad_(), batch.streams, dropout
     ).sum().backward()
     backend.adam_ema(trainer.backbone, trainer.backbone.mean, torch.ones(3, dtype=torch.float64))
-    memory = torch.empty(1, shape.config.cached, cache_capacity(shape.steps))
+    memory = torch.empty(1, shape.config.cached, Cache.capacity(shape.steps))
     cache, units = Cache(memory, batch.streams.static[:1]), torch.zeros(16, dtype=torch.int64)
     inputs = tuple(x[0, :16] for x in batch.streams.values[:2])
     backend.advance(shape.config, trunk, Branches.at(cache, units, units + 1, 4), inputs)

@@ -144,9 +144,12 @@ def recorded_calls():
         layout_of(config).classifier.initial(None), config.treatment_groups, None, learns=True
     )
     objective = Objective(
-        (term, replace(term, weights=torch.ones(2, 5))), torch.ones(2, 5, dtype=torch.bool), True
+        (term, replace(term, weights=torch.ones(2, 5))),
+        torch.ones(2, 5, dtype=torch.bool),
+        None,
+        True,
     )
-    backend.differentiate(config, case.trunk, streams, None, objective)
+    backend.differentiate(config, case.trunk, streams, objective)
     q = torch.randn(1, 1, 5, 4, requires_grad=True)
     ctfast.attention(q, q, q, torch.randn(3, 4), torch.randn(3, 4)).sum().backward()
     backend.adam_ema(Optimiser.of(torch.zeros(3)), torch.zeros(3), torch.ones(3))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -68,7 +67,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 def fit_with(trainer: Callable[..., Trainer], table: pd.DataFrame, **given: Any) -> ctfast.Model:
     """As `ctfast.fit` on the CPU, with another kind of trainer."""
     options = (ctfast.fit.__kwdefaults__ or {}) | given
-    roles = Roles.of(**{field.name: options[field.name] for field in fields(Roles)})
+    roles = Roles.of(**options)
     settings = Settings.of({}, options)
     data = read_training_table(
         table, roles, encoding=settings.encoding, validation=settings.validation, seed=settings.seed

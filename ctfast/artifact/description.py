@@ -15,7 +15,6 @@ from ctfast.table.roles import Roles
 from ctfast.table.schema import Schema
 
 _DIVISORS = ("scale", "deviation", "usual_change", "floor", "log_deviation")
-_ROLES = dict[str, str | int | list[str] | dict[str, list[float | None]] | None]
 
 
 class Damaged(Exception):
@@ -70,13 +69,12 @@ def typed(kind: Any, value: Any, name: str) -> Any:
 def _record(kind: Any, entry: dict[str, Any], name: str) -> Any:
     if kind is Level:
         kind = ENCODINGS[one_of("the encoding", entry.pop("name", None), ENCODINGS)]
-    fields = inspect.signature(Roles.of if kind is Roles else kind).parameters
+    fields = inspect.signature(kind).parameters
     required = {key for key, field in fields.items() if field.default is field.empty}
     if not required <= entry.keys() <= fields.keys():
         raise Damaged(f"{name} has the wrong fields")
-    if kind is Roles:  # checked as a user's are
-        return Roles.of(**typed(_ROLES, entry, name))
-    return kind(**{key: typed(fields[key].annotation, x, key) for key, x in entry.items()})
+    values = {key: typed(fields[key].annotation, x, key) for key, x in entry.items()}
+    return Roles.of(**values) if kind is Roles else kind(**values)  # checked as a user's are
 
 
 def _check_numbers(column: object) -> None:

@@ -166,11 +166,8 @@ def _opened(
         raise InputError(f"the model file {path} has weights that are not finite")
     migrate(plain)
     described = typed(Description, plain, "its description")
-    buffers = {
-        name.replace(_HEADS, "training.heads.").removeprefix("training."): x
-        for name, x in tensors.items()
-        if name.startswith("training.")
-    }
+    named = {name.replace(_HEADS, "training.heads."): x for name, x in tensors.items()}
+    buffers = {name.removeprefix("training."): x for name, x in named.items()}
     return _fitted(described, tensors), described.training and Progress(described.training, buffers)
 
 

@@ -10,17 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ctfast.backends.native import Native, native
-from ctfast.backends.seam import (
-    Branches,
-    Cache,
-    Dropout,
-    Mask,
-    Objective,
-    Optimiser,
-    Rollout,
-    Term,
-    cache_capacity,
-)
+from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Objective, Optimiser, Rollout, Term
 from ctfast.base.errors import InputError
 from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
@@ -56,14 +46,10 @@ def _noise(dropout: Dropout | None) -> Any:
 
 
 def _batch(config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None) -> Any:
-    return native.Batch(
-        _layout(config),
-        _array(trunk),
-        [_array(x) for x in streams.values],
-        *(_array(x) for x in (streams.static, streams.lengths, streams.splits)),
-        _noise(dropout),
-        torch.get_num_threads(),
-    )
+    values = [_array(x) for x in streams.values]
+    rest = map(_array, (streams.static, streams.lengths, streams.splits))
+    threads = torch.get_num_threads()
+    return native.Batch(_layout(config), _array(trunk), values, *rest, _noise(dropout), threads)
 
 
 def _term(config: Config, term: Term, grad: np.ndarray | None) -> tuple:
@@ -102,12 +88,17 @@ class _Represent(torch.autograd.Function):
 def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
     """Some [batch, heads, steps, width] as [4, batch, heads, width, stride], 0 past a count."""
     batch, heads, steps, width = tensors[0].shape
-    stride = cache_capacity(steps) | 16  # an odd number of cache lines, so rows do not collide
+    stride = Cache.capacity(steps) | 16  # an odd number of cache lines, so rows do not collide
     lanes = _empty(4, batch, heads, width, stride).zero_()
     for target, count, x in zip(lanes, counts, tensors, strict=False):
         present = torch.arange(steps) < count[:, None, None, None]
         target[..., :steps] = torch.from_numpy(_array(x)).mT.where(present, 0)
     return lanes
+
+
+def _reach(mask: Mask, dropout: Dropout | None) -> tuple:
+    """The arguments of `attention` that say which keys a query reads."""
+    return _array(mask.queries), _array(mask.keys), mask.context or _NO_CONTEXT, _noise(dropout)
 
 
 def _from_lanes(x: Tensor, steps: int) -> Tensor:
@@ -140,12 +131,7 @@ class Cpu(Native):
         return phi
 
     def differentiate(
-        self,
-        config: Config,
-        trunk: Tensor,
-        streams: Streams,
-        dropout: Dropout | None,
-        objective: Objective,
+        self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
     ) -> tuple[Tensor, Tensor]:
         head_sizes = [len(term.head) * term.learns for term in objective.terms]
         sizes = [len(trunk) * objective.trains_trunk, *head_sizes]
@@ -153,13 +139,13 @@ class Cpu(Native):
         grads = _empty(sum(sizes))
         trunk_grad, *head_grads = (x.numpy() if len(x) else None for x in grads.split(sizes))
         terms = [_term(config, *pair) for pair in zip(objective.terms, head_grads, strict=True)]
-        batch = _batch(config, trunk, streams, dropout)
+        batch = _batch(config, trunk, streams, objective.dropout)
         self._kernels.objective(batch, terms, _array(objective.scored), losses.numpy(), trunk_grad)
         return losses, grads
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         batch, steps, _ = streams.values[0].shape
-        memory = _empty(batch, config.cached, cache_capacity(steps))
+        memory = _empty(batch, config.cached, Cache.capacity(steps))
         phi = _empty(batch, steps, config.representation)
         arrays = _batch(config, trunk, streams, None)
         self._kernels.stack(arrays, phi.numpy(), memory.numpy(), False)
@@ -169,15 +155,10 @@ class Cpu(Native):
         self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
     ) -> Tensor:
         phi = np.empty((branches.unit.shape[0], config.representation), np.float32)
-        self._kernels.advance(
-            *_network(config, trunk, branches.cache),
-            *map(_array, (branches.unit, branches.seen, branches.split)),
-            branches.own.numpy(),
-            branches.taken,
-            [_array(x) for x in inputs],
-            phi,
-            torch.get_num_threads(),
-        )
+        network = _network(config, trunk, branches.cache)
+        places = map(_array, (branches.unit, branches.seen, branches.split))
+        step = branches.own.numpy(), branches.taken, [_array(x) for x in inputs]
+        self._kernels.advance(*network, *places, *step, phi, torch.get_num_threads())
         return torch.from_numpy(phi)
 
     def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
@@ -201,20 +182,6 @@ class Cpu(Native):
                 self._kernels.advance(*network, *branches, step, (treatments, inputs), phi, threads)
         return levels
 
-    def _attention(
-        self,
-        lanes: Tensor,
-        lse: Tensor,
-        tables: Tensor,
-        mask: Mask,
-        dropout: Dropout | None,
-        *grads: np.ndarray | None,
-    ) -> None:
-        arrays = map(_array, (lanes, lse, tables, mask.queries, mask.keys))
-        self._kernels.attention(
-            *arrays, mask.context or _NO_CONTEXT, _noise(dropout), *grads, torch.get_num_threads()
-        )
-
     def attention_forward(
         self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
     ) -> tuple[Tensor, Tensor]:
@@ -222,7 +189,9 @@ class Cpu(Native):
         steps = qkv[0].shape[2]
         lanes = _to_lanes([mask.queries, mask.keys, mask.keys], qkv)
         lse = torch.zeros_like(lanes[0, :, :, 0])
-        self._attention(lanes, lse, tables, mask, dropout, None, None)
+        arrays = map(_array, (lanes, lse, tables))
+        threads = torch.get_num_threads()
+        self._kernels.attention(*arrays, *_reach(mask, dropout), None, None, threads)
         asked = torch.arange(steps) < mask.queries[:, None, None]
         out = _from_lanes(lanes[3], steps).masked_fill_(~asked[..., None], 0)
         return out, lse[..., :steps].contiguous()
@@ -236,7 +205,9 @@ class Cpu(Native):
         grads = _to_lanes([mask.queries], [out_grad])
         sums = tables.new_zeros(*out.shape[:2], *tables.shape)
         lse = torch.nn.functional.pad(lse, (0, lanes.shape[-1] - steps))
-        self._attention(lanes, lse, tables, mask, dropout, grads.numpy(), sums.numpy())
+        arrays = map(_array, (lanes, lse, tables))
+        results = grads.numpy(), sums.numpy()
+        self._kernels.attention(*arrays, *_reach(mask, dropout), *results, torch.get_num_threads())
         return *(_from_lanes(x, steps) for x in grads[1:]), sums.sum((0, 1))
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ctfast.backends.engine import Engine, Tips
-from ctfast.backends.seam import Backend, Dropout, Objective, Rollout
+from ctfast.backends.seam import Backend, Objective, Rollout
 from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import Outcome, decode
@@ -38,17 +38,12 @@ def roll_out(
 
 @torch.enable_grad()
 def differentiate(
-    backend: Backend,
-    config: Config,
-    trunk: Tensor,
-    streams: Streams,
-    dropout: Dropout | None,
-    objective: Objective,
+    backend: Backend, config: Config, trunk: Tensor, streams: Streams, objective: Objective
 ) -> tuple[Tensor, Tensor]:
     """Backend.differentiate, by autograd."""
     trunk = trunk.detach().requires_grad_(objective.trains_trunk)
     heads = [term.head.detach().requires_grad_(term.learns) for term in objective.terms]
-    phi = backend.represent(config, trunk, streams, dropout)
+    phi = backend.represent(config, trunk, streams, objective.dropout)
     losses = []
     for term, flat in zip(objective.terms, heads, strict=True):
         inputs = (phi,) if term.extra is None else (phi, term.extra)

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctfast.backends.seam import dropout_site
 from ctfast.nn.config import Config
 
 Drop = Callable[[Tensor, int], Tensor]  # (x, site)
@@ -56,14 +55,12 @@ class Trunk:
     def reads(self, layer: int, a: int, b: int, u: Tensor, m: Tensor) -> Tensor:
         """Stream a, as u, attends to stream b, as m."""
         name = f"blocks.{layer}.{self.config.streams[a]}.reads_{self.config.streams[b]}"
-        k, v, hidden = self.recall(
-            layer, a, b, self.linear(f"{name}.key", m), self.linear(f"{name}.value", m)
-        )
-        q, k, v = (
-            x.unflatten(-1, (self.config.heads, -1)).transpose(1, 2)
-            for x in (self.linear(f"{name}.query", u), k, v)
-        )
-        site = dropout_site(self.config, layer, a, b)
+        k = self.linear(f"{name}.key", m)
+        v = self.linear(f"{name}.value", m)
+        k, v, hidden = self.recall(layer, a, b, k, v)
+        q = self.linear(f"{name}.query", u)
+        q, k, v = (x.unflatten(-1, (self.config.heads, -1)).transpose(1, 2) for x in (q, k, v))
+        site = self.config.dropout_site(layer, a, b)
         out = attend(q, k, v, self.tables, hidden, lambda p: self.drop(p, site))
         return self.norm(name, u + out.transpose(1, 2).flatten(2))
 
@@ -72,7 +69,7 @@ class Trunk:
         u = self.reads(layer, a, a, x[a], x[a])
         w = static + sum(self.reads(layer, a, b, u, x[b]) for b in range(len(x)) if b != a)
         name = f"blocks.{layer}.{self.config.streams[a]}.feed_forward"
-        site = dropout_site(self.config, layer, a, len(x))
+        site = self.config.dropout_site(layer, a, len(x))
         wide = self.drop(F.relu(self.linear(f"{name}.up", w)), site)
         return self.norm(name, w + self.drop(self.linear(f"{name}.down", wide), site + 1))
 
@@ -85,5 +82,5 @@ class Trunk:
         mean = (x[0] + x[1]) / 2
         if len(x) == 3:
             mean = torch.where(has_covariates[..., None], (x[0] + x[1] + x[2]) / 3, mean)
-        mean = self.drop(mean, dropout_site(self.config, self.config.layers, 0, 0))
+        mean = self.drop(mean, self.config.dropout_site(self.config.layers, 0, 0))
         return F.elu(self.linear("representation", mean))

@@ -12,15 +12,7 @@ from torch import Tensor
 
 from ctfast.backends.definitions import differentiate, roll_out
 from ctfast.backends.native import Native
-from ctfast.backends.seam import (
-    Branches,
-    Cache,
-    Dropout,
-    Mask,
-    Optimiser,
-    cache_capacity,
-    dropout_site,
-)
+from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser
 from ctfast.base.errors import BackendError, InputError
 from ctfast.kernels.adam_ema import adam_ema
 from ctfast.kernels.attention import Attention, attention_forward
@@ -106,12 +98,12 @@ class _Trunk:
         static = self.linear("embed.static", streams.static)
         for layer in range(config.layers):
             x = block(layer, x, static, counts)
-        noise = _noise(dropout, dropout_site(config, config.layers, 0, 0))
+        noise = _noise(dropout, config.dropout_site(config.layers, 0, 0))
         mean = StreamMean.apply(x, counts[2], noise)
         return F.elu(self.linear("representation", mean)).where(present[0], 0)
 
     def heads(self, layer: int, counts: Tensor, dropout: Dropout | None) -> Heads:
-        noise = _noise(dropout, dropout_site(self.config, layer, 0, 0))
+        noise = _noise(dropout, self.config.dropout_site(layer, 0, 0))
         tables = self.folded.detach().to(self.dtype)
         attention = Attention(tables, counts, counts, self.config.context, noise, False)
         return Heads(attention, self.config.heads)
@@ -168,7 +160,7 @@ class Triton(Native):
         """The representations and the cache, whose values are folded: they include RV[L]."""
         net = _Trunk(config, trunk, torch.float32)
         batch, steps, _ = streams.values[0].shape
-        memory = trunk.new_zeros(batch, config.cached, cache_capacity(steps))
+        memory = trunk.new_zeros(batch, config.cached, Cache.capacity(steps))
         by_block = memory.unflatten(1, (config.layers, len(config.widths), -1))
 
         def block(layer: int, x: Tensor, static: Tensor, counts: Tensor) -> Tensor:

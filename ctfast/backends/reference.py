@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ctfast.backends import definitions
 from ctfast.backends.equations import Recalled, Trunk, attend, out_of_reach
-from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser, cache_capacity
+from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser
 from ctfast.base.hashing import absorb, keep_mask
 from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
@@ -84,7 +84,7 @@ class Reference:
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         batch, steps, _ = streams.values[0].shape
-        memory = trunk.new_zeros(batch, *_cache_axes(config), cache_capacity(steps))
+        memory = trunk.new_zeros(batch, *_cache_axes(config), Cache.capacity(steps))
         phi = self.run(config, layout_of(config).trunk.views(trunk), streams, None, memory)
         return phi, Cache(memory.flatten(1, -2), streams.static)
 

@@ -14,23 +14,10 @@ from ctfast.nn.encodings import Outcome
 CACHE_UNIT = 16  # a cache has room for a multiple of this many steps: the widest CPU vector
 
 
-def cache_capacity(steps: int) -> int:
-    return -(-steps // CACHE_UNIT) * CACHE_UNIT
-
-
 @dataclass(frozen=True)
 class Dropout:
     rate: float
     counter: Tensor  # int64 (seed, step), each below 2^32; a tensor, so that it can stay on a GPU
-
-
-def dropout_site(config: Config, layer: int, stream: int, place: int) -> int:
-    """A stream has a site for each stream that it reads, then two in its feed-forward net.
-
-    The mean over streams takes the first site after the last block.
-    """
-    streams = len(config.widths)
-    return (layer * streams + stream) * (streams + 2) + place
 
 
 @dataclass(frozen=True)
@@ -52,6 +39,7 @@ class Objective:
 
     terms: tuple[Term, ...]
     scored: Tensor  # [batch, steps], bool; false past each length
+    dropout: Dropout | None = None
     trains_trunk: bool = False
 
 
@@ -61,6 +49,10 @@ class Cache:
 
     memory: Tensor  # [units, config.cached, capacity]
     static: Tensor  # [units, width]
+
+    @staticmethod
+    def capacity(steps: int) -> int:
+        return -(-steps // CACHE_UNIT) * CACHE_UNIT
 
 
 @dataclass(frozen=True)
@@ -150,12 +142,7 @@ class Backend(Protocol):
         """Φ, [batch, steps, representation], differentiable, and 0 past each length."""
 
     def differentiate(
-        self,
-        config: Config,
-        trunk: Tensor,
-        streams: Streams,
-        dropout: Dropout | None,
-        objective: Objective,
+        self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
     ) -> tuple[Tensor, Tensor]:
         """Each term's loss, without its factor, and the wanted gradients end to end: the trunk's,
         then the heads'. definitions.differentiate defines this; a backend may fuse it."""

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ctfast.base.errors import listing
 from ctfast.checks.scoring import Followed
-from ctfast.methods import method_with
-from ctfast.methods.protocol import Ability, Method
+from ctfast.methods import Ability, Method, method_with
 
 _WEAKEST = 0.05  # a correlation must be this strong ...
 _SIGMAS = 4.5  # ... and this far beyond chance

@@ -5,8 +5,7 @@ import pandas as pd
 import torch
 
 from ctfast.checks.scoring import Followed
-from ctfast.methods import require
-from ctfast.methods.protocol import Ability, Sampling
+from ctfast.methods import Ability, Sampling, require
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.table.plans import Courses
 from ctfast.table.schema import Schema
@@ -53,12 +52,7 @@ def natural_course(
                     counts[side, k, ahead] += len(values)
                     totals[side, k, ahead] += (values if code is None else values == code).sum()
     means = (totals / np.where(counts > 0, counts, np.nan)).reshape(2, -1)
-    return pd.DataFrame(
-        {
-            "variable": np.repeat([label for label, _, _ in variables], horizon),
-            "step": np.tile(np.arange(1, horizon + 1), len(variables)),
-            "n": counts[0].ravel().astype(np.int64),
-            "observed": means[0],
-            "simulated": means[1],
-        }
-    )
+    labels = [label for label, _, _ in variables]
+    index = pd.MultiIndex.from_product([labels, range(1, horizon + 1)], names=["variable", "step"])
+    columns = {"n": counts[0].ravel().astype(np.int64), "observed": means[0], "simulated": means[1]}
+    return pd.DataFrame(columns, index).reset_index()

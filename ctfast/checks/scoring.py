@@ -11,8 +11,7 @@ from ctfast.artifact.calibration import POINTS, Calibration, error_scales
 from ctfast.artifact.record import Fitted
 from ctfast.base import limits
 from ctfast.base.errors import InputError, whole
-from ctfast.methods import require
-from ctfast.methods.protocol import Ability, Sampling
+from ctfast.methods import Ability, Sampling, require
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.histories import Histories
 from ctfast.table.files import Table
@@ -135,13 +134,11 @@ def score(
         sums[:, : truth.shape[1]] += [np.where(scored, term, 0).sum(0) for term in terms]
     count, error, carried, covered = (x.T.ravel() for x in sums)
     divisor = np.where(count > 0, count, np.nan)
-    return pd.DataFrame(
-        {
-            "outcome": np.repeat(names, horizon),
-            "step": np.tile(np.arange(1, horizon + 1), len(names)),
-            "n": count.astype(np.int64),
-            "rmse": np.sqrt(error / divisor),
-            "carry_forward_rmse": np.sqrt(carried / divisor),
-        }
-        | ({"coverage": covered / divisor} if sampling.interval else {})
-    )
+    columns = {
+        "outcome": np.repeat(names, horizon),
+        "step": np.tile(np.arange(1, horizon + 1), len(names)),
+        "n": count.astype(np.int64),
+        "rmse": np.sqrt(error / divisor),
+        "carry_forward_rmse": np.sqrt(carried / divisor),
+    }
+    return pd.DataFrame(columns | {"coverage": covered / divisor} if sampling.interval else columns)

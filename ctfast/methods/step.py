@@ -91,9 +91,7 @@ class Trainer:
         if self._graphed is None:
             return self._learn(numbers, batch)
         return self._graphed(
-            lambda numbers, *tensors: self._learn(numbers, batch.holding(*tensors)),
-            numbers,
-            *batch.tensors(),
+            lambda first, *rest: self._learn(first, batch.holding(*rest)), numbers, *batch.tensors()
         )
 
     def _learn(self, numbers: Tensor, batch: Batch) -> Tensor:

@@ -74,3 +74,9 @@ class Config:
     def cached(self) -> int:
         """Floats in a cache for each step: [layers, streams, readers, key or value, hidden]."""
         return self.layers * len(self.widths) ** 2 * 2 * self.hidden
+
+    def dropout_site(self, layer: int, stream: int, place: int) -> int:
+        """A stream has a site for each stream that it reads, then two in its feed-forward net. The
+        mean over streams takes the first site after the last block."""
+        streams = len(self.widths)
+        return (layer * streams + stream) * (streams + 2) + place

@@ -151,10 +151,8 @@ class Relative(Change):
 
     def inputs(self, level: Array, previous: Array) -> list[Array]:
         log = library_of(level).asinh(level / self.floor)
-        return [
-            (log - self.log_mean) / self.log_deviation,
-            (level - previous) / self.unit(previous),
-        ]
+        change = (level - previous) / self.unit(previous)
+        return [(log - self.log_mean) / self.log_deviation, change]
 
 
 ENCODINGS: dict[str, type[Level]] = {kind.name: kind for kind in (Level, Change, Relative, Binary)}

@@ -20,10 +20,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 def linear_shapes(names: list[str], outputs: int, inputs: int) -> Shapes:
     """Maps of one input. Their weights are adjacent, so a kernel can apply them as one matrix."""
-    return {
-        **{f"{name}.weight": (outputs, inputs) for name in names},
-        **{f"{name}.bias": (outputs,) for name in names},
-    }
+    weights: Shapes = {f"{name}.weight": (outputs, inputs) for name in names}
+    return weights | {f"{name}.bias": (outputs,) for name in names}
 
 
 def _norm(name: str, width: int) -> Shapes:

@@ -1,6 +1,7 @@
 """Effects averaged over units or subgroups, with confidence intervals from refitted networks."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -71,9 +72,7 @@ def average_table(
         result = np.stack([result, result - reach, result + reach], -1)
     row, step = np.divmod(np.arange(len(cells) * result.shape[1]), result.shape[1])
     plan, group = np.divmod(cells[row], len(names))
-    return pd.DataFrame(
-        {roles.own_name("plan"): [question.plans.names[k] for k in plan]}
-        | ({by: [names[k] for k in group]} if by else {})
-        | {roles.own_name("step"): step + 1, roles.own_name("n"): np.bincount(cell)[row]}
-        | dict(zip(columns, result.reshape(len(row), -1).T, strict=True))
-    )
+    table: dict[str, Any] = {roles.own_name("plan"): [question.plans.names[k] for k in plan]}
+    table |= {by: [names[k] for k in group]} if by else {}
+    table |= {roles.own_name("step"): step + 1, roles.own_name("n"): np.bincount(cell)[row]}
+    return pd.DataFrame(table | dict(zip(columns, result.reshape(len(row), -1).T, strict=True)))

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from ctfast.base import limits
 from ctfast.base.errors import InputError
 from ctfast.rollout.question import Question
+from ctfast.table.roles import Roles
 from ctfast.table.rows import spell
 
 PANELS = 12
@@ -166,14 +167,13 @@ def overlap(propensities: pd.DataFrame) -> Figure:
 
 
 @_styled
-def effects(
-    averages: pd.DataFrame, outcomes: dict[str, tuple[str, str]], plans: list[str]
-) -> Figure:
-    """Average effects by step, in a panel for each outcome. `outcomes` names each one's bounds."""
+def effects(averages: pd.DataFrame, roles: Roles, plans: list[str]) -> Figure:
+    """Average effects by step, in a panel for each outcome."""
     plan, step = averages.columns[:2]
-    figure, panels = _panels(min(len(outcomes), PANELS))
+    figure, panels = _panels(min(len(roles.outcomes), PANELS))
     lines = {}
-    for axes, (outcome, bounds) in zip(panels, outcomes.items(), strict=False):
+    for axes, outcome in zip(panels, roles.outcomes, strict=False):
+        bounds = roles.bounds(outcome)
         for name, rows in averages.groupby(plan, sort=False):
             colour = f"C{plans.index(str(name))}"  # as in `curves`
             (lines[name],) = axes.plot(rows[step], rows[outcome], ".-", color=colour)

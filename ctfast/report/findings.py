@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from ctfast.base.errors import listing
-from ctfast.methods import method_with
-from ctfast.methods.protocol import Ability, Method
+from ctfast.methods import Ability, Method, method_with
 from ctfast.report.diagnosis import Diagnosis
 
 _OUTSIDE = 0.1  # the share of histories without overlap that is worth a caution

@@ -37,16 +37,10 @@ def column_table(histories: Histories, rows: Rows) -> pd.DataFrame:
             else:
                 aside = schema.roles.invalid(name, cells.numbers(rows.columns[name], name, str))
             span = f"{known.min():g} to {known.max():g}" if len(known) else ""
-            entries.append(
-                {
-                    "column": name,
-                    "role": role.removesuffix("s"),
-                    "missing": 1 - len(known) / len(values),
-                    "set_aside": int(aside.sum()),
-                    "values": ", ".join(schema.spellings[name]) if levels else span,
-                }
-            )
-    return pd.DataFrame(entries)
+            shown = ", ".join(schema.spellings[name]) if levels else span
+            missing = 1 - len(known) / len(values)
+            entries.append((name, role.removesuffix("s"), missing, int(aside.sum()), shown))
+    return pd.DataFrame(entries, columns=["column", "role", "missing", "set_aside", "values"])
 
 
 def leaving_table(histories: Histories) -> pd.DataFrame:
@@ -58,19 +52,8 @@ def leaving_table(histories: Histories) -> pd.DataFrame:
     last = histories.classes[(timeline.starts + timeline.lengths - 1)[early]]
     entries = []
     for k, treatment in enumerate(histories.schema.treatments):
-        steps, left = (
-            np.bincount(x[:, k] + 1, minlength=treatment.classes + 1)[1:]
-            for x in (histories.classes, last)
-        )
-        entries += [
-            {
-                "treatment": treatment.name,
-                "value": value,
-                "steps": n,
-                "left_early": gone,
-                "per_step": gone / n,
-            }
-            for value, n, gone in zip(treatment.class_names(), steps, left, strict=True)
-            if n
-        ]
-    return pd.DataFrame(entries)
+        steps = np.bincount(histories.classes[:, k] + 1, minlength=treatment.classes + 1)[1:]
+        left = np.bincount(last[:, k] + 1, minlength=treatment.classes + 1)[1:]
+        rows = zip(treatment.class_names(), steps, left, strict=True)
+        entries += [(treatment.name, value, n, gone, gone / n) for value, n, gone in rows if n]
+    return pd.DataFrame(entries, columns=["treatment", "value", "steps", "left_early", "per_step"])

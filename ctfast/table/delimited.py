@@ -19,7 +19,7 @@ from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from ctfast.base.errors import InputError
 from ctfast.table.cells import MISSING, Columns
-from ctfast.table.names import HEADER_ROWS, header_row, header_scores, locate
+from ctfast.table.names import HEADER_ROWS, Wanted, header_row, header_scores, locate
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SEPARATORS = ",;\t|"
@@ -166,19 +166,17 @@ def _as_given(cells: Any) -> pd.Series:
     return cells.cast(pa.int64()).to_pandas(types_mapper=nullable)
 
 
-def read_delimited(
-    path: Path, names: Sequence[str], optional: Sequence[str], labels: Sequence[str]
-) -> Columns:
+def read_delimited(path: Path, wanted: Wanted) -> Columns:
     """The named columns: `labels` as they are written, and others as numbers where they can be."""
     data = _decoded(path).encode()
-    layout = _find_layout(data, names)
+    layout = _find_layout(data, wanted.names)
     if not layout.header:
         raise InputError(f"{path} is empty")
-    found = locate(layout.header, names, str(path), optional)
+    found = locate(layout.header, wanted.names, str(path), wanted.optional)
     cells = _cells_at(data, layout, found, path)
     del data  # this and each `pop` free text that has been converted
 
-    columns = {name: _as_given(cells.pop(name)) for name in labels if name in cells}
+    columns = {name: _as_given(cells.pop(name)) for name in wanted.labels if name in cells}
     for name in _with_decimal_commas(cells, layout.separator, path):
         cells[name] = _commas_to_points(cells[name])
     return columns | {name: _as_numbers(cells.pop(name)) for name in list(cells)}

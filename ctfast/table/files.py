@@ -16,7 +16,7 @@ import pandas as pd
 from ctfast.base.errors import InputError
 from ctfast.table.cells import Columns
 from ctfast.table.delimited import read_delimited
-from ctfast.table.names import HEADER_ROWS, header_row, header_scores, locate
+from ctfast.table.names import HEADER_ROWS, Wanted, header_row, header_scores, locate
 
 Table: TypeAlias = pd.DataFrame | str | os.PathLike
 
@@ -45,70 +45,49 @@ def _evenly_spaced(column: pd.Series) -> bool:
     return column.dtype.kind in "if" and codes.min() >= 0 and codes.diff().nunique() < 2
 
 
-def _read_stata(
-    path: Path, names: Sequence[str], optional: Sequence[str], numeric: Sequence[str]
-) -> Columns:
+def _read_stata(path: Path, wanted: Wanted) -> Columns:
     """A column with value labels is read as its labels, and then judged as text would be. A
     `numeric` one keeps its codes if they are evenly spaced."""
-    columns = _select(pd.read_stata(path, convert_categoricals=False), names, optional, str(path))
-    coded = [name for name in numeric if name in columns and _evenly_spaced(columns[name])]
+    columns = _select(pd.read_stata(path, convert_categoricals=False), wanted, str(path))
+    coded = [x for x in wanted.numeric if x in columns and _evenly_spaced(columns[x])]
     labelled = {name: column.name for name, column in columns.items() if name not in coded}
     frame = pd.read_stata(path, columns=list(labelled.values()))
     frame = frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
     return columns | {name: frame[own] for name, own in labelled.items()}
 
 
-def _select(
-    frame: pd.DataFrame, names: Sequence[str], optional: Sequence[str], where: str
-) -> Columns:
+def _select(frame: pd.DataFrame, wanted: Wanted, where: str) -> Columns:
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     if levels:
         frame = frame.reset_index(levels)
-    found = locate(frame.columns.tolist(), names, where, optional)
+    found = locate(frame.columns.tolist(), wanted.names, where, wanted.optional)
     return {name: frame.iloc[:, position] for name, position in found.items()}
 
 
-def _read_file(
-    path: Path,
-    names: Sequence[str],
-    optional: Sequence[str],
-    labels: Sequence[str],
-    numeric: Sequence[str],
-) -> Columns:
+def _read_file(path: Path, wanted: Wanted) -> Columns:
     """Chooses the reader by the file's ending. A new format is one more case here."""
     match path.suffix.lower():
         case ".parquet" | ".pq":
             with path.open("rb") as file:
-                return _select(pd.read_parquet(file), names, optional, str(path))
+                return _select(pd.read_parquet(file), wanted, str(path))
         case ".xlsx" | ".xlsm":
-            return _select(_read_excel(path, names), names, optional, str(path))
+            return _select(_read_excel(path, wanted.names), wanted, str(path))
         case ".xls":
             raise InputError(f"{path} is in Excel's old format; save it as .xlsx or CSV")
         case ".dta":
-            return _read_stata(path, names, optional, numeric)
+            return _read_stata(path, wanted)
         case _:
-            return read_delimited(path, names, optional, labels)
+            return read_delimited(path, wanted)
 
 
-def read_columns(
-    table: Table,
-    names: Sequence[str],
-    *,
-    labels: Sequence[str],
-    optional: Sequence[str] = (),
-    numeric: Sequence[str] = (),
-) -> Columns:
-    """The columns by the names asked for, without the rows that are empty in all of them.
-
-    `labels` are the columns that a text file must give as they are written, such as "007".
-    `numeric` ones are never categorical.
-    """
+def read_columns(table: Table, wanted: Wanted) -> Columns:
+    """The columns by the names asked for, without the rows that are empty in all of them."""
     if isinstance(table, pd.DataFrame):
-        columns = _select(table, names, optional, "the table")
+        columns = _select(table, wanted, "the table")
     elif isinstance(table, str | os.PathLike):
         path = Path(table).expanduser()
         try:
-            columns = _read_file(path, names, optional, labels, numeric)
+            columns = _read_file(path, wanted)
         except InputError:
             raise
         except (*_BAD_FILE, *_BAD_ARCHIVE) as error:
@@ -117,12 +96,12 @@ def read_columns(
     else:
         raise InputError(f"a table must be a DataFrame or a path, not {type(table).__name__}")
 
-    empty = _blank(columns[names[0]])
+    empty = _blank(columns[wanted.names[0]])
     if empty.any():
         for column in columns.values():
             empty &= _blank(column)
         columns = {name: column[~empty] for name, column in columns.items()}
-    if not len(columns[names[0]]):
+    if not len(columns[wanted.names[0]]):
         raise InputError("the table has no rows")
     return columns
 

@@ -178,7 +178,7 @@ def _outcome(name: str, records: Records, training: np.ndarray, encoding: str) -
 
 
 def read_training_table(
-    table: Table, roles: Roles, *, encoding: str, validation: float, seed: int
+    table: Table, roles: Roles, encoding: str, validation: float, seed: int
 ) -> TrainingTable:
     columns = read_table(table, roles, roles.categorical)
     date_format = training_date_format(columns[roles.time], roles.time, roles.date_format)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -56,3 +57,12 @@ def locate(
                 f"{where} has no column {name!r}; {hint}its columns are {listing(exact, 40)}"
             )
     return found
+
+
+class Wanted(NamedTuple):
+    """The columns to read from a table."""
+
+    names: Sequence[str]
+    labels: Sequence[str]  # those that a text file must give as they are written, such as "007"
+    optional: Sequence[str] = ()
+    numeric: Sequence[str] = ()  # those that are never categorical

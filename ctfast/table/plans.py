@@ -9,8 +9,10 @@ import numpy as np
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing, whole
 from ctfast.table import cells
+from ctfast.table.cells import Column, Where
 from ctfast.table.features import Treatment
 from ctfast.table.files import Table, read_columns
+from ctfast.table.names import Wanted
 from ctfast.table.records import Timeline
 from ctfast.table.rows import read_units, spell
 from ctfast.table.rule_state import Values
@@ -61,11 +63,7 @@ class Plans:
 
 
 def _with_rules(
-    schema: Schema,
-    treatment: Treatment,
-    column: cells.Column,
-    where: cells.Where,
-    rules: list[Rule],
+    schema: Schema, treatment: Treatment, column: Column, where: Where, rules: list[Rule]
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The values of a column, and the indices of its rules if it has any. Adds to `rules`."""
     if not cells.is_numeric(column):
@@ -86,11 +84,7 @@ def _with_rules(
 
 
 def _encode(
-    schema: Schema,
-    columns: Mapping[str, cells.Column],
-    where: cells.Where,
-    horizon: int,
-    order: Any,
+    schema: Schema, columns: Mapping[str, Column], where: Where, horizon: int, order: Any
 ) -> Courses:
     rules: list[Rule] = []
     parts = [_with_rules(schema, t, columns[t.name], where, rules) for t in schema.treatments]
@@ -150,12 +144,9 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
 def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) -> Plans:
     roles = schema.roles
     plan, step, origin = (roles.own_name(name) for name in ("plan", "step", "origin"))
-    columns = read_columns(
-        table,
-        (plan, step, *roles.treatments),
-        optional=(roles.unit, origin, roles.time),
-        labels=(plan, roles.unit, origin, *schema.levels),
-    )
+    labels = (plan, roles.unit, origin, *schema.levels)
+    optional = (roles.unit, origin, roles.time)
+    columns = read_columns(table, Wanted((plan, step, *roles.treatments), labels, optional))
     if roles.time in columns and origin not in columns:
         raise InputError(
             f"the plan table has the column {roles.time!r}, which cannot say where a plan starts; "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from functools import cached_property
 from numbers import Real
@@ -14,6 +14,7 @@ from ctfast.base.errors import InputError, one_of, whole
 
 Names = str | Iterable[str] | None
 Ranges = Mapping[str, tuple[float | None, float | None]]
+_LISTS = ("treatments", "outcomes", "covariates", "static", "categorical", "summed")
 
 
 def _names(role: str, names: Names) -> tuple[str, ...]:
@@ -50,57 +51,34 @@ class Roles:
     time: str
     treatments: tuple[str, ...]
     outcomes: tuple[str, ...]
-    covariates: tuple[str, ...]
-    static: tuple[str, ...]
-    categorical: tuple[str, ...]
-    valid: dict[str, tuple[float | None, float | None]]
-    missing_treatment: str
-    date_format: str | None
-    every: str | int | None
-    summed: tuple[str, ...]
-    treatment_timing: str
+    covariates: tuple[str, ...] = ()
+    static: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    valid: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    missing_treatment: str = "error"
+    date_format: str | None = None
+    every: str | int | None = None
+    summed: tuple[str, ...] = ()
+    treatment_timing: str = "next-row"
 
     @staticmethod
-    def of(
-        *,
-        unit: str,
-        time: str,
-        treatments: Names,
-        outcomes: Names,
-        covariates: Names = None,
-        static: Names = None,
-        categorical: Names = None,
-        valid: Ranges | None = None,
-        missing_treatment: str = "error",
-        date_format: str | None = None,
-        every: str | int | None = None,
-        summed: Names = None,
-        treatment_timing: str = "next-row",
-    ) -> "Roles":
-        for role, name in (("unit", unit), ("time", time)):
+    def of(**options: Any) -> "Roles":
+        """Checked, from those of `fit`'s arguments that are its fields."""
+        given = Roles(**{x.name: options[x.name] for x in fields(Roles) if x.name in options})
+        for role, name in (("unit", given.unit), ("time", given.time)):
             if not isinstance(name, str):
                 raise InputError(f"{role} must name one column as text, not {name!r}")
-        if not isinstance(valid, Mapping | None):
+        if not isinstance(valid := given.valid, Mapping | None):
             raise InputError(
                 f"valid must map columns to ranges, as {{'dbp': (20, 200)}}, not {valid!r}"
             )
-        if not isinstance(date_format, str | None):
+        if not isinstance(date_format := given.date_format, str | None):
             raise InputError(f"date_format must be text, such as '%d/%m/%Y', not {date_format!r}")
-        roles = Roles(
-            unit,
-            time,
-            _names("treatments", treatments),
-            _names("outcomes", outcomes),
-            _names("covariates", covariates),
-            _names("static", static),
-            _names("categorical", categorical),
-            {name: checked_range("valid", name, bounds) for name, bounds in (valid or {}).items()},
-            one_of("missing_treatment", missing_treatment, ("error", "zero", "previous")),
-            date_format,
-            _interval(every),
-            _names("summed", summed),
-            one_of("treatment_timing", treatment_timing, ("next-row", "same-row")),
-        )
+        lists: dict[str, Any] = {role: _names(role, getattr(given, role)) for role in _LISTS}
+        ranges = {name: checked_range("valid", name, x) for name, x in (valid or {}).items()}
+        one_of("missing_treatment", given.missing_treatment, ("error", "zero", "previous"))
+        one_of("treatment_timing", given.treatment_timing, ("next-row", "same-row"))
+        roles = replace(given, **lists, valid=ranges, every=_interval(given.every))
         roles._check()
         return roles
 
@@ -123,11 +101,10 @@ class Roles:
     @cached_property
     def with_bounds(self) -> tuple[str, ...]:
         """The result columns of the outcomes and their intervals."""
-        return tuple(
-            column
-            for name in self.outcomes
-            for column in (name, self.own_name(f"{name}_low"), self.own_name(f"{name}_high"))
-        )
+        return tuple(column for name in self.outcomes for column in (name, *self.bounds(name)))
+
+    def bounds(self, outcome: str) -> tuple[str, str]:
+        return self.own_name(f"{outcome}_low"), self.own_name(f"{outcome}_high")
 
     def invalid(self, name: str, values: np.ndarray) -> np.ndarray:
         low, high = self.valid.get(name, (None, None))

@@ -10,6 +10,7 @@ import pandas as pd
 from ctfast.base.errors import InputError, listing
 from ctfast.table import cells
 from ctfast.table.files import Table, read_columns
+from ctfast.table.names import Wanted
 from ctfast.table.roles import Roles
 from ctfast.table.times import Times, read_times, without_decimal_commas
 
@@ -36,7 +37,7 @@ def spell(cell: object) -> str:
 def read_table(table: Table, roles: Roles, categorical: Iterable[str]) -> cells.Columns:
     labels = (roles.unit, roles.time, *categorical)
     numeric = (roles.time, *roles.outcomes)
-    columns = read_columns(table, roles.columns, labels=labels, numeric=numeric)
+    columns = read_columns(table, Wanted(roles.columns, labels, numeric=numeric))
     return columns | {roles.time: without_decimal_commas(columns[roles.time])}
 
 

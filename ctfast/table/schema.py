@@ -120,9 +120,8 @@ class Schema:
     @cached_property
     def final(self) -> list[str]:
         """The outcomes that end a unit's rows, such as death."""
-        return [
-            y.name for y in self.outcomes if isinstance(y.encoding, Binary) and y.encoding.final
-        ]
+        encodings = {y.name: y.encoding for y in self.outcomes}
+        return [name for name, x in encodings.items() if isinstance(x, Binary) and x.final]
 
     @property
     def looking_back(self) -> tuple[list[int], list[int]]:
@@ -154,9 +153,8 @@ class Schema:
             if (values == cells.UNSEEN).any() and treatment.levels and not self.roles.same_row:
                 # What was given after a unit's last row enters no prediction.
                 times = pd.Series(rows.times)
-                values = np.where(
-                    times == times.groupby(rows.unit).transform("max"), np.nan, values
-                )
+                is_last = times == times.groupby(rows.unit).transform("max")
+                values = np.where(is_last, np.nan, values)
             check_treatment(treatment, values, rows.columns[treatment.name], rows.where)
         for outcome in self.outcomes:
             values = rows.values[outcome.name]
@@ -218,9 +216,7 @@ class Schema:
             outcome.encoding.target(np.roll(records.values[outcome.name], -1), level)
             for outcome, level in zip(self.outcomes, series.levels.T, strict=True)
         ]
-        return Targets(
-            np.stack(labels, 1, dtype=np.float32), np.stack(outcomes, 1, dtype=np.float32)
-        )
+        return Targets(*(np.stack(x, 1, dtype=np.float32) for x in (labels, outcomes)))
 
 
 def planned_values(
@@ -228,11 +224,10 @@ def planned_values(
 ) -> np.ndarray:
     """The doses or level codes that a plan gives. None may be missing."""
     name = treatment.name
-    values = (
-        cells.level_codes(column, name, treatment.levels)
-        if treatment.levels
-        else cells.numbers(column, name, where)
-    )
+    if treatment.levels:
+        values = cells.level_codes(column, name, treatment.levels)
+    else:
+        values = cells.numbers(column, name, where)
     check_treatment(treatment, values, column, where)
     if (missing := np.isnan(values)).any():
         raise InputError(

@@ -36,6 +36,9 @@ class Run:
 
     trainer: Trainer
     constants: Constants
+    training: Loader
+    validation: Loader
+    settings: Settings
     batches: int = 0  # done in the unfinished epoch
     log: list[dict[str, Any]] = field(default_factory=list)  # an entry for each finished epoch
     best_epoch: int = 0  # counted from 1
@@ -49,16 +52,16 @@ class Run:
         backbone, heads = (x.cpu() for x in self.best or self.trainer.averages())
         return Trained(backbone, heads, self.constants, self.log, self.best_epoch)
 
-    def _finish_epoch(self, validation: Loader, learning_rate: float) -> None:
+    def _finish_epoch(self) -> None:
         """Keeps the averaged weights with the lowest validation loss, or with none the last."""
         number = len(self.log) + 1
         losses = (self.trainer.total(self.losses) / self.batches).tolist()
-        held_out = _validate(self.trainer, validation)
+        held_out = _validate(self.trainer, self.validation)
         weights = self.trainer.averages()
         if not math.isfinite(sum(losses) + (held_out or 0) + float(torch.cat(weights).sum())):
             raise InputError(
-                f"the loss became NaN or infinite in epoch {number}; lower learning_rate "
-                f"(it is {learning_rate:g}), or set wild outcome values aside with valid"
+                f"the loss became NaN or infinite in epoch {number}; lower learning_rate (it is "
+                f"{self.settings.learning_rate:g}), or set wild outcome values aside with valid"
             )
         named = dict(zip(self.trainer.learner.loss_names, losses, strict=True))
         self.log.append({"epoch": number, **named, "validation_loss": held_out})
@@ -74,20 +77,14 @@ class Run:
         held_out = self.log[-1]["validation_loss"]
         return text if held_out is None else f"{text}, validation {held_out:.4f}"
 
-    def finish(
-        self,
-        training: Loader,
-        validation: Loader,
-        settings: Settings,
-        title: str | None,
-        pause: Callable[[], None],
-    ) -> None:
+    def finish(self, title: str | None, pause: Callable[[], None]) -> None:
         """A `title` brings a progress bar. `pause` is called wherever the run could be resumed."""
+        settings = self.settings
         epochs = settings.epochs
         assert epochs and settings.patience
         with _bar(desc=title, total=epochs, initial=len(self.log), disable=not title) as bar:
             while (number := len(self.log)) < min(epochs, self.best_epoch + settings.patience):
-                epoch = training.epoch(number, self.batches, settings.cropped(number / epochs))
+                epoch = self.training.epoch(number, self.batches, settings.cropped(number / epochs))
                 alpha = settings.alpha * alpha_ramp(number, epochs)
                 for batch in epoch.batches:
                     progress = (number + self.batches / epoch.count) / epochs
@@ -98,6 +95,6 @@ class Run:
                     self.batches += 1
                     bar.update(number + self.batches / epoch.count - bar.n)
                     pause()
-                self._finish_epoch(validation, settings.learning_rate)
+                self._finish_epoch()
                 bar.set_postfix_str(self._losses_text(), refresh=False)
                 pause()

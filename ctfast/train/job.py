@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,13 +33,9 @@ from ctfast.train.loader import Loader, cut_sequences
 from ctfast.train.processes import ALONE, Processes
 from ctfast.train.settings import NO_LIMIT, Settings
 
+Loaders = tuple[Loader, Loader]  # for training, and for validation
 _CALIBRATED = 24  # steps ahead
 _TREATMENT_WEIGHT = 3.0  # well into the bend of ELU
-
-
-class Loaders(NamedTuple):
-    training: Loader
-    validation: Loader
 
 
 def _digest(records: Records) -> str:
@@ -102,7 +97,7 @@ class Job:
             network = self._next_network(fitted, loaders, saved, checkpoint)
             fitted = replace(fitted, networks=(*fitted.networks, network))
             saved = None  # it held only the network that was in training
-        return self._with_checks(fitted, histories, data.kept, loaders.training)
+        return self._with_checks(fitted, histories, data.kept, loaders[0])
 
     def _prepare(self, histories: Histories, kept: np.ndarray) -> tuple[Fitted, Loaders]:
         """The model without its networks, with every setting chosen, and its batches."""
@@ -128,7 +123,7 @@ class Job:
         )
         settings = settings.with_duration(training.epoch(0).count)
         validation = replace(training, sequences=held_out)
-        return Fitted(schema, config, asdict(settings)), Loaders(training, validation)
+        return Fitted(schema, config, asdict(settings)), (training, validation)
 
     def _trainer(self, fitted: Fitted, constants: Constants, seed: int) -> Trainer:
         rank = self.processes.rank
@@ -151,7 +146,8 @@ class Job:
         settings = Settings(**fitted.settings)
         index = len(fitted.networks)
         seed = absorb(settings.seed, 0, index) if index else settings.seed
-        training = replace(loaders.training, seed=seed)
+        training, validation = loaders
+        training = replace(training, seed=seed)
         if index >= settings.ensemble:
             training = training.resampled()
 
@@ -161,7 +157,7 @@ class Job:
             first = fitted.networks[0].constants if index else None
             total = self.processes.total
             constants = fitted.method.fit_constants(training, self.device, total, first)
-        run = Run(self._trainer(fitted, constants, seed), constants)
+        run = Run(self._trainer(fitted, constants, seed), constants, training, validation, settings)
         if saved:
             restore(run, saved, self.processes)
 
@@ -169,7 +165,7 @@ class Job:
         name = "training" if count == 1 else f"training {index + 1} of {count}"
         title = name if self.progress else None
         with checkpoint.kept(fitted, run) if checkpoint else nullcontext(lambda: None) as pause:
-            run.finish(training, loaders.validation, settings, title, pause)
+            run.finish(title, pause)
         return run.trained()
 
     def _with_checks(

@@ -7,8 +7,7 @@ from typing import Any
 
 from ctfast.base import limits
 from ctfast.base.errors import one_of, real, whole
-from ctfast.methods import METHODS, require
-from ctfast.methods.protocol import Ability
+from ctfast.methods import METHODS, Ability, require
 from ctfast.population.averages import FEWEST_REFITS
 
 NO_LIMIT = 1 << 40

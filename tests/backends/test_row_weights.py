@@ -22,7 +22,7 @@ def test_a_row_of_weight_k_counts_as_k_rows(any_backend):
 
     def run(backend, term, scored):
         objective = Objective((term,), scored, trains_trunk=True)
-        return backend.differentiate(case.config, case.trunk, case.streams, None, objective)
+        return backend.differentiate(case.config, case.trunk, case.streams, objective)
 
     weights = (counts / 2).where(scored, torch.nan)  # an unscored row's weight is never read
     loss, grads = run(any_backend, replace(term, weights=weights), scored)

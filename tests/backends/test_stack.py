@@ -121,8 +121,7 @@ def test_the_fused_objective_equals_autograd(kernels, seed):
         case.config,
         case.trunk,
         case.streams,
-        case.dropout,
-        Objective(terms, scored, seed % 3 > 0),
+        Objective(terms, scored, case.dropout, seed % 3 > 0),
     )
     fill_working_memory_with_nan(kernels, case)
     (losses, grads), (want_losses, want_grads) = (

@@ -6,6 +6,7 @@ from tables import PLANS, quick_fit, same
 
 import ctfast
 from ctfast.table.files import read_columns
+from ctfast.table.names import Wanted
 
 
 def text(table, **options):
@@ -79,7 +80,7 @@ def test_any_usual_encoding_gives_the_same_letters(table, tmp_path, encoding):
 
 def last_word(path, content):
     path.write_bytes(content)
-    return read_columns(path, ["word"], labels=["word"])["word"].iloc[-1]
+    return read_columns(path, Wanted(["word"], labels=["word"]))["word"].iloc[-1]
 
 
 @pytest.mark.parametrize("rows", [0, 5000])

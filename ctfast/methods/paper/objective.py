@@ -5,16 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ctfast.backends.seam import Dropout, Objective, Term
+from ctfast.backends.seam import Objective, Term
 from ctfast.methods.step import Scalars, Trainer
 from ctfast.nn.batch import Batch
 from ctfast.nn.layout import layout_of
-
-
-def _differentiate(
-    trainer: Trainer, trunk: Tensor, batch: Batch, dropout: Dropout | None, objective: Objective
-) -> tuple[Tensor, Tensor]:
-    return trainer.backend.differentiate(trainer.config, trunk, batch.streams, dropout, objective)
 
 
 @dataclass(frozen=True)
@@ -49,8 +43,12 @@ class Balancer:
         balance = Term(trainer.heads.average, groups, None, factor=weight)
         if self.reversal:
             balance = replace(balance, labels=batch.targets.labels, factor=-weight)
-        objective = Objective((outcome, balance), batch.scored, trains_trunk=True)
-        losses, grad = _differentiate(trainer, trunk, batch, scalars.dropouts[0], objective)
+        objective = Objective(
+            (outcome, balance), batch.scored, scalars.dropouts[0], trains_trunk=True
+        )
+        losses, grad = trainer.backend.differentiate(
+            trainer.config, trunk, batch.streams, objective
+        )
         return losses, trainer.unscaled(trainer.total(grad))
 
     def classifier_gradient(
@@ -61,12 +59,14 @@ class Balancer:
         groups = trainer.config.treatment_groups
         factor = scalars.per_step / len(groups)
         term = Term(trainer.heads.weights, groups, batch.targets.labels, factor=factor, learns=True)
-        objective = Objective((term,), batch.scored)
-        losses, grad = _differentiate(trainer, trunk, batch, scalars.dropouts[1], objective)
+        objective = Objective((term,), batch.scored, scalars.dropouts[1])
+        losses, grad = trainer.backend.differentiate(
+            trainer.config, trunk, batch.streams, objective
+        )
         return losses, trainer.total(grad)
 
     def validation_loss(self, trainer: Trainer, batch: Batch) -> Tensor:
         trunk, head = layout_of(trainer.config).split(trainer.backbone.average)
         objective = Objective((self._outcome_term(head, batch),), batch.scored)
-        losses, _ = _differentiate(trainer, trunk, batch, None, objective)
+        losses, _ = trainer.backend.differentiate(trainer.config, trunk, batch.streams, objective)
         return losses[0]

@@ -1,0 +1,67 @@
+"""Fills the HTML templates. Every value, a user's text above all, is escaped."""
+
+import math
+from importlib.resources import files
+from numbers import Real
+from typing import Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+
+from ctfast.artifact.record import Fitted
+from ctfast.base.errors import listing
+
+_CELL = 200  # the most characters that are shown of a cell
+
+
+def _style(column: pd.Series) -> str:
+    """The number format of a whole column, which shows three digits of its largest number."""
+    if column.dtype.kind != "f":
+        return ","
+    largest = column.abs().max()
+    return f",.{max(2 - math.floor(math.log10(largest)), 0)}f" if 1e-3 <= largest < 1e9 else ".3g"
+
+
+def _spelled(value: object, style: str) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, Real):
+        return format(value, style) if value == value else ""
+    text = str(value)
+    return text if len(text) <= _CELL else f"{text[:_CELL]} …"
+
+
+def _source(name: str) -> str:
+    """Without the line breaks, which are only for the template's readers."""
+    return " ".join(files(__package__).joinpath(name).read_text("utf-8").split())
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FunctionLoader(_source), autoescape=True, undefined=jinja2.StrictUndefined
+)
+_TEMPLATES.filters |= {"style": _style, "spelled": _spelled}
+
+
+def _facts(fitted: Fitted) -> dict[str, str]:
+    """A model in a few lines, for a notebook and for the head of a report."""
+    schema = fitted.schema
+    config = fitted.config
+    network = fitted.networks[0]
+    size = len(network.backbone) + len(network.heads)
+    return {
+        "Outcomes": ", ".join(f"{y.name} (encoded as {y.encoding.name})" for y in schema.outcomes),
+        "Treatments": listing(schema.roles.treatments, spell=str),
+        "Covariates": listing(schema.roles.covariates, 30, str) or "none",
+        "Static": listing(schema.roles.static, 30, str) or "none",
+        "One step": f"{schema.clock}, in the column {schema.roles.time}",
+        "Method": f"Causal Transformer with {fitted.method.title}",
+        "Network": f"{size:,} parameters; depth {config.layers}, width {config.hidden}"
+        + f"; an ensemble of {len(fitted.ensemble)}" * (len(fitted.ensemble) > 1)
+        + f"; {len(fitted.refits)} refits" * bool(fitted.refits),
+        "Training": f"{len(network.log)} epochs; kept the weights of epoch {network.best_epoch}",
+    }
+
+
+def render(template: str, fitted: Fitted, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(values, fitted=fitted, facts=_facts(fitted))
