@@ -14,28 +14,46 @@ def fit(table, **options):
     return ctfast.fit(table, **roles, **options, method="g-computation", layers=1, progress=False)
 
 
-def deaths(units, treated=None):
+def chance_of_death(x, a):
+    return 1 / (1 + np.exp(1 - 2 * x + 1.5 * a))
+
+
+def deaths(units, seed):
     """A frailty shows itself at step 1, so the survivors are ever less frail."""
-    rng, rows = np.random.default_rng(0), []
+    rng, rows = np.random.default_rng(seed), []
     frailty, x = rng.normal(size=units), np.zeros(units)
     dead, gone = np.zeros((2, units), bool)
-    for t in range(7):
-        a = rng.integers(0, 2, units) if treated is None else np.full(units, treated)
+    for t in range(5):
+        a = rng.integers(0, 2, units)
         rows.append(pd.DataFrame({"id": range(units), "t": t, "x": x, "a": a, "dead": dead})[~gone])
-        gone, dead = gone | dead, rng.random(units) < 1 / (1 + np.exp(1.5 - 2 * x + a))
-        x = frailty + rng.normal(0, 0.2, units)
+        gone, dead = gone | dead, rng.random(units) < chance_of_death(x, a)
+        x = frailty + rng.normal(0, 0.5, units)
     return pd.concat(rows)
 
 
+def hazards(course):
+    """By Gauss-Hermite quadrature, over the survivors' frailty and the noise in x."""
+    z, weights = np.polynomial.hermite_e.hermegauss(60)
+    alive, found = weights, []
+    for t, a in enumerate(course):
+        x = (t > 0) * (z[:, None] + 0.5 * z)
+        dying = np.average(chance_of_death(x, a), 1, weights)
+        found.append(np.average(dying, weights=alive))
+        alive = alive * (1 - dying)
+    return found
+
+
 def test_a_final_event_has_the_hazard_of_those_who_survive():
-    table = deaths(4000)
-    model, never = fit(table, outcomes="dead", epochs=40), {"never": {"a": 0}}
-    hazard = model.predict(table.query("t == 0")[:200], never, 6).groupby("step")["dead"].mean()
-    truth = deaths(100_000, 0).query("t > 0").groupby("t")["dead"].mean()
-    assert truth[2] - truth[6] > 0.15
-    np.testing.assert_allclose(hazard, truth, atol=0.05)
+    table, courses = deaths(6000, 0), {"never": [0] * 4, "always": [1] * 4, "stop": [1, 1, 0, 0]}
+    model = fit(table, outcomes="dead", epochs=20, validation=0)
+    plans = {name: {"a": course} for name, course in courses.items()}
+    found = model.predict(table.query("t == 0")[:20], plans, 4, draws=400)
+    for name, course in courses.items():
+        hazard = found[found["plan"] == name].groupby("step")["dead"].mean()
+        # Five seeds erred by 0.018 to 0.035. If ended futures go on, the error is over 0.14.
+        np.testing.assert_allclose(hazard, hazards(course), atol=0.045)
     with pytest.warns(UserWarning, match=f"{table['dead'].sum():,} units already have 'dead'"):
-        model.predict(table, never, 1, draws=1)
+        model.predict(table, {"never": {"a": 0}}, 1, draws=1)
 
 
 def scores(units, policy):
