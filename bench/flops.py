@@ -1,7 +1,7 @@
 """The operations that the model's definition needs; recomputation and padding do not count."""
 
-from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
+from ctfast.nn.series import Streams
 
 
 def attention_flops(queries: int, keys: int, width: int) -> int:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ctfast.backends.reference import Reference
 from ctfast.backends.seam import Dropout
-from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
+from ctfast.nn.series import Streams
 
 
 class Peer(Reference):

@@ -10,10 +10,9 @@ from torch import Tensor
 from ctfast.backends.seam import Backend, Optimiser
 from ctfast.methods.paper.objective import Balancer
 from ctfast.methods.step import Trainer
-from ctfast.nn.batch import Batch, Streams
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
-from ctfast.nn.series import Targets
+from ctfast.nn.series import Batch, Streams, Targets
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ import ctfast
 from bench.peers import Peer
 from bench.tables import fit_icu_shape, random_plans, random_table
 from bench.timing import Race, largest_difference
-from ctfast.nn.batch import Streams
 from ctfast.nn.encodings import decode
 from ctfast.nn.heads import open_backbone
+from ctfast.nn.series import Streams
 
 
 @pytest.fixture(scope="module")

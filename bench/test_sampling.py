@@ -15,8 +15,8 @@ from bench.tables import fit_icu_shape, fit_table, random_plans, random_table
 from bench.timing import Race, largest_difference
 from ctfast.backends.seam import Branches, Cache
 from ctfast.checks.cautions import read_question
-from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
+from ctfast.nn.series import Streams
 from ctfast.rollout.ensemble import Ensemble
 
 

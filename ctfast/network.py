@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from ctfast.backends import NAMES, PRECISIONS, find_backend
 from ctfast.base.errors import InputError, one_of, real
 from ctfast.functional import check_shape, fresh_dropout, step_counts
-from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 from ctfast.nn.heads import Head, open_backbone
 from ctfast.nn.layout import layout_of
+from ctfast.nn.series import Streams
 
 
 class Output(NamedTuple):

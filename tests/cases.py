@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from ctfast.backends.seam import Dropout
-from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
+from ctfast.nn.series import Streams
 
 # Around the vector widths (4, 8, 16), a chunk (32), a block (64) and a span (192).
 EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 47, 63, 64, 65, 100, 129, 200]

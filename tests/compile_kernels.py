@@ -27,9 +27,9 @@ sys.path.append(str(Path(__file__).parents[1]))
 from bench.shapes import SHAPES, new_trainer, random_batch
 from ctfast.backends.gpu import Triton
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask
-from ctfast.nn.batch import Streams
 from ctfast.nn.heads import open_backbone
 from ctfast.nn.layout import layout_of
+from ctfast.nn.series import Streams
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

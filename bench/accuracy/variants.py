@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import ctfast
+from ctfast import fitting
 from ctfast.backends.cpu import Cpu
 from ctfast.backends.seam import Optimiser
 from ctfast.methods.step import Scalars, Trainer
@@ -66,7 +67,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def fit_with(trainer: Callable[..., Trainer], table: pd.DataFrame, **given: Any) -> ctfast.Model:
     """As `ctfast.fit` on the CPU, with another kind of trainer."""
-    options = (ctfast.fit.__kwdefaults__ or {}) | given
+    options = (fitting.fit.__kwdefaults__ or {}) | given
     roles = Roles.of(**options)
     settings = Settings.of({}, options)
     data = read_training_table(

@@ -12,9 +12,9 @@ from torch.autograd.function import once_differentiable
 from ctfast.backends.native import Native, native
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Objective, Optimiser, Rollout, Term
 from ctfast.base.errors import InputError
-from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import decode
+from ctfast.nn.series import Streams
 
 # The instruction sets that this processor has, fastest first.
 VARIANTS = {variant.name: variant for variant in native.variants()}

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from ctfast.backends.engine import Engine, Tips
 from ctfast.backends.seam import Backend, Objective, Rollout
-from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import Outcome, decode
 from ctfast.nn.heads import Head, group_loss
+from ctfast.nn.series import Streams
 
 
 def mean_step(

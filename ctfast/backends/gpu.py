@@ -22,9 +22,9 @@ from ctfast.kernels.block import Block, Heads, Weights, block_forward
 from ctfast.kernels.decode import Decoder
 from ctfast.kernels.dropout import Noise, noise_at
 from ctfast.kernels.pointwise import StreamMean
-from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
+from ctfast.nn.series import Streams
 
 INTERPRETED: bool = triton.knobs.runtime.interpret  # as it was when the kernels were defined
 _WIDEST_HEAD = 128  # a head's tile must fit in registers

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ctfast.backends.seam import Backend
-from ctfast.nn.batch import Batch, Streams
-from ctfast.nn.series import Sequences, Series
+from ctfast.nn.series import Batch, Sequences, Series, Streams
 
 
 def _rounded(size: int, unit: int = 1) -> int:

@@ -9,9 +9,9 @@ from ctfast.backends import definitions
 from ctfast.backends.equations import Recalled, Trunk, attend, out_of_reach
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser
 from ctfast.base.hashing import absorb, keep_mask
-from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
+from ctfast.nn.series import Streams
 
 
 def _tables(weights: dict[str, Tensor], distance: Tensor) -> list[Tensor]:

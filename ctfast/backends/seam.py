@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.nn.batch import Streams
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import Outcome
+from ctfast.nn.series import Streams
 
 CACHE_UNIT = 16  # a cache has room for a multiple of this many steps: the widest CPU vector
 

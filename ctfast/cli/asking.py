@@ -10,7 +10,7 @@ from typer import Argument, Context, Option
 import ctfast
 from ctfast.base.errors import InputError
 from ctfast.cli import options
-from ctfast.cli.options import FORMATS, ORIGINS, Columns, besides, check_out
+from ctfast.cli.options import FORMATS, ORIGINS, Columns, besides, check_out, option
 from ctfast.cli.syntax import parse_choices, parse_costs, parse_origins, parse_plans, parse_ranges
 
 
@@ -42,15 +42,15 @@ def predict(
     plan: options.Plan = None,
     plans: options.Plans = None,
     origins: options.Origins = None,
-    baseline: Annotated[str | None, Option(help="Give differences from this plan.")] = None,
-    average: Annotated[bool, Option(help="Give the mean of those differences.")] = False,
+    baseline: Annotated[str | None, option("Give differences from this plan.")] = None,
+    average: Annotated[bool, option("Give the mean of those differences.")] = False,
     by: options.By = None,
     interval: Annotated[
         float | None,
-        Option(help="Such as 0.9: bounds of each outcome, or with --average, of the effect."),
+        option("Such as 0.9: bounds of each outcome, or with --average, of the effect."),
     ] = None,
     calibrate: Annotated[
-        Path | None, Option(help="Take the paper's method's intervals from these unseen records.")
+        Path | None, option("Take the paper's method's intervals from these unseen records.")
     ] = None,
     draws: options.Draws = None,
     seed: options.Seed = 0,
@@ -89,33 +89,28 @@ def search(
     model: options.ModelFile,
     history: options.History,
     horizon: options.Horizon,
-    minimise: Annotated[str | None, Option(help="The outcome to make low.")] = None,
-    maximise: Annotated[str | None, Option(help="The outcome to make high.")] = None,
+    minimise: Annotated[str | None, option("The outcome to make low.")] = None,
+    maximise: Annotated[str | None, option("The outcome to make high.")] = None,
     within: Annotated[
         Columns, Option(metavar="A=LOW:HIGH", help="The range to keep an outcome in.")
     ] = None,
     over: Annotated[
-        str | None,
-        Option(help="Score the last step, or the mean.", show_default="last; mean with --within"),
+        str | None, option("Score the last step, or the mean.", "last; mean with --within")
     ] = None,
     choices: Annotated[
         Columns, Option(metavar="A=X,Y", help="The values to try for a treatment. Repeatable.")
     ] = None,
     cost: Annotated[
-        Columns, Option(help="Of a treatment: vent=1, or drug=low:1,high:2. Repeatable.")
+        Columns, option("Of a treatment: vent=1, or drug=low:1,high:2. Repeatable.")
     ] = None,
     budget: Annotated[
-        float | None,
-        Option(help="The most that a plan may cost. Without it, costs add to the score."),
+        float | None, option("The most that a plan may cost. Without it, costs add to the score.")
     ] = None,
-    best: Annotated[int, Option(help="How many plans for each history.")] = 3,
+    best: Annotated[int, option("How many plans for each history.")] = 3,
     beam: Annotated[
-        int | None,
-        Option(help="Beginnings kept at each step.", show_default="1024; 32 with G-computation"),
+        int | None, option("Beginnings kept at each step.", "1024; 32 with G-computation")
     ] = None,
-    supported: Annotated[
-        bool, Option(help="Leave out plans outside the support of the data.")
-    ] = True,
+    supported: Annotated[bool, option("Leave out plans outside the support of the data.")] = True,
     origins: options.Origins = None,
     draws: options.Draws = None,
     seed: options.Seed = 0,
@@ -141,10 +136,8 @@ def evaluate(
     model: options.ModelFile,
     table: Annotated[Path, Argument(help=f"Records that training did not see: {FORMATS}.")],
     horizon: options.Horizon,
-    origins: Annotated[str, Option(help=ORIGINS)] = "all",
-    interval: Annotated[
-        float | None, Option(help="Such as 0.9: add that interval's coverage.")
-    ] = None,
+    origins: Annotated[str, option(ORIGINS)] = "all",
+    interval: Annotated[float | None, option("Such as 0.9: add that interval's coverage.")] = None,
     draws: options.Draws = None,
     seed: options.Seed = 0,
     out: options.Out = None,
@@ -162,12 +155,12 @@ def report(
     context: Context,
     model: options.ModelFile,
     table: Annotated[Path, Argument(help=f"The training table, or other records: {FORMATS}.")],
-    out: Annotated[Path, Option(help="The HTML page to write.")] = Path("report.html"),
+    out: Annotated[Path, option("The HTML page to write.")] = Path("report.html"),
     horizon: options.Horizon = 5,
     plan: options.Plan = None,
     plans: options.Plans = None,
     baseline: Annotated[
-        str | None, Option(help="Compare the other plans with this.", show_default="the first")
+        str | None, option("Compare the other plans with this.", "the first")
     ] = None,
     by: options.By = None,
     origins: options.Origins = None,

@@ -8,16 +8,22 @@ from typer import Argument, Context, Option
 from ctfast.base.atomic import check_writable
 from ctfast.base.errors import InputError
 
+
+def option(text: str, shown: str | bool = True) -> Any:
+    """An option's help, and what to show for a default of None."""
+    return Option(help=text, show_default=shown)
+
+
 Columns = list[str] | None
 FORMATS = "a CSV (also compressed), TSV, Parquet, Excel or Stata file"
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file written by ctfast fit.")]
-Horizon = Annotated[int, Option(help="How many steps ahead to predict.")]
+Horizon = Annotated[int, option("How many steps ahead to predict.")]
 Out = Annotated[
-    Path | None, Option(help="Write here (.csv, .tsv, .parquet, .xlsx), not to standard output.")
+    Path | None, option("Write here (.csv, .tsv, .parquet, .xlsx), not to standard output.")
 ]
-Backend = Annotated[str, Option(help="auto, cpu (C++), triton or reference (plain PyTorch).")]
-Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
-Progress = Annotated[bool, Option(help="Show progress on standard error.")]
+Backend = Annotated[str, option("auto, cpu (C++), triton or reference (plain PyTorch).")]
+Device = Annotated[str, option("cpu, cuda or cuda:N.")]
+Progress = Annotated[bool, option("Show progress on standard error.")]
 ORIGINS = "Times of the last row to read: last, first, all, a list 12,24 or a range 5:42."
 History = Annotated[Path, Argument(help=f"The rows so far: {FORMATS}.")]
 Origins = Annotated[str | None, Option(help=ORIGINS, show_default="last")]
@@ -30,14 +36,10 @@ Plan = Annotated[
         "usual:natural.",
     ),
 ]
-Plans = Annotated[
-    Path | None, Option(help="A table with the columns plan, step and the treatments.")
-]
-Draws = Annotated[
-    int | None, Option(help="G-computation: futures for each history.", show_default="100")
-]
-Seed = Annotated[int, Option(help="G-computation: seeds the draws.")]
-By = Annotated[str | None, Option(help="Give effects for the subgroups of this column.")]
+Plans = Annotated[Path | None, option("A table with the columns plan, step and the treatments.")]
+Draws = Annotated[int | None, option("G-computation: futures for each history.", "100")]
+Seed = Annotated[int, option("G-computation: seeds the draws.")]
+By = Annotated[str | None, option("Give effects for the subgroups of this column.")]
 
 
 def besides(context: Context, *names: str) -> dict[str, Any]:

@@ -12,10 +12,9 @@ from torch import Tensor
 from ctfast.backends.engine import Engine
 from ctfast.backends.seam import Start
 from ctfast.methods.step import Learner, Total
-from ctfast.nn.batch import Batch
 from ctfast.nn.config import Config
 from ctfast.nn.layout import Part, Shapes
-from ctfast.nn.series import Series
+from ctfast.nn.series import Batch, Series
 from ctfast.table.plans import Courses
 from ctfast.table.records import Records
 from ctfast.table.schema import Schema

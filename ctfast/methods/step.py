@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ctfast.backends.graphs import Graphed
 from ctfast.backends.seam import Backend, Dropout, Optimiser
-from ctfast.nn.batch import Batch
 from ctfast.nn.config import Config
+from ctfast.nn.series import Batch
 
 Total = Callable[[Tensor], Tensor]  # sums over the processes that train together
 _FIRST_SCALE = 2.0**16  # this and the next are the pace of torch.amp.GradScaler

@@ -37,22 +37,19 @@ class Answered:
 
 
 def _plan_table(schema: Schema, plans: Plans) -> pd.DataFrame:
+    rule_texts = np.array([*(rule.text for rule in plans.courses.rules), ""], object)
     rows = []
     for index, name in enumerate(plans.names):
         courses = plans.courses[plans.plan == index]
         row = {schema.roles.own_name("plan"): str(name)}
         for k, treatment in enumerate(schema.treatments):
             values = courses.values[..., k]
-            steps = [
-                plans.courses.rules[courses.rule[0, step, k]].text
-                if courses.rule is not None and np.isnan(x[0])
-                else str(treatment.spelled(x)[0])
-                for step, x in enumerate(values[0, :, None])
-            ]
+            steps = [str(x) for x in treatment.spelled(np.nan_to_num(values[0]))]
             same = np.array_equal(values, np.broadcast_to(values[0], values.shape), equal_nan=True)
             if courses.rule is not None:
-                texts = np.array([*(rule.text for rule in courses.rules), ""], object)
-                same &= bool((texts[courses.rule[..., k]] == texts[courses.rule[0, :, k]]).all())
+                texts = rule_texts[courses.rule[..., k]]
+                steps = [text or value for text, value in zip(texts[0], steps, strict=True)]
+                same &= bool((texts == texts[0]).all())
             spelled = steps[0] if len(set(steps)) == 1 else ", ".join(steps)
             row[treatment.name] = spelled if same else "differs by unit or origin"
         rows.append(row)

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from ctfast.backends.packing import Packer
-from ctfast.nn.batch import Batch
 from ctfast.nn.config import Config
-from ctfast.nn.series import Sequences, Series, ranges
+from ctfast.nn.series import Batch, Sequences, Series, ranges
 from ctfast.train.processes import ALONE, Processes
 
 _WINDOW = 256  # scored steps, unless the reach is so long that its warm-up would dominate

@@ -8,7 +8,7 @@ from cases import assert_close, random_case
 
 from ctfast.backends.reference import Reference
 from ctfast.backends.seam import Branches
-from ctfast.nn.batch import Streams
+from ctfast.nn.series import Streams
 
 
 def recomputed(case, unit, sequences, splits):

@@ -12,11 +12,10 @@ import ctfast
 from ctfast.backends.seam import Optimiser, Rollout, Start
 from ctfast.methods.paper.objective import Balancer
 from ctfast.methods.step import Trainer
-from ctfast.nn.batch import Batch, Streams
 from ctfast.nn.encodings import Level, Outcome
 from ctfast.nn.heads import Head, group_loss, open_backbone
 from ctfast.nn.layout import layout_of
-from ctfast.nn.series import Targets
+from ctfast.nn.series import Batch, Streams, Targets
 
 # Plain PyTorch in float32 meets each of these with over 15 times to spare.
 OUTPUTS, TRAINING, GRADIENT_FLOOR, GRADIENT_SHARE = 1e-5, 1e-4, 1e-7, 1e-3

@@ -9,7 +9,7 @@ from cases import assert_close, assert_gradients_close, phi_and_gradients, rando
 
 from ctfast.backends.reference import Reference
 from ctfast.backends.seam import Objective, Term
-from ctfast.nn.batch import Streams
+from ctfast.nn.series import Streams
 
 
 @cache

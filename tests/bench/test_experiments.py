@@ -5,7 +5,7 @@ A network of one epoch has no known score, so its score is found again from `Mod
 
 import json
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from statistics import NormalDist
 from unittest.mock import Mock
@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import ctfast
+from bench.accuracy import variants
 from bench.accuracy.__main__ import EXPERIMENTS, main
 from bench.accuracy.effects import small_study
 from bench.accuracy.icu import ROLES
@@ -371,14 +372,15 @@ CHECKS = {
 def test_an_experiment_prints_the_right_numbers_and_is_not_run_twice(
     name, tmp_path, capsys, monkeypatch
 ):
-    fit, models, trained_on = ctfast.fit, [], []
+    models, trained_on = [], []
 
-    def remembered(table, **options):
-        trained_on.append(table)
-        models.append(fit(table, **options))
+    def remembered(fit, *arguments, **options):
+        trained_on.append(arguments[-1])
+        models.append(fit(*arguments, **options))
         return models[-1]
 
-    monkeypatch.setattr(ctfast, "fit", remembered)
+    monkeypatch.setattr(ctfast, "fit", partial(remembered, ctfast.fit))
+    monkeypatch.setattr(variants, "fit_with", partial(remembered, variants.fit_with))
     arguments = [name, "--tiny", "--seeds=1", f"--results={tmp_path}"]
     for seed, option in enumerate(["table", "test-table"]):
         stays(seed).to_csv(tmp_path / f"{option}.csv", index=False)

@@ -62,7 +62,8 @@ def test_a_trial_gives_the_difference_of_means_with_its_standard_error():
 
     # All units have the same effect, so reweighting them changes no refit's estimate.
     alone = (replace(model._fitted, networks=(x,)) for x in model._fitted.networks[1:])
-    spread = np.std([effect(ctfast.Model(x, "cpu", "cpu")) for x in alone], 0, ddof=1)
+    refits = [effect(ctfast.Model(x, "cpu", "cpu")) for x in alone]
+    spread = np.std(refits, 0, ddof=1)
     for interval, quantile in STUDENT.items():
         reaches = (
             estimate - effect(model, "_low", interval),
@@ -72,3 +73,8 @@ def test_a_trial_gives_the_difference_of_means_with_its_standard_error():
 
     # Independent outcomes pool to 40 × 5 degrees of freedom, so chance moves this by 5 or 6%.
     assert np.sqrt(np.mean(spread**2)) == pytest.approx(1 / 4, rel=0.2)
+
+    # Far in the tail, with the fewest refits. The tables give 8.610 at 4 degrees of freedom.
+    fewer = ctfast.Model(replace(model._fitted, networks=model._fitted.networks[:6]), "cpu", "cpu")
+    reach = effect(fewer, "_high", 0.999) - estimate
+    np.testing.assert_allclose(reach, 8.610 * np.std(refits[:5], 0, ddof=1), rtol=0.002)

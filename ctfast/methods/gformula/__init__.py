@@ -13,9 +13,8 @@ from ctfast.methods.gformula.links import JointTargets, chain_of, joint_targets
 from ctfast.methods.gformula.objective import JointLearner
 from ctfast.methods.protocol import Ability, Constants, Method
 from ctfast.methods.step import Total
-from ctfast.nn.batch import Batch
 from ctfast.nn.config import Config
-from ctfast.nn.series import Series
+from ctfast.nn.series import Batch, Series
 from ctfast.table.records import Records
 from ctfast.table.schema import Schema
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ctfast.methods.gformula.chain import Chain
 from ctfast.methods.gformula.links import remembered
 from ctfast.methods.step import Total
-from ctfast.nn.batch import Batch
+from ctfast.nn.series import Batch
 from ctfast.table.features import BEND
 from ctfast.table.schema import Schema
 

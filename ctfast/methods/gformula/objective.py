@@ -8,8 +8,8 @@ from ctfast.methods.gformula.chain import Chain
 from ctfast.methods.gformula.line import Lines
 from ctfast.methods.gformula.links import remembered
 from ctfast.methods.step import Scalars, Trainer
-from ctfast.nn.batch import Batch
 from ctfast.nn.heads import group_loss, open_backbone
+from ctfast.nn.series import Batch
 from ctfast.table.schema import Schema
 
 _LONGEST = 1.0  # of a gradient; a narrow component can make one batch's very long

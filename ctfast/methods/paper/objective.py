@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ctfast.backends.seam import Objective, Term
 from ctfast.methods.step import Scalars, Trainer
-from ctfast.nn.batch import Batch
 from ctfast.nn.layout import layout_of
+from ctfast.nn.series import Batch
 
 
 @dataclass(frozen=True)
