@@ -1,4 +1,4 @@
-// Bucketing and packing. ctfast/backends/bucketing.py gives the same batches in NumPy.
+// Bucketing and packing. ctfast/backends/reference.py gives the same batches in NumPy.
 #include "bucketing.h"
 
 #include <algorithm>

@@ -22,6 +22,12 @@ EXPERIMENTS = {
         search.search,
     )
 }
+# Printed under an experiment's tables at full size, for the reader to hold them against.
+TARGETS = {
+    "paper": "each score within two published standard deviations of the published mean",
+    "feedback": "G-computation's bias under 8% on the linear system",
+    "icu": "errors of at most 8.15 mmHg at one hour, and 9.55 at five",
+}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -44,6 +50,8 @@ def main(arguments: list[str] | None = None) -> None:
     names, folder, seeds = (options.pop(name) for name in ("names", "results", "seeds"))
     for name in names:
         EXPERIMENTS[name](Runner(folder, seeds=range(seeds), **options))
+        if name in TARGETS and not options["tiny"]:
+            print(f"\nTarget: {TARGETS[name]}.")
 
 
 if __name__ == "__main__":

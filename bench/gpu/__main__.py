@@ -20,6 +20,13 @@ from ctfast.backends.gpu import INTERPRETED
 from ctfast.kernels import tiles
 
 Cases = dict[str, Callable[[], dict[str, Any]]]
+TARGETS = {
+    "attention, gpu-long": "at most 1.5 times the time of plain causal attention",
+    "step, gpu-long": "fits on one card",
+    "step, 131,072 steps": "fits on one card",
+    "step, tumour": "5 times faster than the compiled reference",
+    "step, the reference's longest": "10 times faster than the compiled reference",
+}
 
 
 def _cases(meter: Meter) -> Cases:
@@ -76,6 +83,7 @@ def main() -> int:
         "card": "none: Triton's interpreter" if INTERPRETED else torch.cuda.get_device_name(),
         "versions": versions | {"cuda": torch.version.cuda, "python": platform.python_version()},
         "small": meter.small,
+        "targets": TARGETS,
         "cases": {name: {"error": "not reached in time"} for name in cases},
     }
     for name, case in cases.items():

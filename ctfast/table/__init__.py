@@ -1,1 +1,1 @@
-"""From tables to arrays and back. pandas goes no further than this package."""
+"""From files and frames to arrays, and back."""
