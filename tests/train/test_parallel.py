@@ -122,7 +122,7 @@ try:
 except ctfast.InputError as error:
     print(error, file=sys.stderr)
 if rank == 1:
-    Trainer.validation_loss = lambda *_: os._exit(7)
+    Trainer.averages = lambda *_: os._exit(7)
 quick_fit(clinic())
 """
     (survivor, status), (_, dead) = two_ranks(code)
