@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import torch
 
-from ctfast.artifact.model_file import model_bytes, model_from_bytes, read_model, write_model
+from ctfast.artifact.model_file import packed, read_model, unpacked, write_model
 from ctfast.artifact.record import Fitted
 from ctfast.backends import find_backend, find_device
 from ctfast.base import limits
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError, whole
 from ctfast.checks.cautions import read_question
-from ctfast.checks.natural import natural_course
-from ctfast.checks.scoring import Followed, calibrate_on, score
+from ctfast.checks.scoring import Followed, calibrate_on, natural_course, score
 from ctfast.population.averages import FEWEST_REFITS, average_table
 from ctfast.report.diagnosis import Diagnosis, diagnose
 from ctfast.rollout.ensemble import Ensemble, checked_interval
@@ -55,13 +54,13 @@ class Model:
 
         return render("summary.html", self._fitted)
 
-    def __getstate__(self) -> tuple[bytes, str, str]:
+    def __getstate__(self) -> tuple:
         """A pickle holds the model file, and so names no class but this one."""
-        return model_bytes(self._fitted, "in a pickle"), self._backend.name, str(self._device)
+        return packed(self._fitted), self._backend.name, str(self._device)
 
-    def __setstate__(self, state: tuple[bytes, str, str]) -> None:
-        data, backend, device = state
-        Model.__init__(self, model_from_bytes(data), backend, device)
+    def __setstate__(self, state: tuple) -> None:
+        file, backend, device = state
+        Model.__init__(self, unpacked(*file), backend, device)
 
     @property
     def settings(self) -> dict[str, Any]:

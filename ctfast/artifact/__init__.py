@@ -1,1 +1,1 @@
-"""What is stored: the fitted record, its file, checkpoints and migrations."""
+"""What is stored: the fitted record, its file, and migrations. A checkpoint is such a file."""

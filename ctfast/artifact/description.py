@@ -1,6 +1,7 @@
 """The JSON in a model file, as typed records. Reading it checks every field against its type."""
 
 import inspect
+import reprlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass, is_dataclass
 from types import UnionType
@@ -63,7 +64,7 @@ def typed(kind: Any, value: Any, name: str) -> Any:
                 return typed(option, value, name)
     elif isinstance(value, kind):
         return value
-    raise Damaged(f"{name} is {value!r:.40}")
+    raise Damaged(f"{name} is {reprlib.repr(value)}")
 
 
 def _record(kind: Any, entry: dict[str, Any], name: str) -> Any:
@@ -82,7 +83,7 @@ def _check_numbers(column: object) -> None:
         items = value if isinstance(value, tuple) else (value,)
         finite = all(abs(x) < 1e200 for x in items if isinstance(x, int | float))
         if not finite or len(items) > limits.LEVELS or (name in _DIVISORS and not value > 0):
-            raise Damaged(f"{name} is {value!r:.40}")
+            raise Damaged(f"{name} is {reprlib.repr(value)}")
 
 
 def check_schema(schema: Schema) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +16,7 @@ from torch import Tensor
 from ctfast.artifact.calibration import POINTS, Calibration
 from ctfast.artifact.description import Damaged, Description, NetworkEntry, check_schema, typed
 from ctfast.artifact.migrations import migrate
-from ctfast.artifact.record import Fitted, HeldOut, Progress, Trained
+from ctfast.artifact.record import Fitted, HeldOut, Position, Trained
 from ctfast.artifact.support import Probe, Support, probe_part
 from ctfast.base import __version__, limits
 from ctfast.base.atomic import as_path, replacing
@@ -25,6 +26,7 @@ from ctfast.nn.layout import Shapes, layout_of
 
 FORMAT_VERSION = 3
 Tensors = dict[str, Tensor]
+Progress = tuple[Position, Tensors]  # of a checkpoint, with the trainer's buffers
 _SIZES = ("hidden", "heads", "layers", "max_distance", "context", "representation", "head_hidden")
 _HEADS = "training.classifier."  # the format's name for the optimiser of any method's heads
 
@@ -44,7 +46,7 @@ def _check_size(path: object, size: int, description: int = 0) -> None:
         )
 
 
-def _named_tensors(fitted: Fitted, progress: Progress | None) -> Tensors:
+def _named_tensors(fitted: Fitted, buffers: Tensors) -> Tensors:
     named: dict[str, Any] = {}
     for index, network in enumerate(fitted.networks):
         weights = layout_of(fitted.config).backbone.views(network.backbone)
@@ -57,30 +59,30 @@ def _named_tensors(fitted: Fitted, progress: Progress | None) -> Tensors:
         named |= {f"calibration.{name}": x for name, x in vars(fitted.calibration).items()}
     if fitted.held_out:
         named["held_out.kept"] = fitted.held_out.kept
-    for name, x in progress.buffers.items() if progress else ():
+    for name, x in buffers.items():
         named[f"training.{name}".replace("training.heads.", _HEADS)] = x
     return {name: torch.as_tensor(x).cpu().contiguous().clone() for name, x in named.items()}
 
 
-def model_bytes(fitted: Fitted, path: object, progress: Progress | None = None) -> bytes:
-    """The file's contents. `path` names it in an error."""
+def _contents(fitted: Fitted, progress: Progress | None) -> tuple[Tensors, dict[str, str]]:
+    """The file's tensors and metadata."""
     sizes = {name: getattr(fitted.config, name) for name in _SIZES}
     networks = [
         NetworkEntry(sizes, fitted.settings | {"best_epoch": x.best_epoch}, x.log)
         for x in fitted.networks
     ]
     digest = fitted.held_out.digest if fitted.held_out else None
-    position = progress.position if progress else None
+    position, buffers = progress or (None, {})
     described = Description(FORMAT_VERSION, __version__, fitted.schema, networks, digest, position)
     text = json.dumps(described.plain(), allow_nan=False)
-    tensors = _named_tensors(fitted, progress)
-    data = safetensors.torch.save(tensors, {"ctfast": text, "sha256": _checksum(text, tensors)})
-    _check_size(path, len(data), len(text))
-    return data
+    tensors = _named_tensors(fitted, buffers)
+    return tensors, {"ctfast": text, "sha256": _checksum(text, tensors)}
 
 
 def write_model(fitted: Fitted, path: str | os.PathLike, progress: Progress | None = None) -> None:
-    data = model_bytes(fitted, path, progress)
+    tensors, metadata = _contents(fitted, progress)
+    data = safetensors.torch.save(tensors, metadata)
+    _check_size(path, len(data), len(metadata["ctfast"]))
     with replacing(path) as temporary:
         temporary.write_bytes(data)
 
@@ -138,6 +140,16 @@ def _fitted(described: Description, tensors: Tensors) -> Fitted:
     return _with_checks(replace(fitted, networks=tuple(networks)), tensors, described.trained_on)
 
 
+def _load(file: Any) -> Tensors:
+    """An open file's tensors, each checked from its header first."""
+    headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    for name, x in headers.items():
+        size = math.prod(max(n, 1) for n in x.get_shape())
+        if x.get_dtype() not in ("F32", "I64") or len(x.get_shape()) > 3 or size > 1 << 40:
+            raise Damaged(f"the tensor {name} has an impossible type or shape")
+    return {name: file.get_tensor(name) for name in headers}
+
+
 def _opened(
     path: object, metadata: dict[str, str], load: Callable[[], Tensors]
 ) -> tuple[Fitted, Progress | None]:
@@ -156,8 +168,6 @@ def _opened(
             "upgrade ctfast"
         )
     tensors = load()
-    if any(x.dtype not in (torch.float32, torch.int64) for x in tensors.values()):
-        raise Damaged("a tensor is of the wrong type")
     if metadata.get("sha256") != _checksum(metadata["ctfast"], tensors):
         raise InputError(
             f"the model file {path} is damaged: its contents do not match its checksum"
@@ -168,7 +178,7 @@ def _opened(
     described = typed(Description, plain, "its description")
     named = {name.replace(_HEADS, "training.heads."): x for name, x in tensors.items()}
     buffers = {name.removeprefix("training."): x for name, x in named.items()}
-    return _fitted(described, tensors), described.training and Progress(described.training, buffers)
+    return _fitted(described, tensors), described.training and (described.training, buffers)
 
 
 def read_model(path: str | os.PathLike) -> tuple[Fitted, Progress | None]:
@@ -179,9 +189,7 @@ def read_model(path: str | os.PathLike) -> tuple[Fitted, Progress | None]:
     _check_size(path, path.stat().st_size)
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            names = file.keys()
-            return _opened(path, metadata, lambda: {x: file.get_tensor(x) for x in names})
+            return _opened(path, file.metadata() or {}, partial(_load, file))
     except (Damaged, safetensors.SafetensorError, OSError) as error:
         raise InputError(
             f"the model file {path} is cut off, damaged or not a model ({error}); copy it again, "
@@ -189,8 +197,11 @@ def read_model(path: str | os.PathLike) -> tuple[Fitted, Progress | None]:
         ) from error
 
 
-def model_from_bytes(data: bytes) -> Fitted:
-    """Undoes `model_bytes`, for a pickle."""
-    # safetensors gives metadata only for a path. Its header is JSON, after its own length.
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    return _opened("in a pickle", header["__metadata__"], partial(safetensors.torch.load, data))[0]
+def packed(fitted: Fitted) -> tuple[dict[str, str], bytes]:
+    """The file, for a pickle. Its metadata is kept apart, since safetensors shuffles that."""
+    tensors, metadata = _contents(fitted, None)
+    return metadata, safetensors.torch.save(tensors)
+
+
+def unpacked(metadata: dict[str, str], data: bytes) -> Fitted:
+    return _opened("in a pickle", metadata, partial(safetensors.torch.load, data))[0]

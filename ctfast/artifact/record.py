@@ -66,11 +66,3 @@ class Position:
     updates: int
     batches: int  # done in the unfinished epoch
     records: str | None = None  # a digest of the table; format version 1 has none
-
-
-@dataclass(frozen=True)
-class Progress:
-    """What a checkpoint holds besides the model."""
-
-    position: Position
-    buffers: dict[str, Tensor]  # the trainer's, and the unfinished epoch's losses

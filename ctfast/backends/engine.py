@@ -1,7 +1,6 @@
 """Fixed weights on a backend, and the futures that grow on them a step at a time."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ class Engine:
     trunk: Tensor
     outcome_head: Tensor
 
-    @cached_property
+    @property
     def device(self) -> torch.device:
         return self.trunk.device
 

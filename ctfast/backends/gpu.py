@@ -26,6 +26,7 @@ from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
 from ctfast.nn.series import Streams
 
+RunBlock = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 INTERPRETED: bool = triton.knobs.runtime.interpret  # as it was when the kernels were defined
 _WIDEST_HEAD = 128  # a head's tile must fit in registers
 _WIDEST_NETWORK = 8192  # and so must a norm's row
@@ -80,21 +81,15 @@ class _Trunk:
     def linear(self, name: str, x: Tensor) -> Tensor:
         return F.linear(x.float(), self.named[f"{name}.weight"], self.named[f"{name}.bias"])
 
-    def run(
-        self,
-        streams: Streams,
-        dropout: Dropout | None,
-        block: Callable[[int, Tensor, Tensor, Tensor], Tensor],
-    ) -> Tensor:
+    def run(self, streams: Streams, dropout: Dropout | None, block: RunBlock) -> Tensor:
         """The representation of each step. block(layer, x, static, counts) gives the next x."""
         config = self.config
         t = torch.arange(streams.values[0].shape[1], device=streams.static.device)
         counts = torch.stack([streams.lengths, streams.lengths, streams.splits])
         present = (t < counts[..., None])[..., None]
         embedded = zip(config.streams, streams.values, present, strict=False)
-        x = torch.stack(
-            [self.linear(f"embed.{name}", values.where(mask, 0)) for name, values, mask in embedded]
-        ).to(self.dtype)
+        each = [self.linear(f"embed.{name}", x.where(mask, 0)) for name, x, mask in embedded]
+        x = torch.stack(each).to(self.dtype)
         static = self.linear("embed.static", streams.static)
         for layer in range(config.layers):
             x = block(layer, x, static, counts)
@@ -146,9 +141,8 @@ class Triton(Native):
 
         def block(layer: int, x: Tensor, static: Tensor, counts: Tensor) -> Tensor:
             heads = net.heads(layer, counts, dropout)
-            return Block.apply(
-                x, static, net.blocks[layer], net.folded, net.last_value, heads, self.recompute
-            )
+            weights = net.blocks[layer], net.folded, net.last_value
+            return Block.apply(x, static, *weights, heads, self.recompute)
 
         with _launching(trunk):
             return net.run(streams, dropout, block)
@@ -192,11 +186,8 @@ class Triton(Native):
             if not cross:
                 keys_and_values = projections[:, :, 0, config.hidden :].unflatten(2, axes[2:])
                 own[:, branches.taken, layer] = keys_and_values.transpose(0, 1)
-            history = memory[:, layer]
-            recent = own[:, :, layer]
-            decode = Decoder(
-                net.folded, history, recent, unit, seen, split, branches.taken, config.context
-            )
+            cached = memory[:, layer], own[:, :, layer]
+            decode = Decoder(net.folded, *cached, unit, seen, split, branches.taken, config.context)
             queries = q[:, :, 0].unflatten(2, (-1, *axes[4:])).transpose(1, 2)
             return decode(queries, cross).flatten(3)[:, :, None]
 

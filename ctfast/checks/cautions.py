@@ -37,11 +37,10 @@ def warn_of_doses(schema: Schema, plans: Plans) -> None:
             doses = np.where(courses.rule[..., k] < 0, doses, first[courses.rule[..., k]])
         if (outside := treatment.never_given(doses)).any():
             span = "0 and " * treatment.skipped + "{:g} to {:g}".format(*treatment.given)
-            _warn(
-                plans.names[plans.plan[outside.any(1).argmax()]],
-                f"it gives {treatment.name!r} {doses[outside][0]:g}, and training had "
-                + (", ".join(f"{x:g}" for x in treatment.values) or span),
-            )
+            had = ", ".join(f"{x:g}" for x in treatment.values) or span
+            plan = plans.names[plans.plan[outside.any(1).argmax()]]
+            dose = doses[outside][0]
+            _warn(plan, f"it gives {treatment.name!r} {dose:g}, and training had {had}")
 
 
 def _unsupported(

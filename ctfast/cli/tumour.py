@@ -100,15 +100,10 @@ class Cohort:
 
     def table(self) -> pd.DataFrame:
         who, day = np.nonzero(np.arange(DAYS) <= self.last_day[:, None])
-        return pd.DataFrame(
-            {
-                "patient": who,
-                "day": day,
-                "type": self.patients.kind[who],
-                "volume": self.volume[who, day],
-                "treatment": pd.Categorical.from_codes(self.treatment[who, day], TREATMENTS),
-            }
-        )
+        table = pd.DataFrame({"patient": who, "day": day, "type": self.patients.kind[who]})
+        table["volume"] = self.volume[who, day]
+        table["treatment"] = pd.Categorical.from_codes(self.treatment[who, day], TREATMENTS)
+        return table
 
     def counterfactual(
         self, who: np.ndarray, origin: np.ndarray, plans: np.ndarray, *, clipped: bool = True
@@ -147,9 +142,8 @@ def simulate(count: int, *, confounding: float, seed: int, unrelated: bool = Fal
     if unrelated:
         assign(0)
     for day in range(1, DAYS):
-        today, drug[:, day] = patients.step(
-            who, day - 1, volume[:, day - 1], drug[:, day - 1], treatment[:, day - 1]
-        )
+        yesterday = volume[:, day - 1], drug[:, day - 1], treatment[:, day - 1]
+        today, drug[:, day] = patients.step(who, day - 1, *yesterday)
         today = today.clip(0, DEATH)
         recovered = rng.random(count) < np.exp(-np.minimum(5.8e8 * today, 700))
         volume[:, day] = np.where(recovered, 0, today)

@@ -23,9 +23,9 @@ Constants = dict[str, Tensor]  # fitted before a network's first epoch, and then
 
 
 class Ability(Enum):
-    """What some methods can do, and others cannot."""
+    """What only some methods can do. Each has just one of DRAWS and CALIBRATION."""
 
-    RULES = auto()  # takes a rule, or the natural course, as a plan
+    RULES = auto()  # takes a rule as a plan; with DRAWS, it also simulates the natural course
     DRAWS = auto()  # answers with a mean over draws, whose quantiles are its intervals
     CALIBRATION = auto()  # takes its intervals from its errors on held-out units
     BALANCING = auto()  # trains with alpha

@@ -8,8 +8,7 @@ from ctfast.artifact.record import Fitted
 from ctfast.base import limits
 from ctfast.base.errors import InputError, whole
 from ctfast.checks.feedback import Correlations, correlations
-from ctfast.checks.natural import natural_course
-from ctfast.checks.scoring import Followed, score
+from ctfast.checks.scoring import Followed, natural_course, score
 from ctfast.methods.protocol import Ability
 from ctfast.report.overlap import treatment_tables
 from ctfast.report.reading import column_table, leaving_table, size_table
@@ -71,7 +70,7 @@ def diagnose(
         bounded = draws or (not is_training_table and ensemble.has_interval(horizon, INTERVAL))
         sampling = ensemble.sampling(draws, 0, INTERVAL if bounded else None)
         errors = score(ensemble, unseen, horizon, sampling, progress)
-    if Ability.RULES in fitted.method.abilities:
+    if draws and Ability.RULES in fitted.method.abilities:
         first = Followed.drawn(histories, 0, lengths.clip(max=1), _SIMULATED)
         sampling = ensemble.sampling(10, 0)
         course = natural_course(ensemble, first, max(horizon, 20), sampling, progress)

@@ -167,7 +167,7 @@ def overlap(propensities: pd.DataFrame) -> Figure:
 
 
 @_styled
-def effects(averages: pd.DataFrame, roles: Roles, plans: list[str]) -> Figure:
+def effects(averages: pd.DataFrame, roles: Roles, plans: pd.DataFrame) -> Figure:
     """Average effects by step, in a panel for each outcome."""
     plan, step = averages.columns[:2]
     figure, panels = _panels(min(len(roles.outcomes), PANELS))
@@ -175,7 +175,7 @@ def effects(averages: pd.DataFrame, roles: Roles, plans: list[str]) -> Figure:
     for axes, outcome in zip(panels, roles.outcomes, strict=False):
         bounds = roles.bounds(outcome)
         for name, rows in averages.groupby(plan, sort=False):
-            colour = f"C{plans.index(str(name))}"  # as in `curves`
+            colour = f"C{list(plans[plan]).index(str(name))}"  # as in `curves`
             (lines[name],) = axes.plot(rows[step], rows[outcome], ".-", color=colour)
             if bounds[0] in rows:
                 _band(axes, rows[step], [rows[x] for x in bounds], colour)

@@ -28,11 +28,9 @@ def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]
     if worst["almost_never"] < 0.005:
         yield False, "No sign of poor overlap: nearly all histories sometimes get each treatment."
     else:
-        yield (
-            worst["almost_never"] > _OUTSIDE,
-            f"Overlap is weakest for {worst['treatment']} = {worst['value']}: "
-            f"{worst['almost_never']:.0%} of histories almost never get it next.",
-        )
+        share = worst["almost_never"]
+        weakest = f"Overlap is weakest for {worst['treatment']} = {worst['value']}"
+        yield share > _OUTSIDE, f"{weakest}: {share:.0%} of histories almost never get it next."
 
     feedback = diagnosis.feedback
     names = listing(feedback.loc[feedback["confounds"].astype(bool), "covariate"], 6, str)

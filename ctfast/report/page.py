@@ -18,7 +18,7 @@ from ctfast.report.findings import findings
 from ctfast.report.html import render
 
 
-def _image(figure: Figure) -> str:
+def _svg(figure: Figure) -> str:
     """As an SVG URL. The browser sets its text, having more letters than matplotlib's font."""
     svg = io.BytesIO()
     with (
@@ -28,25 +28,6 @@ def _image(figure: Figure) -> str:
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-
-
-def _figures(fitted: Fitted, diagnosis: Diagnosis, answered: Answered | None) -> dict[str, Figure]:
-    """By their names in page.html."""
-    drawn = {"overlap": figures.overlap(diagnosis.propensities)}
-    if diagnosis.errors is not None:
-        series = {"this model": "rmse", "carrying forward": "carry_forward_rmse"}
-        drawn["errors"] = figures.by_step(diagnosis.errors, "outcome", series, True)
-    if len(diagnosis.learning):
-        drawn["learning"] = figures.learning(diagnosis.learning, fitted.networks[0].best_epoch)
-    if diagnosis.natural_course is not None:
-        series = {"observed": "observed", "simulated": "simulated"}
-        drawn["course"] = figures.by_step(diagnosis.natural_course, "variable", series)
-    if answered:
-        drawn["curves"] = answered.curves
-    if answered and answered.averages is not None:
-        plans = list(answered.plans.iloc[:, 0])
-        drawn["effects"] = figures.effects(answered.averages, fitted.schema.roles, plans)
-    return drawn
 
 
 def write_page(
@@ -64,8 +45,8 @@ def write_page(
         answered=answered,
         findings=[*notes, *findings(diagnosis, fitted.method)],
         correlations=feedback.rename(columns=lambda name: name.replace("_", " ")),
-        pictures={name: _image(x) for name, x in _figures(fitted, diagnosis, answered).items()},
-        panels=figures.PANELS,
+        figures=figures,
+        svg=_svg,
         version=__version__,
     )
     with replacing(path) as temporary:

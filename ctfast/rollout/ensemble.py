@@ -92,7 +92,8 @@ class Ensemble:
                 f"would pass the limit of {limits.BRANCH_FLOATS >> 28} GB; lower horizon, draws "
                 "or beam"
             )
-        chunks = source.chunks(self.engines, unit, step, floats, whole=self.draws)
+        every_column = self.draws or Ability.RULES in self.method.abilities
+        chunks = source.chunks(self.engines, unit, step, floats, every_column)
         return _with_progress(chunks, len(unit)) if progress else chunks
 
     def futures(self, chunk: Chunk, room: int, sampling: Sampling) -> list[Futures]:

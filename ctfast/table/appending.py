@@ -5,16 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ctfast.base.errors import InputError
-from ctfast.table.records import (
-    Records,
-    Timeline,
-    carried_forward,
-    first_ticks,
-    grid_lengths,
-    scatter,
-    split_off_static,
-    steps_of,
-)
+from ctfast.table import records as placing
+from ctfast.table.records import Records, Timeline, carried_forward
 from ctfast.table.rows import Rows, read_units
 from ctfast.table.schema import Schema
 
@@ -62,9 +54,9 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
     unit = old.find(rows.units)
     known = unit >= 0
     ticks = old.ticks(rows.times, f"the column {schema.roles.time!r}")
-    first = np.where(known, old.first[unit], first_ticks(rows, ticks))
+    first = np.where(known, old.first[unit], placing.first_ticks(rows, ticks))
     offset = np.where(known, old.lengths[unit] - 1, 0)
-    steps = steps_of(rows, old.clock, first, ticks) - offset[rows.unit]
+    steps = placing.steps_of(rows, old.clock, first, ticks) - offset[rows.unit]
     again = known[rows.unit] & (steps == 0)
     undecided = np.any([x[unit] for x in ends.undecided.values()], axis=0)
     if (late := (steps < 0) | (again & ~undecided[rows.unit])).any():
@@ -73,9 +65,9 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
             "already read; append only new rows, or start again from the corrected history"
         )
 
-    lengths = grid_lengths(rows, steps, old.clock)
+    lengths = placing.grid_lengths(rows, steps, old.clock)
     timeline = replace(old, units=rows.units, first=old.clock.after(first, offset), lengths=lengths)
-    values = scatter(rows, steps, timeline)
+    values = placing.scatter(rows, steps, timeline)
     heads = timeline.starts[known]
     for name, column in values.items():
         before = ends.values[name][unit[known]]
@@ -90,7 +82,7 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
                 "what was already read; only a missing treatment can be supplied later"
             )
         column[heads] = np.where(supplied, given, before)
-    records = split_off_static(values, timeline, schema.roles)
+    records = placing.split_off_static(values, timeline, schema.roles)
 
     units = old.units
     place = np.arange(len(units))

@@ -41,9 +41,8 @@ def _write_excel(frame: pd.DataFrame, path: Path) -> None:
 
 def check_format(path: Path | None) -> None:
     if path is not None and path.suffix.lower() not in _ENDINGS:
-        raise InputError(
-            f"cannot write the format {path.suffix!r}; use one of {listing(_ENDINGS[1:])}"
-        )
+        known = listing(_ENDINGS[1:])
+        raise InputError(f"cannot write the format {path.suffix!r}; use one of {known}")
 
 
 def write_table(frame: pd.DataFrame, path: Path | None) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ctfast.artifact.model_file import read_model, write_model
-from ctfast.artifact.record import Fitted, Position, Progress
+from ctfast.artifact.record import Fitted, Position
 from ctfast.base.errors import InputError
 from ctfast.train.epochs import Run
 from ctfast.train.processes import Processes
@@ -22,20 +22,18 @@ _INTERVAL = 300  # seconds between checkpoints within one epoch
 
 
 @contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
+def _deferred_signals() -> Iterator[dict[int, float]]:
     """Notes Ctrl-C and SIGTERM, and delivers SIGTERM on leaving. A later Ctrl-C acts at once."""
-    caught: list[int] = []
+    caught: dict[int, float] = {}  # when each first came
     main = threading.current_thread() is threading.main_thread()  # no other may set a handler
     before = {x: signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM) if main}
     before = {x: handler for x, handler in before.items() if handler not in (None, signal.SIG_IGN)}
 
     def note(number: int, frame: object) -> None:
-        if number == signal.SIGINT and caught and time.monotonic() > first[0] + 1:
-            raise KeyboardInterrupt
-        first.append(time.monotonic())  # torchrun passes on a Ctrl-C that a rank has just had
-        caught.append(number)
+        caught.setdefault(number, time.monotonic())
+        if number == signal.SIGINT and time.monotonic() > min(caught.values()) + 1:
+            raise KeyboardInterrupt  # not sooner: torchrun passes on one that a rank has just had
 
-    first: list[float] = []
     for number in before:
         signal.signal(number, note)
     try:
@@ -52,14 +50,15 @@ class Saved(NamedTuple):
 
     path: Path
     fitted: Fitted  # its last network is the one in training
-    progress: Progress
+    position: Position
+    buffers: dict[str, torch.Tensor]
 
 
 def read_checkpoint(path: Path) -> Saved:
     fitted, progress = read_model(path)
     if progress is None:
         raise InputError(f"{path} is a finished model, not a checkpoint; it cannot be resumed")
-    return Saved(path, fitted, progress)
+    return Saved(path, fitted, *progress)
 
 
 def _outline(fitted: Fitted) -> tuple:
@@ -74,7 +73,7 @@ def check_resumable(saved: Saved, fitted: Fitted, digest: str) -> None:
                 f"the checkpoint {saved.path} was made with {name}={before!r}, not {value!r}; "
                 "resume with the same options, or start a new checkpoint"
             )
-    same_cells = saved.progress.position.records in (None, digest)
+    same_cells = saved.position.records in (None, digest)
     if not same_cells or _outline(saved.fitted) != _outline(fitted):
         raise InputError(
             f"the checkpoint {saved.path} was made from another table or other roles; resume "
@@ -84,17 +83,16 @@ def check_resumable(saved: Saved, fitted: Fitted, digest: str) -> None:
 
 def restore(run: Run, saved: Saved, processes: Processes) -> None:
     """Puts a new run where the checkpoint left off, perhaps with another number of processes."""
-    buffers = saved.progress.buffers
-    losses = buffers.get("losses", torch.empty(0))
+    losses = saved.buffers.get("losses", torch.empty(0))
     own = run.trainer.buffers()
-    fits = all(name in buffers and buffers[name].shape == x.shape for name, x in own.items())
+    fits = all(x in saved.buffers and saved.buffers[x].shape == own[x].shape for x in own)
     if not fits or losses.shape[1:] != run.losses.shape:
         raise InputError(f"the checkpoint {saved.path} is damaged: its state has the wrong shapes")
     for name, x in own.items():
-        x.copy_(buffers[name])
+        x.copy_(saved.buffers[name])
     run.losses.copy_(losses[processes.rank :: processes.size].sum(0))
-    run.trainer.updates = saved.progress.position.updates
-    run.batches = saved.progress.position.batches
+    run.trainer.updates = saved.position.updates
+    run.batches = saved.position.batches
     network = saved.fitted.networks[-1]
     run.log = network.log
     run.best_epoch = network.best_epoch
@@ -116,7 +114,7 @@ class Checkpoint:
         if self.processes.rank == 0:
             so_far = replace(fitted, networks=(*fitted.networks, run.trained()))
             position = Position(run.trainer.updates, run.batches, self.digest)
-            write_model(so_far, self.path, Progress(position, buffers))
+            write_model(so_far, self.path, (position, buffers))
 
     @contextmanager
     def kept(self, fitted: Fitted, run: Run) -> Iterator[Callable[[], None]]:

@@ -85,7 +85,7 @@ class Job:
             check_resumable(saved, fitted, digest)
             fitted = replace(fitted, networks=saved.fitted.networks[:-1])
         if self.processes.size > 1:
-            state = digest, data.schema.roles, fitted.settings, saved and saved.progress.position
+            state = digest, data.schema.roles, fitted.settings, saved and saved.position
             self.processes.check_same(hashlib.sha256(repr(state).encode()).hexdigest())
 
         if self.progress:

@@ -148,3 +148,12 @@ def test_a_wrong_field_under_a_right_checksum_is_named(saved, spoil, cause):
     safetensors.torch.save_file(tensors, saved, metadata)
     with pytest.raises(ctfast.InputError, match=f"damaged.*{cause}"):
         ctfast.load(saved)
+
+
+@pytest.mark.parametrize("shape", [[0] * 70, [0, 2**62, 2**62], [0, 2**63]], ids=range(3))
+def test_a_tensor_of_an_impossible_shape_is_named(saved, shape):
+    entry = {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}
+    header = json.dumps({"__metadata__": {"ctfast": '{"format_version": 3}'}, "x": entry}).encode()
+    saved.write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(ctfast.InputError, match="damaged"):
+        ctfast.load(saved)

@@ -93,6 +93,20 @@ def test_a_third_method_needs_only_its_entry(table, tmp_path, monkeypatch):
         model.predict(table, {"usual": "natural"}, 2)
 
 
+def test_a_method_may_take_rules_without_drawing(table, monkeypatch):
+    monkeypatch.setitem(METHODS, "drift", Drift)
+    monkeypatch.setattr(Drift, "abilities", Drift.abilities | {Ability.RULES})
+    model = quick_fit(table, method="drift")
+    assert model.diagnose(table, 2).natural_course is None
+    with pytest.raises(ctfast.InputError, match="the natural course needs"):
+        model.natural_course(table, 2)
+
+
+@pytest.mark.parametrize("method", METHODS.values())
+def test_a_method_has_one_kind_of_interval(method):
+    assert len(method.abilities & {Ability.DRAWS, Ability.CALIBRATION}) == 1
+
+
 def test_no_other_layer_imports_a_method_or_compares_its_name():
     package = Path(ctfast.__file__).parent
     asking = re.compile(r"""methods\.(paper|gformula)|method(\.name|["']\])? (==|!=|in |is )""")

@@ -304,3 +304,8 @@ def test_a_stray_word_never_makes_a_category_in_silence(table, kind):
     column = column.astype(str).mask(table.index == 5, "yse")
     with pytest.warns(UserWarning, match="'hr' is read as categorical.*'yse'"):
         quick_fit(table.assign(hr=column if kind == "yes and no" else column.astype("category")))
+
+
+def test_a_byte_order_mark_is_no_part_of_the_first_name_whatever_follows(tmp_path):
+    (tmp_path / "t.csv").write_bytes(b"\xef\xbb\xbfword,n\ncaf\xe9,1\n")
+    assert list(read_columns(tmp_path / "t.csv", Wanted(["word"], ["word"]))["word"]) == ["café"]

@@ -44,7 +44,8 @@ class GComputation(Method):
         if first == {}:  # later networks have lines only where the first has
             return {}
         like = first["lines"] if first else None
-        lines = fit_lines(self.schema, self.chain, batches, on, total, like)
+        flat = Lines(self.schema, torch.zeros(self.constants["lines"], device=on))
+        lines = fit_lines(flat, self.chain, batches, total, like)
         return {} if lines is None else {"lines": lines}
 
     def chosen(self, constants: Constants) -> dict[str, Any]:

@@ -44,15 +44,6 @@ class _Latest(NamedTuple):
         return _Latest(np.nan_to_num(treatments), covariates)
 
 
-class _Step(NamedTuple):
-    """One drawn step. Arrays have a row for each draw."""
-
-    mean: np.ndarray  # of the next outcomes, given the draw so far
-    drawn: np.ndarray  # their values in it, measured or not
-    snapshot: Snapshot  # afterwards
-    inputs: tuple[np.ndarray, ...]  # of each stream
-
-
 def survivors(ended: np.ndarray) -> np.ndarray:
     """For flags of [queries, draws], the flat index of the draw that each goes on as: the next of
     its query that has not ended, counting from itself and wrapping round. If none is left, itself.
@@ -91,16 +82,14 @@ class Sampler:
     ) -> Iterator[Stretch]:
         queries, horizon, _ = courses.values.shape
         course = np.arange(queries).repeat(sampling.draws)
-        shape = (queries, sampling.draws, 1, -1)
         futures = self.futures(start, snapshot, horizon - 1, sampling)
         for ahead in range(horizon):
             counter = {self.schema.roles.own_name("step"): np.full(len(course), ahead + 1.0)}
             planned = courses.at(ahead, course, futures.snapshot.values | counter)
-            step = self.draw_step(futures.tips, futures.snapshot, planned)
-            mean = step.mean.reshape(shape).mean(1)
-            yield Stretch(mean, step.drawn.reshape(shape), step.snapshot)
+            stretch, inputs = futures.draw_step(planned)
+            yield stretch
             if ahead + 1 < horizon:
-                futures = futures.through(step)
+                futures = futures.through(stretch, inputs)
 
     def predict(
         self, phi: Tensor, treatments: np.ndarray, snapshot: Snapshot, latest: _Latest | None
@@ -116,37 +105,6 @@ class Sampler:
         streams = map(self.engine.tensor, (latest.treatments, levels, latest.covariates))
         added, anchors = self.lines(given, tuple(streams))
         return (means + added).cpu().numpy(), anchors.cpu().numpy()
-
-    def draw_step(self, tips: Tips, snapshot: Snapshot, planned: np.ndarray) -> _Step:
-        """`planned` is [draws, treatments]. Where it is NaN, the treatment is drawn too."""
-        schema = self.schema
-        values = dict(snapshot.values)
-        latest = _Latest.of(schema, snapshot)
-        seen = latest.treatments, latest.covariates[:, remembered(schema)]
-        context = torch.cat([tips.phi, *map(self.engine.tensor, seen)], 1)
-        draw = Draw(self.chain, self.weights, context, absorb(snapshot.keys, tips.branches.taken))
-
-        for treatment, course in zip(schema.treatments, planned.T, strict=True):
-            values[treatment.name] = draw_treatment(draw, treatment, course, values[treatment.name])
-        treatments = schema.treatment_inputs(values[name] for name in schema.roles.treatments)
-
-        encoded, anchors = self.predict(tips.phi, treatments, snapshot, latest)
-        mean, drawn = np.empty((2, *encoded.shape))
-        outcomes = []
-        for k, outcome in enumerate(schema.outcomes):
-            level = values[outcome.name]
-            mean[:, k] = outcome.decode(encoded[:, k], level)
-            drawn[:, k], values[outcome.name], x = draw_outcome(draw, outcome, encoded[:, k], level)
-            outcomes.append(x)
-
-        # Each covariate's next inputs are written over its latest ones.
-        for k, (feature, out) in enumerate(_columns(schema, latest.covariates)):
-            anchor = out[:, 0] if anchors is None else anchors[:, k]
-            values[feature.name] = draw_covariate(draw, feature, anchor, values[feature.name], out)
-
-        inputs = treatments, np.hstack(outcomes), np.ascontiguousarray(latest.covariates)
-        streams = len(self.engine.config.widths)
-        return _Step(mean, drawn, Snapshot(values, snapshot.keys), inputs[:streams])
 
 
 @dataclass(frozen=True)
@@ -175,13 +133,49 @@ class Draws:
         return levels.reshape(len(index), self.count, -1).mean(1)
 
     def after(self, treatments: np.ndarray) -> "Draws":
-        planned = treatments.repeat(self.count, 0)
-        return self.through(self.sampler.draw_step(self.tips, self.snapshot, planned))
+        return self.through(*self.draw_step(treatments.repeat(self.count, 0)))
 
-    def through(self, step: _Step) -> "Draws":
+    def draw_step(self, planned: np.ndarray) -> tuple[Stretch, tuple[np.ndarray, ...]]:
+        """The next step, and its inputs for each stream. `planned` has a row for each draw. Where
+        it is NaN, the treatment is drawn too."""
+        sampler = self.sampler
+        schema = sampler.schema
+        values = dict(self.snapshot.values)
+        latest = _Latest.of(schema, self.snapshot)
+        seen = latest.treatments, latest.covariates[:, remembered(schema)]
+        context = torch.cat([self.tips.phi, *map(sampler.engine.tensor, seen)], 1)
+        keys = absorb(self.snapshot.keys, self.tips.branches.taken)
+        draw = Draw(sampler.chain, sampler.weights, context, keys)
+
+        for treatment, course in zip(schema.treatments, planned.T, strict=True):
+            values[treatment.name] = draw_treatment(draw, treatment, course, values[treatment.name])
+        treatments = schema.treatment_inputs(values[name] for name in schema.roles.treatments)
+
+        encoded, anchors = sampler.predict(self.tips.phi, treatments, self.snapshot, latest)
+        mean, drawn = np.empty((2, *encoded.shape))
+        outcomes = []
+        for k, outcome in enumerate(schema.outcomes):
+            level = values[outcome.name]
+            mean[:, k] = outcome.decode(encoded[:, k], level)
+            drawn[:, k], values[outcome.name], x = draw_outcome(draw, outcome, encoded[:, k], level)
+            outcomes.append(x)
+
+        # Each covariate's next inputs are written over its latest ones.
+        for k, (feature, out) in enumerate(_columns(schema, latest.covariates)):
+            anchor = out[:, 0] if anchors is None else anchors[:, k]
+            values[feature.name] = draw_covariate(draw, feature, anchor, values[feature.name], out)
+
+        inputs = treatments, np.hstack(outcomes), np.ascontiguousarray(latest.covariates)
+        shape = (-1, self.count, 1, len(schema.outcomes))
+        after = Snapshot(values, self.snapshot.keys)
+        stretch = Stretch(mean.reshape(shape).mean(1), drawn.reshape(shape), after)
+        return stretch, inputs if schema.covariates else inputs[:2]
+
+    def through(self, step: Stretch, inputs: tuple[np.ndarray, ...]) -> "Draws":
         """After that step. A draw that met a final event goes on as a copy of one that did not,
         with its own random numbers. So later steps are given survival, as the records' are."""
-        tips = self.tips.advanced(*map(self.tips.engine.tensor, step.inputs))
+        assert step.snapshot is not None
+        tips = self.tips.advanced(*map(self.tips.engine.tensor, inputs))
         events = self.sampler.schema.final
         if not events:
             return replace(self, tips=tips, snapshot=step.snapshot)

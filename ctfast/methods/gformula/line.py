@@ -98,22 +98,16 @@ def _examples(lines: Lines, batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def fit_lines(
-    schema: Schema,
-    chain: Chain,
-    batches: Iterable[Batch],
-    on: torch.device,
-    total: Total,
-    like: Tensor | None,
+    lines: Lines, chain: Chain, batches: Iterable[Batch], total: Total, like: Tensor | None
 ) -> Tensor | None:
-    """The weights, or None if there is no line. With `like`, the numbers that have a line there
-    get one: resampled units repeat, and cross-validation would take their noise for a bend."""
-    rows, count = lines_shape(schema)
+    """Weights for lines that are still 0, or None if none is straight. With `like`, only its lines
+    are fitted: resampled units repeat, and cross-validation would take their noise for a bend."""
+    rows, count = lines.weights.shape
     numbers = [k for k, link in enumerate(chain.links[-rows:]) if not link.classes]
     if count > _MOST or not numbers:
         return None
-    lines = Lines(schema, torch.zeros(rows, count, device=on))
     size = 3 * count + 1
-    products = torch.zeros(len(numbers), size, size, dtype=torch.float64, device=on)
+    products = lines.weights.new_zeros(len(numbers), size, size, dtype=torch.float64)
     for batch in batches:
         x, targets = _examples(lines, batch)
         for sums, target in zip(products, targets.T[numbers], strict=True):

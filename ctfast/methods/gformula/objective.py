@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ctfast.backends.seam import Dropout
 from ctfast.methods.gformula.chain import Chain
 from ctfast.methods.gformula.line import Lines
 from ctfast.methods.gformula.links import remembered
@@ -42,15 +41,12 @@ class JointLearner:
         self._remembered = torch.tensor(remembered(schema), dtype=torch.int64, device=on)
 
     def _losses(
-        self,
-        trainer: Trainer,
-        weights: tuple[Tensor, ...],
-        batch: Batch,
-        dropout: Dropout | None,
-        weigh_rows: bool,
+        self, trainer: Trainer, weights: tuple[Tensor, ...], batch: Batch, scalars: Scalars | None
     ) -> Tensor:
-        """The three summed losses, for the weights of a backbone and a joint head."""
+        """The three summed losses, for the weights of a backbone and a joint head. Without a
+        training step's scalars, nothing is dropped out and all rows weigh the same."""
         backbone, joint = weights
+        dropout = scalars.dropouts[0] if scalars else None
         streams = batch.streams.values
         targets = batch.targets
 
@@ -81,7 +77,7 @@ class JointLearner:
 
         # The treatments' own loss is never weighted, since the weights come from it.
         rows = scored = batch.scored.float()
-        if weigh_rows:
+        if scalars:
             rows = _inverse_propensities(trainer, surprise[:treatments].sum(0), scored)
         groups = self._schema.outcome_groups
         outcome_loss = group_loss(means, groups, targets.outcomes, batch.scored, rows)
@@ -93,8 +89,7 @@ class JointLearner:
     def learn(self, trainer: Trainer, batch: Batch, scalars: Scalars) -> Tensor:
         optimisers = trainer.backbone, trainer.heads
         weights = tuple(x.weights.detach().requires_grad_() for x in optimisers)
-        losses = self._losses(trainer, weights, batch, scalars.dropouts[0], weigh_rows=True)
-        losses = losses * scalars.per_step
+        losses = self._losses(trainer, weights, batch, scalars) * scalars.per_step
         grad = torch.cat(torch.autograd.grad(trainer.scaled(losses.sum()), weights))
         grad = trainer.unscaled(trainer.total(grad))
         grad /= (grad.norm() / _LONGEST).clamp(min=1)
@@ -105,4 +100,4 @@ class JointLearner:
     @torch.no_grad()
     def validation_loss(self, trainer: Trainer, batch: Batch) -> Tensor:
         """All three losses, since a rollout needs every link."""
-        return self._losses(trainer, trainer.averages(), batch, None, weigh_rows=False).sum()
+        return self._losses(trainer, trainer.averages(), batch, None).sum()
