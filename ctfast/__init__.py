@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 __path__ = extend_path(__path__, __name__)
 
 from ctfast.base import __version__ as __version__
-from ctfast.base.errors import BackendError, InputError
 from ctfast.old_names import add_old_modules
 
 if TYPE_CHECKING:
+    from ctfast.base.errors import BackendError as BackendError
+    from ctfast.base.errors import InputError as InputError
     from ctfast.fitting import fit as fit
     from ctfast.functional import attention as attention
     from ctfast.model import Model as Model
@@ -25,8 +26,10 @@ add_old_modules()
 
 # Imported on first use, since torch takes seconds and `ctfast --help` does not need it.
 _HOMES = {
+    "BackendError": "base.errors",
     "Config": "nn.config",
     "Diagnosis": "report.diagnosis",
+    "InputError": "base.errors",
     "Model": "model",
     "Network": "network",
     "State": "state",
@@ -34,7 +37,7 @@ _HOMES = {
     "fit": "fitting",
     "load": "model",
 }
-__all__ = ["BackendError", "InputError", *_HOMES]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

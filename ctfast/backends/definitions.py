@@ -20,6 +20,7 @@ def mean_step(
     return tips.advanced(treatments, inputs), level
 
 
+@torch.inference_mode()
 def roll_out(
     backend: Backend, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout
 ) -> np.ndarray:

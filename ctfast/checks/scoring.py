@@ -170,9 +170,8 @@ def natural_course(
     horizon = origins.reach(horizon)
     counts, totals = np.zeros((2, 2, len(variables), horizon))  # each observed, then simulated
     unplanned = np.full((horizon, len(histories.schema.treatments)), np.nan)
-    for chunk in ensemble.chunks(
-        histories, origins.unit, origins.step, horizon, sampling.draws, progress
-    ):
+    asked = histories, origins.unit, origins.step
+    for chunk in ensemble.chunks(*asked, horizon, sampling.draws, progress):
         unit = origins.unit[chunk.which]
         natural = Courses(np.tile(unplanned, (len(unit), 1, 1)))
         for ahead, networks in enumerate(ensemble.follow(chunk, natural, sampling)):

@@ -121,9 +121,8 @@ def _best_floor(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
     if not change.any() or not size.any():
         return 1.0, 0.0
     floors = size.mean() * 10.0 ** np.arange(-5, 1.1, 0.5)
-    costs = [
-        np.log(_spread(change / (size + floor))) + np.log(size + floor).mean() for floor in floors
-    ]
+    units = (size + floor for floor in floors)
+    costs = [np.log(_spread(change / unit)) + np.log(unit).mean() for unit in units]
     return float(floors[np.argmin(costs)]), float(np.log(_spread(change)) - min(costs))
 
 

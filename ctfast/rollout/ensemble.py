@@ -123,7 +123,7 @@ class Ensemble:
                 drawn = np.concatenate([x.drawn for x in networks], 1)
                 answers = np.stack([answers, *np.quantile(drawn, tails, 1, method="weibull")], -1)
             found.append(answers)
-        answers = np.concatenate(found, 1)
+        answers = found[0] if len(found) == 1 else np.concatenate(found, 1)
         if sampling.interval and not self.draws:
             return self.calibration.with_bounds(self.method.schema, answers, sampling.interval)
         return answers

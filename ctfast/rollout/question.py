@@ -5,7 +5,6 @@ from typing import Generic, TypeVar
 
 import numpy as np
 import pandas as pd
-import torch
 
 from ctfast.methods.protocol import Sampling
 from ctfast.rollout.ensemble import Ensemble
@@ -24,14 +23,12 @@ class Question(Generic[Read]):
     plans: Plans
     queries: Queries
 
-    @torch.inference_mode()
     def answers(self, ensemble: Ensemble, sampling: Sampling, progress: bool) -> np.ndarray:
         """As Ensemble.answer, for every query."""
         queries = self.queries
         horizon = self.plans.horizon
-        chunks = ensemble.chunks(
-            self.histories, queries.unit, queries.step, horizon, sampling.draws, progress
-        )
+        origins = self.histories, queries.unit, queries.step
+        chunks = ensemble.chunks(*origins, horizon, sampling.draws, progress)
         shape = len(queries.unit), horizon, len(self.histories.schema.outcomes)
         answers = np.empty((*shape, 3) if sampling.interval else shape)
         for chunk in chunks:

@@ -82,9 +82,8 @@ def find_origins(
         raise InputError(
             f"origins must be 'last', 'first', 'all' or a list of times, not {origins!r}"
         )
-    times = read_times(
-        pd.Series(listed), "origins", roles.date_format, lambda row: f"at position {row + 1}"
-    )
+    column = pd.Series(listed)
+    times = read_times(column, "origins", roles.date_format, lambda row: f"at position {row + 1}")
     return _units_at(timeline, np.unique(timeline.ticks(times, "origins")), "origins")[:2]
 
 

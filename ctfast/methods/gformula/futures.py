@@ -77,6 +77,7 @@ class Sampler:
         tips = Tips.at(self.engine, start[query], room)
         return Draws(self, tips, Snapshot(snapshot[query].values, keys), sampling.draws)
 
+    @torch.inference_mode()
     def follow(
         self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
     ) -> Iterator[Stretch]:
