@@ -16,7 +16,7 @@ def moved(x, device):
             x, **{field.name: moved(getattr(x, field.name), device) for field in fields(x)}
         )
     if isinstance(x, tuple):
-        return tuple(moved(item, device) for item in x)
+        return getattr(x, "_make", tuple)(moved(item, device) for item in x)  # it may have names
     return x.to(device, copy=True) if isinstance(x, torch.Tensor) else x
 
 
