@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-import torch
 
 from ctfast.artifact.calibration import POINTS, Calibration, error_scales
 from ctfast.artifact.record import Fitted
@@ -80,7 +79,6 @@ class Followed:
     def summaries(self) -> list[np.ndarray]:
         return self.histories.series.summaries(self.unit, self.step)
 
-    @torch.inference_mode()
     def factual(
         self, ensemble: Ensemble, horizon: int, sampling: Sampling, progress: bool = False
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -158,7 +156,6 @@ def _variables(schema: Schema) -> list[tuple[str, str, int | None]]:
     return variables
 
 
-@torch.inference_mode()
 def natural_course(
     ensemble: Ensemble, origins: Followed, horizon: int, sampling: Sampling, progress: bool
 ) -> pd.DataFrame:

@@ -15,8 +15,10 @@ from ctfast.base.errors import listing
 _CELL = 200  # the most characters that are shown of a cell
 
 
-def _style(column: pd.Series) -> str:
+def _style(column: pd.Series, percent: list[str]) -> str:
     """The number format of a whole column, which shows three digits of its largest number."""
+    if column.name in percent:
+        return ".1%"
     if column.dtype.kind != "f":
         return ","
     largest = column.abs().max()

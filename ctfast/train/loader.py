@@ -65,7 +65,7 @@ class Loader:
 
     def epoch(self, number: int, skip: int = 0, crop: float = 0.0) -> Epoch:
         """A share `crop` of the longer sequences that begin their unit begin at a random step."""
-        cut = self._cuts(number, crop)
+        cut = self._cuts(number, crop) if crop else np.zeros_like(self.sequences.lengths)
         lengths = self.sequences.lengths - cut
         sequences = replace(self.sequences, starts=self.sequences.starts + cut, lengths=lengths)
         limits = self.batch_size, self.token_budget
