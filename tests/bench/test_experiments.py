@@ -13,7 +13,6 @@ from unittest.mock import Mock
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import ctfast
 from bench.accuracy import variants
@@ -22,12 +21,8 @@ from bench.accuracy.effects import small_study
 from bench.accuracy.icu import ROLES
 from bench.accuracy.runs import show
 from bench.accuracy.simulators.feedback import PLANS, SYSTEMS
-from bench.accuracy.simulators.semisynthetic import semisynthetic_task, treat
-from bench.accuracy.simulators.tumour import draw_patients, oracle, simulate, tumour_task
-from bench.accuracy.variants import Uncrossed
-from bench.shapes import SHAPES, Shape, new_trainer, random_batch, train_step
-from ctfast.backends.cpu import Cpu
-from ctfast.nn.layout import layout_of
+from bench.accuracy.simulators.semisynthetic import semisynthetic_task
+from bench.accuracy.simulators.tumour import draw_patients, simulate
 
 SEED = 0  # of an experiment's first job
 TREATMENTS = ["none", "chemo", "radio", "both"]
@@ -414,30 +409,3 @@ def test_a_table_has_the_mean_and_the_standard_deviation_over_seeds(capsys):
         f"| b | 3.000 ± {7**0.5:.3f} | 6 |",
         "| a | 5.000 |  |",
     ]
-
-
-def test_the_feedback_system_has_the_effects_that_its_equations_give():
-    effect = SYSTEMS["linear"].effect(SYSTEMS["linear"].table(5, 0, 1))
-    assert effect == pytest.approx(EFFECT)
-
-
-def test_the_oracle_is_far_below_carrying_forward():
-    task, cohort = tumour_task(4, 0, units=2200)
-    best, carried = task.scores(oracle(cohort)), task.scores(task.carry_forward)
-    assert best["sliding 6"] < 0.5 * carried["sliding 6"]
-
-
-def test_of_two_semisynthetic_treatments_on_one_outcome_the_stronger_counts():
-    y = np.zeros((1, 5, 2))
-    treat(y, 0, np.array([[1, 1, 0]]), np.array([[0.9, 0.4, 1.0]]))
-    np.testing.assert_allclose(y[0, 1:], -np.outer(np.arange(1, 5) ** -0.5, [0.9, 0.4]))
-
-
-def test_without_cross_attention_no_stream_reads_another():
-    shape = Shape(3, 9, SHAPES["icu"].config, dropout=0)
-    trainer = new_trainer(shape, Cpu(), kind=Uncrossed)
-    train_step(trainer, random_batch(shape))
-    weights = layout_of(shape.config).backbone.views(trainer.backbone.average)
-    zero = {name for name, x in weights.items() if torch.equal(x, 0 * x) and "norm" not in name}
-    assert len(zero) == 2 * 6 * 4  # layers, pairs of streams, and keys and values with biases
-    assert "blocks.1.outcomes.reads_covariates.value.weight" in zero

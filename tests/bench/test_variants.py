@@ -2,11 +2,15 @@
 
 from functools import partial
 
+import torch
 from tables import PLANS, ROLES
 
 import ctfast
-from bench.accuracy.variants import fit_with
+from bench.accuracy.variants import Uncrossed, fit_with
+from bench.shapes import SHAPES, Shape, new_trainer, random_batch, train_step
+from ctfast.backends.cpu import Cpu
 from ctfast.methods.step import Trainer
+from ctfast.nn.layout import layout_of
 
 
 def test_only_another_trainer_gives_another_model(table):
@@ -18,3 +22,13 @@ def test_only_another_trainer_gives_another_model(table):
     )
     assert usual.equals(want)
     assert not unaveraged.equals(want)
+
+
+def test_without_cross_attention_no_stream_reads_another():
+    shape = Shape(3, 9, SHAPES["icu"].config, dropout=0)
+    trainer = new_trainer(shape, Cpu(), kind=Uncrossed)
+    train_step(trainer, random_batch(shape))
+    weights = layout_of(shape.config).backbone.views(trainer.backbone.average)
+    zero = {name for name, x in weights.items() if torch.equal(x, 0 * x) and "norm" not in name}
+    assert len(zero) == 2 * 6 * 4  # layers, pairs of streams, and keys and values with biases
+    assert "blocks.1.outcomes.reads_covariates.value.weight" in zero
