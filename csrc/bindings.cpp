@@ -7,6 +7,7 @@
 #include "bucketing.h"
 #include "buffers.h"
 #include "checks.h"
+#include "head_checks.h"
 #include "variants.h"
 
 namespace py = pybind11;
@@ -15,7 +16,6 @@ namespace ctfast {
 namespace {
 
 using Arrays = std::vector<Array>;
-using MaybeArray = std::optional<Array>;
 
 int checked(int threads) {
   require(threads >= 1 && threads <= 4096, "threads must be from 1 to 4096");
@@ -93,23 +93,6 @@ std::unique_ptr<Tape> stack_forward(const Variant& variant, const Batch& batch, 
   return tape;
 }
 
-// A head's weights and hidden width, then the groups, extra inputs, labels, row weights, factor and
-// gradient.
-using TermArrays = std::tuple<Array, Index, std::vector<Index>, MaybeArray, MaybeArray, MaybeArray,
-                              float, MaybeArray>;
-
-Term checked_head(const Array& weights, Index inputs, Index hidden, Index outputs) {
-  for (Index width : {inputs, hidden, outputs}) {
-    require(width >= 1 && width <= kMostSteps, "a head's widths must be from 1 to 2^30");
-  }
-  const Index second = (inputs + 1) * hidden;
-  Term term{};
-  term.hidden = {0, inputs * hidden, hidden, inputs};
-  term.out = {second, second + outputs * hidden, outputs, hidden};
-  term.weights = input("a head's weights", weights, {term.size()});
-  return term;
-}
-
 void head(const Variant& variant, const Array& weights, Index hidden, const Array& phi,
           const Array& extra, const Array& out) {
   float* results = output("out", out, {kAny, kAny});
@@ -123,32 +106,35 @@ void head(const Variant& variant, const Array& weights, Index hidden, const Arra
   variant.head(call);
 }
 
-Term checked_term(const StackCall& call, const TermArrays& arrays) {
-  const auto& [weights, hidden, groups, extra, labels, row_weights, factor, grad] = arrays;
-  Index outputs = 0;
-  for (Index size : groups) {
-    require(size >= 0 && size <= 1 << 20, "a group's size must be from 0 to 2^20");
-    outputs += std::max<Index>(size, 1);
-  }
-  const float* beside = extra ? input("extra", *extra, {call.batch, call.steps, kAny}) : nullptr;
-  Term term = checked_head(weights, call.layout.phi.outputs + (extra ? extra->shape(2) : 0), hidden,
-                           outputs);
-  term.extra = beside;
-  term.groups = groups;
-  term.factor = factor;
-  if (labels) term.labels = input("labels", *labels, {call.batch, call.steps, std::ssize(groups)});
-  if (row_weights) term.row_weights = input("row weights", *row_weights, {call.batch, call.steps});
-  if (grad) term.weights_grad = output("a head's gradient", *grad, {term.size()});
-  return term;
+void unroll(const Variant& variant, const PlanHeadArrays& head, const Array& phi,
+            const Array& values, const Array& plans, const Array& out, int threads) {
+  UnrollCall call{};
+  call.plans = input("plans", plans, {kAny, kAny, kAny});
+  call.rows = plans.shape(0);
+  call.horizon = plans.shape(1);
+  call.phi = input("phi", phi, {call.rows, kAny});
+  call.values = input("values", values, {call.rows, kAny});
+  call.head = checked_plan_head(head, phi.shape(1), values.shape(1), plans.shape(2));
+  call.out = output("out", out, {call.rows, call.horizon, call.head.read.outputs});
+  call.threads = checked(threads);
+  const py::gil_scoped_release unlocked;
+  variant.unroll(call);
 }
 
 void objective(const Variant& variant, const Batch& batch, const std::vector<TermArrays>& terms,
-               const Array& scored, const Array& losses, const MaybeArray& weights_grad) {
+               const std::optional<RegressionArrays>& regression, const Array& scored,
+               const Array& losses, const MaybeArray& weights_grad) {
   const StackCall& call = batch.call;
   Objective io{};
   for (const TermArrays& term : terms) io.terms.push_back(checked_term(call, term));
   io.scored = input<bool>("scored", scored, {call.batch, call.steps});
-  io.losses = output("losses", losses, {std::ssize(terms)});
+  if (regression) {
+    io.regression = checked_regression(call, *regression);
+    require(weights_grad.has_value() == (io.regression->weights_grad != nullptr),
+            "the plan head's gradient comes with the trunk's");
+  }
+  const Index depth = regression ? io.regression->depth : 0;
+  io.losses = output("losses", losses, {std::ssize(terms) + depth});
   if (weights_grad) io.weights_grad = output("weights_grad", *weights_grad, {call.layout.size});
   const py::gil_scoped_release unlocked;
   variant.objective(call, batch.inputs, io);
@@ -329,6 +315,7 @@ PYBIND11_MODULE(_native, module) {
       .def("stack", ctfast::stack_forward)
       .def("objective", ctfast::objective)
       .def("head", ctfast::head)
+      .def("unroll", ctfast::unroll)
       .def("advance", ctfast::advance)
       .def("attention", ctfast::attention)
       .def("adam_ema", ctfast::adam_ema);

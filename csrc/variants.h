@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "layout.h"
@@ -69,10 +70,49 @@ struct HeadCall {
   float* out;        // [rows, outputs]
 };
 
+// How the plan head treats an outcome. The last two are 0 or 1. See ctfast/nn/plan_head.py.
+struct Form {
+  float keep, growth, logit, final;
+};
+
+struct PlanHead {
+  Index size() const { return read.bias + read.outputs; }
+  Index width() const { return step.outputs; }
+  Index treatments() const { return bend.inputs - width(); }
+
+  const float* weights;
+  const Form* forms;  // [outcomes]
+  Index phi_width;
+  Linear start, bend, step, read;
+};
+
+struct UnrollCall {
+  PlanHead head;
+  Index rows, horizon;
+  const float *phi, *values;  // [rows, width]
+  const float* plans;         // [rows, horizon, treatments]
+  float* out;                 // [rows, horizon, outcomes]
+  int threads;
+};
+
+// The plan head's loss at each depth. See ctfast/backends/seam.py.
+struct Regression {
+  PlanHead head;
+  Index depth;
+  const float* teacher;                   // weights, laid out as the head's
+  const float *teacher_phi, *values;      // [batch, steps, width]; the first may be null at depth 1
+  const float* plans;                     // [batch, steps, depth, treatments]
+  const float *labels, *shifts, *ratios;  // [batch, steps, outcomes]
+  const float* row_weights;               // [batch, steps]
+  const float* factors;                   // [depth]
+  float* weights_grad;                    // null unless the trunk's gradient is wanted too
+};
+
 struct Objective {
   std::vector<Term> terms;
+  std::optional<Regression> regression;
   const bool* scored;   // [batch, steps]
-  float* losses;        // per term, without its factor
+  float* losses;        // per term, then per depth, without their factors
   float* weights_grad;  // the trunk's, or null
 };
 
@@ -123,6 +163,7 @@ struct Variant {
   void (*stack_backward)(const StackCall&, const StackBackward&);
   void (*objective)(const StackCall&, const StackInputs&, const Objective&);
   void (*head)(const HeadCall&);
+  void (*unroll)(const UnrollCall&);
   void (*advance)(const AdvanceCall&);
   void (*attention_forward)(const AttentionCall&);
   void (*attention_backward)(const AttentionCall&, const AttentionGrads&);

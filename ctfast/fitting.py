@@ -36,7 +36,8 @@ def fit(
     every: str | int | None = None,
     summed: Names = None,
     treatment_timing: str = "next-row",
-    method: str = "paper",
+    method: str = "auto",
+    horizon: int | None = None,
     preset: str | None = None,
     ensemble: int | None = None,
     refits: int | None = None,
@@ -58,7 +59,7 @@ def fit(
     dropout: float | None = None,
     crop: float | None = None,
     alpha: float | None = None,
-    balancing: str = "confusion",
+    balancing: str | None = None,
     seed: int = 0,
     device: str | torch.device = "cpu",
     backend: str = "auto",
@@ -79,7 +80,8 @@ def fit(
     roles = Roles.of(**options)
     source, target = _checkpoint_paths(checkpoint, resume)
     saved = read_checkpoint(source) if source else None
-    settings = Settings.of(saved.fitted.settings if saved else {}, options)
+    resumed = saved.fitted.settings if saved else {}
+    settings = Settings.of(resumed, options)  # so that a bad option is refused before any reading
     together = launched_by_torchrun() if distributed is None else distributed
     place = find_device(own_device(find_device(device), together))
     kernels = find_backend(backend, place, precision, recompute)
@@ -87,6 +89,7 @@ def fit(
         data = read_training_table(
             table, roles, settings.encoding, settings.validation, settings.seed
         )
+        settings = Settings.of(resumed, options, data.covariates_change)
         job = Job(settings, kernels, place, processes, progress and processes.rank == 0)
         try:
             fitted = job.run(data, saved, target)

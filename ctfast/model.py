@@ -14,7 +14,7 @@ from ctfast.backends import find_backend, find_device
 from ctfast.base import limits
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError, whole
-from ctfast.checks.cautions import read_question
+from ctfast.checks.cautions import read_question, warn_of_horizon
 from ctfast.checks.scoring import Followed, calibrate_on, natural_course, score
 from ctfast.population.averages import FEWEST_REFITS, average_table
 from ctfast.report.diagnosis import Diagnosis, diagnose
@@ -190,6 +190,7 @@ class Model:
         unit, step = find_origins(origins, records.timeline, schema.roles)
         check_size(len(unit) * best * horizon)
         histories = Histories.through(schema, records, unit, step)
+        warn_of_horizon(self._fitted.depth, horizon)
         search = Search(
             self._ensemble, histories, goal, options, support, sampling, horizon, beam, best
         )

@@ -7,7 +7,7 @@ from types import ModuleType
 
 _MOVED = {
     "checks.conformal": "artifact.calibration",
-    "checks.probe": "artifact.support",
+    "checks.probe": "nn.probe",
     "checks.support": "artifact.support",
     "config": "nn.config",
     "encodings": "nn.encodings",

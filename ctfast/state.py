@@ -6,7 +6,7 @@ import pandas as pd
 import torch
 
 from ctfast.base.errors import InputError
-from ctfast.checks.cautions import warn_of_doses
+from ctfast.checks.cautions import warn_of_doses, warn_of_horizon
 from ctfast.rollout.cached import Cached
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.question import Question
@@ -40,7 +40,7 @@ class State:
         seed: int = 0,
     ) -> pd.DataFrame:
         """Equals `Model.predict` from the last row of every history. Of the support of the data,
-        it checks only the doses."""
+        it checks only the doses and the horizon."""
         cached = self._cached  # another thread may replace it
         timeline = cached.timeline
         sampling = self._ensemble.sampling(draws, seed, interval)
@@ -54,5 +54,6 @@ class State:
                     "a state predicts from each unit's last row, but a plan starts earlier, "
                     f"{timeline.where(int(earlier[0]))}; use model.predict"
                 )
+        warn_of_horizon(self._ensemble.depth, read.horizon)
         warn_of_doses(cached.schema, read)
         return question.table(question.answers(self._ensemble, sampling, False), queries)

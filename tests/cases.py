@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ctfast.backends.seam import Dropout
+from ctfast.backends.seam import Dropout, Regression
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
+from ctfast.nn.plan_head import Form, PlanHead, plan_part
 from ctfast.nn.series import Streams
 
 # Around the vector widths (4, 8, 16), a chunk (32), a block (64) and a span (192).
@@ -93,3 +94,37 @@ def assert_gradients_close(got, want, floor=1e-7, share=1e-3):
         if x.numel():
             error = (got[name] - x).abs().max()
             assert error <= floor + share * x.abs().max(), name
+
+
+# One outcome of each kind: a level, a change, a share of the level, a chance and a hazard.
+FORMS = [Form(0, 0, 0, 0), Form(1, 0, 0, 0), Form(1, 0.2, 0, 0), Form(0, 0, 1, 0), Form(0, 0, 1, 1)]
+
+
+def random_plan_head(config):
+    """For a config with as many targets as FORMS, from torch's global generator."""
+    return PlanHead(plan_part(config).initial(None), torch.tensor(FORMS))
+
+
+def random_regression(config, scored, depth):
+    """With NaN wherever a backend must not read, and in some labels."""
+    following = scored.roll(1, 1)
+
+    def noise(*shape, where=scored):
+        x = torch.randn(*scored.shape, *shape)
+        x[~where] = torch.nan
+        return x
+
+    labels = noise(len(FORMS))
+    labels[..., 3:] = (labels[..., 3:] > 0.5).float()
+    return Regression(
+        head=random_plan_head(config),
+        teacher=random_plan_head(config).weights,
+        teacher_phi=noise(config.representation, where=following) if depth > 1 else None,
+        values=noise(sum(config.widths) + config.static, where=scored | following),
+        plans=noise(depth, config.treatments),
+        labels=labels.masked_fill(torch.rand(labels.shape) < 0.2, torch.nan),
+        shifts=noise(len(FORMS)),
+        ratios=noise(len(FORMS)),
+        weights=noise().abs(),
+        factors=torch.rand(depth) / scored.numel(),
+    )

@@ -27,8 +27,10 @@ sys.path.append(str(Path(__file__).parents[1]))
 from bench.shapes import SHAPES, new_trainer, random_batch
 from ctfast.backends.gpu import Triton
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask
+from ctfast.kernels.plan_head import unroll
 from ctfast.nn.heads import open_backbone
 from ctfast.nn.layout import layout_of
+from ctfast.nn.plan_head import Cell, PlanHead, plan_part
 from ctfast.nn.series import Streams
 
 TARGETS = {
@@ -108,6 +110,15 @@ def launch_network(name, dtype):
     cache, units = Cache(memory, batch.streams.static[:1]), torch.zeros(16, dtype=torch.int64)
     inputs = tuple(x[0, :16] for x in batch.streams.values[:2])
     backend.advance(shape.config, trunk, Branches.at(cache, units, units + 1, 4), inputs)
+    launch_plan_head(shape.config, futures=16)
+
+
+def launch_plan_head(config, futures):
+    weights = torch.zeros(plan_part(config).size, requires_grad=True)
+    cell = Cell.of(config, PlanHead(weights, torch.zeros(config.targets, 4)))
+    widths = config.representation, sum(config.widths) + config.static
+    plans = torch.zeros(futures, futures, config.treatments)
+    unroll(cell, *(torch.zeros(futures, width) for width in widths), plans).sum().backward()
 
 
 def launch_ones(dtype):
@@ -128,6 +139,7 @@ def launch_ones(dtype):
     ).sum().backward()
     cache = backend.read(config, trunk, streams)[1]
     backend.advance(config, trunk, Branches.at(cache, one - 1, one, 2).advanced(), (x[0], x[0]))
+    launch_plan_head(config, futures=1)
 
 
 def launch_attention(width, dtype):

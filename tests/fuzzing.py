@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
-from cases import random_case
+from cases import FORMS, random_case, random_regression
 from tables import FORMATS, PLANS
 
 import ctfast
@@ -133,7 +133,7 @@ def recorded_calls():
 
     for owner, names in {
         native: "Layout Noise Batch bucket pack",
-        native.Variant: "stack objective head advance attention adam_ema",
+        native.Variant: "stack objective head unroll advance attention adam_ema",
         native.Tape: "backward",
     }.items():
         for name in names.split():
@@ -143,18 +143,18 @@ def recorded_calls():
     term = Term(
         layout_of(config).classifier.initial(None), config.treatment_groups, None, learns=True
     )
-    objective = Objective(
-        (term, replace(term, weights=torch.ones(2, 5))),
-        torch.ones(2, 5, dtype=torch.bool),
-        None,
-        True,
-    )
+    scored, config = torch.ones(2, 5, dtype=torch.bool), replace(config, targets=len(FORMS))
+    terms = term, replace(term, weights=torch.ones(2, 5))
+    regression = random_regression(config, scored, 3)
+    objective = Objective(terms, scored, None, True, regression)
     backend.differentiate(config, case.trunk, streams, objective)
+    inputs = regression.teacher_phi[0], regression.values[0].numpy(), regression.plans[0].numpy()
+    backend.unroll(config, regression.head, *inputs)
     q = torch.randn(1, 1, 5, 4, requires_grad=True)
     ctfast.attention(q, q, q, torch.randn(3, 4), torch.randn(3, 4)).sum().backward()
     backend.adam_ema(Optimiser.of(torch.zeros(3)), torch.zeros(3), torch.ones(3))
     ctfast.load(FORMATS / "v1.safetensors").predict(history(), PLANS, 4)
-    assert len({id(function) for function, _ in calls}) == 12
+    assert len({id(function) for function, _ in calls}) == 13
     return calls[:]
 
 

@@ -25,7 +25,9 @@ EXPERIMENTS = {
 # Printed under an experiment's tables at full size, for the reader to hold them against.
 TARGETS = {
     "paper": "each score within two published standard deviations of the published mean",
-    "feedback": "G-computation's bias under 8% on the linear system",
+    "feedback": "over five seeds, a bias of the defaults of at most 3% on the linear system (8% at "
+    "12 steps), 5% on the non-linear one, 14% with poor overlap, and 8% on the other two",
+    "semisynthetic": "over eight seeds, the defaults' error at τ = 10 at most CRN's and EDCT's",
     "icu": "errors of at most 8.15 mmHg at one hour, and 9.55 at five",
 }
 

@@ -13,8 +13,8 @@ from bench.accuracy.simulators.feedback import PLANS, ROLES, SYSTEMS
 from bench.accuracy.variants import VARIANTS, balance, timed_fit
 from ctfast.backends.reference import Reference
 from ctfast.backends.seam import Optimiser
-from ctfast.checks.propensity import train_probe
 from ctfast.nn.layout import Part, linear_shapes
+from ctfast.nn.probe import train_probe
 
 _WIDTH, _UNITS, _BATCH, _RATE, _EFFECT = 16, 5000, 256, 0.003, 2
 _BACKBONE = Part(

@@ -11,7 +11,7 @@ from bench.accuracy.runs import Job, Runner, grid, show
 from bench.accuracy.simulators.semisynthetic import semisynthetic_task
 from bench.accuracy.simulators.tumour import oracle, tumour_task
 from bench.accuracy.task import Task
-from bench.accuracy.variants import VARIANTS, balance, timed_fit
+from bench.accuracy.variants import ABLATIONS, PAPER, VARIANTS, balance, timed_fit
 
 # What the paper changes from preset="paper", by γ.
 _PAPER: dict[float, dict[str, Any]] = {
@@ -117,16 +117,16 @@ def floor(run: Runner) -> None:
 
 
 def baselines(run: Runner) -> None:
-    """The defaults beside four baselines, on the tumour benchmark."""
+    """The defaults beside iterated regression and four baselines, on the tumour benchmark."""
     for gamma in [4] if run.tiny else [0, 4]:
-        mine = run(ours, grid(method=["defaults"], gamma=[gamma], seed=run.seeds))
+        mine = run(ours, grid(method=["defaults", "iterated"], gamma=[gamma], seed=run.seeds))
         results = pd.concat([mine, _baselines(run, {"gamma": gamma})])
         show(f"γ = {gamma}", results, ["method"], [*_TUMOUR, "seconds"])
 
 
 def semisynthetic(run: Runner) -> None:
-    """Both methods beside the baselines, on outcomes simulated from the covariates in --table."""
-    methods = grid(method=["defaults", "g-computation", "naive regression"], seed=run.seeds)
+    """All methods beside the baselines, on outcomes simulated from the covariates in --table."""
+    methods = grid(method=["defaults", PAPER, "g-computation", "naive regression"], seed=run.seeds)
     results = [run(ours, [job | run.source() for job in methods]), _baselines(run, run.source())]
     show(
         "Error, in standard deviations",
@@ -137,10 +137,10 @@ def semisynthetic(run: Runner) -> None:
 
 
 def ablations(run: Runner) -> None:
-    """The defaults with one thing changed, on tumours at γ = 4 and on the semi-synthetic task."""
-    skipped = ("g-computation", "α = 1", "α = 10")  # other experiments have these
+    """The paper's method with one thing changed, on tumours at γ = 4 and semi-synthetic data."""
+    skipped = ("α = 1", "α = 10")  # another experiment has these
     methods = (
-        ["no EMA", "no cross-attention"] if run.tiny else [x for x in VARIANTS if x not in skipped]
+        ["no EMA", "no cross-attention"] if run.tiny else [x for x in ABLATIONS if x not in skipped]
     )
     jobs = grid(method=methods, seed=run.seeds)
     tumours, semi = (run(ours, [x | data for x in jobs]) for data in ({"gamma": 4}, run.source()))

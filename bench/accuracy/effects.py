@@ -6,10 +6,11 @@ import pandas as pd
 from bench.accuracy.baselines.naive import coefficients
 from bench.accuracy.runs import Job, Runner, grid, show
 from bench.accuracy.simulators.feedback import HORIZON, ORIGIN, PLANS, ROLES, SYSTEMS, System
-from bench.accuracy.variants import VARIANTS, timed_fit
+from bench.accuracy.variants import PAPER, VARIANTS, timed_fit
 from ctfast import Model
 
 _STEPS = [str(step + 1) for step in range(HORIZON)]
+_FAR = 12  # steps
 _RULE = {"rule": {"a": "1 if y > 0 else 0"}}
 
 
@@ -32,40 +33,52 @@ def _coverage(model: Model, system: System, history: pd.DataFrame) -> np.ndarray
     return np.mean(inside, (0, 1, 2))
 
 
+def _bias(effect: np.ndarray, truth: np.ndarray) -> float:
+    """The largest error, as a share of the largest effect."""
+    return float(np.abs(effect - truth).max() / np.abs(truth).max())
+
+
 def under_feedback(system: str, method: str, seed: int, tiny: bool) -> Job:
     """The effect of always against never treating, for new units."""
     simulator, units = SYSTEMS[system], 100 if tiny else 5000
     table = simulator.table(units, 2 * seed)
     history = simulator.table(units // 5, 2 * seed + 1, ORIGIN + 1)
     last, results = history[history["time"] == ORIGIN], {}
-    effect = truth = simulator.effect(last)
+    own_truth = simulator.effects(last, _FAR)
+    effect = truth = own_truth.mean(0)
     if method == "naive regression":
-        weights = coefficients(table, ROLES, HORIZON)
+        weights = coefficients(table, ROLES, _FAR)
         effect = np.array([w[-step - 1 :].sum() for step, w in enumerate(weights)])
     elif method != "truth":
-        model, results["seconds"] = timed_fit(table, tiny, **ROLES, **VARIANTS[method], seed=seed)
-        effect = model.average_effect(history, PLANS, HORIZON, baseline="never")["y"].to_numpy()
+        options = simulator.roles | VARIANTS[method]
+        model, results["seconds"] = timed_fit(table, tiny, **options, seed=seed)
+        own = model.effect(history, PLANS, _FAR, baseline="never")["y"].to_numpy().reshape(-1, _FAR)
+        effect = own.mean(0)
+        results["units' error"] = np.sqrt(np.mean((own - own_truth)[:, :HORIZON] ** 2))
         results |= by_step("covered", _coverage(model, simulator, history))
     if method == "g-computation":
         simulated = simulator.futures(last, lambda x, y: y > 0, 200, 0).mean((0, 1))
         predicted = model.predict(history, _RULE, HORIZON).groupby("step")["y"].mean()
         results |= by_step("simulator", simulated) | by_step("ctfast", predicted)
-    worst = np.abs(effect - truth).max() / np.abs(truth).max()
-    return results | by_step("effect", effect) | {"worst bias": worst}
+    biases = {"bias": _bias(effect[:HORIZON], truth[:HORIZON]), "far bias": _bias(effect, truth)}
+    return results | by_step("effect", effect) | biases
 
 
 def feedback(run: Runner) -> None:
-    """Both methods and a naive regression on the feedback systems, and a sweep over α."""
-    methods = ["truth", "g-computation", "defaults", "naive regression"]
+    """All methods and a naive regression on the feedback systems, and a sweep over α."""
+    right = ["truth", "defaults", "g-computation"]
+    methods = [*right, PAPER, "naive regression"]
     jobs = grid(system=["linear"], method=methods, seed=run.seeds)
     if not run.tiny:
         jobs += grid(system=["linear"], method=["α = 0.01", "α = 1", "α = 10"], seed=run.seeds)
         jobs += grid(system=["non-linear", "poor overlap"], method=methods, seed=run.seeds)
+        jobs += grid(system=["dose", "20 covariates"], method=right, seed=run.seeds)
     results, by = run(under_feedback, jobs), ["system", "method"]
-    show("Always against never", results, by, [*_columns("effect"), "worst bias", "seconds"])
+    columns = [*_columns("effect"), "bias", "far bias", "units' error", "seconds"]
+    show("Always against never", results, by, columns)
     show(
         "Within 90% intervals",
-        results[results["method"].isin(methods[1:3])],
+        results[results["method"].isin(methods[1:4])],
         by,
         _columns("covered"),
     )

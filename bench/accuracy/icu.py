@@ -7,7 +7,7 @@ import pandas as pd
 
 from bench.accuracy.effects import by_step
 from bench.accuracy.runs import Job, Runner, grid, show
-from bench.accuracy.variants import VARIANTS, timed_fit
+from bench.accuracy.variants import PAPER, VARIANTS, timed_fit
 
 # Respiratory rate is left out, since it is recorded only without ventilation.
 ROLES: dict[str, Any] = {
@@ -45,7 +45,7 @@ def icu(run: Runner) -> None:
     """Trains on --table, and forecasts diastolic pressure in --test-table."""
     if run.test_table is None:
         sys.exit("this experiment needs --test-table")
-    methods = ["defaults", "g-computation", *["ensemble of 3"] * (not run.tiny)]
+    methods = ["defaults", "g-computation", *[PAPER, "ensemble of 3"] * (not run.tiny)]
     jobs = grid(method=methods, seed=run.seeds, test_table=[run.test_table])
     results = run(forecast, [job | run.source() for job in jobs])
     show(

@@ -51,17 +51,29 @@ class Uncrossed(Trainer):
         super().update(optimiser, masked, scalars)
 
 
-VARIANTS: dict[str, dict[str, Any]] = {
-    "defaults": {},
-    "g-computation": {"method": "g-computation"},
+def _without_ema(*parts: Any, **options: Any) -> Trainer:
+    options["ema_decay"] = 0
+    return Trainer(*parts, **options)
+
+
+PAPER = "the paper's method"
+_CHANGES: dict[str, dict[str, Any]] = {
+    PAPER: {},
     **{f"α = {alpha:g}": {"alpha": alpha} for alpha in (0.01, 1, 10)},
     "gradient reversal, α = 0.01": {"alpha": 0.01, "balancing": "reversal"},
-    "no EMA": {"trainer": partial(Trainer, ema_decay=0)},
+    "no EMA": {"trainer": _without_ema},
     "no cross-attention": {"trainer": Uncrossed},
     "z-scored level": {"encoding": "level"},
     "no cropping": {"crop": 0},
     "constant rate": {"schedule": "constant"},
     "ensemble of 3": {"ensemble": 3},
+}
+ABLATIONS = {name: options | {"method": "paper"} for name, options in _CHANGES.items()}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "defaults": {},
+    "iterated": {"method": "iterated"},
+    "g-computation": {"method": "g-computation"},
+    **ABLATIONS,
 }
 
 
@@ -73,6 +85,7 @@ def fit_with(trainer: Callable[..., Trainer], table: pd.DataFrame, **given: Any)
     data = read_training_table(
         table, roles, encoding=settings.encoding, validation=settings.validation, seed=settings.seed
     )
+    settings = Settings.of({}, options, data.covariates_change)
     job = Job(settings, Cpu(), torch.device("cpu"), new_trainer=trainer)
     return ctfast.Model(job.run(data, None, None), "cpu", "cpu")
 

@@ -106,9 +106,9 @@ class Scorer {
   }
 
   static Vec logistic(Rows z, Vec label) {
-    const Vec x = load(z[0]), small = exp2(max(x, -x) * -kLog2E);
-    store(z[0], (x > 0.0f ? splat(1.0f) : small) / (1.0f + small) - label);
-    return max(Vec{}, x) + log2(1.0f + small) * kLn2 - x * label;
+    const Vec x = load(z[0]);
+    store(z[0], sigmoid(x) - label);
+    return softplus(x) - x * label;
   }
 
   Vec softmax(Rows z, Index size, Vec label) const {

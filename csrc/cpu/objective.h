@@ -2,6 +2,7 @@
 #pragma once
 
 #include "heads.h"
+#include "regression.h"
 #include "stack.h"
 
 namespace ctfast::CTFAST_VARIANT {
@@ -10,9 +11,11 @@ struct Scorers {
   Scorers(Arena& arena, const Objective& objective, const Layout& layout, Index steps) {
     for (const Term& term : objective.terms)
       terms.emplace_back(arena, term, layout.phi.outputs, steps);
+    if (objective.regression) regressor.emplace(arena, *objective.regression, steps);
   }
 
   std::vector<Scorer> terms;
+  std::optional<Regressor> regressor;
 };
 
 inline void objective(const StackCall& call, const StackInputs& inputs,
@@ -20,10 +23,12 @@ inline void objective(const StackCall& call, const StackInputs& inputs,
   const Layout& layout = call.layout;
   const Index terms = std::ssize(objective.terms);
   const bool backward = objective.weights_grad != nullptr;
-  // A part's own sums are each term's loss, then each head's gradient.
-  std::vector<Index> offsets{terms};
+  const std::optional<Regression>& regression = objective.regression;
+  const Index losses = terms + (regression ? regression->depth : 0);
+  // A part's own sums are the losses, then each term's gradient, then the plan head's.
+  std::vector<Index> offsets{losses};
   for (const Term& term : objective.terms) offsets.push_back(offsets.back() + term.size());
-  const Parts parts(call, backward, offsets.back());
+  const Parts parts(call, backward, offsets.back() + (regression ? regression->head.size() : 0));
   const Schedule schedule(parts.count, call.steps, call.threads);
   Stack stack(call);
   Scratch<Activations> activations(schedule.slots(), layout, call.steps, backward);
@@ -43,12 +48,19 @@ inline void objective(const StackCall& call, const StackInputs& inputs,
         sums[i] += scorers[slot].terms[i].score(pass.saved.phi, b * call.steps, length,
                                                 objective.scored, phi_grad, head_grad);
       }
+      if (regression) {
+        scorers[slot].regressor->score(pass.saved.phi, b, length, objective.scored, phi_grad,
+                                       sums + terms, backward ? sums + offsets.back() : nullptr);
+      }
       if (backward) stack.backward(pass, gradients[slot], parts, part);
     });
   });
 
   if (backward) parts.total(parts.trunk(0), layout.size, objective.weights_grad);
-  parts.total(parts.own(0), terms, objective.losses);
+  parts.total(parts.own(0), losses, objective.losses);
+  if (regression && backward) {
+    parts.total(parts.own(0) + offsets.back(), regression->head.size(), regression->weights_grad);
+  }
   for (Index i = 0; i < terms; ++i) {
     const Term& term = objective.terms[i];
     if (term.weights_grad) parts.total(parts.own(0) + offsets[i], term.size(), term.weights_grad);

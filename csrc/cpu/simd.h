@@ -92,6 +92,15 @@ CTFAST_INLINE Vec log2(Vec x) {
   return __builtin_convertvector(exponent, Vec) + series * (2 * kLog2E);
 }
 
+CTFAST_INLINE Vec sigmoid(Vec x) {
+  const Vec small = exp2(max(x, -x) * -kLog2E);
+  return (x > 0.0f ? splat(1.0f) : small) / (1.0f + small);
+}
+
+CTFAST_INLINE Vec softplus(Vec x) {
+  return max(Vec{}, x) + log2(1.0f + exp2(max(x, -x) * -kLog2E)) * kLn2;
+}
+
 // Lane i of the result is lane Pick(i) of a and b laid end to end.
 template <auto Pick>
 CTFAST_INLINE Vec shuffle(Vec a, Vec b) {

@@ -17,14 +17,15 @@ from ctfast.artifact.calibration import POINTS, Calibration
 from ctfast.artifact.description import Damaged, Description, NetworkEntry, check_schema, typed
 from ctfast.artifact.migrations import migrate
 from ctfast.artifact.record import Fitted, HeldOut, Position, Trained
-from ctfast.artifact.support import Probe, Support, probe_part
+from ctfast.artifact.support import Support
 from ctfast.base import __version__, limits
 from ctfast.base.atomic import as_path, replacing
 from ctfast.base.errors import InputError, one_of, whole
 from ctfast.methods import METHODS
 from ctfast.nn.layout import Shapes, layout_of
+from ctfast.nn.probe import Probe, probe_part
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 Tensors = dict[str, Tensor]
 Progress = tuple[Position, Tensors]  # of a checkpoint, with the trainer's buffers
 _SIZES = ("hidden", "heads", "layers", "max_distance", "context", "representation", "head_hidden")
@@ -136,6 +137,8 @@ def _fitted(described: Description, tensors: Tensors) -> Fitted:
     one_of("the method", settings.get("method"), METHODS)
     whole("the ensemble", settings.get("ensemble"), 1, limits.NETWORKS)
     fitted = Fitted(described.table, described.table.config(**entries[0].sizes), settings)
+    if fitted.depth is not None:
+        whole("the horizon", fitted.depth, 1, limits.DEPTH)
     networks = (_network(fitted, x, tensors, f"networks.{k}.") for k, x in enumerate(entries))
     return _with_checks(replace(fitted, networks=tuple(networks)), tensors, described.trained_on)
 

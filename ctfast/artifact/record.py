@@ -10,7 +10,7 @@ from torch import Tensor
 from ctfast.artifact.calibration import Calibration
 from ctfast.artifact.support import Support
 from ctfast.methods import METHODS
-from ctfast.methods.protocol import Constants, Method
+from ctfast.methods.protocol import Ability, Constants, Method
 from ctfast.nn.config import Config
 from ctfast.table.schema import Schema
 
@@ -49,6 +49,11 @@ class Fitted:
     @cached_property
     def method(self) -> Method:
         return METHODS[self.settings["method"]](self.schema, self.config)
+
+    @property
+    def depth(self) -> int | None:
+        """The horizon that was trained, for a method that has one."""
+        return self.settings.get("horizon") if Ability.DEPTH in self.method.abilities else None
 
     @property
     def ensemble(self) -> tuple[Trained, ...]:

@@ -4,15 +4,11 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ctfast.nn.heads import Head
-from ctfast.nn.layout import Part, head_shapes
+from ctfast.nn.probe import Probe
 from ctfast.table.features import Treatment
 from ctfast.table.schema import Schema
 
-PROBE_HIDDEN = 16
 _RARE = 0.02  # of an equal share among a treatment's classes: 1% for a binary one
 _DOUBT = 50  # rows at the usual shares, added so that a small table raises no false alarm
 
@@ -25,23 +21,6 @@ def rare(treatment: Treatment) -> float:
 def class_offsets(schema: Schema) -> np.ndarray:
     """Where each treatment's classes begin, when those of all are numbered in one run."""
     return np.cumsum([0, *schema.classes[:-1]])
-
-
-def probe_part(inputs: int, classes: tuple[int, ...]) -> Part:
-    return Part(head_shapes("probe", inputs, PROBE_HIDDEN, sum(classes)))
-
-
-@dataclass(frozen=True)
-class Probe:
-    """A small classifier of the treatments. It is the one model of them that all checks use."""
-
-    weights: Tensor  # of a Head
-    classes: tuple[int, ...]  # of each treatment
-
-    def chances(self, x: np.ndarray) -> list[np.ndarray]:
-        """For each treatment, [rows, classes]."""
-        logits = Head.of(self.weights, x.shape[1], PROBE_HIDDEN)(torch.from_numpy(x))
-        return [z.softmax(-1).numpy() for z in logits.split(self.classes, -1)]
 
 
 @dataclass(frozen=True)

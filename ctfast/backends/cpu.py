@@ -10,10 +10,21 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ctfast.backends.native import Native, native
-from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Objective, Optimiser, Rollout, Term
+from ctfast.backends.seam import (
+    Branches,
+    Cache,
+    Dropout,
+    Mask,
+    Objective,
+    Optimiser,
+    Regression,
+    Rollout,
+    Term,
+)
 from ctfast.base.errors import InputError
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import decode
+from ctfast.nn.plan_head import PlanHead, state_width
 from ctfast.nn.series import Streams
 
 # The instruction sets that this processor has, fastest first.
@@ -55,6 +66,16 @@ def _batch(config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | N
 def _term(config: Config, term: Term, grad: np.ndarray | None) -> tuple:
     rows = (None if x is None else _array(x) for x in (term.extra, term.labels, term.weights))
     return _array(term.head), config.head_hidden, term.groups, *rows, float(term.factor), grad
+
+
+def _plan_head(config: Config, head: PlanHead) -> tuple:
+    return _array(head.weights), state_width(config), _array(head.forms)
+
+
+def _regression(config: Config, regression: Regression, grad: np.ndarray | None) -> tuple:
+    """Its fields in their order, then the head's gradient."""
+    head, *tensors = vars(regression).values()
+    return _plan_head(config, head), *(None if x is None else _array(x) for x in tensors), grad
 
 
 def _network(config: Config, trunk: Tensor, cache: Cache) -> tuple:
@@ -133,14 +154,19 @@ class Cpu(Native):
     def differentiate(
         self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
     ) -> tuple[Tensor, Tensor]:
+        regression = objective.regression
         head_sizes = [len(term.head) * term.learns for term in objective.terms]
-        sizes = [len(trunk) * objective.trains_trunk, *head_sizes]
-        losses = _empty(len(objective.terms))
+        plan_size = len(regression.head.weights) * objective.trains_trunk if regression else 0
+        sizes = [len(trunk) * objective.trains_trunk, *head_sizes, plan_size]
+        losses = _empty(len(objective.terms) + (len(regression.factors) if regression else 0))
         grads = _empty(sum(sizes))
-        trunk_grad, *head_grads = (x.numpy() if len(x) else None for x in grads.split(sizes))
+        pieces = (x.numpy() if len(x) else None for x in grads.split(sizes))
+        trunk_grad, *head_grads, plan_grad = pieces
         terms = [_term(config, *pair) for pair in zip(objective.terms, head_grads, strict=True)]
+        planned = _regression(config, regression, plan_grad) if regression else None
         batch = _batch(config, trunk, streams, objective.dropout)
-        self._kernels.objective(batch, terms, _array(objective.scored), losses.numpy(), trunk_grad)
+        scored = _array(objective.scored)
+        self._kernels.objective(batch, terms, planned, scored, losses.numpy(), trunk_grad)
         return losses, grads
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
@@ -181,6 +207,14 @@ class Cpu(Native):
             if step + 1 < horizon:
                 self._kernels.advance(*network, *branches, step, (treatments, inputs), phi, threads)
         return levels
+
+    def unroll(
+        self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
+    ) -> np.ndarray:
+        results = np.empty((*plans.shape[:2], config.targets), np.float32)
+        inputs = _array(phi), values, np.ascontiguousarray(plans)
+        self._kernels.unroll(_plan_head(config, head), *inputs, results, torch.get_num_threads())
+        return results
 
     def attention_forward(
         self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None

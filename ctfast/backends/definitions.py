@@ -1,15 +1,22 @@
 """The seam's longer calls, defined in plain PyTorch from its basic ones. Backends may fuse them."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.backends.engine import Engine, Tips
-from ctfast.backends.seam import Backend, Objective, Rollout
+from ctfast.backends.seam import Backend, Objective, Regression, Rollout
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import Outcome, decode
 from ctfast.nn.heads import Head, group_loss
+from ctfast.nn.plan_head import Cell, PlanHead
 from ctfast.nn.series import Streams
+
+Unroll = Callable[[Cell, Tensor, Tensor, Tensor], Tensor]
 
 
 def mean_step(
@@ -37,21 +44,67 @@ def roll_out(
     return torch.stack([*levels, level], 1).cpu().numpy()
 
 
+def regress(
+    config: Config, phi: Tensor, regression: Regression, scored: Tensor, unroll: Unroll
+) -> Tensor:
+    """A regression's loss at each depth. No shape depends on `scored`, so nothing waits for it."""
+
+    def rows(x: Tensor) -> Tensor:
+        """From [batch, steps, ...], with 0 in those that are not scored."""
+        flat = x.flatten(0, 1)
+        return flat.where(scored.reshape(-1, *[1] * (flat.ndim - 1)), 0)
+
+    def next_rows(x: Tensor) -> Tensor:
+        return rows(F.pad(x[:, 1:], (0, 0, 0, 1)))
+
+    cell = Cell.of(config, regression.head)
+    _, _, logit, final = cell.forms.T
+    plans = rows(regression.plans)
+    results = unroll(cell, rows(phi), rows(regression.values), plans)
+    targets = rows(regression.labels)[:, None]
+    if regression.teacher_phi is not None and plans.shape[1] > 1:
+        teacher = Cell.of(config, PlanHead(regression.teacher.detach(), cell.forms))
+        start = next_rows(regression.teacher_phi.detach()), next_rows(regression.values)
+        expected = unroll(teacher, *start, plans[:, 1:])
+        moved = rows(regression.shifts)[:, None] + rows(regression.ratios)[:, None] * expected
+        targets = torch.cat([targets, torch.where(logit > 0, expected.sigmoid(), moved)], 1)
+
+    measured = ~targets.isnan()
+    targets = targets.where(measured, 0)
+    surprise = F.softplus(results) - results * targets
+    losses = torch.where(logit > 0, surprise, (results - targets).square()).where(measured, 0)
+    goes_on = (1 - final * targets).prod(-1)
+    at_risk = F.pad(goes_on[:, :-1], (1, 0), value=1.0).cumprod(1)
+    return (rows(regression.weights)[:, None] * at_risk * losses.sum(-1)).sum(0)
+
+
 @torch.enable_grad()
 def differentiate(
-    backend: Backend, config: Config, trunk: Tensor, streams: Streams, objective: Objective
+    backend: Backend,
+    config: Config,
+    trunk: Tensor,
+    streams: Streams,
+    objective: Objective,
+    unroll: Unroll = Cell.unroll,
 ) -> tuple[Tensor, Tensor]:
-    """Backend.differentiate, by autograd."""
+    """Backend.differentiate, by autograd. A backend may bring its own form of Cell.unroll."""
     trunk = trunk.detach().requires_grad_(objective.trains_trunk)
     heads = [term.head.detach().requires_grad_(term.learns) for term in objective.terms]
     phi = backend.represent(config, trunk, streams, objective.dropout)
     losses = []
+    shares = []
     for term, flat in zip(objective.terms, heads, strict=True):
         inputs = (phi,) if term.extra is None else (phi, term.extra)
         results = Head.of(flat, sum(x.shape[-1] for x in inputs), config.head_hidden)(*inputs)
-        losses.append(group_loss(results, term.groups, term.labels, objective.scored, term.weights))
-    shares = [term.factor * loss for term, loss in zip(objective.terms, losses, strict=True)]
-    total = torch.stack(shares).sum()
+        loss = group_loss(results, term.groups, term.labels, objective.scored, term.weights)
+        losses.append(loss[None])
+        shares.append(term.factor * loss[None])
+    if regression := objective.regression:
+        heads.append(regression.head.weights.detach().requires_grad_(objective.trains_trunk))
+        regression = replace(regression, head=PlanHead(heads[-1], regression.head.forms))
+        losses.append(regress(config, phi, regression, objective.scored, unroll))
+        shares.append(regression.factors * losses[-1])
+    total = torch.cat(shares).sum()
     wanted = [x for x in (trunk, *heads) if x.requires_grad]
     grads = torch.cat(torch.autograd.grad(total, wanted)) if wanted else trunk.new_empty(0)
-    return torch.stack(losses).detach(), grads
+    return torch.cat(losses).detach(), grads

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import triton
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ctfast.backends.definitions import differentiate, roll_out
 from ctfast.backends.native import Native
-from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser
+from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Objective, Optimiser
 from ctfast.base.errors import BackendError, InputError
 from ctfast.kernels.adam_ema import adam_ema
 from ctfast.kernels.attention import Attention, attention_forward
@@ -21,9 +22,11 @@ from ctfast.kernels.band import fold
 from ctfast.kernels.block import Block, Heads, Weights, block_forward
 from ctfast.kernels.decode import Decoder
 from ctfast.kernels.dropout import Noise, noise_at
+from ctfast.kernels.plan_head import unroll
 from ctfast.kernels.pointwise import StreamMean
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
+from ctfast.nn.plan_head import Cell, PlanHead
 from ctfast.nn.series import Streams
 
 RunBlock = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -147,8 +150,20 @@ class Triton(Native):
         with _launching(trunk):
             return net.run(streams, dropout, block)
 
-    differentiate = differentiate
+    def differentiate(
+        self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
+    ) -> tuple[Tensor, Tensor]:
+        with _launching(trunk):
+            return differentiate(self, config, trunk, streams, objective, unroll)
+
     roll_out = roll_out
+
+    def unroll(
+        self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
+    ) -> np.ndarray:
+        inputs = (torch.from_numpy(x).to(phi) for x in (values, plans))
+        with _launching(phi):
+            return unroll(Cell.of(config, head), phi, *inputs).numpy(force=True)
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """The representations and the cache, whose values are folded: they include RV[L]."""

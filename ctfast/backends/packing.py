@@ -1,6 +1,6 @@
 """Cuts padded batches from a series, and sends them to the device."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ class Packer:
     backend: Backend
     device: torch.device
     few_shapes: bool = False
+    reads_ahead: bool = False  # whether a batch's streams go on for a step after the last scored
 
     def _send(self, host: Tensor) -> Tensor:
         """From pinned memory a copy does not wait, and PyTorch keeps the memory until it ends."""
@@ -33,8 +34,8 @@ class Packer:
             return host
         return host.pin_memory().to(self.device, non_blocking=True)
 
-    def _pack(self, rows: np.ndarray, sequences: Sequences, ahead: int = 0) -> Tensor:
-        shape = len(sequences), self._steps(sequences), rows.shape[1]
+    def _pack(self, rows: np.ndarray, sequences: Sequences, steps: int, ahead: int = 0) -> Tensor:
+        shape = len(sequences), steps, rows.shape[1]
         out = torch.empty(shape, dtype=torch.float32, pin_memory=self.device.type == "cuda")
         self.backend.pack(rows, sequences.starts + ahead, sequences.lengths, out.numpy())
         return self._send(out)
@@ -44,7 +45,8 @@ class Packer:
         return _rounded(longest, 16) if self.few_shapes else longest
 
     def streams(self, sequences: Sequences, splits: np.ndarray) -> Streams:
-        values = tuple(self._pack(rows, sequences) for rows in self.series.streams)
+        steps = self._steps(sequences)
+        values = tuple(self._pack(rows, sequences, steps) for rows in self.series.streams)
         rest = self.series.static[sequences.unit], sequences.lengths, splits
         return Streams(values, *(self._send(torch.from_numpy(x)) for x in rest))
 
@@ -54,11 +56,14 @@ class Packer:
             empty = (0, _rounded(len(sequences) or 1) - len(sequences))
             sequences = Sequences(*(np.pad(x, empty) for x in astuple(sequences)))
             splits = np.pad(splits, empty)
-        t = np.arange(self._steps(sequences))
+        further = self.reads_ahead & (sequences.lengths > 0)
+        read = replace(sequences, lengths=sequences.lengths + further)
+        steps = self._steps(read)
+        t = np.arange(steps)
         scored = (t >= sequences.lead[:, None]) & (t < sequences.lengths[:, None])
         return Batch(
-            self.streams(sequences, splits),
-            treatments=self._pack(self.series.streams[0], sequences, ahead=1),
+            self.streams(read, splits + further),
+            treatments=self._pack(self.series.streams[0], sequences, steps, ahead=1),
             scored=self._send(torch.from_numpy(scored)),
-            targets=targets._make(self._pack(rows, sequences) for rows in targets),
+            targets=targets._make(self._pack(rows, sequences, steps) for rows in targets),
         )

@@ -11,6 +11,7 @@ from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser
 from ctfast.base.hashing import absorb, keep_mask
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
+from ctfast.nn.plan_head import Cell, PlanHead
 from ctfast.nn.series import Streams
 
 
@@ -119,6 +120,12 @@ class Reference:
         tables = _tables(weights, distance[:, None])
         net = Trunk(config, weights, tables, recall, lambda x, site: x)
         return net.phi(values, branches.cache.static[branches.unit], has_covariates)[:, 0]
+
+    def unroll(
+        self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
+    ) -> np.ndarray:
+        inputs = (torch.from_numpy(x).to(phi) for x in (values, plans))
+        return Cell.of(config, head).unroll(phi, *inputs).numpy(force=True)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None

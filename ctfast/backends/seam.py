@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import Outcome
+from ctfast.nn.plan_head import PlanHead
 from ctfast.nn.series import Streams
 
 CACHE_UNIT = 16  # a cache has room for a multiple of this many steps: the widest CPU vector
@@ -34,13 +35,34 @@ class Term:
 
 
 @dataclass(frozen=True)
+class Regression:
+    """The plan head's loss at each depth. At the first, a step's target is its label. At a later
+    one it is what the teacher expects from the next step, under the rest of the plan.
+
+    Only scored steps are read, and the steps after them. The head learns when the trunk does.
+    """
+
+    head: PlanHead
+    teacher: Tensor  # weights, laid out as the head's
+    teacher_phi: Tensor | None  # [batch, steps, representation]; not needed for one depth
+    values: Tensor  # [batch, steps, width]: each step's own inputs
+    plans: Tensor  # [batch, steps, depth, treatments]; the first is the treatment really given
+    labels: Tensor  # [batch, steps, outcomes], NaN where not measured
+    shifts: Tensor  # the same shape. In this step's frame, a result from the next step ...
+    ratios: Tensor  # ... is shift + ratio * result
+    weights: Tensor  # [batch, steps]: each row's weight in the loss
+    factors: Tensor  # [depth]: each depth's weight in the gradients
+
+
+@dataclass(frozen=True)
 class Objective:
-    """The sum of some terms over the scored steps."""
+    """The sum of some terms, and perhaps of a regression, over the scored steps."""
 
     terms: tuple[Term, ...]
     scored: Tensor  # [batch, steps], bool; false past each length
     dropout: Dropout | None = None
     trains_trunk: bool = False
+    regression: Regression | None = None
 
 
 @dataclass(frozen=True)
@@ -144,8 +166,8 @@ class Backend(Protocol):
     def differentiate(
         self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
     ) -> tuple[Tensor, Tensor]:
-        """Each term's loss, without its factor, and the wanted gradients end to end: the trunk's,
-        then the heads'. definitions.differentiate defines this; a backend may fuse it."""
+        """Each term's and depth's loss, without its factor, and the wanted gradients end to end:
+        the trunk's, then the heads'. A backend may fuse definitions.differentiate."""
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """Φ, and the cache from which any step of these histories can be an origin."""
@@ -162,6 +184,11 @@ class Backend(Protocol):
     def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
         """The outcomes, [futures, horizon, outcomes]. definitions.roll_out defines this in terms
         of `advance`; a backend may fuse it."""
+
+    def unroll(
+        self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
+    ) -> np.ndarray:
+        """The plan head's results, [futures, horizon, outcomes]. Cell.unroll defines them."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None

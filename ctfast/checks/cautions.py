@@ -6,6 +6,7 @@ import numpy as np
 
 from ctfast.artifact.record import Fitted
 from ctfast.artifact.support import Support
+from ctfast.base import limits
 from ctfast.rollout.histories import Histories
 from ctfast.rollout.question import Question
 from ctfast.table.files import Table
@@ -13,6 +14,7 @@ from ctfast.table.plans import Plans, PlanSpec, read_plans
 from ctfast.table.queries import Origins, Queries, find_queries
 from ctfast.table.schema import Schema
 
+_FAR = 2  # times the horizon that was trained
 _AT_ONCE = 1 << 14  # queries
 _CHECKED = 100_000  # past this many, an even sample is checked
 
@@ -23,6 +25,17 @@ def _warn(plan: object, problem: str) -> None:
         "extrapolation",
         stacklevel=2,
     )
+
+
+def warn_of_horizon(depth: int | None, horizon: int, stacklevel: int = 3) -> None:
+    """`depth` is the horizon that the model was trained for, if any."""
+    if depth and horizon > _FAR * depth:
+        warnings.warn(
+            f"a horizon of {horizon:,} is far past the {depth} that this model was trained for, so "
+            "its later steps are extrapolation; fit with a larger horizon (--horizon, at most "
+            f"{limits.DEPTH})",
+            stacklevel=stacklevel,
+        )
 
 
 def warn_of_doses(schema: Schema, plans: Plans) -> None:
@@ -102,6 +115,7 @@ def read_question(
     plans = read_plans(given, schema, records.timeline, horizon)
     queries = find_queries(plans, origins, records.timeline, schema.roles)
     histories = Histories.through(schema, records, queries.unit, queries.step)
+    warn_of_horizon(fitted.depth, plans.horizon, stacklevel=4)
     warn_of_doses(schema, plans)
     if fitted.support:
         _warn_of_plans(fitted.support, histories, plans, queries)

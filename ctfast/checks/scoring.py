@@ -61,6 +61,16 @@ class Followed:
         unit = np.searchsorted(ends, picks, side="right")
         return Followed(histories, unit, picks - (ends - counts - begin)[unit])
 
+    def __getitem__(self, index: np.ndarray | slice) -> "Followed":
+        return Followed(self.histories, self.unit[index], self.step[index])
+
+    def half(self) -> np.ndarray:
+        """A mask of the origins of half of the units, or of half the steps of a single unit."""
+        units, unit = np.unique(self.unit, return_inverse=True)
+        if len(units) == 1:
+            return np.arange(len(unit)) < len(unit) // 2
+        return np.random.default_rng(0).permutation(len(units))[unit] % 2 == 0
+
     def reach(self, horizon: int) -> int:
         """How much of that horizon any of them has rows for."""
         return min(horizon, int((self.histories.series.lengths[self.unit] - 1 - self.step).max()))
@@ -78,6 +88,19 @@ class Followed:
     @property
     def summaries(self) -> list[np.ndarray]:
         return self.histories.series.summaries(self.unit, self.step)
+
+    def next_step(self, ensemble: Ensemble, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+        """The answers and the measured outcomes, each [origins, outcomes]."""
+        histories = self.histories
+        names = histories.schema.roles.outcomes
+        truth = np.stack([histories.records.values[name][self.rows + 1] for name in names], -1)
+        given = histories.before[self.rows + 1, None]
+        answers = np.empty_like(truth)
+        for chunk in ensemble.chunks(histories, self.unit, self.step, 1, sampling.draws, False):
+            answers[chunk.which] = ensemble.answer(chunk, Courses(given[chunk.which]), sampling)[
+                :, 0
+            ]
+        return answers, truth
 
     def factual(
         self, ensemble: Ensemble, horizon: int, sampling: Sampling, progress: bool = False

@@ -43,8 +43,11 @@ def fit(
         str, option("What a row's treatment first affects: next-row or same-row.")
     ] = "next-row",
     method: Annotated[
-        str, option("paper; or g-computation, where covariates drive treatment and outcome.")
-    ] = "paper",
+        str, option("auto, iterated, paper, or g-computation, which also takes rules as plans.")
+    ] = "auto",
+    horizon: Annotated[
+        int | None, option("The steps ahead that iterated trains for.", "12")
+    ] = None,
     preset: Annotated[
         str | None, option("paper: the paper's sizes, encoding and training.")
     ] = None,
@@ -80,10 +83,11 @@ def fit(
     ] = "auto",
     dropout: Annotated[float | None, option("The rate.", "0.1")] = None,
     crop: Annotated[
-        float | None, option("The share of units trained from a random step.", "0.3")
+        float | None,
+        option("The share of units trained from a random step.", "0.3 for the paper's method"),
     ] = None,
     alpha: Annotated[float | None, option("The weight of the balancing loss.", "0")] = None,
-    balancing: Annotated[str, option("confusion or reversal.")] = "confusion",
+    balancing: Annotated[str | None, option("confusion or reversal.", "confusion")] = None,
     seed: Annotated[int, option("The same seed gives the same model.")] = 0,
     device: options.Device = "cpu",
     backend: options.Backend = "auto",

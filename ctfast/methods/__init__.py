@@ -2,11 +2,12 @@
 
 from ctfast.base.errors import InputError
 from ctfast.methods.gformula import GComputation
+from ctfast.methods.iterated import Iterated
 from ctfast.methods.paper import Paper
 from ctfast.methods.protocol import Ability, Method, Sampling
 
 __all__ = ["METHODS", "Ability", "Method", "Sampling", "method_with", "require"]
-METHODS: dict[str, type[Method]] = {kind.name: kind for kind in (Paper, GComputation)}
+METHODS: dict[str, type[Method]] = {kind.name: kind for kind in (Iterated, Paper, GComputation)}
 
 _NEEDS = '{what} needs a model fitted with method="{able.name}", which simulates whole futures'
 _REFUSALS = {

@@ -29,6 +29,7 @@ class Ability(Enum):
     DRAWS = auto()  # answers with a mean over draws, whose quantiles are its intervals
     CALIBRATION = auto()  # takes its intervals from its errors on held-out units
     BALANCING = auto()  # trains with alpha
+    DEPTH = auto()  # trains for the horizon in its settings
     FEEDBACK = auto()  # is right where a covariate drives both treatment and outcome
 
 
@@ -47,10 +48,12 @@ class Snapshot:
 
     values: dict[str, np.ndarray]  # as last measured; treatments as last given
     keys: np.ndarray | None = None  # uint32: with the seed, they settle the random numbers
+    inputs: np.ndarray | None = None  # at an origin, the step's own, as Series.inputs has them
 
     def __getitem__(self, index: np.ndarray) -> "Snapshot":
         keys = None if self.keys is None else self.keys[index]
-        return Snapshot({name: x[index] for name, x in self.values.items()}, keys)
+        inputs = None if self.inputs is None else self.inputs[index]
+        return Snapshot({name: x[index] for name, x in self.values.items()}, keys, inputs)
 
     def matrix(self, names: Iterable[str]) -> np.ndarray:
         """[rows, names]."""
@@ -99,8 +102,13 @@ class Method(Protocol):
     abilities: ClassVar[frozenset[Ability]]
     defaults: ClassVar[dict[str, Any]] = {}  # where they differ from those of Settings
     masks_covariates: ClassVar[bool] = False  # whether it also trains with later covariates hidden
+    reads_ahead: ClassVar[bool] = False  # whether it trains on Φ of each scored step's next one
+    updates: ClassVar[int] = 3000  # by default: a minute or two on two cores, at default sizes
+    ema_decay: ClassVar[float] = 0.99
+    slack: ClassVar[float] = 0.0  # a later epoch is kept within this share of the lowest loss
 
     schema: Schema
+    step_floats: int  # the memory that one step of one future takes
     heads: Part  # the layout of its own heads, which are the second buffer of weights
     constants: Shapes  # those that a network may have
 

@@ -26,6 +26,11 @@ class Series:
     static: np.ndarray  # a row for each unit
     levels: np.ndarray  # float64: each outcome as last measured; NaN before its first measurement
 
+    def inputs(self, unit: np.ndarray, step: np.ndarray) -> np.ndarray:
+        """Those of some steps: each stream's, then the static ones."""
+        rows = self.starts[unit] + step
+        return np.hstack([*(x.take(rows, 0) for x in self.streams), self.static.take(unit, 0)])
+
     def summaries(self, unit: np.ndarray, step: np.ndarray) -> list[np.ndarray]:
         """Histories in a few numbers that need no network: the static inputs, then for each stream
         its inputs at the step beside their recent mean."""

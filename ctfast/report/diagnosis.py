@@ -8,6 +8,7 @@ from ctfast.artifact.record import Fitted
 from ctfast.base import limits
 from ctfast.base.errors import InputError, whole
 from ctfast.checks.feedback import Correlations, correlations
+from ctfast.checks.rivals import Rivals, rivals
 from ctfast.checks.scoring import Followed, natural_course, score
 from ctfast.methods.protocol import Ability
 from ctfast.report.overlap import treatment_tables
@@ -39,9 +40,10 @@ class Diagnosis:
     balance: pd.DataFrame
     feedback: pd.DataFrame
     natural_course: pd.DataFrame | None  # for G-computation
+    rivals: pd.DataFrame
 
     def __repr__(self) -> str:
-        shown = ("size", "columns", "leaving", "errors", "overlap", "balance", "feedback")
+        shown = ("size", "columns", "leaving", "errors", "rivals", "overlap", "balance", "feedback")
         return "\n\n".join(
             f"{name}\n{table.to_string(index=False, float_format='{:.3g}'.format)}"
             for name in shown
@@ -76,6 +78,7 @@ def diagnose(
         course = natural_course(ensemble, first, max(horizon, 20), sampling, progress)
 
     links = [asdict(x) | {"confounds": x.confounds} for x in correlations(every)]
+    judged = [asdict(x) for x in rivals(fitted, ensemble, histories)]
     propensities, overlap, balance = treatment_tables(ensemble.engines[0], every)
     return Diagnosis(
         is_training_table,
@@ -89,4 +92,5 @@ def diagnose(
         balance,
         pd.DataFrame(links, columns=[*(field.name for field in fields(Correlations)), "confounds"]),
         course,
+        pd.DataFrame(judged, columns=[field.name for field in fields(Rivals)]),
     )

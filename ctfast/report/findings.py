@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ctfast.base.errors import listing
+from ctfast.checks.rivals import Rivals
 from ctfast.methods import Ability, Method, method_with
 from ctfast.report.diagnosis import Diagnosis
 
@@ -11,6 +12,11 @@ _OUTSIDE = 0.1  # the share of histories without overlap that is worth a caution
 
 def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]:
     """Whether each calls for caution, and its text."""
+    judged = [Rivals(*row) for row in diagnosis.rivals.itertuples(index=False)]
+    problems = {x.outcome: x.problem for x in judged if x.problem}
+    for problem in problems.values():
+        yield True, f"The model has learned little: {problem}. Its effects may be spurious."
+
     errors = diagnosis.errors
     if errors is None or not errors["n"].any():
         yield True, "Nothing was held out, so the forecasts have not been tested."
@@ -18,7 +24,7 @@ def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]
         for name, rows in errors[errors["n"] > 0].groupby("outcome", sort=False):
             last = rows.iloc[-1]
             yield (
-                last["rmse"] >= last["carry_forward_rmse"],
+                last["rmse"] >= last["carry_forward_rmse"] or name in problems,
                 f"At step {last['step']}, forecasts of {name} are off by {last['rmse']:.3g} (root "
                 "mean square), where carrying the last value forward is off by "
                 f"{last['carry_forward_rmse']:.3g}.",
@@ -36,7 +42,7 @@ def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]
     names = listing(feedback.loc[feedback["confounds"].astype(bool), "covariate"], 6, str)
     found = f"Some covariates drive both treatment and outcome ({names})."
     if names and Ability.FEEDBACK in method.abilities:
-        yield False, f"{found} {method.title} simulates them."
+        yield False, f"{found} This model allows for them, by {method.title}."
     elif names:
         better = method_with(Ability.FEEDBACK).title
         yield (

@@ -104,6 +104,7 @@ class Cached:
 
     schema: Schema
     ends: Ends
+    inputs: np.ndarray  # of each unit's last step
     shards: list[list[Shard]]  # for each network; all are divided alike
 
     @staticmethod
@@ -112,7 +113,8 @@ class Cached:
         series = schema.encode(records)
         units = np.arange(len(series.lengths))
         shards = [_read(engine, series, units, units) for engine in engines]
-        return Cached(schema, Ends.of(records, schema), shards)
+        inputs = series.inputs(units, series.lengths - 1)
+        return Cached(schema, Ends.of(records, schema), inputs, shards)
 
     def extended(self, engines: list[Engine], rows: Table) -> "Cached":
         """With later rows of known units, or rows of new ones. This one stays valid."""
@@ -128,7 +130,11 @@ class Cached:
             parts = (x for shard in moved for x in shard.with_room(more, engine.config.context))
             new = _read(engine, series, np.flatnonzero(~known), joined.unit[~known])
             shards.append([part.extended(engine, series, first, more) for part in parts] + new)
-        return Cached(self.schema, joined.ends, shards)
+        inputs = np.empty((len(more), self.inputs.shape[1]), np.float32)
+        inputs[joined.moved] = self.inputs
+        grown = np.flatnonzero(~known | (series.lengths > 1))
+        inputs[joined.unit[grown]] = series.inputs(grown, series.lengths[grown] - 1)
+        return Cached(self.schema, joined.ends, inputs, shards)
 
     @property
     def timeline(self) -> Timeline:
@@ -153,7 +159,8 @@ class Cached:
         if whole:
             snapshot = Snapshot(self.ends.values | self.ends.before, self._keys)
         else:
-            snapshot = Snapshot({x: self.ends.values[x] for x in self.schema.roles.outcomes})
+            levels = {x: self.ends.values[x] for x in self.schema.roles.outcomes}
+            snapshot = Snapshot(levels, inputs=self.inputs)
         shards, rows = self._places[unit].T
         for index in set(shards.tolist()):
             mine = (shards == index).nonzero()[0]

@@ -45,6 +45,7 @@ class Ensemble:
     predictors: list[Predictor]
     calibration: Calibration
     draws: bool  # whether the method does
+    depth: int | None  # see Fitted.depth
 
     @staticmethod
     def of(
@@ -58,7 +59,8 @@ class Ensemble:
             for member, x in enumerate(networks)
         ]
         calibration = fitted.calibration or uncalibrated(fitted.schema)
-        return Ensemble(method, engines, predictors, calibration, Ability.DRAWS in method.abilities)
+        draws = Ability.DRAWS in method.abilities
+        return Ensemble(method, engines, predictors, calibration, draws, fitted.depth)
 
     def sampling(self, draws: int | None, seed: int, interval: float | None = None) -> Sampling:
         """Checks the user's options."""
@@ -85,7 +87,7 @@ class Ensemble:
         progress: bool,
     ) -> Iterator[Chunk]:
         """Of the (unit, step) queries, when each has that many futures for each network."""
-        floats = futures * horizon * self.engines[0].config.cached
+        floats = futures * horizon * self.method.step_floats
         if floats * len(self.engines) > limits.BRANCH_FLOATS:
             raise InputError(
                 f"{futures * len(self.engines):,} futures of {horizon:,} steps from one origin "

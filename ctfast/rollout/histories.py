@@ -95,12 +95,12 @@ class Histories:
             yield Chunk(which, starts, self.snapshot(unit[which], step[which], whole=whole))
 
     def snapshot(self, unit: np.ndarray, step: np.ndarray, *, whole: bool) -> Snapshot:
-        """Only the outcomes, unless `whole`."""
+        """Of every column if `whole`, and otherwise of the outcomes and the step's inputs."""
         rows = self.series.starts[unit] + step
         roles = self.schema.roles
         values = dict(zip(roles.outcomes, self.series.levels[rows].T, strict=True))
         if not whole:
-            return Snapshot(values)
+            return Snapshot(values, inputs=self.series.inputs(unit, step))
         values |= zip(roles.treatments, self.before[rows].T, strict=True)
         values |= {name: x[rows] for name, x in self._covariates.items()}
         values |= {name: x[unit] for name, x in self.records.static.items()}

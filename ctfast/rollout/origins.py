@@ -43,7 +43,7 @@ class Source(Protocol):
         self, engines: list[Engine], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
     ) -> Iterator[Chunk]:
         """Of the (unit, step) queries. One query's futures take that many `floats`. Snapshots
-        hold only the outcomes, unless `whole`."""
+        hold every column if `whole`, and otherwise the outcomes and the step's inputs."""
 
 
 def reaching(

@@ -32,6 +32,15 @@ class TrainingTable:
     records: Records
     kept: np.ndarray  # per unit, how many of its first steps are for training; the rest validate
 
+    @property
+    def covariates_change(self) -> bool:
+        """Whether any has two values within one unit."""
+        starts = self.records.timeline.starts
+        columns = (self.records.values[name] for name in self.schema.roles.covariates)
+        return any(
+            (np.fmax.reduceat(x, starts) > np.fmin.reduceat(x, starts)).any() for x in columns
+        )
+
 
 def _find_levels(columns: cells.Columns, roles: Roles) -> dict[str, dict[str, str]]:
     """Each categorical column's levels, and their spellings."""

@@ -39,6 +39,7 @@ class Run:
     training: Loader
     validation: Loader
     settings: Settings
+    slack: float  # see Method.slack
     batches: int = 0  # done in the unfinished epoch
     log: list[dict[str, Any]] = field(default_factory=list)  # an entry for each finished epoch
     best_epoch: int = 0  # counted from 1
@@ -53,7 +54,7 @@ class Run:
         return Trained(backbone, heads, self.constants, self.log, self.best_epoch)
 
     def _finish_epoch(self) -> None:
-        """Keeps the averaged weights with the lowest validation loss, or with none the last."""
+        """Keeps the last averaged weights with the lowest validation loss, within the slack."""
         number = len(self.log) + 1
         losses = (self.trainer.total(self.losses) / self.batches).tolist()
         held_out = _validate(self.trainer, self.validation)
@@ -65,8 +66,8 @@ class Run:
             )
         named = dict(zip(self.trainer.learner.loss_names, losses, strict=True))
         self.log.append({"epoch": number, **named, "validation_loss": held_out})
-        lowest = self.log[self.best_epoch - 1]["validation_loss"]
-        if not self.best or held_out is None or held_out < lowest:
+        lowest = min((x["validation_loss"] or 0 for x in self.log[:-1]), default=math.inf)
+        if held_out is None or held_out < lowest + self.slack * abs(lowest) or not self.best:
             self.best_epoch = number
             self.best = tuple(x.clone() for x in weights)
         self.batches = 0

@@ -18,6 +18,7 @@ from ctfast.backends.seam import Backend, Optimiser
 from ctfast.base.hashing import absorb
 from ctfast.checks.feedback import warn_of_feedback
 from ctfast.checks.propensity import learn_support
+from ctfast.checks.rivals import rivals, warn_of_rivals
 from ctfast.checks.scoring import Followed, calibrate
 from ctfast.methods import METHODS
 from ctfast.methods.protocol import Ability, Constants
@@ -111,7 +112,7 @@ class Job:
         held_out = cut_sequences(series, config, border, series.lengths - 1)
         settings = replace(self.settings, **sizes).with_batch_limits(len(trained_on))
         training = Loader(
-            Packer(series, self.backend, self.device, few_shapes=self._graphs),
+            Packer(series, self.backend, self.device, self._graphs, method.reads_ahead),
             method.targets(histories.records, series),
             trained_on,
             settings.batch_size or NO_LIMIT,
@@ -133,6 +134,7 @@ class Job:
             fitted.method.learner(fitted.settings, constants, self.device),
             *(Optimiser.of(x.to(self.device)) for x in _initial(fitted, seed)),
             dropout=self.settings.dropout,
+            ema_decay=fitted.method.ema_decay,
             seed=absorb(seed, rank) if rank else seed,
             graphs=self._graphs and self.processes.size == 1,
             scale_loss=self.settings.precision == "float16",
@@ -157,7 +159,8 @@ class Job:
             first = fitted.networks[0].constants if index else None
             total = self.processes.total
             constants = fitted.method.fit_constants(training, self.device, total, first)
-        run = Run(self._trainer(fitted, constants, seed), constants, training, validation, settings)
+        trainer = self._trainer(fitted, constants, seed)
+        run = Run(trainer, constants, training, validation, settings, fitted.method.slack)
         if saved:
             restore(run, saved, self.processes)
 
@@ -171,20 +174,24 @@ class Job:
     def _with_checks(
         self, fitted: Fitted, histories: Histories, kept: np.ndarray, training: Loader
     ) -> Fitted:
-        """Adds the support and the calibration. Their effort follows that of training."""
+        """Adds the support and the calibration, and warns if the model has learned little. Their
+        effort follows that of training."""
         epoch = training.epoch(0)
         epochs = len(fitted.networks[0].log)
         updates = min(max(epoch.count * epochs // 2, 40), 600)
         support = learn_support(Followed.drawn(histories, 0, kept - 1, 100 * updates), updates)
         fitted = replace(fitted, support=support, held_out=HeldOut(histories.digest, kept))
         most = min(max(int(epoch.count * epoch.mean_steps) * epochs // 1000, 300), 10_000)
-        origins = Followed.unseen(fitted, histories, most)
-        if Ability.CALIBRATION not in fitted.method.abilities or not len(origins.unit):
-            return fitted
+        unseen = Followed.unseen(fitted, histories, most)
         interpreted = self.backend.name == "triton" and self.device.type == "cpu"
         backend = find_backend("cpu", self.device) if interpreted else self.backend
         ensemble = Ensemble.of(fitted, fitted.ensemble, backend, self.device)
-        return replace(fitted, calibration=calibrate(ensemble, origins, _CALIBRATED))
+        if self.processes.rank == 0:
+            warn_of_rivals(rivals(fitted, ensemble, histories))
+        if Ability.CALIBRATION not in fitted.method.abilities or not len(unseen.unit):
+            return fitted
+        horizon = max(_CALIBRATED, self.settings.horizon or 0)
+        return replace(fitted, calibration=calibrate(ensemble, unseen, horizon))
 
     def _summary(self, fitted: Fitted, loaders: Loaders) -> str:
         schema = fitted.schema
@@ -192,7 +199,9 @@ class Job:
             f"{(x.lengths - x.lead).sum():,} steps of {len(np.unique(x.unit)):,} units"
             for x in (loader.sequences for loader in loaders)
         )
-        facts = [f"training on {training}, validating on {validation}", f"a step is {schema.clock}"]
+        facts = [f"method {fitted.method.name}"]
+        facts += [f"training on {training}, validating on {validation}"]
+        facts += [f"a step is {schema.clock}"]
         facts += [f"{y.name} is encoded as {y.encoding.name}" for y in schema.outcomes]
         facts += [f"nothing follows {x}, so it is predicted as a hazard" for x in schema.final]
         if fitted.config.context:

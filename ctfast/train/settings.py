@@ -7,13 +7,12 @@ from typing import Any
 
 from ctfast.base import limits
 from ctfast.base.errors import one_of, real, whole
-from ctfast.methods import METHODS, Ability, require
+from ctfast.methods import METHODS, Ability, Method, method_with, require
 from ctfast.population.averages import FEWEST_REFITS
 
 NO_LIMIT = 1 << 40
 _LONG_UNIT = 2048  # past this many steps, full attention would take most of the time
 _CONTEXT = 64
-_UPDATES = 3000  # a minute or two on two cores, at the default sizes
 _WARM_UP = 50  # updates
 
 # The paper's settings for its tumour benchmark.
@@ -40,6 +39,17 @@ def alpha_ramp(epoch: float, epochs: int) -> float:
     return 2 / (1 + math.exp(-10 * epoch / epochs)) - 1
 
 
+def _method(resumed: dict[str, Any], options: dict[str, Any], feedback: bool) -> type[Method]:
+    """The one that was asked for, or that "auto" stands for."""
+    name = one_of("method", options["method"], ["auto", *METHODS])
+    if name != "auto":
+        return METHODS[name]
+    if resumed:
+        return METHODS[resumed["method"]]
+    balances = any(options[x] is not None for x in ("preset", "alpha", "balancing"))
+    return method_with(Ability.FEEDBACK if feedback and not balances else Ability.BALANCING)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """How a model is trained. What is None here is chosen from the table."""
@@ -47,9 +57,10 @@ class Settings:
     method: str
     preset: str | None = None
     context: int | str | None  # here None means all steps
-    balancing: str
+    balancing: str = "confusion"
     precision: str
     seed: int
+    horizon: int | None = None
     encoding: str = "auto"
     validation: float = 0.1
     epochs: int | None = None
@@ -71,9 +82,9 @@ class Settings:
     refits: int = 0
 
     @staticmethod
-    def of(resumed: dict[str, Any], options: dict[str, Any]) -> "Settings":
+    def of(resumed: dict[str, Any], options: dict[str, Any], feedback: bool = True) -> "Settings":
         """From `fit`'s arguments. One that is None is the checkpoint's, the method's, the preset's
-        or the default."""
+        or the default. `feedback` is whether the table has covariates that change over time."""
         names = [field.name for field in fields(Settings)]
         chosen: dict[str, Any] = {}
         if options["preset"] is not None:
@@ -81,12 +92,13 @@ class Settings:
             chosen |= _PAPER
         if options["token_budget"] is not None:
             chosen.pop("batch_size", None)
-        method = METHODS[one_of("method", options["method"], METHODS)]
+        method = _method(resumed, options, feedback)
         if options["alpha"]:
             require(method, Ability.BALANCING, "alpha")
         chosen |= method.defaults
         chosen |= {name: resumed[name] for name in names if name in resumed}
         chosen |= {x: options[x] for x in names if options[x] is not None or x == "context"}
+        chosen["method"] = method.name
         return Settings(**chosen)._checked()
 
     def _checked(self) -> "Settings":
@@ -96,6 +108,7 @@ class Settings:
         one_of("schedule", self.schedule, ("decay", "constant"))
         most = dict.fromkeys(("epochs", "patience", "batch_size", "token_budget"), NO_LIMIT)
         most |= dict.fromkeys(("hidden", "heads", "representation", "head_hidden"), limits.WIDTH)
+        most["horizon"] = limits.DEPTH
         if self.context != "auto":
             most["context"] = limits.STEPS
         counts: dict[str, Any] = {
@@ -141,7 +154,8 @@ class Settings:
 
     def with_duration(self, batches: int) -> "Settings":
         """With epochs and patience, for that many batches in an epoch."""
-        epochs = self.epochs or min(max(math.ceil(_UPDATES / batches), 5), 200)
+        updates = METHODS[self.method].updates
+        epochs = self.epochs or min(max(math.ceil(updates / batches), 5), 200)
         return replace(self, epochs=epochs, patience=self.patience or max(epochs // 4, 10))
 
     def rate(self, progress: float, updates: int) -> float:

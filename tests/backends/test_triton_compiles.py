@@ -19,6 +19,7 @@ TRAINING = ATTENTION | {
     "adam_ema._adam_ema",
     "norm._forward",
     "norm._backward",
+    *(f"plan_head._{name}{way}" for name in ("states", "results") for way in ("", "_backward")),
     *(f"pointwise._{name}" for name in ("relu_dropout", "relu_dropout_backward", "stream_mean")),
 }
 

@@ -28,6 +28,7 @@ class GComputation(Method):
 
     def __init__(self, schema: Schema, config: Config) -> None:
         self.schema = schema
+        self.step_floats = config.cached
         self.chain = chain_of(schema, config)
         self.heads = self.chain.part
         self.constants = {"lines": lines_shape(schema)}

@@ -24,6 +24,7 @@ class Paper(Method):
 
     def __init__(self, schema: Schema, config: Config) -> None:
         self.schema = schema
+        self.step_floats = config.cached
         self.heads = layout_of(config).classifier
         self.constants = {}
 

@@ -1,0 +1,134 @@
+"""Whether a model has learned anything: its forecasts of the next step, beside those of the mean
+and of a linear regression."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctfast.artifact.record import Fitted
+from ctfast.checks.scoring import Followed
+from ctfast.rollout.ensemble import Ensemble
+from ctfast.rollout.histories import Histories
+
+_ORIGINS = 5_000  # past these, a sample is judged by ...
+_TAUGHT = 20_000  # ... and learned from
+_DRAWS = 20
+_CELLS = 4_000_000  # rows times inputs, in the regression
+_PENALTIES = 10.0 ** np.arange(-2, 7)
+_SIGMAS = 2.0  # a gain within this many standard errors may be chance ...
+_PLAIN = 0.8  # ... unless the error falls to this share. A few huge values widen a standard error.
+_TIE = 0.95  # the regression wins only with at most this share of the model's error
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """One outcome's root mean squared errors."""
+
+    outcome: str
+    n: int
+    rmse: float
+    mean_rmse: float
+    regression_rmse: float
+    beats_mean: bool
+    loses_to_regression: bool
+
+    @property
+    def problem(self) -> str | None:
+        """In words, if there is one."""
+        forecasts = f"one step ahead, the model forecasts {self.outcome!r}"
+        if not self.beats_mean:
+            errors = f"errors of {self.rmse:.3g} and {self.mean_rmse:.3g} on {self.n:,} steps"
+            return f"{forecasts} not clearly better than its mean does ({errors})"
+        if self.loses_to_regression:
+            errors = f"errors of {self.rmse:.3g} and {self.regression_rmse:.3g}"
+            return f"{forecasts} worse than a linear regression does ({errors})"
+        return None
+
+
+def _ridge(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Its predictions for the `new` inputs, with the penalty that cross-validates best."""
+    centre = x.mean(0)
+    u, s, vt = np.linalg.svd(x - centre, full_matrices=False)
+    centred = y - y.mean()
+    along = u.T @ centred
+    kept = s**2 / (s**2 + _PENALTIES[:, None])
+    squares = np.square(centred - (kept * along) @ u.T).sum(1)
+    spare = np.maximum(len(y) - 1 - kept.sum(1), 1e-9)
+    penalty = _PENALTIES[np.argmin(squares / spare**2)]
+    return y.mean() + (new - centre) @ (vt.T @ (along * s / (s**2 + penalty)))
+
+
+def _inputs(origins: Followed) -> np.ndarray:
+    treatments = origins.histories.series.streams[0][origins.rows + 1]
+    return np.hstack([*origins.summaries, treatments], dtype=np.float64)
+
+
+def _forecasts(taught: Followed, scored: Followed) -> np.ndarray:
+    """[2, scored, outcomes]: the mean's and the regression's. NaN if nothing was measured."""
+    histories = taught.histories
+    outcomes = histories.schema.outcomes
+    width = sum(x.shape[1] for x in (*histories.series.streams, histories.series.static))
+    taught = taught[:: len(taught.unit) * width // _CELLS + 1]
+    x, new = _inputs(taught), _inputs(scored)
+    forecasts = np.full((2, len(new), len(outcomes)), np.nan)
+    for k, outcome in enumerate(outcomes):
+        following = histories.records.values[outcome.name][taught.rows + 1]
+        measured = ~np.isnan(following)
+        if measured.any():
+            base, unit = outcome.encoding.frame(histories.series.levels[taught.rows, k])
+            results = _ridge(x[measured], ((following - base) / unit)[measured], new)
+            base, unit = outcome.encoding.frame(histories.series.levels[scored.rows, k])
+            forecasts[0, :, k] = following[measured].mean()
+            forecasts[1, :, k] = base + unit * results
+    return forecasts
+
+
+def _beats(squares: np.ndarray, others: np.ndarray) -> bool:
+    gains = others - squares
+    beyond_chance = gains.mean() > _SIGMAS * gains.std() / len(gains) ** 0.5
+    return bool(beyond_chance or squares.mean() < _PLAIN**2 * others.mean())
+
+
+def _scored(fitted: Fitted, histories: Histories) -> tuple[Followed, np.ndarray]:
+    """The origins to judge by, and the rivals' forecasts there. The rivals learn from what the
+    model did. In another table, or with nothing held out, they learn from the other half."""
+    lengths = histories.series.lengths
+    kept = histories.kept(fitted.held_out)
+    unseen = Followed.unseen(fitted, histories, _ORIGINS)
+    if kept is not None and len(unseen.unit) > 1:
+        return unseen, _forecasts(Followed.drawn(histories, 0, kept - 1, _TAUGHT), unseen)
+    every = Followed.drawn(histories, 0, lengths, _ORIGINS)
+    forecasts = np.full((2, len(every.unit), len(histories.schema.outcomes)), np.nan)
+    if len(every.unit) > 1:
+        half = every.half()
+        for mine in (half, ~half):
+            forecasts[:, mine] = _forecasts(every[~mine], every[mine])
+    return every, forecasts
+
+
+def rivals(fitted: Fitted, ensemble: Ensemble, histories: Histories) -> list[Rivals]:
+    """Of each outcome that has enough values to judge by."""
+    outcomes = histories.schema.roles.outcomes
+    origins, forecasts = _scored(fitted, histories)
+    sampling = ensemble.sampling(_DRAWS if ensemble.draws else None, 0)
+    answers, truth = origins.next_step(ensemble, sampling)
+    found = []
+    for name, errors in zip(outcomes, (np.stack([answers, *forecasts]) - truth).T, strict=True):
+        squares = errors[~np.isnan(errors).any(1)] ** 2
+        model, mean, regression = squares.T
+        if len(squares) > 1 and mean.any():  # nothing can beat the mean of a constant
+            own, of_mean, of_line = np.sqrt(squares.mean(0)).tolist()
+            beats = _beats(model, mean)
+            loses = of_line < _TIE * own and _beats(regression, model)
+            found.append(Rivals(name, len(squares), own, of_mean, of_line, beats, loses))
+    return found
+
+
+def warn_of_rivals(found: list[Rivals]) -> None:
+    for problem in filter(None, (x.problem for x in found)):
+        warnings.warn(
+            f"the model has learned little: {problem}. Its effects may be spurious. More epochs or "
+            "more units may help, unless the table cannot predict that outcome",
+            stacklevel=5,
+        )

@@ -1,0 +1,53 @@
+"""Iterated regression: a plan head learns the g-formula, for all plans and horizons at once."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ctfast.backends.engine import Engine
+from ctfast.methods.iterated.futures import Planner
+from ctfast.methods.iterated.objective import Regressor
+from ctfast.methods.iterated.priors import initial_weights
+from ctfast.methods.iterated.targets import PlanTargets, plan_targets
+from ctfast.methods.protocol import Ability, Constants, Method
+from ctfast.nn.config import Config
+from ctfast.nn.plan_head import PlanHead, forms_of, plan_part, state_width
+from ctfast.nn.series import Series
+from ctfast.table.records import Records
+from ctfast.table.schema import Schema
+
+
+class Iterated(Method):
+    name = "iterated"
+    title = "iterated regression"
+    abilities = frozenset({Ability.CALIBRATION, Ability.DEPTH, Ability.FEEDBACK})
+    defaults: ClassVar[dict[str, Any]] = {"horizon": 12, "alpha": 0.0, "crop": 0.0}
+    reads_ahead = True
+    updates = 2000
+    ema_decay = 0.95  # the average is the teacher, and what it knows reaches a depth at a time
+    slack = 0.01  # validation sees one step ahead, and the later ones go on settling after that
+
+    def __init__(self, schema: Schema, config: Config) -> None:
+        self.schema = schema
+        self.config = config
+        self.step_floats = state_width(config) + config.treatments + config.targets
+        self.heads = plan_part(config)
+        self.constants = {}
+
+    def initial_heads(self, generator: torch.Generator) -> Tensor:
+        return initial_weights(self.schema, self.config, generator)
+
+    def targets(self, records: Records, series: Series) -> PlanTargets:
+        return plan_targets(self.schema, records, series)
+
+    def learner(
+        self, settings: dict[str, Any], constants: Constants, on: torch.device
+    ) -> Regressor:
+        return Regressor(self.schema, self.config, settings["horizon"], on)
+
+    def predictor(
+        self, engine: Engine, heads: Tensor, constants: Constants, member: int
+    ) -> Planner:
+        forms = forms_of(self.schema.outcomes).to(engine.device)
+        return Planner(self.schema, engine, PlanHead(heads, forms))

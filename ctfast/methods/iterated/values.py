@@ -1,0 +1,19 @@
+"""A step's own inputs, as the plan head starts from them."""
+
+from ctfast.nn.config import Config
+from ctfast.nn.encodings import Array, library_of
+from ctfast.table.features import BEND
+
+_FARTHEST = 6.0  # of a covariate, in standard deviations; a wild value pulls no harder
+
+
+def straighten(config: Config, inputs: Array) -> Array:
+    """Undoes the covariates' compression in place, since it would bend a straight line.
+
+    `inputs` are [..., width], in the order of Series.inputs.
+    """
+    first = config.treatments + config.outcomes
+    columns = slice(first, first + config.covariates)
+    expanded = BEND * library_of(inputs).sinh(inputs[..., columns] / BEND)
+    inputs[..., columns] = expanded.clip(-_FARTHEST, _FARTHEST)
+    return inputs

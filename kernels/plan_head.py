@@ -1,0 +1,222 @@
+"""The plan head's two recurrences, each as one kernel each way: its state, and its results.
+
+What does not depend on the step before is a matrix product over all steps, outside the kernels. So
+the number of launches is the same at any horizon. All is float32. See nn/plan_head.py.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ctfast.kernels.band import dot
+from ctfast.kernels.tiles import FUSED
+from ctfast.nn.plan_head import RESULT_BOUND, STATE_BOUND, Cell
+
+_FUTURES = 16  # in a tile of states
+_CELLS = 256  # in a tile of results
+_STATE_BOUND = tl.constexpr(STATE_BOUND)
+_RESULT_BOUND = tl.constexpr(RESULT_BOUND)
+
+
+@triton.jit
+def _bounded(x: tl.tensor, bound: tl.constexpr) -> tl.tensor:
+    """NaN stays NaN, so that a fault shows."""
+    return tl.where(x > bound, bound, tl.where(x < -bound, -bound, x))
+
+
+@triton.jit
+def _tile(futures: tl.tensor, WIDTH: tl.constexpr, FUTURES: tl.constexpr) -> Any:
+    """The offsets within one step, which of them exist, and the size of a step."""
+    future = tl.program_id(0).to(tl.int64) * FUTURES + tl.arange(0, FUTURES)
+    cell = future[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    return cell, (future < futures)[:, None], tl.cast(futures, tl.int64) * WIDTH
+
+
+@triton.jit
+def _maps(Maps: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr) -> Any:
+    """From the state to the bend, from the state to the next, and from the bend to the next."""
+    f = tl.arange(0, WIDTH)
+    cell = f[:, None] + f[None, :] * WIDTH if TRANSPOSED else f[:, None] * WIDTH + f[None, :]
+    size = WIDTH * WIDTH
+    return tl.load(Maps + cell), tl.load(Maps + size + cell), tl.load(Maps + 2 * size + cell)
+
+
+@triton.jit(do_not_specialize=["futures", "steps"])
+def _states(
+    Maps: tl.tensor,
+    Bends: tl.tensor,
+    States: tl.tensor,
+    futures: tl.tensor,
+    steps: tl.tensor,
+    WIDTH: tl.constexpr,
+    FUTURES: tl.constexpr,
+) -> None:
+    """In place. Bends and the states after the first come holding what the treatments add."""
+    cell, inside, stride = _tile(futures, WIDTH, FUTURES)
+    to_bend, to_next, from_bend = _maps(Maps, WIDTH, True)
+    state = tl.load(States + cell, inside, 0.0)
+    for _ in range(steps):
+        bend = dot(state, to_bend, tl.load(Bends + cell, inside, 0.0))
+        bend = tl.where(bend > 0, bend, tl.exp(tl.minimum(bend, 0.0)) - 1)
+        tl.store(Bends + cell, bend, inside)
+        cell += stride
+        straight = dot(state, to_next, tl.load(States + cell, inside, 0.0))
+        state = _bounded(dot(bend, from_bend, straight), _STATE_BOUND)
+        tl.store(States + cell, state, inside)
+
+
+@triton.jit(do_not_specialize=["futures", "steps"])
+def _states_backward(
+    Maps: tl.tensor,
+    Bends: tl.tensor,
+    States: tl.tensor,
+    BendGrads: tl.tensor,
+    StateGrads: tl.tensor,
+    futures: tl.tensor,
+    steps: tl.tensor,
+    WIDTH: tl.constexpr,
+    FUTURES: tl.constexpr,
+) -> None:
+    """StateGrads come holding what the readings add. Both end as those of `_states`' inputs."""
+    cell, inside, stride = _tile(futures, WIDTH, FUTURES)
+    to_bend, to_next, from_bend = _maps(Maps, WIDTH, False)
+    cell += steps * stride
+    grad = tl.load(StateGrads + cell, inside, 0.0)
+    for _ in range(steps):
+        grad = tl.where(tl.abs(tl.load(States + cell, inside, 0.0)) < _STATE_BOUND, grad, 0.0)
+        tl.store(StateGrads + cell, grad, inside)
+        cell -= stride
+        bend = tl.load(Bends + cell, inside, 0.0)
+        bend_grad = dot(grad, from_bend) * tl.where(bend > 0, 1.0, bend + 1)
+        tl.store(BendGrads + cell, bend_grad, inside)
+        straight = dot(grad, to_next, tl.load(StateGrads + cell, inside, 0.0))
+        grad = dot(bend_grad, to_bend, straight)
+    tl.store(StateGrads + cell, grad, inside)
+
+
+def _over_states(kernel: Any, maps: Tensor, bends: Tensor, *rest: Tensor) -> None:
+    steps, futures, width = bends.shape
+    grid = (triton.cdiv(futures, _FUTURES),)
+    options = FUSED | {"num_stages": 1}  # a step reads what it then overwrites
+    kernel[grid](maps, bends, *rest, futures, steps, width, _FUTURES, **options)
+
+
+class _States(torch.autograd.Function):
+    """[steps + 1, futures, width], from the first state and what the treatments add to the rest."""
+
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor, first: Tensor, to_bends: Tensor, to_states: Tensor) -> Any:
+        bends = to_bends.clone(memory_format=torch.contiguous_format)
+        states = torch.cat([first[None], to_states])
+        _over_states(_states, maps, bends, states)
+        ctx.save_for_backward(maps, bends, states)
+        return states
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        maps, bends, states = ctx.saved_tensors
+        bend_grads = torch.empty_like(bends)
+        grads = grad.clone(memory_format=torch.contiguous_format)
+        _over_states(_states_backward, maps, bends, states, bend_grads, grads)
+        pairs = (bend_grads, states[:-1]), (grads[1:], states[:-1]), (grads[1:], bends)
+        map_grads = torch.stack([dy.flatten(0, 1).T @ x.flatten(0, 1) for dy, x in pairs])
+        return map_grads, grads[0], bend_grads, grads[1:]
+
+
+@triton.jit
+def _outcomes(Forms: tl.tensor, cells: tl.tensor, outcomes: tl.tensor, CELLS: tl.constexpr) -> Any:
+    """The offsets within one step, which of them exist, and their forms' `keep` and `growth`."""
+    cell = tl.program_id(0).to(tl.int64) * CELLS + tl.arange(0, CELLS)
+    form = Forms + cell % outcomes * 4
+    return cell, cell < cells, tl.load(form), tl.load(form + 1)
+
+
+@triton.jit(do_not_specialize=["cells", "outcomes", "steps"])
+def _results(
+    Forms: tl.tensor,
+    Readings: tl.tensor,
+    Results: tl.tensor,
+    cells: tl.tensor,
+    outcomes: tl.tensor,
+    steps: tl.tensor,
+    CELLS: tl.constexpr,
+) -> None:
+    cell, inside, keep, growth = _outcomes(Forms, cells, outcomes, CELLS)
+    result = tl.full([CELLS], 0.0, tl.float32)
+    for _ in range(steps):
+        reading = tl.load(Readings + cell, inside, 0.0)
+        result = _bounded(keep * result + (1 + growth * result) * reading, _RESULT_BOUND)
+        tl.store(Results + cell, result, inside)
+        cell += cells
+
+
+@triton.jit(do_not_specialize=["cells", "outcomes", "steps"])
+def _results_backward(
+    Forms: tl.tensor,
+    Readings: tl.tensor,
+    Results: tl.tensor,
+    Grads: tl.tensor,
+    cells: tl.tensor,
+    outcomes: tl.tensor,
+    steps: tl.tensor,
+    CELLS: tl.constexpr,
+) -> None:
+    """In place, from the results' gradients to the readings'."""
+    cell, inside, keep, growth = _outcomes(Forms, cells, outcomes, CELLS)
+    cell += (tl.cast(steps, tl.int64) - 1) * cells
+    carried = tl.full([CELLS], 0.0, tl.float32)
+    for _ in range(steps):
+        free = tl.abs(tl.load(Results + cell, inside, 0.0)) < _RESULT_BOUND
+        grad = tl.where(free, tl.load(Grads + cell, inside, 0.0) + carried, 0.0)
+        carried = grad * (keep + growth * tl.load(Readings + cell, inside, 0.0))
+        before = tl.load(Results + cell - cells, inside & (cell >= cells), 0.0)
+        tl.store(Grads + cell, grad * (1 + growth * before), inside)
+        cell -= cells
+
+
+def _over_results(kernel: Any, forms: Tensor, readings: Tensor, *rest: Tensor) -> None:
+    steps, futures, outcomes = readings.shape
+    cells = futures * outcomes
+    grid = (triton.cdiv(cells, _CELLS),)
+    kernel[grid](forms, readings, *rest, cells, outcomes, steps, _CELLS, **FUSED)
+
+
+class _Results(torch.autograd.Function):
+    """[steps, futures, outcomes], from contiguous readings of that shape."""
+
+    @staticmethod
+    def forward(ctx: Any, forms: Tensor, readings: Tensor) -> Tensor:
+        results = torch.empty_like(readings)
+        _over_results(_results, forms, readings, results)
+        ctx.save_for_backward(forms, readings, results)
+        return results
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        grads = grad.clone(memory_format=torch.contiguous_format)
+        _over_results(_results_backward, *ctx.saved_tensors, grads)
+        return None, grads
+
+
+def unroll(cell: Cell, phi: Tensor, values: Tensor, plans: Tensor) -> Tensor:
+    """As Cell.unroll, for [futures, steps, treatments]. It is differentiable."""
+    first, _ = cell.start(phi, values)
+    width = first.shape[-1]
+    to_bend, treats_bend = cell.maps["plan.bend.weight"].tensor_split([width], 1)
+    to_next, treats_next, from_bend = cell.maps["plan.step.weight"].tensor_split([width, -width], 1)
+    by_step = plans.transpose(0, 1).contiguous()
+    states = _States.apply(
+        torch.stack([to_bend, to_next, from_bend]),
+        first,
+        F.linear(by_step, treats_bend, cell.maps["plan.bend.bias"]),
+        F.linear(by_step, treats_next, cell.maps["plan.step.bias"]),
+    )
+    readings = cell.linear("read", states[1:]).contiguous()
+    return _Results.apply(cell.forms.contiguous(), readings).transpose(0, 1)

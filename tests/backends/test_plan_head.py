@@ -1,0 +1,119 @@
+"""The plan head's rollout, loss and gradients, on every backend."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from cases import (
+    FORMS,
+    assert_close,
+    assert_gradients_close,
+    random_case,
+    random_plan_head,
+    random_regression,
+)
+from devices import triton_backend
+
+from ctfast.backends.reference import Reference
+from ctfast.backends.seam import Objective
+from ctfast.nn.plan_head import RESULT_BOUND, PlanHead, plan_part
+
+
+def regression_call(seed, depth, **sizes):
+    case = random_case(seed, **sizes)
+    config = replace(case.config, targets=len(FORMS))
+    torch.manual_seed(seed)
+    size = case.streams.values[0].shape[:2]
+    scored = (torch.arange(size[1]) < case.streams.lengths[:, None] - 1) & (torch.rand(size) < 0.8)
+    objective = Objective((), scored, case.dropout, True, random_regression(config, scored, depth))
+    return config, case.trunk, case.streams, objective
+
+
+def check_regression(backend, config, trunk, streams, objective):
+    def named(grads):
+        head = plan_part(config).views(grads[len(trunk) :])
+        return head | {"trunk": grads[: len(trunk)]}
+
+    losses, grads = backend.differentiate(config, trunk, streams, objective)
+    want_losses, want_grads = Reference().differentiate(config, trunk, streams, objective)
+    torch.testing.assert_close(losses, want_losses, rtol=1e-5, atol=1e-5)
+    assert_gradients_close(named(grads), named(want_grads), share=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(1, 21))
+def test_the_fused_regression_equals_autograd(kernels, seed):
+    check_regression(kernels, *regression_call(seed, depth=[1, 2, 5, 12][seed % 4]))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("hidden", "depth"), [(8, 4), (34, 1)])
+def test_the_triton_regression_equals_autograd(hidden, depth):
+    sizes = {"steps": 11, "batch": 2, "layers": 1, "heads": 1, "covariates": 0, "dropout": 0}
+    check_regression(triton_backend(), *regression_call(3, depth, hidden=hidden, **sizes))
+
+
+def test_no_gradient_passes_a_bound(any_backend):
+    sizes = {"steps": 5, "batch": 1, "layers": 1, "heads": 1, "hidden": 8, "covariates": 0}
+    config, trunk, streams, objective = regression_call(0, 3, **sizes)
+    named = plan_part(config).views(objective.regression.head.weights)
+    named["plan.step.bias"][0] = 1e4
+    named["plan.step.weight"][1:, 0] = 0  # so that the bounded state does not swamp the others
+    named["plan.bend.weight"][:, 0] = 0
+    named["plan.read.weight"][:, 0] = 0
+    named["plan.read.bias"][1] = 2 * RESULT_BOUND
+    check_regression(any_backend, config, trunk, streams, objective)
+
+
+def test_the_targets_are_the_teachers_answers_from_the_next_step():
+    """Worked by hand. The student answers 0, and the teacher a constant for each outcome."""
+    config, trunk, streams, objective = regression_call(0, 3, steps=2, batch=1)
+    regression = random_regression(config, torch.tensor([[True, False]]), 3)
+    teacher = torch.zeros_like(regression.teacher)
+    plan_part(config).views(teacher)["plan.read.bias"][:] = torch.tensor([2, 1, 1, 0, 0])
+    regression = replace(
+        regression,
+        head=PlanHead(0 * teacher, regression.head.forms),
+        teacher=teacher,
+        labels=torch.tensor([3, torch.nan, 1, 1, 0]).expand(1, 2, -1),
+        shifts=torch.ones(1, 2, 5),
+        ratios=torch.full((1, 2, 5), 2.0),
+        weights=torch.full((1, 2), 10.0),
+    )
+    objective = replace(objective, scored=torch.tensor([[True, False]]), regression=regression)
+    losses, _ = Reference().differentiate(config, trunk, streams, objective)
+    squares = np.array([3**2 + 1**2, 5**2 + 3**2 + 3**2, 5**2 + 5**2 + (1 + 2 * 2.2) ** 2])
+    at_risk = np.array([1, 1, 0.5])
+    assert losses.numpy() == pytest.approx(10 * at_risk * (squares + 2 * np.log(2)))
+
+
+def rollout_call(seed, futures, horizon, **sizes):
+    config = replace(random_case(seed, steps=1, **sizes).config, targets=len(FORMS))
+    torch.manual_seed(seed)
+    values = torch.randn(futures, sum(config.widths) + config.static).numpy()
+    plans = torch.randn(futures, horizon, config.treatments).numpy()
+    phi = torch.randn(futures, config.representation)
+    return config, random_plan_head(config), phi, values, plans
+
+
+@pytest.mark.parametrize(("futures", "horizon", "hidden"), [(1, 1, 8), (3, 30, 40), (130, 4, 8)])
+def test_the_rollout_equals_the_cells(any_backend, futures, horizon, hidden):
+    call = rollout_call(futures, futures, horizon, hidden=hidden, heads=1)
+    got, want = (torch.tensor(x.unroll(*call)) for x in (any_backend, Reference()))
+    assert got.shape == (futures, horizon, len(FORMS))
+    assert_close(got, want)
+
+
+def test_an_unstable_cell_never_overflows(backend):
+    config, head, *inputs = rollout_call(0, 3, 2000)
+    results = backend.unroll(config, PlanHead(20 * head.weights, head.forms), *inputs)
+    assert np.abs(results).max() == RESULT_BOUND
+
+
+def test_the_bits_do_not_depend_on_the_threads(kernels, set_threads):
+    training, rollout = regression_call(4, 5, steps=70, batch=5), rollout_call(0, 3000, 3)
+    found = []
+    for threads in (1, 3):
+        set_threads(threads)
+        found.append([*kernels.differentiate(*training), torch.tensor(kernels.unroll(*rollout))])
+    assert all(map(torch.equal, *found))
