@@ -18,6 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--picture", type=Path, default=Path("length.png"), help="where to draw the scaling runs"
     )
+    parser.addoption("--icu", type=Path, help="real ICU stays, in place of a made-up table")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -107,7 +107,13 @@ def table():
 
 @pytest.fixture(scope="session")
 def model():
+    """By the default method, which here is iterated regression."""
     return quick_fit(clinic())
+
+
+@pytest.fixture(scope="session")
+def paper():
+    return quick_fit(clinic(), method="paper")
 
 
 @pytest.fixture(scope="session")
@@ -115,7 +121,7 @@ def sampler():
     return quick_fit(clinic(), method="g-computation")
 
 
-@pytest.fixture(params=["model", "sampler"])
+@pytest.fixture(params=["model", "paper", "sampler"])
 def either(request):
     """A model of each method."""
     return request.getfixturevalue(request.param)

@@ -1,11 +1,13 @@
 """A small made-up clinic with every kind of column, and quick ways to fit it."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 
 import ctfast
+from ctfast.methods.step import Trainer
 
 TESTS = Path(__file__).parent
 FORMATS = TESTS / "formats"
@@ -65,6 +67,13 @@ def quick_fit(table, **options):
         "progress": False,
     }
     return ctfast.fit(table, **ROLES | sizes | options)
+
+
+def last_step(table, **options):
+    """The trainer of a quick fit, and its last batch."""
+    with patch.object(Trainer, "step", autospec=True, side_effect=Trainer.step) as step:
+        quick_fit(table, epochs=1, **options)
+    return step.call_args.args
 
 
 def same(got, want, **options):

@@ -16,8 +16,8 @@ def test_the_tutorial_reaches_the_true_effect(tmp_path, monkeypatch):
     names = {}
     with pytest.warns(UserWarning, match="drive both.*'Pulse'") as caught:
         exec("\n".join(blocks), names)
-    assert len(caught) == 1
+    assert sum("learned little" not in str(x.message) for x in caught) == 1
     assert list(names["effect"]["Pressure"]) == pytest.approx([5, 5.5, 4.05, 1.96], abs=0.6)
-    misled = names["first"].average_effect("ward.csv", **names["question"])["Pressure"]
+    misled = names["paper"].average_effect("ward.csv", **names["question"])["Pressure"]
     assert misled.iloc[-1] < 1.96 - 1
     assert "1,500" in Path("ward.html").read_text("utf-8")

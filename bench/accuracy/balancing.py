@@ -10,7 +10,7 @@ from torch import Tensor
 from bench.accuracy.comparison import ours
 from bench.accuracy.runs import Job, Runner, grid, show
 from bench.accuracy.simulators.feedback import PLANS, ROLES, SYSTEMS
-from bench.accuracy.variants import VARIANTS, balance, timed_fit
+from bench.accuracy.variants import PAPER, VARIANTS, balance, timed_fit
 from ctfast.backends.reference import Reference
 from ctfast.backends.seam import Optimiser
 from ctfast.nn.layout import Part, linear_shapes
@@ -130,7 +130,7 @@ def balancing(run: Runner) -> None:
     show("One step; the true effect is 2", results, ["ema", "alpha"], columns)
     _draw(results).savefig(run.folder / "balancing.png")
 
-    methods = ["α = 1"] if run.tiny else ["defaults", "α = 0.01", "α = 1", "α = 10"]
+    methods = ["α = 1"] if run.tiny else [PAPER, "α = 0.01", "α = 1", "α = 10"]
     results = run(short_series, grid(method=methods, seed=run.seeds))
     show("A short series", results, ["method"], ["bias 1", "bias 2", "bias 3", *_PROBED])
     results = run(ours, grid(method=methods, gamma=[4], seed=run.seeds))

@@ -1,5 +1,6 @@
 """Graph capture and replay, with a stand-in for the CUDA calls, so that it is tested anywhere."""
 
+from copy import deepcopy
 from dataclasses import replace
 from unittest import mock
 
@@ -7,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 from recording import Recording
+from tables import clinic, last_step
 
-from bench.shapes import SHAPES, new_trainer, random_batch
+from bench.shapes import SHAPES, new_trainer, random_batch, train_step
 from ctfast.backends.cpu import Cpu
 from ctfast.backends.packing import Packer
 from ctfast.backends.reference import Reference
@@ -17,11 +19,17 @@ from ctfast.nn.series import Sequences, Series, Targets
 SHAPE = replace(SHAPES["icu"], batch=2, steps=5)
 
 
-def test_replayed_steps_equal_plain_ones(monkeypatch):
+@pytest.fixture
+def capture(monkeypatch):
+    """Stands in for CUDA, and counts the graphs that are captured."""
     for name in ("Stream", "graph_pool_handle", "device", "stream", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
     monkeypatch.setattr(torch.cuda, "graph", capture := mock.Mock(side_effect=Recording.capturing))
+    return capture
+
+
+def test_replayed_steps_equal_plain_ones(capture):
     plain, graphed = (
         new_trainer(SHAPE, Reference(), graphs=on, scale_loss=True) for on in (False, True)
     )
@@ -38,6 +46,21 @@ def test_replayed_steps_equal_plain_ones(monkeypatch):
     assert torch.equal(torch.stack(losses[graphed]), torch.stack(losses[plain]))
     assert torch.equal(graphed.backbone.average, plain.backbone.average)
     assert graphed.loss_scale == plain.loss_scale
+
+
+def test_replayed_steps_of_iterated_regression_equal_plain_ones(capture):
+    """The random plans change with every update, also in a replay."""
+    trainer, batch = last_step(clinic(4), method="iterated", backend="reference", horizon=3)
+    plain, graphed = (
+        replace(
+            trainer, graphs=on, backbone=deepcopy(trainer.backbone), heads=deepcopy(trainer.heads)
+        )
+        for on in (False, True)
+    )
+    for _ in range(4):
+        assert torch.equal(train_step(graphed, batch), train_step(plain, batch))
+    assert capture.call_count == 1
+    assert all(map(torch.equal, graphed.averages(), plain.averages()))
 
 
 def test_the_stand_in_refuses_to_wait():

@@ -9,7 +9,7 @@ import torch
 from cases import assert_close, assert_gradients_close, phi_and_gradients, random_case
 from devices import DEVICE, ON_GPU, moved, triton_backend
 from recording import Recording
-from tables import PLANS, clinic, quick_fit, same
+from tables import PLANS, clinic, last_step, quick_fit, same
 from test_advance import check_forked_branches
 
 import ctfast
@@ -131,11 +131,12 @@ def test_decoding_a_history_that_is_split_over_keys(monkeypatch, context):
     check_forked_branches(triton_backend(), random_case(4, **sizes), 4, steps=3)
 
 
-def test_a_step_never_waits_for_the_device():
-    trainer = new_trainer(
-        TINY, triton_backend(precision=torch.float16).backend, DEVICE, scale_loss=True
-    )
-    batch = random_batch(TINY, DEVICE)
+@pytest.mark.parametrize("method", ["paper", "iterated"])
+def test_a_step_never_waits_for_the_device(method):
+    sizes = {"layers": 1, "heads": 1, "covariates": [], "horizon": 2, "device": DEVICE}
+    trainer, batch = last_step(clinic(2, longest=8), method=method, **sizes)
+    backend = triton_backend(precision=torch.float16).backend
+    trainer = replace(trainer, backend=backend, scale_loss=True, graphs=False)
     with Recording() as recording:  # which raises on an operation that would wait
         train_step(trainer, batch)
     if ON_GPU:
@@ -169,7 +170,8 @@ def test_an_overflowing_gradient_is_dropped_and_halves_the_loss_scale():
     assert trainer.loss_scale > 2.0**8
 
 
-def test_fit_predict_and_serving_equal_the_cpu_backend(tmp_path):
+@pytest.mark.parametrize("method", ["paper", "iterated"])
+def test_fit_predict_and_serving_equal_the_cpu_backend(tmp_path, method):
     """On a GPU there are enough steps of each shape to capture and replay its graph."""
     triton_backend()
     table = clinic(40, longest=40) if ON_GPU else clinic(2, longest=8)
@@ -179,6 +181,8 @@ def test_fit_predict_and_serving_equal_the_cpu_backend(tmp_path):
         "epochs": 4 if ON_GPU else 1,
         "covariates": ["hr"] * ON_GPU,
         "batch_size": 19,
+        "method": method,
+        "horizon": 4,
         "learning_rate": 1e-3,
     }
     model = quick_fit(table, backend="triton", device=DEVICE, **options)
@@ -193,10 +197,11 @@ def test_fit_predict_and_serving_equal_the_cpu_backend(tmp_path):
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_mixed_precision_trains_as_float32_does(precision):
+@pytest.mark.parametrize("method", ["paper", "iterated"])
+def test_mixed_precision_trains_as_float32_does(precision, method):
     options = {"layers": 1, "heads": 1, "epochs": 6, "covariates": [], "device": "cuda"}
     logs = [
-        quick_fit(clinic(60), precision=name, **options).training_log
+        quick_fit(clinic(60), method=method, precision=name, **options).training_log
         for name in (precision, "float32")
     ]
     assert logs[0]["outcome_loss"].iloc[-1] == pytest.approx(

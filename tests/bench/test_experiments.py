@@ -28,6 +28,7 @@ SEED = 0  # of an experiment's first job
 TREATMENTS = ["none", "chemo", "radio", "both"]
 SLIDING = np.vstack([np.eye(5, dtype=int), 2 * np.eye(5, dtype=int)])  # one dose in five days
 EFFECT = np.array([0.8, 0.2, -0.8, -1.79, -2.628])  # in the linear system, from its equations
+METHODS = {"defaults": "iterated", variants.PAPER: "paper", "g-computation": "g-computation"}
 
 
 def stays(seed):
@@ -194,7 +195,9 @@ def chosen_by_validation(run, column):
 
 
 def baselines(run):
-    assert run.cells(0, "defaults", "step 1") == rounded(model_error(run.models[0], patients(4)))
+    for method, model in zip(["defaults", "iterated"], run.models, strict=True):
+        assert run.cells(0, method, "step 1") == rounded(model_error(model, patients(4)))
+    assert [model.settings["method"] for model in run.models] == ["paper", "iterated"]
     chosen_by_validation(run, "sliding 6")
 
 
@@ -217,9 +220,9 @@ def semisynthetic_model_error(model, task):
 
 def semisynthetic(run):
     task = semisynthetic_task(stays(0), "stay_id", "hour", SEED, 20)
-    for method, model in zip(["defaults", "g-computation"], run.models, strict=True):
+    for method, model in zip(METHODS, run.models, strict=True):
         assert run.cells(0, method, "random 1") == rounded(semisynthetic_model_error(model, task))
-    assert [model.settings["method"] for model in run.models] == ["paper", "g-computation"]
+        assert model.settings["method"] == METHODS[method]
 
     x = task.training.assign(unit=1).drop(columns="time")  # the 1 is the intercept
     y = task.training.groupby("unit")[["y1", "y2"]].shift(-1).dropna()
@@ -310,13 +313,18 @@ def feedback(run):
         inputs = [x[:, :-k] ** 0, x[:, :-k], y[:, :-k], *(a[:, i : i - k] for i in range(k))]
         weights = np.linalg.lstsq(np.reshape(inputs, (3 + k, -1)).T, y[:, k:].ravel())[0]
         effects["naive regression"].append(weights[3:].sum())
-    for method, model in zip(["g-computation", "defaults"], run.models, strict=True):
+    for method, model in zip(
+        ["defaults", "g-computation", variants.PAPER], run.models, strict=True
+    ):
+        assert model.settings["method"] == METHODS[method]
         effects[method] = mean_effect(model, history, 5)
+        own = model.effect(history, PLANS, 5, baseline="never")["y"].to_numpy().reshape(20, 5)
+        assert run.cells(0, f"linear | {method}", "units' error") == rounded(rms(own - EFFECT))
         # 400 draws of the noise leave a standard error of at most 0.025.
         covered = run.cells(1, f"linear | {method}", *numbered("covered"))
         assert covered == pytest.approx(linear_coverage(model, history), abs=0.08)
     for method, effect in effects.items():
-        found = run.cells(0, f"linear | {method}", *numbered("effect"), "worst bias")
+        found = run.cells(0, f"linear | {method}", *numbered("effect"), "bias")
         assert found == rounded(effect, abs(effect - EFFECT).max() / 2.628)
 
     # 4,000 draws of noise of 0.5 leave a standard error of 0.008.

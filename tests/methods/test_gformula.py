@@ -104,9 +104,11 @@ def test_the_natural_course_follows_the_observed_means(feedback):
 
 def test_the_papers_method_warns_where_a_covariate_confounds_and_only_there():
     table, options = LINEAR.table(300, 0, 8), systems.ROLES | {"epochs": 1, "progress": False}
-    with pytest.warns(UserWarning, match=r"drive both.*'x'.*g-computation"):
+    options["method"] = "paper"
+    with pytest.warns(UserWarning, match=r"drive both.*'x'.*iterated"):
         ctfast.fit(table, **options)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "some covariates")
         ctfast.fit(table.assign(x=np.random.default_rng(0).normal(size=len(table))), **options)
 
 

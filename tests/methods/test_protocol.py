@@ -52,6 +52,7 @@ class Drift(Method):
     title = "a drift"
     abilities = frozenset({Ability.CALIBRATION})
     loss_names = ("outcome_loss",)
+    step_floats = 1
 
     def __init__(self, schema, config):
         self.schema = schema

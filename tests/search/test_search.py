@@ -79,6 +79,7 @@ def test_a_dose_never_given_is_warned_of(model, table):
             ask()
 
 
+@pytest.mark.filterwarnings("ignore:a horizon of")
 @pytest.mark.parametrize(
     ("options", "message"),
     [

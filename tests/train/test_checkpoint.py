@@ -83,6 +83,8 @@ def test_a_checkpoint_of_each_format_version_resumes(version, tmp_path):
     path = shutil.copy(FORMATS / f"v{version}.checkpoint", tmp_path)
     options = {"hidden": 4, "layers": 1, "batch_size": 1, "encoding": "change"}
     resumed = quick_fit(FORMATS / "history.csv", resume=path, **options)
+    assert resumed.settings["method"] == ("paper" if version < 4 else "iterated")
+    options["method"] = resumed.settings["method"]
     if version == 1:  # its defaults, which the checkpoint supplies
         options |= {"learning_rate": 0.004}
         options |= {"preset": "paper", "validation": 0.1, "representation": 4}

@@ -35,9 +35,10 @@ def test_a_context_is_chosen_only_for_long_units():
     ]
 
 
-def test_windows_give_the_losses_of_whole_units(monkeypatch):
+@pytest.mark.parametrize("method", ["paper", "iterated"])
+def test_windows_give_the_losses_of_whole_units(monkeypatch, method):
     options = {"context": 9, "layers": 2, "dropout": 0, "crop": 0, "epochs": 2, "batch_size": 1000}
-    options |= ROLES
+    options |= ROLES | {"method": method}
     logs = []
     for window in (40, 10_000):
         monkeypatch.setattr(loader, "_WINDOW", window)
@@ -45,10 +46,11 @@ def test_windows_give_the_losses_of_whole_units(monkeypatch):
     same(*logs)
 
 
-def test_few_long_units_are_validated_on_their_ends():
+@pytest.mark.parametrize("method", ["paper", "iterated"])
+def test_few_long_units_are_validated_on_their_ends(method):
     table = series([400, 200])
     changed = table.assign(y=table["y"].mask(table["t"] >= np.where(table["u"] == 0, 360, 180), 9))
-    logs = [ctfast.fit(x, epochs=2, **ROLES).training_log for x in (table, changed)]
+    logs = [ctfast.fit(x, epochs=2, method=method, **ROLES).training_log for x in (table, changed)]
     assert logs[0]["outcome_loss"].equals(logs[1]["outcome_loss"])
     assert (logs[1]["validation_loss"] > 3 * logs[0]["validation_loss"]).all()
 
@@ -61,9 +63,10 @@ def test_one_unit_is_enough_to_learn_from():
     ].mean() == pytest.approx(1, abs=0.1)
 
 
-def test_reading_in_stretches_changes_no_prediction(monkeypatch):
+@pytest.mark.parametrize("method", ["paper", "iterated"])
+def test_reading_in_stretches_changes_no_prediction(monkeypatch, method):
     table = series([300, 50])
-    model = ctfast.fit(table, epochs=1, context=9, layers=2, **ROLES)
+    model = ctfast.fit(table, epochs=1, context=9, layers=2, method=method, **ROLES)
     whole = model.predict(table, PLANS, 3, origins="all")
     monkeypatch.setattr(origins, "_STRETCH", 23)
     same(model.predict(table, PLANS, 3, origins="all"), whole)

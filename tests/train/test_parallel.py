@@ -60,12 +60,13 @@ def two_ranks(code, *arguments):
             rank.kill()
 
 
-def test_two_processes_give_the_model_of_one(table, tmp_path):
+@pytest.mark.parametrize("method", ["iterated", pytest.param("paper", marks=pytest.mark.thorough)])
+def test_two_processes_give_the_model_of_one(table, tmp_path, method):
     """Batches of at most two often leave a rank with nothing."""
     table.to_csv(tmp_path / "table.csv", index=False)
     meeting = f"--master-addr 127.0.0.1 --master-port {free_port()}"
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 {meeting}"
-    command = f"{torchrun} -m ctfast {FIT} --dropout 0 --token-budget 40"
+    command = f"{torchrun} -m ctfast {FIT} --dropout 0 --token-budget 40 --method {method}"
     result = subprocess.run(
         [sys.executable, *command.split()],
         cwd=tmp_path,
@@ -78,7 +79,7 @@ def test_two_processes_give_the_model_of_one(table, tmp_path):
     assert result.stderr.count("in 2 processes") == result.stderr.count("saved the weights") == 1
     got, want = (
         ctfast.load(tmp_path / "model.safetensors"),
-        quick_fit(table, dropout=0, token_budget=40),
+        quick_fit(table, dropout=0, token_budget=40, method=method),
     )
     pd.testing.assert_frame_equal(got.training_log, want.training_log, rtol=1e-5)
     pd.testing.assert_frame_equal(

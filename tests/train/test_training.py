@@ -120,7 +120,9 @@ def test_the_best_epoch_is_kept_and_training_stops_early(table):
     same(model.predict(table, PLANS, 4), shorter.predict(table, PLANS, 4))
 
 
-def test_the_defaults_recover_a_known_effect_under_confounding():
+@pytest.mark.filterwarnings("ignore:some covariates drive")
+@pytest.mark.parametrize("method", ["auto", "paper"])
+def test_the_defaults_recover_a_known_effect_under_confounding(method):
     """Treatment follows the covariate, which also drives the outcome. The naive effect is 4.4."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(600, 8))
@@ -129,10 +131,8 @@ def test_the_defaults_recover_a_known_effect_under_confounding():
     y[:, 0] = 0
     unit, time = np.indices(x.shape).reshape(2, -1)
     table = pd.DataFrame({"u": unit, "t": time, "x": x.ravel(), "a": a.ravel(), "y": y.ravel()})
-    with pytest.warns(UserWarning, match="drive both"):
-        model = ctfast.fit(
-            table, unit="u", time="t", treatments="a", outcomes="y", covariates="x", epochs=25
-        )
+    roles = {"unit": "u", "time": "t", "treatments": "a", "outcomes": "y", "covariates": "x"}
+    model = ctfast.fit(table, **roles, method=method, epochs=25)
     effect = model.effect(table, {"on": {"a": 1}, "off": {"a": 0}}, 1, baseline="off", origins=[3])
     assert effect["y"].mean() == pytest.approx(2, abs=0.24)  # a tenth of the confounding
 
