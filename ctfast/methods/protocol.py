@@ -117,8 +117,9 @@ class Method(Protocol):
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         return self.heads.initial(generator)
 
-    def targets(self, records: Records, series: Series) -> Any:
-        """A named tuple of float32 [steps, width] arrays, which become `Batch.targets`."""
+    def targets(self, records: Records, series: Series, kept: np.ndarray) -> Any:
+        """A named tuple of float32 [steps, width] arrays, which become `Batch.targets`. Anything
+        that it learns must come from each unit's first `kept` rows, since the rest are held out."""
 
     def fit_constants(
         self, batches: Iterable[Batch], on: torch.device, total: Total, first: Constants | None

@@ -113,7 +113,7 @@ class Job:
         settings = replace(self.settings, **sizes).with_batch_limits(len(trained_on))
         training = Loader(
             Packer(series, self.backend, self.device, self._graphs, method.reads_ahead),
-            method.targets(histories.records, series),
+            method.targets(histories.records, series, kept),
             trained_on,
             settings.batch_size or NO_LIMIT,
             settings.token_budget or NO_LIMIT,

@@ -330,7 +330,7 @@ def feedback(run):
     # 4,000 draws of noise of 0.5 leave a standard error of 0.008.
     ruled = history.query("time == 10").eval("0.5 * y + x + 0.8 * (y > 0)").mean()
     assert run.cells(2, "linear", "simulator 1") == pytest.approx([ruled], abs=0.03)
-    found = run.models[0].predict(history, {"rule": {"a": "1 if y > 0 else 0"}}, 5)
+    found = run.models[1].predict(history, {"rule": {"a": "1 if y > 0 else 0"}}, 5)
     assert run.cells(3, "linear", *numbered("ctfast")) == rounded(found.groupby("step")["y"].mean())
 
 

@@ -1,12 +1,10 @@
 """The ablations change one part of `fit`, and nothing else."""
 
-from functools import partial
-
 import torch
 from tables import PLANS, ROLES
 
 import ctfast
-from bench.accuracy.variants import Uncrossed, fit_with
+from bench.accuracy.variants import VARIANTS, Uncrossed, fit_with
 from bench.shapes import SHAPES, Shape, new_trainer, random_batch, train_step
 from ctfast.backends.cpu import Cpu
 from ctfast.methods.step import Trainer
@@ -18,7 +16,7 @@ def test_only_another_trainer_gives_another_model(table):
     want = ctfast.fit(table, **options).predict(table, PLANS, 4)
     usual, unaveraged = (
         fit_with(trainer, table, **options).predict(table, PLANS, 4)
-        for trainer in (Trainer, partial(Trainer, ema_decay=0))
+        for trainer in (Trainer, VARIANTS["no EMA"]["trainer"])
     )
     assert usual.equals(want)
     assert not unaveraged.equals(want)

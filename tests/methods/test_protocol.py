@@ -59,7 +59,7 @@ class Drift(Method):
         self.heads = Part(linear_shapes(["drift"], 1, 0))
         self.constants = {}
 
-    def targets(self, records, series):
+    def targets(self, records, series, kept):
         return Rises(np.full((len(series.levels), 1), 2, np.float32))
 
     def learner(self, settings, constants, on):

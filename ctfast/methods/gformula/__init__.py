@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,7 +37,7 @@ class GComputation(Method):
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         return self.chain.initial(generator)
 
-    def targets(self, records: Records, series: Series) -> JointTargets:
+    def targets(self, records: Records, series: Series, kept: np.ndarray) -> JointTargets:
         return joint_targets(self.schema, records, series)
 
     def fit_constants(

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,8 +39,8 @@ class Iterated(Method):
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         return initial_weights(self.schema, self.config, generator)
 
-    def targets(self, records: Records, series: Series) -> PlanTargets:
-        return plan_targets(self.schema, records, series)
+    def targets(self, records: Records, series: Series, kept: np.ndarray) -> PlanTargets:
+        return plan_targets(self.schema, records, series, kept)
 
     def learner(
         self, settings: dict[str, Any], constants: Constants, on: torch.device

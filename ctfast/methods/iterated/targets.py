@@ -24,17 +24,20 @@ class PlanTargets(NamedTuple):
     keys: Array  # whole numbers, which choose the step's random plans
 
 
-def _row_weights(schema: Schema, series: Series, labels: np.ndarray) -> np.ndarray:
+def _row_weights(
+    schema: Schema, series: Series, labels: np.ndarray, kept: np.ndarray
+) -> np.ndarray:
     """1 / P(A(t) | H(t)), capped, with a mean of 1. Any weight is unbiased in the limit, and this
     one spends the network where plans lead and the records seldom go."""
     unit = np.repeat(np.arange(len(series.lengths)), series.lengths)
     step = np.arange(len(unit)) - series.starts[unit]
     rows = np.flatnonzero(step < series.lengths[unit] - 1)
+    trained_on = np.flatnonzero(step < kept[unit] - 1)
 
     def summaries(some: np.ndarray) -> np.ndarray:
         return np.hstack(series.summaries(unit[some], step[some]))
 
-    sample = np.random.default_rng(0).permutation(rows)[:_PROBED]
+    sample = np.random.default_rng(0).permutation(trained_on)[:_PROBED]
     updates = int(np.clip(len(sample) // 50, 40, 400))
     probe = train_probe(summaries(sample), labels[sample].astype(int), schema.classes, updates)
     weights = np.zeros(len(unit))
@@ -42,10 +45,10 @@ def _row_weights(schema: Schema, series: Series, labels: np.ndarray) -> np.ndarr
         pairs = zip(probe.chances(summaries(some)), labels[some].astype(int).T, strict=True)
         chance = np.prod([x[np.arange(len(some)), given] for x, given in pairs], 0, dtype=float)
         weights[some] = 1 / np.maximum(chance, 1 / _LARGEST_WEIGHT)
-    return weights / weights[rows].mean()
+    return weights / weights[trained_on].mean()
 
 
-def plan_targets(schema: Schema, records: Records, series: Series) -> PlanTargets:
+def plan_targets(schema: Schema, records: Records, series: Series, kept: np.ndarray) -> PlanTargets:
     labels, outcomes = schema.targets(records, series)
     shifts = np.empty_like(outcomes)
     ratios = np.empty_like(outcomes)
@@ -53,6 +56,6 @@ def plan_targets(schema: Schema, records: Records, series: Series) -> PlanTarget
         base, unit = outcome.encoding.frame(series.levels[:, k])
         shifts[:, k] = (np.roll(base, -1) - base) / unit
         ratios[:, k] = np.roll(unit, -1) / unit
-    weights = _row_weights(schema, series, labels).astype(np.float32)
+    weights = _row_weights(schema, series, labels, kept).astype(np.float32)
     keys = np.random.default_rng(0).integers(1 << 20, size=len(weights)).astype(np.float32)
     return PlanTargets(outcomes, shifts, ratios, weights[:, None], keys[:, None])

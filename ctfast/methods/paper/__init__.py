@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,7 @@ class Paper(Method):
         self.heads = layout_of(config).classifier
         self.constants = {}
 
-    def targets(self, records: Records, series: Series) -> Targets:
+    def targets(self, records: Records, series: Series, kept: np.ndarray) -> Targets:
         return self.schema.targets(records, series)
 
     def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Balancer:
