@@ -120,6 +120,7 @@ class Regressor {
   CTFAST_KERNEL void add_losses(const Tile& tile, float* losses) const {
     for (Index depth = 0; depth < call_.depth; ++depth) {
       const Rows results = tile.at(results_, depth + 1), targets = tile.at(targets_, depth);
+      const Rows before = tile.at(results_, depth);
       Vec total{};
       for (Index t = 0; t < tile.count; t += kLanes) {
         const Vec weight = load(row_weights_[0] + t);
@@ -128,11 +129,12 @@ class Regressor {
           const Form& form = head_.forms[k];
           const Vec result = load(results[k] + t), target = load(targets[k] + t);
           const Ints measured = target == target;
-          const Vec error = (form.logit ? sigmoid(result) : result) - target;
+          const Vec reached = max(splat(1.0f), 1.0f + form.growth * load(before[k] + t));
+          const Vec error = ((form.logit ? sigmoid(result) : result) - target) / reached;
           const Vec loss = form.logit ? softplus(result) - result * target : error * error;
           const float factor = call_.factors[depth] * (form.logit ? 1.0f : 2.0f);
           total += only(measured, weight * loss);
-          store(targets[k] + t, only(measured, weight * error * factor));
+          store(targets[k] + t, only(measured, weight * error * factor / reached));
           if (form.final) at_risk *= 1.0f - only(measured, target);
         }
         store(row_weights_[0] + t, at_risk);

@@ -58,7 +58,7 @@ def regress(
         return rows(F.pad(x[:, 1:], (0, 0, 0, 1)))
 
     cell = Cell.of(config, regression.head)
-    _, _, logit, final = cell.forms.T
+    _, growth, logit, final = cell.forms.T
     plans = rows(regression.plans)
     results = unroll(cell, rows(phi), rows(regression.values), plans)
     targets = rows(regression.labels)[:, None]
@@ -72,7 +72,11 @@ def regress(
     measured = ~targets.isnan()
     targets = targets.where(measured, 0)
     surprise = F.softplus(results) - results * targets
-    losses = torch.where(logit > 0, surprise, (results - targets).square()).where(measured, 0)
+    # An error counts as a share of the level that has been reached, or far depths would drown out
+    # the near ones. The student's own level is known at the origin, so it does not bias the mean.
+    before = F.pad(results[:, :-1].detach(), (0, 0, 1, 0))
+    errors = (results - targets) / (1 + growth * before).clamp(min=1)
+    losses = torch.where(logit > 0, surprise, errors.square()).where(measured, 0)
     goes_on = (1 - final * targets).prod(-1)
     at_risk = F.pad(goes_on[:, :-1], (1, 0), value=1.0).cumprod(1)
     return (rows(regression.weights)[:, None] * at_risk * losses.sum(-1)).sum(0)

@@ -14,7 +14,7 @@ from ctfast.table.plans import Plans, PlanSpec, read_plans
 from ctfast.table.queries import Origins, Queries, find_queries
 from ctfast.table.schema import Schema
 
-_FAR = 2  # times the horizon that was trained
+_FAR = 1.5  # times the horizon that was trained
 _AT_ONCE = 1 << 14  # queries
 _CHECKED = 100_000  # past this many, an even sample is checked
 

@@ -84,10 +84,14 @@ def _forecasts(taught: Followed, scored: Followed) -> np.ndarray:
     return forecasts
 
 
+def _plainly_beats(squares: np.ndarray, others: np.ndarray) -> bool:
+    return bool(squares.mean() < _PLAIN**2 * others.mean())
+
+
 def _beats(squares: np.ndarray, others: np.ndarray) -> bool:
     gains = others - squares
     beyond_chance = gains.mean() > _SIGMAS * gains.std() / len(gains) ** 0.5
-    return bool(beyond_chance or squares.mean() < _PLAIN**2 * others.mean())
+    return bool(beyond_chance) or _plainly_beats(squares, others)
 
 
 def _scored(fitted: Fitted, histories: Histories) -> tuple[Followed, np.ndarray]:
@@ -113,6 +117,8 @@ def rivals(fitted: Fitted, ensemble: Ensemble, histories: Histories) -> list[Riv
     origins, forecasts = _scored(fitted, histories)
     sampling = ensemble.sampling(_DRAWS if ensemble.draws else None, 0)
     answers, truth = origins.next_step(ensemble, sampling)
+    kept = histories.kept(fitted.held_out)
+    trained_on_all = kept is not None and (kept >= histories.series.lengths).all()
     found = []
     for name, errors in zip(outcomes, (np.stack([answers, *forecasts]) - truth).T, strict=True):
         squares = errors[~np.isnan(errors).any(1)] ** 2
@@ -120,6 +126,8 @@ def rivals(fitted: Fitted, ensemble: Ensemble, histories: Histories) -> list[Riv
         if len(squares) > 1 and mean.any():  # nothing can beat the mean of a constant
             own, of_mean, of_line = np.sqrt(squares.mean(0)).tolist()
             beats = _beats(model, mean)
+            if trained_on_all and not _beats(regression, mean):  # a small gain may be memory
+                beats = _plainly_beats(model, mean)
             loses = of_line < _TIE * own and _beats(regression, model)
             found.append(Rivals(name, len(squares), own, of_mean, of_line, beats, loses))
     return found
@@ -129,6 +137,7 @@ def warn_of_rivals(found: list[Rivals]) -> None:
     for problem in filter(None, (x.problem for x in found)):
         warnings.warn(
             f"the model has learned little: {problem}. Its effects may be spurious. More epochs or "
-            "more units may help, unless the table cannot predict that outcome",
+            "more units may help, unless the table cannot predict that outcome. For a rare event, "
+            "too few may have been held out to tell",
             stacklevel=5,
         )

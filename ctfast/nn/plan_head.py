@@ -46,19 +46,19 @@ class Form(NamedTuple):
     final: float  # 1 if the outcome ends a unit, so that later steps count only those without it
 
 
+def _form(outcome: Outcome) -> Form:
+    """Shares compound only above 0. Below it a rise would shrink the next step, not enlarge it."""
+    encoding = outcome.encoding
+    growth = 0.0
+    if isinstance(encoding, Relative) and outcome.nonnegative:
+        growth = encoding.usual_change
+    final = isinstance(encoding, Binary) and encoding.final
+    return Form(isinstance(encoding, Change), growth, encoding.logits, final)
+
+
 def forms_of(outcomes: tuple[Outcome, ...]) -> Tensor:
     """[outcomes, 4]: each one's Form."""
-    encodings = [outcome.encoding for outcome in outcomes]
-    forms = [
-        Form(
-            keep=isinstance(x, Change),
-            growth=x.usual_change if isinstance(x, Relative) else 0.0,
-            logit=x.logits,
-            final=isinstance(x, Binary) and x.final,
-        )
-        for x in encodings
-    ]
-    return torch.tensor(forms, dtype=torch.float32)
+    return torch.tensor([_form(outcome) for outcome in outcomes], dtype=torch.float32)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,14 @@ def test_one_epoch_is_warned_of(records, method, validation):
     assert len(found) == 1
 
 
+def test_noise_that_was_learned_by_heart_is_warned_of(records):
+    table = records[:800]
+    model, found = fit_and_warnings(table, outcomes=["noise"], validation=0, epochs=25, horizon=1)
+    (row,) = model.diagnose(table, 1).rivals.itertuples()
+    assert row.rmse < 0.97 * row.mean_rmse
+    assert len(found) == 1
+
+
 def test_the_report_shows_no_green_for_noise(trained, records):
     model, _ = trained
     found = list(findings(model.diagnose(records, 2), model._fitted.method))

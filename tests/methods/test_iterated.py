@@ -60,6 +60,19 @@ def test_each_encoding_gives_the_mean_on_the_outcomes_own_scale(encoding):
     assert shares.tolist() == pytest.approx([1, 0.8, 0.8, 0.64], rel=0.05)
 
 
+@pytest.mark.parametrize(("sign", "rate"), [(1, 2), (-1, 1.15)])
+def test_a_relative_outcome_grows_at_its_rate(sign, rate):
+    """It is multiplied by the rate without treatment, and divided by it with."""
+    rng = np.random.default_rng(0)
+    a = rng.integers(2, size=(300, 10))
+    factors = np.where(np.roll(a, 1, 1), 1 / rate, rate) * rng.lognormal(0, 0.05, a.shape)
+    table = as_table(a=a, y=sign * rng.lognormal(0, 2, (300, 1)) * factors.cumprod(1))
+    model = ctfast.fit(table, **COLUMNS, **QUICK | {"horizon": 12}, encoding="relative", epochs=50)
+    found = model.predict(table, {"p": {"a": 0}}, 8, origins="first")["y"].to_numpy()
+    growth = np.median(found.reshape(-1, 8) / table.loc[table["time"] == 0, ["y"]].to_numpy(), 0)
+    assert growth == pytest.approx(rate ** np.arange(1, 9), rel=0.15)
+
+
 def test_a_hazard_is_among_those_still_at_risk():
     """Half of the units are frail, which shows only after the origin. They die sooner."""
     rng = np.random.default_rng(0)
@@ -88,23 +101,23 @@ def test_random_courses_cover_what_was_given(model):
 
 def test_a_far_horizon_warns_and_stays_finite(model, table):
     table, plan = table.head(10), {"on": PLANS["on"]}
-    near = model.predict(table, plan, 24)
+    near = model.predict(table, plan, 18)
     with pytest.warns(UserWarning, match="10,000 is far past the 12 that"):
         far = model.predict(table, plan, 10_000)
     assert np.isfinite(far[["bp", "size"]]).all(axis=None)
-    same(far.head(24), near)
+    same(far.head(18), near)
     with pytest.warns(UserWarning, match="far past"):
-        model.start(table).predict(plan, 25)
+        model.start(table).predict(plan, 19)
     with pytest.warns(UserWarning, match="far past"):
-        model.search(table, 25, minimise="bp", beam=3, supported=False)
+        model.search(table, 19, minimise="bp", beam=3, supported=False)
 
 
 def test_the_horizon_sets_the_depth_that_is_trained(model, table):
     shallow = quick_fit(table, horizon=1)
     assert (shallow.settings["horizon"], model.settings["horizon"]) == (1, 12)
     assert not torch.equal(*(x._fitted.networks[0].heads for x in (shallow, model)))
-    with pytest.warns(UserWarning, match="3 is far past the 1 that"):
-        shallow.predict(table, {"on": PLANS["on"]}, 3)
+    with pytest.warns(UserWarning, match="2 is far past the 1 that"):
+        shallow.predict(table, {"on": PLANS["on"]}, 2)
     for horizon in (0, 257, 2.5):
         with pytest.raises(ctfast.InputError, match="horizon"):
             quick_fit(table, horizon=horizon)
