@@ -1,7 +1,6 @@
 """`fit`: from a table and its roles to a Model."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +9,7 @@ import torch
 from ctfast.backends import find_backend, find_device
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError
+from ctfast.base.notices import warn
 from ctfast.model import Model
 from ctfast.table.files import Table
 from ctfast.table.learning import read_training_table
@@ -86,8 +86,9 @@ def fit(
     place = find_device(own_device(find_device(device), together))
     kernels = find_backend(backend, place, precision, recompute)
     with joined(place, together) as processes:
+        clock = saved.fitted.schema.clock if saved else None
         data = read_training_table(
-            table, roles, settings.encoding, settings.validation, settings.seed
+            table, roles, settings.encoding, settings.validation, settings.seed, clock
         )
         settings = Settings.of(resumed, options, data.covariates_change)
         job = Job(settings, kernels, place, processes, progress and processes.rank == 0)
@@ -109,9 +110,7 @@ def _checkpoint_paths(
             raise InputError("resume needs checkpoint, the file to go on from")
         source = target if target.exists() else None
         if source is None:
-            warnings.warn(
-                f"there is no checkpoint {target} yet, so training starts afresh", stacklevel=3
-            )
+            warn(f"there is no checkpoint {target} yet, so training starts afresh")
     if target := target or source:
         check_writable(target)
         if target.exists() and not (source and source.exists() and source.samefile(target)):

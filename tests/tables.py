@@ -28,6 +28,22 @@ PLANS = {
     "on": {"vent": 1, "drug": "high", "dose": 2.5},
     "wean": {"vent": [1, 1, 0, 0], "drug": ["low", "none", "none", "none"], "dose": 0},
 }
+PANEL_PLANS = {"on": {"a": 1}}
+
+
+def panel(times=range(8), units=20):
+    """Every unit at every time, with one column in each role."""
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"id": range(units)}).merge(pd.Series(times, name="t"), how="cross")
+    rows["a"] = rng.integers(2, size=len(rows))
+    rows["x"] = rng.normal(size=len(rows)).round(2)
+    rows["y"] = (np.roll(rows["a"], 1) + rng.normal(size=len(rows))).round(2)
+    return rows
+
+
+def panel_fit(table, **options):
+    roles = {"time": "t", "treatments": "a", "outcomes": "y", "covariates": "x", "static": None}
+    return quick_fit(table, **roles | {"epochs": 1, "layers": 1} | options)
 
 
 def clinic(units=30, seed=0, longest=22):

@@ -6,12 +6,13 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, is_dataclass
 from types import UnionType
 from typing import Any, get_args, get_origin
+from zoneinfo import available_timezones
 
 from ctfast.artifact.record import Position
 from ctfast.base import limits
 from ctfast.base.errors import one_of, whole
 from ctfast.nn.encodings import ENCODINGS, Level
-from ctfast.table.clock import KINDS
+from ctfast.table.clock import DAY, KINDS, MONTHS_IN, Clock
 from ctfast.table.roles import Roles
 from ctfast.table.schema import Schema
 
@@ -86,10 +87,22 @@ def _check_numbers(column: object) -> None:
             raise Damaged(f"{name} is {reprlib.repr(value)}")
 
 
+def _check_clock(clock: Clock) -> None:
+    one_of("the clock", clock.kind, KINDS)
+    whole("the step", clock.step, 1, 2**62)
+    whole("the anchor", clock.anchor, 0, clock.step)
+    one_of("the period", clock.within or "month", MONTHS_IN)
+    if clock.zone and clock.zone not in available_timezones():
+        raise Damaged(f"this system does not know the time zone {clock.zone!r}")
+    has_open_days = set(clock.closed) < set(range(7))
+    has_dates = all(abs(day) < 2**62 // DAY for day in clock.holidays)
+    if not (has_open_days and has_dates) or (clock.kind == "days" and clock.step % DAY):
+        raise Damaged("its calendar is impossible")
+
+
 def check_schema(schema: Schema) -> None:
     """What the types of its fields leave open."""
-    one_of("the clock", schema.clock.kind, KINDS)
-    whole("the step", schema.clock.step, 1, 2**62)
+    _check_clock(schema.clock)
     for role in ("treatments", "outcomes", "covariates", "static"):
         columns = getattr(schema, role)
         if tuple(column.name for column in columns) != getattr(schema.roles, role):

@@ -1,12 +1,11 @@
 """Reads a question, and warns where it leaves what the training table gives evidence about."""
 
-import warnings
-
 import numpy as np
 
 from ctfast.artifact.record import Fitted
 from ctfast.artifact.support import Support
 from ctfast.base import limits
+from ctfast.base.notices import warn
 from ctfast.rollout.histories import Histories
 from ctfast.rollout.question import Question
 from ctfast.table.files import Table
@@ -20,21 +19,19 @@ _CHECKED = 100_000  # past this many, an even sample is checked
 
 
 def _warn(plan: object, problem: str) -> None:
-    warnings.warn(
+    warn(
         f"the plan {plan!r} leaves the support of the data: {problem}; its predictions there are "
-        "extrapolation",
-        stacklevel=2,
+        "extrapolation"
     )
 
 
-def warn_of_horizon(depth: int | None, horizon: int, stacklevel: int = 3) -> None:
+def warn_of_horizon(depth: int | None, horizon: int) -> None:
     """`depth` is the horizon that the model was trained for, if any."""
     if depth and horizon > _FAR * depth:
-        warnings.warn(
+        warn(
             f"a horizon of {horizon:,} is far past the {depth} that this model was trained for, so "
             "its later steps are extrapolation; fit with a larger horizon (--horizon, at most "
-            f"{limits.DEPTH})",
-            stacklevel=stacklevel,
+            f"{limits.DEPTH})"
         )
 
 
@@ -98,11 +95,10 @@ def _warn_of_ended(histories: Histories, queries: Queries) -> None:
     for name in histories.schema.final:
         ended = histories.snapshot(queries.unit, queries.step, whole=False).values[name] == 1
         if ended.any():
-            warnings.warn(
+            warn(
                 f"{len(np.unique(queries.unit[ended])):,} units already have {name!r} at their "
                 "origin. Nothing followed that in training, so their predictions mean nothing; "
-                'choose earlier origins, such as "first"',
-                stacklevel=4,
+                'choose earlier origins, such as "first"'
             )
 
 
@@ -115,7 +111,7 @@ def read_question(
     plans = read_plans(given, schema, records.timeline, horizon)
     queries = find_queries(plans, origins, records.timeline, schema.roles)
     histories = Histories.through(schema, records, queries.unit, queries.step)
-    warn_of_horizon(fitted.depth, plans.horizon, stacklevel=4)
+    warn_of_horizon(fitted.depth, plans.horizon)
     warn_of_doses(schema, plans)
     if fitted.support:
         _warn_of_plans(fitted.support, histories, plans, queries)

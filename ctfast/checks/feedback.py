@@ -1,6 +1,5 @@
 """Finds covariates that drive both the treatment and the next outcome, by partial correlation."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ctfast.base.errors import listing
+from ctfast.base.notices import warn
 from ctfast.checks.scoring import Followed
 from ctfast.methods import Ability, Method, method_with
 
@@ -80,9 +80,8 @@ def warn_of_feedback(method: Method, origins: Followed) -> None:
     names = [x.covariate for x in correlations(origins) if x.confounds]
     if names and origins.reach(2) > 1:
         better = method_with(Ability.FEEDBACK).name
-        warnings.warn(
+        warn(
             f"some covariates drive both treatment and outcome ({listing(names, 6)}). "
             f"{method.title.capitalize()} does not see them after the origin, so effects beyond "
-            f'one step can be wrong, even in sign; fit with method="{better}" (--method {better})',
-            stacklevel=4,
+            f'one step can be wrong, even in sign; fit with method="{better}" (--method {better})'
         )

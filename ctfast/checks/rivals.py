@@ -1,12 +1,12 @@
 """Whether a model has learned anything: its forecasts of the next step, beside those of the mean
 and of a linear regression."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
 from ctfast.artifact.record import Fitted
+from ctfast.base.notices import warn
 from ctfast.checks.scoring import Followed
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.histories import Histories
@@ -135,9 +135,8 @@ def rivals(fitted: Fitted, ensemble: Ensemble, histories: Histories) -> list[Riv
 
 def warn_of_rivals(found: list[Rivals]) -> None:
     for problem in filter(None, (x.problem for x in found)):
-        warnings.warn(
+        warn(
             f"the model has learned little: {problem}. Its effects may be spurious. More epochs or "
             "more units may help, unless the table cannot predict that outcome. For a rare event, "
-            "too few may have been held out to tell",
-            stacklevel=5,
+            "too few may have been held out to tell"
         )

@@ -1,6 +1,5 @@
 """What a report says of some plans: single units' curves, and average and subgroup effects."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +8,7 @@ from matplotlib.figure import Figure
 
 from ctfast.artifact.record import Fitted
 from ctfast.base.errors import InputError
+from ctfast.base.notices import collected
 from ctfast.checks.cautions import read_question
 from ctfast.population.averages import FEWEST_REFITS, average_table
 from ctfast.report.diagnosis import INTERVAL
@@ -65,11 +65,8 @@ def answer_plans(
     progress: bool,
 ) -> Answered:
     """`ensembles` are the model's, then each refit's. The first plan is the usual baseline."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
+    with collected() as notes:
         question = read_question(fitted, *asked)
-    for warning in caught:
-        warnings.warn(warning.message, stacklevel=3)
     model = ensembles[0]
     plans = question.plans
     roles = fitted.schema.roles
@@ -95,6 +92,5 @@ def answer_plans(
             subgroups[name] = table[table[step] == plans.horizon].drop(columns=step)
     elif baseline is not None or by is not None:
         raise InputError("baseline and by need at least two plans to compare")
-    notes = [str(warning.message) for warning in caught]
     described = _plan_table(fitted.schema, plans)
     return Answered(described, notes, figure, bounded, baseline, averages, subgroups)

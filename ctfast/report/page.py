@@ -21,11 +21,9 @@ from ctfast.report.html import render
 def _svg(figure: Figure) -> str:
     """As an SVG URL. The browser sets its text, having more letters than matplotlib's font."""
     svg = io.BytesIO()
-    with (
-        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+    # The filter stays, and holds for this module alone: undoing it would race with other threads.
+    warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not", module=__name__)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 

@@ -1,6 +1,5 @@
 """Grows each origin's tree of plans a step at a time. Plans with a common beginning share it."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 
 from ctfast.artifact.support import Support
 from ctfast.base.errors import InputError
+from ctfast.base.notices import warn
 from ctfast.methods.protocol import Futures, Sampling
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.histories import Histories
@@ -151,10 +151,9 @@ class Search:
             raise InputError(f"no plan is within the budget and the support of the data; {remedy}")
         nodes = _Nodes(*map(np.concatenate, zip(*found, strict=True)))
         if without := len(unit) - len(np.unique(nodes.origin)):
-            warnings.warn(
+            warn(
                 f"{without:,} of {len(unit):,} histories have no plan within the budget and the "
-                f"support of the data, and are left out; {remedy}",
-                stacklevel=2,
+                f"support of the data, and are left out; {remedy}"
             )
         return self._table(nodes, unit, step, exhaustive)
 

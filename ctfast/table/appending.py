@@ -6,6 +6,8 @@ import numpy as np
 
 from ctfast.base.errors import InputError
 from ctfast.table import records as placing
+from ctfast.table.clock import Clock
+from ctfast.table.holidays import with_holidays
 from ctfast.table.records import Records, Timeline, carried_forward
 from ctfast.table.rows import Rows, read_units
 from ctfast.table.schema import Schema
@@ -48,12 +50,22 @@ class Continuation:
     ends: Ends  # of all units, afterwards
 
 
+def _with_new_holidays(old: Timeline, rows: Rows, unit: np.ndarray, ticks: np.ndarray) -> Clock:
+    """Those between the old rows and the new. `unit` is each new one's index in `old`, or -1."""
+    last = old.clock.after(old.first, old.lengths - 1)
+    known = np.flatnonzero(unit >= 0)
+    joined = np.append(ticks, last[unit[known]])
+    return with_holidays(old.clock, joined, np.append(rows.unit, known), int(last.max()))
+
+
 def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
     """A unit's last row may come again, to supply a treatment that was not known at the time."""
     old = ends.timeline
     unit = old.find(rows.units)
     known = unit >= 0
     ticks = old.ticks(rows.times, f"the column {schema.roles.time!r}")
+    if placing.may_have_holidays(old.clock, schema.roles):
+        old = replace(old, clock=_with_new_holidays(old, rows, unit, ticks))
     first = np.where(known, old.first[unit], placing.first_ticks(rows, ticks))
     offset = np.where(known, old.lengths[unit] - 1, 0)
     steps = placing.steps_of(rows, old.clock, first, ticks) - offset[rows.unit]

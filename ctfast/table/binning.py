@@ -1,35 +1,81 @@
 """Bins irregular rows. Each goes to the first grid time at or after its own."""
 
-import warnings
+import re
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from ctfast.base.errors import InputError
+from ctfast.base.notices import warn
 from ctfast.table import cells
-from ctfast.table.clock import Clock
+from ctfast.table.calendars import local_zone
+from ctfast.table.clock import DAY, MONTHS_IN, Clock
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels, Rows
+from ctfast.table.times import Times, duration
+
+_MONDAY = 4 * DAY  # the first of 1970
+
+
+def _named_clock(every: str | int) -> Clock:
+    if isinstance(every, int):
+        return Clock("number", every)
+    if named := re.fullmatch(r"([1-9]\d{0,3})\s*(month|quarter|year)s?", every.strip().lower()):
+        return Clock("months", int(named[1]) * MONTHS_IN[named[2]])
+    step = duration(every) / pd.Timedelta(1, "us")
+    if not step >= 1 or re.search(r"\d\s*M\b", every):  # "1M" could be a minute or a month
+        raise InputError(
+            'every must be a length of time such as "15min", "1h", "7D" or "1 month", or a '
+            f"whole number where times are numbers, not {every!r}"
+        )
+    return Clock("elapsed" if step % DAY else "days", int(step))
+
+
+def bin_clock(rows: Rows, roles: Roles) -> Clock:
+    """Bins of several days end where most rows lie, if they agree. Other weeks end on Mondays."""
+    assert roles.every is not None
+    clock = _named_clock(roles.every)
+    if clock.kind == "days" and isinstance(rows.times, pd.TimedeltaIndex):
+        return replace(clock, kind="elapsed")
+    if clock.kind in ("days", "months"):
+        clock = replace(clock, zone=local_zone(rows.times))
+    if clock.kind != "days" or clock.step == DAY:
+        return clock
+    ticks = clock.ticks(rows.times, f"the column {roles.time!r}")
+    for period in (clock.step, int(np.gcd(clock.step, 7 * DAY))):
+        phases, counts = np.unique(ticks % period, return_counts=True)
+        if period > DAY and 2 * counts.max() > len(ticks):
+            return replace(clock, anchor=int(phases[counts.argmax()]))
+    return clock if clock.step % (7 * DAY) else replace(clock, anchor=_MONDAY)
+
+
+def _bin_times(clock: Clock, ticks: np.ndarray, given: Times) -> Times:
+    """In the given form, but as dates where a bin ends in the middle of a period."""
+    times = clock.times(ticks, given.dtype)
+    if isinstance(given, pd.PeriodIndex) and (clock.ticks(times, "") != ticks).any():
+        return clock.times(ticks, np.dtype("M8[us]"))
+    return times
 
 
 def _in_order(rows: Rows, roles: Roles) -> np.ndarray:
-    if isinstance(rows.times, pd.DatetimeIndex):
+    if not isinstance(rows.times, np.ndarray):
         return np.lexsort((rows.times.asi8, rows.unit))
     fractions = cells.numbers(rows.columns[roles.time], roles.time, rows.where)
     return np.lexsort((fractions, rows.times, rows.unit))
 
 
-def binned(rows: Rows, roles: Roles, levels: Levels) -> Rows:
+def binned(rows: Rows, roles: Roles, levels: Levels, clock: Clock) -> Rows:
     """A bin keeps each column's last value, or the sum of a treatment in `roles.summed`."""
     if roles.every is None:
         return rows
     order = _in_order(rows, roles)
     unit = rows.unit[order]
-    times = Clock.of(roles.every).ceiling(rows.times[order], f"the column {roles.time!r}")
-    opens = np.append(True, (unit[1:] != unit[:-1]) | (times[1:] != times[:-1]))
+    ticks = clock.ceiling(clock.ticks(rows.times[order], f"the column {roles.time!r}"))
+    opens = np.append(True, (unit[1:] != unit[:-1]) | (ticks[1:] != ticks[:-1]))
     bins = opens.cumsum() - 1
-    result = replace(rows, unit=unit[opens], times=times[opens], values={})
+    times = _bin_times(clock, ticks[opens], rows.times)
+    result = replace(rows, unit=unit[opens], times=times, values={})
     for name, column in rows.values.items():
         column = column[order]
         grouped = pd.Series(column).groupby(bins)
@@ -49,10 +95,9 @@ def binned(rows: Rows, roles: Roles, levels: Levels) -> Rows:
                 "correct that cell, or name the column in covariates"
             )
         if name in roles.treatments and name not in roles.summed and replaced.any():
-            warnings.warn(
+            warn(
                 f"the treatment {name!r} changes within {len(np.unique(bins[replaced])):,} of "
                 f"{len(kept):,} bins, which keep its last value; if it is an amount, name it in "
-                "summed, and otherwise consider a shorter step",
-                stacklevel=2,
+                "summed, and otherwise consider a shorter step"
             )
     return result

@@ -1,6 +1,5 @@
 """Reads a training table, holds out a part for validation, and learns a Schema from the rest."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,9 +8,11 @@ import numpy as np
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing
+from ctfast.base.notices import warn
 from ctfast.nn.encodings import ENCODINGS, Outcome, choose_encoding
 from ctfast.table import cells
-from ctfast.table.binning import binned
+from ctfast.table.binning import bin_clock, binned
+from ctfast.table.calendars import infer_clock
 from ctfast.table.clock import Clock
 from ctfast.table.features import Feature, Treatment
 from ctfast.table.files import Table
@@ -59,10 +60,9 @@ def _find_levels(columns: cells.Columns, roles: Roles) -> dict[str, dict[str, st
             if name in roles.valid:
                 raise InputError(f"valid gives a range for {name!r}, which is categorical")
             if name not in roles.categorical and (strays := cells.stray_words(columns[name], name)):
-                warnings.warn(
+                warn(
                     f"the column {name!r} is read as categorical for the sake of a few cells "
-                    f"({listing(strays, 5)}); correct or empty them, or name it in categorical",
-                    stacklevel=4,
+                    f"({listing(strays, 5)}); correct or empty them, or name it in categorical"
                 )
             levels[name] = found
     return levels
@@ -187,22 +187,31 @@ def _outcome(name: str, records: Records, training: np.ndarray, encoding: str) -
 
 
 def read_training_table(
-    table: Table, roles: Roles, encoding: str, validation: float, seed: int
+    table: Table,
+    roles: Roles,
+    encoding: str,
+    validation: float,
+    seed: int,
+    clock: Clock | None = None,
 ) -> TrainingTable:
+    """`clock` is that of a checkpoint, which goes on with the grid that it began with."""
     columns = read_table(table, roles, roles.categorical)
     date_format = training_date_format(columns[roles.time], roles.time, roles.date_format)
     roles = replace(roles, date_format=date_format)
     written = _find_levels(columns, roles)
     levels = {name: tuple(sorted(found)) for name, found in written.items()}
-    rows = binned(parse_rows(columns, roles, levels), roles, levels)
-    clock = Clock.infer(rows.times, rows.unit) if roles.every is None else Clock.of(roles.every)
+    rows = parse_rows(columns, roles, levels)
+    if clock is None:
+        clock = (
+            infer_clock(rows.times, rows.unit) if roles.every is None else bin_clock(rows, roles)
+        )
+    rows = binned(rows, roles, levels, clock)
     records = place(rows, roles, clock)
     timeline = records.timeline
     if 2 * len(rows.unit) < (steps := timeline.lengths.sum()):
-        warnings.warn(
+        warn(
             f"with a step of {clock}, only {len(rows.unit):,} of {steps:,} steps have a row; if "
-            "the times are codes such as 202053, write them as dates, and otherwise consider every",
-            stacklevel=4,
+            "the times are codes such as 202053, write them as dates, and otherwise consider every"
         )
     del columns, rows
 
@@ -215,10 +224,9 @@ def read_training_table(
     scored = ~training & ~_first_steps(timeline, np.ones_like(kept))
     unmeasured = all(np.isnan(records.values[name][scored]).all() for name in roles.outcomes)
     if scored.any() and unmeasured:
-        warnings.warn(
+        warn(
             "the part held out for validation has no measured outcome, so training uses it too "
-            "and does not stop early; try another seed or a larger validation",
-            stacklevel=4,
+            "and does not stop early; try another seed or a larger validation"
         )
         kept = timeline.lengths
         training[:] = True

@@ -18,7 +18,6 @@ from ctfast.table.rows import read_units, spell
 from ctfast.table.rule_state import Values
 from ctfast.table.rules import NATURAL, NATURAL_COURSE, Rule, read_rule
 from ctfast.table.schema import Schema, planned_values
-from ctfast.table.times import read_times
 
 PlanSpec: TypeAlias = Mapping[Any, Mapping[str, Any] | str] | Table
 
@@ -165,8 +164,7 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) 
             raise InputError(f"the plans name the unit {absent}, which is not in the history")
         keys["unit"] = found[unit]
     if origin in columns:
-        times = read_times(columns[origin], origin, roles.date_format, cells.by_position)
-        keys["origin"] = timeline.ticks(times, f"the column {origin!r}")
+        keys["origin"] = timeline.read_origins(columns[origin], origin, roles, cells.by_position)
 
     def where(row: int) -> str:
         own = [name for name in (roles.unit, origin) if name in columns]

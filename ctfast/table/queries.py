@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.internals import create_dataframe_from_blocks
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing
@@ -16,9 +15,14 @@ from ctfast.table.plans import Plans
 from ctfast.table.records import Timeline
 from ctfast.table.roles import Roles
 from ctfast.table.rows import spell
-from ctfast.table.times import read_times
+
+try:
+    from pandas.api.internals import create_dataframe_from_blocks
+except ImportError:  # before pandas 3
+    create_dataframe_from_blocks = None
 
 Origins = str | Iterable[Any] | None
+_STORED_AS_ROWS = (pd.DatetimeTZDtype, pd.PeriodDtype)
 
 
 @dataclass(frozen=True)
@@ -54,14 +58,14 @@ def _units_at(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Every pair of a unit and one of the rising ticks that its history has: unit, step, index."""
     last = timeline.clock.after(timeline.first, timeline.lengths - 1)
-    begin = np.searchsorted(ticks, timeline.first)
-    counts = np.searchsorted(ticks, last, side="right") - begin
+    begin = np.searchsorted(ticks, timeline.first - timeline.clock.slack)
+    counts = np.searchsorted(ticks, last + timeline.clock.slack, side="right") - begin
     check_size(counts.sum())
     unit = np.repeat(np.arange(len(counts)), counts)
     index = ranges(begin, counts)
     steps, found = _steps_at(timeline, unit, ticks[index])
     if not (used := np.bincount(index[found], minlength=len(ticks))).all():
-        time = timeline.clock.times(ticks, timeline.zone)[used.argmin()]
+        time = timeline.clock.times(ticks, timeline.form)[used.argmin()]
         raise InputError(f"{name} has the time {time}, at which no unit's history has a step")
     return unit[found], steps[found], index[found]
 
@@ -83,8 +87,8 @@ def find_origins(
             f"origins must be 'last', 'first', 'all' or a list of times, not {origins!r}"
         )
     column = pd.Series(listed)
-    times = read_times(column, "origins", roles.date_format, lambda row: f"at position {row + 1}")
-    return _units_at(timeline, np.unique(timeline.ticks(times, "origins")), "origins")[:2]
+    ticks = timeline.read_origins(column, "origins", roles, lambda row: f"at position {row + 1}")
+    return _units_at(timeline, np.unique(ticks), "origins")[:2]
 
 
 def _dated_queries(plans: Plans, ticks: np.ndarray, timeline: Timeline) -> Queries:
@@ -101,7 +105,7 @@ def _dated_queries(plans: Plans, ticks: np.ndarray, timeline: Timeline) -> Queri
         course = found.argmin()
         raise InputError(
             f"the plan {plans.names[plans.plan[course]]!r} starts at time "
-            f"{timeline.clock.times(ticks, timeline.zone)[course]} for unit "
+            f"{timeline.clock.times(ticks, timeline.form)[course]} for unit "
             f"{spell(timeline.units[plans.unit[course]])}, whose history has no step there"
         )
     return Queries(plans.unit, steps, np.arange(len(steps)))
@@ -177,7 +181,7 @@ def _block(column: Any) -> Any:
     values = column.array if isinstance(column, pd.Index) else column
     if isinstance(column.dtype, np.dtype):
         return np.asarray(values)[None]
-    return values.reshape(1, -1) if isinstance(column.dtype, pd.DatetimeTZDtype) else values
+    return values.reshape(1, -1) if isinstance(column.dtype, _STORED_AS_ROWS) else values
 
 
 def answer_table(
@@ -198,6 +202,8 @@ def answer_table(
     ]
     outcomes = roles.with_bounds if answers.ndim == 4 else roles.outcomes
     names = _index(*roles.result_keys, *outcomes)
+    if create_dataframe_from_blocks is None:
+        return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
     # The usual constructor checks each column, which takes as long as a small rollout.
     blocks = [(_block(column), np.array([position])) for position, column in enumerate(columns)]
     return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(step)), names.view())

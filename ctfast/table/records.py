@@ -1,21 +1,22 @@
 """Rows placed on the time grid: each unit's steps in order, one unit after another."""
 
-import warnings
 from dataclasses import dataclass, replace
-from datetime import tzinfo
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError
+from ctfast.base.notices import warn
 from ctfast.nn.series import ranges
-from ctfast.table.cells import unit_key
+from ctfast.table.cells import Where, unit_key
 from ctfast.table.clock import Clock
+from ctfast.table.holidays import with_holidays
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Rows, spell
-from ctfast.table.times import Times
+from ctfast.table.times import Times, read_times, typed_times
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Timeline:
     units: pd.Index
     first: np.ndarray  # per unit, the tick of step 0
     lengths: np.ndarray  # per unit, the number of steps
-    zone: tzinfo | None
+    form: Any  # the dtype of the times as given, which results have too
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -43,16 +44,27 @@ class Timeline:
 
     def ticks(self, times: Times, name: str) -> np.ndarray:
         """The ticks of times that refer to these units, such as origins."""
-        elapsed = isinstance(times, pd.DatetimeIndex) and self.clock.kind == "elapsed"
-        if elapsed and (self.zone is None) != (getattr(times, "tz", None) is None):
+        ticks = self.clock.ticks(times, name)
+        if (self.form.kind == "m") != (times.dtype.kind == "m"):
+            raise InputError(f"only one of {name} and the history has durations, and one has dates")
+        zoned = [isinstance(x, pd.DatetimeTZDtype) for x in (self.form, times.dtype)]
+        if self.clock.kind == "elapsed" and zoned[0] != zoned[1]:
             raise InputError(
                 f"only one of {name} and the history has a time zone, so the times are ambiguous; "
                 "give both a zone or a UTC offset, or neither"
             )
-        return self.clock.ticks(times, name)
+        return ticks
+
+    def read_origins(self, column: pd.Series, name: str, roles: Roles, where: Where) -> np.ndarray:
+        """Their ticks. A quarter in text is one of the history's, which may be fiscal."""
+        column = typed_times(column)
+        quarters = isinstance(getattr(self.form, "freq", None), pd.offsets.QuarterEnd)
+        if quarters and column.astype(str).str.fullmatch(r"\d{4}-?[Qq][1-4]").all():
+            column = column.astype(str).astype(self.form)
+        return self.ticks(read_times(column, name, roles.date_format, where), repr(name))
 
     def times(self, unit: np.ndarray, step: np.ndarray) -> Times:
-        return self.clock.times(self.clock.after(self.first[unit], step), self.zone)
+        return self.clock.times(self.clock.after(self.first[unit], step), self.form)
 
     def where(self, position: int) -> str:
         """Names a step by its position in an array of all steps."""
@@ -108,6 +120,11 @@ def steps_of(rows: Rows, clock: Clock, first: np.ndarray, ticks: np.ndarray) -> 
         raise InputError(
             f"the row {row} is off the model's grid, which has a month's last day every {clock}"
         )
+    if clock.closed or clock.holidays:
+        raise InputError(
+            f"the row {row} is off the model's grid, whose step is {clock}; correct that time, or "
+            'fit with every="1D" to count all days'
+        )
     example = 1 if clock.kind == "number" else "1h"
     raise InputError(
         f"the row {row} is not a whole number of steps of {clock} after that unit's first row; "
@@ -160,18 +177,26 @@ def split_off_static(values: dict[str, np.ndarray], timeline: Timeline, roles: R
         static[name] = carried[timeline.starts]
         last = carried[timeline.starts + timeline.lengths - 1]
         if late := np.count_nonzero(np.isnan(static[name]) & ~np.isnan(last)):
-            warnings.warn(
+            warn(
                 f"the static column {name!r} is empty on the first row of {late} units that have "
-                "it later; it counts as missing for them, since nothing is filled backward",
-                stacklevel=2,
+                "it later; it counts as missing for them, since nothing is filled backward"
             )
     return Records(timeline, values, static)
 
 
+def may_have_holidays(clock: Clock, roles: Roles) -> bool:
+    """Whether a history may have holidays of its own. A model of all days fills them if it can."""
+    known = bool(clock.closed or clock.holidays)
+    unbinned = clock.kind == "days" and roles.every is None
+    return unbinned and (known or roles.missing_treatment == "error")
+
+
 def place(rows: Rows, roles: Roles, clock: Clock) -> Records:
     ticks = clock.ticks(rows.times, f"the column {roles.time!r}")
+    if may_have_holidays(clock, roles):
+        clock = with_holidays(clock, ticks, rows.unit)
     first = first_ticks(rows, ticks)
     steps = steps_of(rows, clock, first, ticks)
-    zone = getattr(rows.times, "tz", None)
-    timeline = Timeline(clock, rows.units, first, grid_lengths(rows, steps, clock), zone)
+    lengths = grid_lengths(rows, steps, clock)
+    timeline = Timeline(clock, rows.units, first, lengths, rows.times.dtype)
     return split_off_static(scatter(rows, steps, timeline), timeline, roles)

@@ -1,6 +1,5 @@
 """A table's rows, in the order given, with every cell read as a number or as a level's code."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -8,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from ctfast.base.errors import InputError, listing
+from ctfast.base.notices import warn
 from ctfast.table import cells
 from ctfast.table.files import Table, read_columns
 from ctfast.table.names import Wanted
 from ctfast.table.roles import Roles
-from ctfast.table.times import Times, read_times, without_decimal_commas
+from ctfast.table.times import Times, read_times, typed_times, without_decimal_commas
 
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 Levels = Mapping[str, tuple[str, ...]]  # of the columns that are categorical
@@ -38,7 +38,7 @@ def read_table(table: Table, roles: Roles, categorical: Iterable[str]) -> cells.
     labels = (roles.unit, roles.time, *categorical)
     numeric = (roles.time, *roles.outcomes)
     columns = read_columns(table, Wanted(roles.columns, labels, numeric=numeric))
-    return columns | {roles.time: without_decimal_commas(columns[roles.time])}
+    return columns | {roles.time: without_decimal_commas(typed_times(columns[roles.time]))}
 
 
 def read_units(column: pd.Series, name: str) -> tuple[pd.Index, np.ndarray]:
@@ -77,11 +77,10 @@ def read_values(
     if name in roles.valid:
         outside = roles.invalid(name, values)
         if outside.any() and name in roles.treatments and roles.missing_treatment != "error":
-            warnings.warn(
+            warn(
                 f"the treatment {name!r} is outside its valid range on {outside.sum()} rows, first "
                 f"{where(int(outside.argmax()))}; they are filled as missing ones are "
-                f"({roles.missing_treatment})",
-                stacklevel=2,
+                f"({roles.missing_treatment})"
             )
         values[outside] = np.nan
     if (endless := np.abs(values) > 1e100).any():  # squares of these would overflow
@@ -113,9 +112,8 @@ def set_aside_unseen(rows: Rows, roles: Roles, levels: Levels) -> None:
     for name in (*roles.covariates, *roles.static):
         if name in levels and (unseen := rows.values[name] == cells.UNSEEN).any():
             found = rows.columns[name][unseen].unique().tolist()
-            warnings.warn(
+            warn(
                 f"the column {name!r} has levels that training did not see ({listing(found, 5)}); "
-                "they count as not measured",
-                stacklevel=2,
+                "they count as not measured"
             )
             rows.values[name][unseen] = np.nan

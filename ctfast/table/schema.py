@@ -165,7 +165,7 @@ class Schema:
                     "cell"
                 )
         set_aside_unseen(rows, self.roles, self.levels)
-        return binned(rows, self.roles, self.levels)
+        return binned(rows, self.roles, self.levels, self.clock)
 
     def read(self, table: Table) -> Records:
         return place(self.rows(table), self.roles, self.clock)

@@ -1,7 +1,6 @@
-"""Reads a time column as whole numbers or as dates."""
+"""Reads a time column as whole numbers, dates, periods or durations."""
 
 import re
-import warnings
 from contextlib import suppress
 from datetime import date
 from typing import TypeAlias
@@ -13,11 +12,15 @@ from pandas.tseries.api import guess_datetime_format
 from ctfast.base.errors import InputError
 from ctfast.table.cells import Where, by_position, distinct, numbers, unit_key, value_of
 
-Times: TypeAlias = np.ndarray | pd.DatetimeIndex  # int64, or dates
+Times: TypeAlias = np.ndarray | pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex
 
 _OFFSET = re.compile(r"(?<=:\d\d)(\.\d+)?\s?(Z|[+-]\d\d:?\d\d)$")
 _YEAR = r"(?P<year>\d{4})"
-_PERIOD = r"(?P<kind>[QqWw])(?P<number>\d\d?)"
+_PERIOD = r"(?P<kind>[HQMW])(?P<number>\d\d?)"
+_MONTHS = {"H": 6, "Q": 3, "M": 1}  # in a half, a quarter and a month
+_WEEK = re.compile(r"%[VWU]")
+_DURATION = re.compile(r"-?(\d+:\d\d[\d:.]*|[\d.]+ ?(d|days?|h|hours?|min|s)\b.*|P[\dT].*)", re.I)
+_DAY_THEN_MONTH = re.compile(r"(?<![\d:])(1[3-9]|[23]\d)([-/. ]?)\d\d?\2(\d\d|\d{4})(?!\d)")
 # Usual spellings that pandas does not guess.
 _DAY_FIRST = ["%d/%m/%y", "%d.%m.%y", "%d-%m-%y", "%d-%b-%y", "%d %b %y", "%d/%m/%Y", "%d%b%Y"]
 _MONTH_FIRST = ["%m/%d/%y", "%m-%d-%y", "%m/%d/%Y"]
@@ -31,6 +34,10 @@ def _parse(cells: list[str], spelling: str) -> pd.DatetimeIndex:
 
     Times with differing UTC offsets become UTC, unless they are days: all at one hour on the wall.
     """
+    if _WEEK.search(spelling) and not re.search(r"%[uwaAdj]", spelling):  # so its first day
+        spelling = spelling.replace("%Y", "%G") if "%V" in spelling else spelling
+        cells = [f"{cell} {0 if '%U' in spelling else 1}" for cell in cells]
+        spelling += " %w"
     if len({match[2] for cell in cells if (match := _OFFSET.search(cell))}) < 2:
         return pd.DatetimeIndex(pd.to_datetime(cells, format=spelling, errors="coerce"))
     wall = _parse([_OFFSET.sub(r"\1", cell) for cell in cells], spelling.removesuffix("%z").strip())
@@ -45,16 +52,17 @@ def _order(spelling: str | None) -> str | None:
     return match[1] if match else None
 
 
+def _guesses(cell: str) -> set[str | None]:
+    """pandas's, in both orders of day and month. It warns if asked for one that cannot be."""
+    day_first = not re.search(r"\d{4}[-/.]\d\d?[-/.]", cell) and bool(_DAY_THEN_MONTH.search(cell))
+    guess = guess_datetime_format(cell, dayfirst=day_first)
+    return {guess, guess and re.sub(r"%m(.?)%d", r"%d\1%m", guess)}
+
+
 def _spellings(cells: list[str]) -> list[str]:
     if re.match(r"\d{4}-\d", cells[0]) and not _parse(cells[:1], "ISO8601").hasnans:
         return ["ISO8601"]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # pandas warns when it cannot honour `dayfirst`
-        guesses = {
-            guess_datetime_format(cell, dayfirst=first)
-            for cell in (*cells[:24], cells[-1])
-            for first in (False, True)
-        }
+    guesses = {guess for cell in (*cells[:24], cells[-1]) for guess in _guesses(cell)}
     guesses |= {spelling for spelling in _UNGUESSED if not _parse(cells[:1], spelling).hasnans}
     # Nobody writes the year, then the day, then the month.
     return sorted(guess for guess in guesses if guess and not re.match(r"%Y.?%d", guess))
@@ -83,7 +91,7 @@ def _dates(
         raise InputError(
             f"the time column {name!r} must hold {wanted}, but has {cells[bad]!r} "
             f"{where(int(np.argmax(codes == bad)))}; correct that cell, or fit with the spelling "
-            "as date_format"
+            "as date_format, such as '%G-%V' for a year and a week"
         )
     (spelling, dates), *others = complete.items()
     for other, other_dates in others:
@@ -111,29 +119,67 @@ def without_decimal_commas(column: pd.Series) -> pd.Series:
 
 
 def _first_day(cell: str) -> str:
-    """The first day of a quarter or an ISO week, which have no date format. Other cells stay."""
+    """The first day of a period such as 2024Q1 or 2024-W05, or of a span. Other cells stay."""
+    if span := re.fullmatch(r"(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d", cell):
+        return span[1]
     for pattern in (rf"{_YEAR}[ /-]?{_PERIOD}", rf"{_PERIOD}[ /-]{_YEAR}"):
-        if match := re.fullmatch(pattern, cell):
+        if match := re.fullmatch(pattern, cell.upper()):
             year = int(match["year"])
             number = int(match["number"])
             with suppress(ValueError):
-                if match["kind"] in "Qq":
-                    return str(date(year, 3 * number - 2, 1))
+                if months := _MONTHS.get(match["kind"]):
+                    return str(date(year, months * (number - 1) + 1, 1))
                 return str(date.fromisocalendar(year, number, 1))
     return cell
+
+
+def duration(text: str) -> pd.Timedelta:
+    """NaT if the text is not a length of time."""
+    if not text.lstrip("-").startswith("P"):  # ISO 8601's letters stay as they are
+        # pandas warns of other spellings of these units, and wants a clock time's seconds.
+        text = re.sub(r"(?<![a-z])(d|w|weeks?)\b", lambda x: x[0][0].upper(), text.lower())
+        text = re.sub(r"^-?\d+:\d\d$", r"\g<0>:00", text)
+    if re.search(r"[a-zA-Z:]", text):  # a bare number has no unit
+        with suppress(ValueError, OverflowError):
+            return pd.Timedelta(text)
+    return pd.NaT
+
+
+def _durations(codes: np.ndarray, cells: list[str], name: str, where: Where) -> pd.TimedeltaIndex:
+    lengths = pd.TimedeltaIndex([duration(cell) for cell in cells])
+    if lengths.hasnans:
+        bad = int(lengths.isna().argmax())
+        raise InputError(
+            f"the time column {name!r} holds durations such as {cells[0]!r}, but has "
+            f"{cells[bad]!r} {where(int(np.argmax(codes == bad)))}; correct that cell"
+        )
+    return lengths[codes]
+
+
+def typed_times(column: pd.Series) -> pd.Series:
+    """With the dtype that its cells have, if they are held as objects or categories."""
+    if isinstance(column.dtype, pd.CategoricalDtype) and not column.hasnans:
+        return column.astype(column.dtype.categories.dtype)
+    if isinstance(column.iloc[0], pd.Period):
+        return column.infer_objects()
+    return column
 
 
 def _date_cells(
     column: pd.Series, name: str, date_format: str | None
 ) -> tuple[np.ndarray, list[str]] | None:
-    """The column's distinct cells as text, if they spell dates."""
-    digits_only = bool(date_format and re.fullmatch(r"(%[YymdHMSj])+", date_format))
+    """The column's distinct cells as text, if they spell dates or durations."""
+    digits_only = bool(date_format and re.fullmatch(r"(%[YymdHMSjGVWUu])+", date_format))
     if column.dtype.kind in "mMb" or (column.dtype.kind in "iuf" and not digits_only):
+        return None
+    if isinstance(column.dtype, pd.PeriodDtype):
         return None
     codes, cells = distinct(column, name)
     if digits_only or 2 * sum(isinstance(value_of(cell), str) for cell in cells) > len(cells):
         texts = [unit_key(cell) for cell in cells]  # date objects print as ISO 8601
-        return codes, texts if _first_day(texts[0]) == texts[0] else list(map(_first_day, texts))
+        if _first_day(texts[0]) != texts[0] and not _WEEK.search(date_format or ""):
+            texts = list(map(_first_day, texts))
+        return codes, texts
     return None
 
 
@@ -142,12 +188,14 @@ def training_date_format(column: pd.Series, name: str, date_format: str | None) 
     if date_format or column.hasnans:
         return date_format
     if found := _date_cells(column, name, None):
+        if _DURATION.fullmatch(found[1][0]):
+            return None
         _, spelling = _dates(*found, name, None, by_position)
         return spelling if _order(spelling) else None
-    for spelling, size in (("%Y%m%d", 10_000), ("%Y%m", 100)):
+    for spelling, size in (("%Y%m%d", 10_000), ("%Y%m", 100), ("%G%V", 100)):
         if column.dtype.kind in "iuf" and column.between(1900 * size, 2101 * size).all():
             cells = [unit_key(cell) for cell in distinct(column, name)[1]]
-            # Within one year, months step alike as numbers and as dates.
+            # Within one year, months and weeks step alike as numbers and as dates.
             matters = size > 100 or column.min() // size < column.max() // size
             if matters and not _parse(cells, spelling).hasnans:
                 raise InputError(
@@ -167,12 +215,13 @@ def read_times(
     if column.dtype.kind == "M":
         return pd.DatetimeIndex(column)
     if column.dtype.kind == "m":
-        raise InputError(
-            f"the time column {name!r} holds durations; divide them by the step, to get whole "
-            "numbers"
-        )
+        return pd.TimedeltaIndex(column)
+    if isinstance(column.dtype, pd.PeriodDtype):
+        return pd.PeriodIndex(column)
     if found := _date_cells(column, name, date_format):
         codes, cells = found
+        if not date_format and _DURATION.fullmatch(cells[0]):
+            return _durations(codes, cells, name, where)
         dates, _ = _dates(codes, cells, name, date_format, where)
         return dates[codes]
     values = column.to_numpy() if column.dtype.kind in "iu" else numbers(column, name, where)

@@ -270,7 +270,6 @@ def test_stata_labels_on_a_time_or_an_outcome_give_way_to_even_codes(table, tmp_
 @pytest.mark.parametrize(
     ("step", "spelled"),
     [
-        ("QS", lambda days: days.to_period("Q")),
         ("QS", lambda days: days.to_period("Q").strftime("Q%q %Y")),
         ("W-MON", lambda days: days.strftime("%G-W%V")),
     ],

@@ -1,0 +1,140 @@
+"""Finds the clock that a table's times follow."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from zoneinfo import ZoneInfo, available_timezones
+
+import numpy as np
+import pandas as pd
+
+from ctfast.base.errors import InputError
+from ctfast.table.clock import DAY, HOUR, MONTHS_IN, Clock, are_years
+from ctfast.table.holidays import closed_weekdays, with_holidays
+from ctfast.table.times import Times
+
+_MOSTLY = 0.7  # the share of gaps that must be one step, before a special calendar is believed
+
+
+def _usual_gap(gaps: np.ndarray) -> int:
+    """The step that the gaps between a unit's rows suggest, unmoved by a few stray times."""
+    values, counts = np.unique(gaps, return_counts=True)
+    return int(values[counts >= counts.max() / 10].min())
+
+
+def local_zone(times: Times) -> str | None:
+    """For times of day that move by an hour with the seasons, a zone in which they do not. One in
+    which they are midnights comes first."""
+    if not isinstance(times, pd.DatetimeIndex):
+        return None
+    of_day = Clock("days", DAY).ticks(times, "") % DAY
+    ends = of_day.min(), of_day.max()
+    if ends[1] - ends[0] not in (HOUR, DAY - HOUR) or not np.isin(of_day, ends).all():
+        return None
+    instants = (times if times.tz else times.tz_localize("UTC")).unique().to_pydatetime()
+    found = []
+    for name in sorted(available_timezones()):
+        zone = ZoneInfo(name)
+        usual = instants[0].astimezone(zone).time()
+        if all(instant.astimezone(zone).time() == usual for instant in instants):
+            found.append((usual, name))
+    return min(found)[1] if found else None
+
+
+@dataclass(frozen=True)
+class _Sorted:
+    """A table's times, in order within each unit."""
+
+    times: Times
+    unit: np.ndarray
+
+    def ticks(self, clock: Clock) -> np.ndarray:
+        return clock.ticks(self.times, "")
+
+    def differences(self, values: np.ndarray) -> np.ndarray:
+        """Between neighbouring rows of a unit, where they differ."""
+        differences = np.diff(values)
+        return differences[(np.diff(self.unit) == 0) & (differences != 0)]
+
+    def gaps(self, clock: Clock) -> np.ndarray:
+        return self.differences(clock.position(self.ticks(clock)))
+
+    def with_step(self, clock: Clock) -> Clock:
+        gaps = self.gaps(clock)
+        return replace(clock, step=_usual_gap(gaps)) if len(gaps) else clock
+
+    def share_of_single_steps(self, clock: Clock) -> float:
+        """Among the gaps; 0 unless each time has a place of its own on the clock's grid."""
+        ticks = self.ticks(clock)
+        opens = np.diff(self.unit, prepend=-1) != 0
+        steps, on_grid = clock.steps(ticks[opens][opens.cumsum() - 1], ticks)
+        gaps = self.differences(steps)
+        if not on_grid.all() or len(gaps) < len(self.differences(pd.Index(self.times).asi8)):
+            return 0.0
+        return float(np.mean(gaps == 1))
+
+
+def _plain_clock(rows: _Sorted, days: Clock) -> Clock:
+    """One of a fixed length, or of months. `days` has the usual gap on the wall clock."""
+    if days.step % DAY:
+        return rows.with_step(Clock("elapsed", 1))
+    months = Clock("months", 1, zone=days.zone)
+    if days.step >= 28 * DAY and len(rows.gaps(months)):
+        dates = pd.DatetimeIndex(rows.ticks(days).astype("M8[us]"))
+        if dates.is_month_end.all():
+            return rows.with_step(replace(months, kind="month ends"))
+        if (rows.gaps(days) % days.step).any() or not len(rows.differences(dates.day.to_numpy())):
+            return rows.with_step(months)
+    return days
+
+
+def _special_clocks(rows: _Sorted, days: Clock) -> Iterator[Clock]:
+    ticks = rows.ticks(days)
+    if days.step % DAY == 0 and (closed := closed_weekdays(ticks, rows.unit)):
+        working = rows.with_step(replace(days, closed=closed))
+        if working.step % DAY == 0:
+            yield with_holidays(working, ticks, rows.unit)
+    yield rows.with_step(Clock("year weeks", 1))
+    for within in MONTHS_IN:
+        yield rows.with_step(Clock("months", 1, zone=days.zone, within=within))
+
+
+def _if_regular(clock: Clock, rows: _Sorted) -> Clock:
+    if not _is_regular(clock, rows):
+        gaps = rows.gaps(clock)
+        raise InputError(
+            f"the times are irregular: a unit's rows are anything from "
+            f"{pd.Timedelta(gaps.min(), 'us')} to {pd.Timedelta(gaps.max(), 'us')} apart; fit with "
+            'every="1h", or another step, to bin them'
+        )
+    return clock
+
+
+def _is_regular(clock: Clock, rows: _Sorted) -> bool:
+    """Any timestamps lie on some fine grid, but one that is nearly empty is not theirs."""
+    return clock.kind.startswith("month") or np.median(rows.gaps(clock)) <= 4 * clock.step
+
+
+def infer_clock(times: Times, unit: np.ndarray) -> Clock:
+    """The plainest clock that fits. If none does, the likeliest, so that a row can be blamed."""
+    if isinstance(times, np.ndarray) or are_years(times):
+        clock = Clock("number", 1)
+    elif isinstance(times, pd.TimedeltaIndex):
+        clock = Clock("elapsed", 1)
+    else:
+        clock = Clock("days", DAY, zone=local_zone(times))
+    order = np.lexsort((clock.ticks(times, ""), unit))
+    rows = _Sorted(times[order], unit[order])
+    if not len(gaps := rows.gaps(clock)):
+        raise InputError("no unit has rows at two times, so there is nothing to learn from")
+    clock = replace(clock, step=_usual_gap(gaps))
+    if clock.kind != "days":
+        return clock if clock.kind == "number" else _if_regular(clock, rows)
+
+    plain = _plain_clock(rows, clock)
+    share = rows.share_of_single_steps(plain) if _is_regular(plain, rows) else 0
+    if not share or (share < 1 and plain.step == DAY):  # whose gaps may be weekends
+        for special in _special_clocks(rows, clock):
+            if rows.share_of_single_steps(special) >= _MOSTLY:
+                return special
+    plain = _if_regular(plain, rows)
+    return with_holidays(plain, rows.ticks(plain), rows.unit) if 0 < share < 1 else plain
