@@ -1,6 +1,7 @@
 """`fit`: from a table and its roles to a Model."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -23,7 +24,7 @@ from ctfast.train.settings import Settings
 def fit(
     table: Table,
     *,
-    unit: str,
+    unit: str | Sequence[str],
     time: str,
     treatments: Names,
     outcomes: Names,

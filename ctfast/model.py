@@ -21,7 +21,7 @@ from ctfast.report.diagnosis import Diagnosis, diagnose
 from ctfast.rollout.ensemble import Ensemble, checked_interval
 from ctfast.rollout.histories import Histories
 from ctfast.search.goal import Goal, Options
-from ctfast.search.tree import Search
+from ctfast.search.tree import Search, usual_beam
 from ctfast.state import State
 from ctfast.table.files import Table
 from ctfast.table.plans import PlanSpec
@@ -175,11 +175,11 @@ class Model:
         schema = self._schema
         horizon = whole("horizon", horizon, 1, limits.HORIZON)
         best = whole("best", best, 1, limits.BEAM)
-        usual = max(32 if self._ensemble.draws else 1024, best)
-        beam = whole("beam", usual if beam is None else beam, 1, limits.BEAM)
         support = self._fitted.support if supported else None
         goal = Goal.of(schema, minimise, maximise, within, over)
         options = Options.of(schema, choices, costs, budget, supported)
+        usual = max(usual_beam(options, self._ensemble.draws), best)
+        beam = whole("beam", usual if beam is None else beam, 1, limits.BEAM)
         if supported and support is None:
             raise InputError(
                 "this model has no record of the data's support, being a checkpoint or of format "
@@ -280,11 +280,13 @@ class Model:
     ) -> "Figure":
         """A few units' histories, and their predicted outcomes under each plan."""
         from ctfast.report.figures import curves, of_units
+        from ctfast.report.letters import with_every_letter
 
         sampling = self._ensemble.sampling(None, 0, interval)
         origins = None if origin is None else [origin]
         question = of_units(read_question(self._fitted, history, plans, horizon, origins), units)
-        return curves(question, question.answers(self._ensemble, sampling, False))
+        answers = question.answers(self._ensemble, sampling, False)
+        return with_every_letter(curves(question, answers))
 
     def start(self, history: Table) -> State:
         """Reads histories once, for many later calls of `append` and `predict`."""

@@ -1,5 +1,6 @@
 """Serving: histories that are read once, then extended row by row and asked many questions."""
 
+import copy
 import threading
 
 import pandas as pd
@@ -16,13 +17,26 @@ from ctfast.table.queries import find_queries
 
 
 class State:
-    """Made by `Model.start`. Threads may share one; their appends take turns."""
+    """Made by `Model.start`. Threads may share one; their appends take turns. A copy is
+    independent of its original."""
 
     @torch.inference_mode()
     def __init__(self, ensemble: Ensemble, history: Table) -> None:
         self._ensemble = ensemble
         self._lock = threading.Lock()
         self._cached = Cached.of(ensemble.method.schema, ensemble.engines, history)
+
+    @torch.inference_mode()
+    def __getstate__(self) -> tuple[Ensemble, Cached]:
+        with self._lock:
+            return self._ensemble, self._cached.copy()
+
+    def __setstate__(self, state: tuple[Ensemble, Cached]) -> None:
+        self._ensemble, self._cached = state
+        self._lock = threading.Lock()
+
+    def __deepcopy__(self, memo: dict) -> "State":
+        return copy.copy(self)  # what they then share is never changed
 
     @torch.inference_mode()
     def append(self, rows: Table) -> None:

@@ -111,6 +111,9 @@ def check_schema(schema: Schema) -> None:
             _check_numbers(column)
     for outcome in schema.outcomes:
         _check_numbers(outcome.encoding)
+    for spread in schema.spreads or ():
+        one_of("a spread's column", spread.name, schema.roles.variables)
+        _check_numbers(spread)
     if any(len(treatment.given) not in (0, 2) for treatment in schema.treatments):
         raise Damaged("a dose's range does not have two ends")
     if any(len(schema.spellings.get(name, ())) != len(x) for name, x in schema.levels.items()):

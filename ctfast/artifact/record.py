@@ -30,7 +30,7 @@ class Trained:
 class HeldOut:
     """Finds the validation part again, given the training table."""
 
-    digest: str  # of that table's outcomes
+    digest: str  # of that table's cells
     kept: np.ndarray  # per unit, how many of its first steps were for training
 
 

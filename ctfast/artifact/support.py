@@ -1,7 +1,7 @@
 """The record of which treatments the training table gives evidence about."""
 
 from dataclasses import dataclass
-from itertools import combinations
+from functools import cached_property
 
 import numpy as np
 
@@ -40,19 +40,36 @@ class Support:
             for x, count, t in zip(chances, counts, schema.treatments, strict=True)
         ]
 
-    def usual(self, schema: Schema, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        """For [..., treatments] classes: whether each sometimes follows the earlier one, and goes
-        with the others. This is all that can be said past the origin, where the history is open."""
+    def follows(self, schema: Schema, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """For [..., treatments] classes: whether each sometimes follows the earlier one. This and
+        `together` are all that can be said past the origin, where the history is open."""
         offsets = class_offsets(schema)
         least = np.array([rare(t) for t in schema.treatments])
         before = earlier + offsets
-        now = classes + offsets
         # Half a count, so that a handful of rows proves nothing.
-        fine = self.switches[before, now] + 0.5 >= least * self.switches.sum(1)[before]
-        fine |= (earlier < 0) | (classes < 0)
-        for j, k in combinations(range(len(offsets)), 2):
-            a = now[..., j]
-            b = now[..., k]
-            share = np.minimum(least[k] * self.pairs[a, a], least[j] * self.pairs[b, b])
-            fine[..., k] &= (self.pairs[a, b] + 0.5 >= share) | (classes[..., [j, k]] < 0).any(-1)
+        fine = self.switches[before, classes + offsets] + 0.5 >= least * self._followed[before]
+        return fine | (earlier < 0) | (classes < 0)
+
+    @cached_property
+    def _followed(self) -> np.ndarray:
+        return self.switches.sum(1)
+
+    def together(self, schema: Schema, classes: np.ndarray) -> np.ndarray:
+        """The same shape: whether each sometimes goes with those of the treatments before it."""
+        fine = np.ones(classes.shape, bool)
+        if len(schema.treatments) == 1:
+            return fine
+        offsets = class_offsets(schema)
+        known = classes >= 0
+        used, place = np.unique((classes + offsets)[known], return_inverse=True)
+        owner = np.searchsorted(offsets, used, side="right") - 1
+        least = np.array([rare(t) for t in schema.treatments])[owner]
+        share = np.outer(self.pairs[used, used], least)
+        apart = self.pairs[np.ix_(used, used)] + 0.5 < np.minimum(share, share.T)
+        apart &= owner[:, None] < owner
+        if apart.any():
+            row = np.flatnonzero(known) // len(offsets)
+            given = np.zeros((classes.size // len(offsets), len(used)), np.float32)
+            given[row, place] = 1
+            fine[known] = (given @ apart.astype(np.float32))[row, place] == 0
         return fine

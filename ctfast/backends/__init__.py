@@ -2,11 +2,14 @@
 
 import torch
 
+from ctfast.backends.forking import end_threads_before_forks
 from ctfast.backends.seam import Backend
 from ctfast.base.errors import BackendError, InputError, one_of
 
 NAMES = ("auto", "cpu", "triton", "reference")
 PRECISIONS = ("float32", "bfloat16", "float16")
+
+end_threads_before_forks(torch._C)
 
 
 def find_device(device: str | torch.device) -> torch.device:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ctfast.backends.forking import end_threads_before_forks
 from ctfast.backends.seam import Dropout, Mask
 
 # By name, since static tools cannot see a compiled module and would take it for its package.
 native: Any = import_module("ctfast._native")
+end_threads_before_forks(native)
 
 
 class _Attention(torch.autograd.Function):

@@ -1,12 +1,18 @@
 """Writes a file whole or not at all."""
 
+import fcntl
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ctfast.base.errors import InputError
+
+_PREFIX = ".ctfast-"
+_JUST_MADE = 60  # seconds, in which an empty folder may not have been locked yet
 
 
 def as_path(path: object) -> Path:
@@ -26,13 +32,42 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Whether the lock was got. It ends with its process, however that ends."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    got = False
+    with suppress(OSError):  # another holds it, or this file system has no locks
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        got = True
+    try:
+        yield got
+    finally:
+        os.close(descriptor)
+
+
+def _clear_abandoned(parent: Path) -> None:
+    """Removes what killed writes have left. One that is going on holds its folder's lock."""
+    for folder in parent.glob(f"{_PREFIX}{'[a-z0-9_]' * 8}"):
+        with suppress(OSError):
+            begun = any(folder.iterdir()) or time.time() - folder.stat().st_mtime > _JUST_MADE
+            if begun:
+                with _locked(folder) as abandoned:
+                    if abandoned:
+                        shutil.rmtree(folder)
+
+
+@contextmanager
 def replacing(path: str | os.PathLike) -> Iterator[Path]:
     """Yields a temporary path that replaces `path` if the block succeeds."""
     target = as_path(path).resolve()
     check_writable(target)
+    _clear_abandoned(target.parent)
     try:
         # A folder, so that the file has its final name, which compressed formats record.
-        with tempfile.TemporaryDirectory(prefix=".ctfast-", dir=target.parent) as folder:
+        with (
+            tempfile.TemporaryDirectory(prefix=_PREFIX, dir=target.parent) as folder,
+            _locked(Path(folder)),
+        ):
             temporary = Path(folder, target.name)
             yield temporary
             with temporary.open("rb") as file:

@@ -59,15 +59,17 @@ def _unsupported(
     """[queries, treatments]: whether the course does something that such units almost never get."""
     schema = histories.schema
     series = histories.series
-    classes = schema.treatment_classes(plans.courses.values[queries.course])
+    courses, course = np.unique(queries.course, return_inverse=True)
+    classes = schema.treatment_classes(plans.courses.values[courses])
     last = schema.treatment_classes(histories.before[series.starts[queries.unit] + queries.step])
-    earlier = np.hstack([last[:, None], classes[:, :-1]])
-    unusual = ~support.usual(schema, earlier, classes)
+    usual = support.together(schema, classes).all(1)
+    usual &= support.follows(schema, classes[:, :-1], classes[:, 1:]).all(1)
+    first = classes[course, 0]
+    unusual = ~(usual[course] & support.follows(schema, last, first))
     summaries = series.summaries(queries.unit, queries.step)
     for k, likely in enumerate(support.likely(schema, summaries)):
-        first = classes[:, 0, k]
-        unusual[:, 0, k] |= ~likely[np.arange(len(first)), first] & (first >= 0)
-    return np.any(unusual, axis=1)
+        unusual[:, k] |= ~likely[np.arange(len(first)), first[:, k]] & (first[:, k] >= 0)
+    return unusual
 
 
 def _warn_of_plans(support: Support, histories: Histories, plans: Plans, queries: Queries) -> None:

@@ -19,23 +19,29 @@ def cross_fitted(origins: Followed, x: np.ndarray, updates: int) -> list[np.ndar
     return chances
 
 
+def _counts(
+    own: np.ndarray, others: np.ndarray, offsets: np.ndarray, shape: tuple[int, int]
+) -> np.ndarray:
+    """How often each of one treatment's classes met each class of some others."""
+    cells = own[:, None].astype(np.int64) * shape[1] + others + offsets
+    known = (own[:, None] >= 0) & (others >= 0)
+    return np.bincount(cells[known], minlength=shape[0] * shape[1]).reshape(shape)
+
+
 def learn_support(origins: Followed, updates: int) -> Support:
     """The counts are of all rows. The probe learns from the origins."""
     histories = origins.histories
     offsets = class_offsets(histories.schema)
     size = sum(histories.schema.classes)
 
-    def count(first: np.ndarray, second: np.ndarray, j: int, k: int) -> np.ndarray:
-        cells = (first[:, j] + offsets[j]) * size + second[:, k] + offsets[k]
-        known = (first[:, j] >= 0) & (second[:, k] >= 0)
-        return np.bincount(cells[known], minlength=size**2).reshape(size, size)
-
     now = histories.classes
     earlier = np.roll(now, 1, 0)
     earlier[histories.series.starts] = -1
-    each = range(len(offsets))
-    switches = np.sum([count(earlier, now, k, k) for k in each], 0)
-    pairs = sum(count(now, now, j, k) for j in each for k in each[j:])
+    switches, pairs = np.zeros((2, size, size), np.int64)
+    for k, count in enumerate(histories.schema.classes):
+        own = slice(offsets[k], offsets[k] + count)
+        switches[own] = _counts(earlier[:, k], now[:, k, None], offsets[k, None], (count, size))
+        pairs[own] = _counts(now[:, k], now[:, k:], offsets[k:], (count, size))
     x = np.hstack(origins.summaries)
     probe = train_probe(x, origins.given, histories.schema.classes, updates)
-    return Support(probe, switches, np.asarray(pairs))
+    return Support(probe, switches, pairs)

@@ -1,6 +1,7 @@
 """The command line. Heavy modules are imported inside the commands, so that help is instant."""
 
 import platform
+import re
 import sys
 import warnings
 from importlib.metadata import PackageNotFoundError, version
@@ -29,6 +30,8 @@ after it. From such a file to a report:
 
 Without a table, start with: ctfast demo
 """
+# How torch words it, on a GPU and on the CPU.
+_NO_MEMORY = re.compile("out of memory|(can't|cannot) allocate memory|bad_alloc", re.IGNORECASE)
 
 
 def demo(
@@ -82,4 +85,13 @@ def main() -> None:
         app(prog_name="ctfast")
     except (InputError, BackendError) as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))):
+            raise
+        print(
+            "error: out of memory; use fewer units, origins, plans or draws at a time, or fit with "
+            "a smaller --batch-size, --hidden or --context",
+            file=sys.stderr,
+        )
         sys.exit(2)

@@ -1,12 +1,14 @@
 """The command that trains a model: `ctfast fit`."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 import ctfast
+from ctfast.base.errors import InputError
 from ctfast.cli import options
 from ctfast.cli.options import FORMATS, Columns, besides, check_out, option
 from ctfast.cli.syntax import parse_context, parse_names, parse_ranges
@@ -18,10 +20,21 @@ def _columns(text: str) -> Any:
     return Option(metavar="A,B,...", help=text)
 
 
+def _unit_columns(table: Path, given: list[str]) -> list[str]:
+    """Names between commas, unless the table has one column of that whole name."""
+    if len(given) == 1 and "," in given[0]:
+        from ctfast.table.files import read_columns
+        from ctfast.table.names import Wanted
+
+        with suppress(InputError):
+            return list(read_columns(table, Wanted(given, given)))
+    return parse_names(given)
+
+
 def fit(
     context: Context,
     table: Annotated[Path, Argument(help=f"One row for each unit and time: {FORMATS}.")],
-    unit: Annotated[str, option("The column that says whose row it is.")],
+    unit: Annotated[list[str], _columns("The column, or columns, that say whose row it is.")],
     time: Annotated[str, option("The column of whole numbers or dates, on a regular grid.")],
     treatments: Annotated[list[str], _columns("What was given after each row's measurements.")],
     outcomes: Annotated[list[str], _columns("The numbers to predict.")],
@@ -105,6 +118,7 @@ def fit(
     given = besides(context, "table", "out", "window")
     for role in ("treatments", "outcomes", "covariates", "static", "categorical", "summed"):
         given[role] = parse_names(given[role])
+    given["unit"] = _unit_columns(table, unit)
     given |= {"valid": parse_ranges("--valid", valid), "context": parse_context(window)}
     model = ctfast.fit(table, **given)
     import torch.distributed as dist

@@ -15,7 +15,7 @@ def option(text: str, shown: str | bool = True) -> Any:
 
 
 Columns = list[str] | None
-FORMATS = "a CSV (also compressed), TSV, Parquet, Excel or Stata file"
+FORMATS = "a CSV (also compressed), Parquet, Excel, Stata, SPSS, SAS or R file"
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file written by ctfast fit.")]
 Horizon = Annotated[int, option("How many steps ahead to predict.")]
 Out = Annotated[

@@ -15,6 +15,7 @@ from ctfast.base.errors import InputError
 from ctfast.rollout.question import Question
 from ctfast.table.roles import Roles
 from ctfast.table.rows import spell
+from ctfast.table.units import unit_parts
 
 PANELS = 12
 _UNITS = 3
@@ -67,10 +68,12 @@ def of_units(question: Question, units: Any) -> Question:
     chosen = np.unique(asked)[:_UNITS]
     if units is not None:
         several = isinstance(units, Iterable) and not isinstance(units, str)
+        if isinstance(units, tuple) and question.histories.timeline.units.nlevels > 1:
+            several = all(isinstance(unit, tuple) for unit in units)
         names = list(units) if several else [units]
         if not 0 < len(names) <= limits.PLOTTED:
             raise InputError(f"a plot shows from 1 to {limits.PLOTTED} units, not {len(names)}")
-        chosen = question.histories.records.timeline.find(pd.Index(names))
+        chosen = question.histories.records.timeline.find(pd.Index(names, tupleize_cols=False))
         if (absent := ~np.isin(chosen, asked)).any():
             name = spell(names[absent.argmax()])
             raise InputError(f"the unit {name} has no history at that origin")
@@ -109,7 +112,8 @@ def curves(question: Question, answers: np.ndarray) -> Figure:
             )
         axes.axvline(0, color="grey", linewidth=0.6)
         time = timeline.times(unit[None], origin[None])[0]
-        axes.set_title(_short(f"{roles.unit} {timeline.units[unit]}"))
+        parts = zip(roles.unit_columns, unit_parts(timeline.units), strict=True)
+        axes.set_title(_short(", ".join(f"{name} {part[unit]}" for name, part in parts)))
         axes.set(xlabel=_short(f"steps from {roles.time} {time}"), ylabel=_short(outcome))
     _legend(figure, lines)
     return figure

@@ -12,7 +12,7 @@ def size_table(histories: Histories, rows: Rows) -> pd.DataFrame:
     lengths = histories.series.lengths
     facts = {
         "units": len(lengths),
-        "rows": len(rows.columns[histories.schema.roles.unit]),
+        "rows": len(rows.columns[histories.schema.roles.time]),
         "steps": lengths.sum(),
         "steps without a row": lengths.sum() - len(rows.unit),
         "shortest unit": lengths.min(),

@@ -34,10 +34,13 @@ class Shard:
         phi = self.phi.index_select(0, torch.from_numpy(rows).to(self.phi.device))
         return Start(self.cache, rows, self.held[rows], phi)
 
+    def copy(self) -> "Shard":
+        return replace(self, cache=replace(self.cache, memory=self.cache.memory.clone()))
+
     def _kept(self, context: int | None) -> np.ndarray:
         return self.held if context is None else np.minimum(self.held, context)
 
-    def _copy(self, rows: np.ndarray, steps: int, context: int | None) -> "Shard":
+    def _part(self, rows: np.ndarray, steps: int, context: int | None) -> "Shard":
         """Some rows, with room for twice `steps`, and without what the context has left behind."""
         memory = self.cache.memory
         kept = self._kept(context)
@@ -59,7 +62,7 @@ class Shard:
         while len(rows):
             longest = int(needed[rows].max())
             similar = 4 * needed[rows] >= longest
-            shards.append(self._copy(rows[similar], longest, context))
+            shards.append(self._part(rows[similar], longest, context))
             rows = rows[~similar]
         return shards
 
@@ -83,7 +86,7 @@ class Shard:
             self.cache.memory[row, :, seen] = branches.own[:, 0]
         shard = replace(self, held=self.held + more, phi=phi)
         if context and shard.held.max() > 4 * context + 16:
-            return shard._copy(np.arange(len(more)), context, context)
+            return shard._part(np.arange(len(more)), context, context)
         return shard
 
 
@@ -135,6 +138,11 @@ class Cached:
         grown = np.flatnonzero(~known | (series.lengths > 1))
         inputs[joined.unit[grown]] = series.inputs(grown, series.lengths[grown] - 1)
         return Cached(self.schema, joined.ends, inputs, shards)
+
+    def copy(self) -> "Cached":
+        """With caches of its own. Two that shared them could not both be extended."""
+        shards = [[shard.copy() for shard in each] for each in self.shards]
+        return replace(self, shards=shards)
 
     @property
     def timeline(self) -> Timeline:

@@ -13,11 +13,14 @@ from ctfast.artifact.record import HeldOut
 from ctfast.backends.engine import Engine
 from ctfast.base.hashing import absorb
 from ctfast.methods.protocol import Snapshot
-from ctfast.nn.series import Series
+from ctfast.nn.series import Series, ranges
 from ctfast.rollout.origins import Chunk, origins_in_chunks
 from ctfast.table.cells import unit_key
 from ctfast.table.records import Records, Timeline, carried_forward
 from ctfast.table.schema import Schema
+
+_OF_CELLS = "cells:"
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def unit_keys(units: pd.Index) -> np.ndarray:
@@ -75,15 +78,41 @@ class Histories:
 
     @cached_property
     def digest(self) -> str:
-        """Tells the training table from others, by its lengths and the rises of its outcomes."""
-        rises = np.packbits(np.diff(self.series.levels, axis=0) > 0)
-        return hashlib.sha256(self.series.lengths.tobytes() + rises.tobytes()).hexdigest()
+        """Tells the training table from others, by its lengths and its cells. Those are rounded to
+        float32, so that saving the table as text does not change it."""
+        digest = hashlib.sha256(self.series.lengths.tobytes())
+        roles = self.schema.roles
+        measured = (self.records.values[name] for name in (*roles.outcomes, *roles.covariates))
+        static = (self.records.static[name] for name in roles.static)
+        for values in (self.before, *measured, *static):
+            rounded = values.clip(-_LARGEST, _LARGEST).astype(np.float32) + 0.0  # not -0.0
+            digest.update(np.where(np.isnan(rounded), np.inf, rounded).tobytes())
+        return f"{_OF_CELLS}{digest.hexdigest()}"
+
+    def _has_older_digest(self, held_out: HeldOut) -> bool:
+        """Before format version 4 it held only the lengths, and where outcomes rose. The means
+        that the encodings learned tell tables apart that share those."""
+        series = self.series
+        rises = np.packbits(np.diff(series.levels, axis=0) > 0)
+        digest = hashlib.sha256(series.lengths.tobytes() + rises.tobytes())
+        if digest.hexdigest() != held_out.digest:
+            return False
+        trained = ranges(series.starts, np.minimum(held_out.kept, series.lengths))
+        for outcome in self.schema.outcomes:
+            values = self.records.values[outcome.name][trained]
+            encoding = outcome.encoding
+            errors = values[~np.isnan(values)] - encoding.mean
+            if not encoding.logits and abs(errors.sum()) > 1e-6 * encoding.deviation * len(errors):
+                return False
+        return True
 
     def kept(self, held_out: HeldOut | None) -> np.ndarray | None:
         """If these are the training units, how many steps of each were trained on."""
-        if held_out and len(held_out.kept) == len(self.series.lengths):
+        if not held_out or len(held_out.kept) != len(self.series.lengths):
+            return None
+        if held_out.digest.startswith(_OF_CELLS):
             return held_out.kept if held_out.digest == self.digest else None
-        return None
+        return held_out.kept if self._has_older_digest(held_out) else None
 
     def chunks(
         self, engines: list[Engine], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool

@@ -1,6 +1,7 @@
 """Grows each origin's tree of plans a step at a time. Plans with a common beginning share it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -19,31 +20,63 @@ from ctfast.table.plans import Courses, Plans
 from ctfast.table.queries import Queries
 
 _AT_ONCE = 1 << 16  # futures whose next outcome is computed together
+_MANY_OPTIONS = 128  # with more, the usual beam narrows in proportion
 
 
 @dataclass(frozen=True)
 class _Nodes:
-    """Beginnings of plans, in the order of their origins."""
+    """Beginnings of plans, all of one length, in the order of their origins. Each holds only its
+    last step, so that a step costs the same at any depth."""
 
     origin: np.ndarray
-    path: np.ndarray  # [nodes, steps]: the options taken
-    outcomes: np.ndarray  # [nodes, steps, outcomes]
+    parent: np.ndarray  # among the nodes that are one step shorter
+    option: np.ndarray
+    outcomes: np.ndarray  # [nodes, outcomes]
     cost: np.ndarray
+    total: np.ndarray  # the sum of the steps' scores
     score: np.ndarray
 
     @staticmethod
-    def roots(origins: int, outcomes: int) -> "_Nodes":
-        path = np.zeros((origins, 0), np.int16)
-        cost, score = np.zeros((2, origins))
-        return _Nodes(np.arange(origins), path, np.zeros((origins, 0, outcomes)), cost, score)
+    def roots(origins: int) -> "_Nodes":
+        none = np.zeros(origins)
+        return _Nodes(np.arange(origins), none, none, none, none, none, none)
 
     def __getitem__(self, index: np.ndarray) -> "_Nodes":
         return _Nodes(*(x[index] for x in vars(self).values()))
 
-    def then(self, children: "_Nodes") -> "_Nodes":
-        """Each of these, followed by the one step of its child."""
-        path = np.hstack([self.path, children.path])
-        return replace(children, path=path, outcomes=np.hstack([self.outcomes, children.outcomes]))
+
+@dataclass(frozen=True)
+class _Found:
+    """Whole plans."""
+
+    origin: np.ndarray
+    path: np.ndarray  # [plans, steps]: the options taken
+    outcomes: np.ndarray  # [plans, steps, outcomes]
+    cost: np.ndarray
+    score: np.ndarray
+
+    @staticmethod
+    def traced(tree: list[_Nodes]) -> "_Found":
+        """The plans that end in the last nodes. `tree` has those of each step."""
+        ends = tree[-1]
+        index = np.arange(len(ends.origin))
+        path = []
+        outcomes = []
+        for nodes in reversed(tree):
+            path.append(nodes.option[index])
+            outcomes.append(nodes.outcomes[index])
+            index = nodes.parent[index]
+        steps = np.stack(path[::-1], 1), np.stack(outcomes[::-1], 1)
+        return _Found(ends.origin, *steps, ends.cost, ends.score)
+
+    def __getitem__(self, index: np.ndarray) -> "_Found":
+        return _Found(*(x[index] for x in vars(self).values()))
+
+
+def usual_beam(options: Options, draws: bool) -> int:
+    """Narrower where there are many options, so that the work of a step is bounded."""
+    widest = 32 if draws else 1024
+    return int(np.clip(widest * _MANY_OPTIONS // len(options.values), 1, widest))
 
 
 def _ranks(*keys: np.ndarray) -> np.ndarray:
@@ -68,19 +101,28 @@ class Search:
     beam: int
     best: int
 
-    def _allowed(self, nodes: _Nodes, unit: np.ndarray, step: np.ndarray) -> np.ndarray:
+    @cached_property
+    def _classes(self) -> np.ndarray:
+        return self.histories.schema.treatment_classes(self.options.values)
+
+    @cached_property
+    def _combined(self) -> np.ndarray:
+        """Whether each option's treatments are sometimes given together."""
+        assert self.support is not None
+        return self.support.together(self.histories.schema, self._classes).all(-1)
+
+    def _allowed(self, nodes: _Nodes, depth: int, unit: np.ndarray, step: np.ndarray) -> np.ndarray:
         """[nodes, options]. Enough of a budget is kept for the cheapest way to go on."""
         options = self.options
-        depth = nodes.path.shape[1]
         reserve = (self.horizon - depth - 1) * options.costs.min()
         budget = np.inf if options.budget is None else options.budget * (1 + 1e-9)
         allowed = nodes.cost[:, None] + options.costs + reserve <= budget
         if self.support is None:
             return allowed
         schema = self.histories.schema
-        classes = schema.treatment_classes(options.values)
+        classes = self._classes
         if depth:
-            last, which = np.unique(nodes.path[:, -1], return_inverse=True)
+            last, which = np.unique(nodes.option, return_inverse=True)
             earlier = classes[last]
         else:
             series = self.histories.series
@@ -88,13 +130,13 @@ class Search:
             which = nodes.origin
             for k, likely in enumerate(self.support.likely(schema, series.summaries(unit, step))):
                 allowed &= likely[:, classes[:, k]]
-        usual = self.support.usual(schema, *np.broadcast_arrays(earlier[:, None], classes))
-        return allowed & usual[which].all(-1)
+        follows = self.support.follows(schema, earlier[:, None], classes).all(-1)
+        return allowed & follows[which] & self._combined
 
     def _children(
         self, nodes: _Nodes, futures: list[Futures], parent: np.ndarray, option: np.ndarray
     ) -> _Nodes:
-        """Each parent under its option, scored. They hold their last step alone."""
+        """Each parent under its option, scored."""
         parts = min(len(parent) * self.sampling.draws // _AT_ONCE + 1, len(parent))
         means = []
         for part in np.array_split(np.arange(len(parent)), parts):
@@ -103,12 +145,12 @@ class Search:
         outcomes = np.concatenate(means)
         cost = nodes.cost[parent] + self.options.costs[option]
         score = self.goal.score(outcomes)
+        total = nodes.total[parent] + score
         if self.goal.every_step:
-            score = (score + self.goal.score(nodes.outcomes).sum(1)[parent]) / self.horizon
+            score = total / self.horizon
         if self.options.budget is None:
             score = score + cost
-        path = option[:, None].astype(np.int16)
-        return _Nodes(nodes.origin[parent], path, outcomes[:, None], cost, score)
+        return _Nodes(nodes.origin[parent], parent, option, outcomes, cost, total, score)
 
     def _within_beam(self, nodes: _Nodes) -> np.ndarray:
         """Each amount spent gets its turn, or early spenders would fill the beam."""
@@ -116,24 +158,28 @@ class Search:
         priority = turn * len(turn) + nodes.score.argsort().argsort()
         return _ranks(nodes.origin, priority) < self.beam
 
-    def _grow(self, chunk: Chunk, unit: np.ndarray, step: np.ndarray) -> tuple[_Nodes, np.ndarray]:
+    def _grow(
+        self, chunk: Chunk, unit: np.ndarray, step: np.ndarray
+    ) -> tuple[_Found | None, np.ndarray]:
         """The best plans, and for each origin whether all its plans were tried."""
         futures = self.ensemble.futures(chunk, self.horizon - 1, self.sampling)
-        nodes = _Nodes.roots(len(unit), len(self.goal.signs))
+        nodes = _Nodes.roots(len(unit))
+        tree: list[_Nodes] = []
         exhaustive = np.ones(len(unit), bool)
         while True:
-            parent, option = np.nonzero(self._allowed(nodes, unit, step))
+            parent, option = np.nonzero(self._allowed(nodes, len(tree), unit, step))
             if not len(parent):
-                return nodes[parent], exhaustive
+                return None, exhaustive
             children = self._children(nodes, futures, parent, option)
-            if nodes.path.shape[1] + 1 == self.horizon:
+            if len(tree) + 1 == self.horizon:
                 best = _ranks(children.origin, children.score) < self.best
-                return nodes[parent[best]].then(children[best]), exhaustive
+                return _Found.traced([*tree, children[best]]), exhaustive
             kept = self._within_beam(children)
             exhaustive[children.origin[~kept]] = False
-            nodes = nodes[parent[kept]].then(children[kept])
-            treatments = self.options.values[option[kept]]
-            futures = [x.select(parent[kept]).after(treatments) for x in futures]
+            nodes = children[kept]
+            tree.append(nodes)
+            treatments = self.options.values[nodes.option]
+            futures = [x.select(nodes.parent).after(treatments) for x in futures]
 
     @torch.inference_mode()
     def run(self, unit: np.ndarray, step: np.ndarray, progress: bool) -> pd.DataFrame:
@@ -143,35 +189,36 @@ class Search:
         found = []
         for chunk in self.ensemble.chunks(self.histories, unit, step, self.horizon, held, progress):
             which = chunk.which
-            nodes, exhaustive[which] = self._grow(chunk, unit[which], step[which])
-            if len(nodes.origin):
-                found.append(vars(replace(nodes, origin=which[nodes.origin])).values())
+            plans, exhaustive[which] = self._grow(chunk, unit[which], step[which])
+            if plans:
+                found.append(vars(replace(plans, origin=which[plans.origin])).values())
         remedy = "raise budget, widen choices, or search with supported=False"
         if not found:
             raise InputError(f"no plan is within the budget and the support of the data; {remedy}")
-        nodes = _Nodes(*map(np.concatenate, zip(*found, strict=True)))
-        if without := len(unit) - len(np.unique(nodes.origin)):
+        plans = _Found(*map(np.concatenate, zip(*found, strict=True)))
+        if without := len(unit) - len(np.unique(plans.origin)):
             warn(
                 f"{without:,} of {len(unit):,} histories have no plan within the budget and the "
                 f"support of the data, and are left out; {remedy}"
             )
-        return self._table(nodes, unit, step, exhaustive)
+        return self._table(plans, unit, step, exhaustive)
 
     def _table(
-        self, nodes: _Nodes, unit: np.ndarray, step: np.ndarray, exhaustive: np.ndarray
+        self, found: _Found, unit: np.ndarray, step: np.ndarray, exhaustive: np.ndarray
     ) -> pd.DataFrame:
         schema = self.histories.schema
-        rank = _ranks(nodes.origin, nodes.score)
-        order = np.lexsort((nodes.origin, rank, unit[nodes.origin]))
-        nodes = nodes[order]
-        courses = Courses(self.options.values[nodes.path])
+        rank = _ranks(found.origin, found.score)
+        order = np.lexsort((found.origin, rank, unit[found.origin]))
+        found = found[order]
+        courses = Courses(self.options.values[found.path])
         plans = Plans(list(range(1, rank.max() + 2)), courses, rank[order])
-        queries = Queries(unit[nodes.origin], step[nodes.origin], np.arange(len(order)))
-        table = Question(self.histories, plans, queries).table(nodes.outcomes, queries)
+        queries = Queries(unit[found.origin], step[found.origin], np.arange(len(order)))
+        table = Question(self.histories, plans, queries).table(found.outcomes, queries)
         for k, treatment in enumerate(schema.treatments):
-            table.insert(5 + k, treatment.name, treatment.spelled(courses.values[..., k].ravel()))
-        score = -nodes.score if self.goal.signs.sum() < 0 else nodes.score
-        totals = {"score": score, "cost": nodes.cost, "exhaustive": exhaustive[nodes.origin]}
+            given = treatment.spelled(courses.values[..., k].ravel())
+            table.insert(len(schema.roles.result_keys) + k, treatment.name, given)
+        score = -found.score if self.goal.signs.sum() < 0 else found.score
+        totals = {"score": score, "cost": found.cost, "exhaustive": exhaustive[found.origin]}
         for name, values in totals.items():
             table[schema.roles.own_name(name)] = values.repeat(self.horizon)
         return table

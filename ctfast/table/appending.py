@@ -9,8 +9,9 @@ from ctfast.table import records as placing
 from ctfast.table.clock import Clock
 from ctfast.table.holidays import with_holidays
 from ctfast.table.records import Records, Timeline, carried_forward
-from ctfast.table.rows import Rows, read_units
+from ctfast.table.rows import Rows
 from ctfast.table.schema import Schema
+from ctfast.table.units import together
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
     units = old.units
     place = np.arange(len(units))
     if not known.all():
-        units, place = read_units(units.append(rows.units[~known]).to_series(), schema.roles.unit)
+        units, place = together(units, rows.units[~known], schema.roles)
     moved = place[: len(old.units)]
     mine = place[np.where(known, unit, len(old.units) + np.cumsum(~known) - 1)]
 

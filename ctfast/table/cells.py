@@ -33,8 +33,17 @@ def by_position(row: int) -> str:
     return f"in data row {row + 1}"
 
 
+def visible(text: str) -> str:
+    """One spelling for texts that look the same, whatever their Unicode form, kinds of space and
+    dash, and invisible marks."""
+    if not text.isascii():
+        kinds = ((x, unicodedata.category(x)) for x in unicodedata.normalize("NFKC", text))
+        text = "".join("-" if kind == "Pd" else x for x, kind in kinds if kind != "Cf")
+    return " ".join(text.split())
+
+
 def _text(cell: object) -> str:
-    return unicodedata.normalize("NFKC", str(cell)).strip().casefold()
+    return visible(str(cell)).casefold()
 
 
 def value_of(cell: object) -> float | str:
@@ -136,7 +145,7 @@ def zero_level(levels: Collection[str]) -> str:
 
 @lru_cache(maxsize=256)
 def _coder(levels: tuple[str, ...]) -> Callable[[object], float]:
-    index: dict[str | None, float] = {level: code for code, level in enumerate(levels)}
+    index: dict[str | None, float] = {visible(level): code for code, level in enumerate(levels)}
     index[None] = np.nan
     by_value: dict[float | str, float] = {}
     for code, value in enumerate(map(value_of, levels)):
@@ -162,7 +171,9 @@ def level_codes(column: Column, name: str, levels: tuple[str, ...]) -> np.ndarra
 
 def unit_key(unit: object) -> str:
     """What identifies a unit across tables: 7, 7.0 and "7" are the same, and "007" is another."""
+    if isinstance(unit, tuple):  # of several columns
+        return "\x1f".join(map(unit_key, unit))
     if isinstance(unit, float) and unit.is_integer():
         return str(int(unit))
-    text = str(unit).strip()
+    text = visible(str(unit))
     return text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text

@@ -1,16 +1,12 @@
-"""Reads a text table such as a CSV, finding its encoding, separator, header and decimal mark."""
+"""Reads a text table such as a CSV, finding its separator and header."""
 
-import bz2
-import codecs
 import csv
-import gzip
-import lzma
-import zipfile
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -18,46 +14,16 @@ import pyarrow.compute as pc
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from ctfast.base.errors import InputError
-from ctfast.table.cells import MISSING, Columns
+from ctfast.base.notices import warn
+from ctfast.table.cells import Columns
+from ctfast.table.decoding import decoded
 from ctfast.table.names import HEADER_ROWS, Wanted, header_row, header_scores, locate
+from ctfast.table.numerals import mostly_numerals, plain_numbers, without_missing
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SEPARATORS = ",;\t|"
 _SAMPLE_BYTES = 1 << 20
-_DECIMAL = r"^[+-]?\d*[{}]\d+([eE][+-]?\d+)?$"
-_GROUPED = r"^[+-]?[1-9]\d{{0,2}}([{}]\d{{3}})+$"
-
-
-def _open_zip(path: Path, mode: str) -> IO[bytes]:
-    archive = zipfile.ZipFile(path)
-    names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
-    if len(names) != 1:
-        raise InputError(f"{path} holds {len(names)} files; it must hold one table")
-    return archive.open(names[0])
-
-
-_OPENERS: dict[str, Callable[[Path, str], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zip": _open_zip,
-    ".zst": lambda path, mode: pa.input_stream(path, compression="zstd"),
-}
-
-
-def _decoded(path: Path) -> str:
-    from charset_normalizer import from_bytes  # here, since only text files need it
-
-    with _OPENERS.get(path.suffix.lower(), Path.open)(path, "rb") as file:
-        data = file.read().removeprefix(codecs.BOM_UTF8)
-    # A table is not prose, so the library gets no chunk to judge and heeds no "charset=" in a cell.
-    # It then takes the first that fits every byte: a byte-order mark's, UTF-8, or Windows-1252.
-    match = from_bytes(
-        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if match is None or "\0" in str(match):
-        raise InputError(f"{path} is not text in a known encoding; save it as CSV in UTF-8")
-    return str(match)
+# A quoted cell; blanks at either end of a line; blanks between cells.
+_BLANKS = re.compile(rb'("[^"]*")|^[ \t]+|[ \t]+(?=\r?$)|([ \t])[ \t]*', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -66,6 +32,9 @@ class _Layout:
     header: list[str]
     width: int  # cells in each row
     start: int  # the first byte below the header
+
+    def names_among(self, names: Sequence[str]) -> int:
+        return header_scores([self.header], names)[0][0]
 
 
 def _split(lines: list[str], separator: str) -> list[list[str]]:
@@ -80,27 +49,67 @@ def _width(header: list[str], row: list[str]) -> int:
     return len(header) if lacks_cells or lacks_names else len(row)
 
 
-def _find_layout(data: bytes, names: Sequence[str]) -> _Layout:
+def _has_row_names(header: list[str], rows: list[list[str]]) -> bool:
+    """Whether each row begins with a name of its own that has no header, as R writes them."""
+    one_more = all(len(row) == len(header) + 1 for row in rows) and any(row[-1] for row in rows)
+    return one_more and len({row[0] for row in rows}) == len(rows) > 1
+
+
+def _find_layout(data: bytes, names: Sequence[str], separators: str) -> _Layout:
     """Takes the separator and the line that give the best header."""
     sample = data[:_SAMPLE_BYTES].splitlines(keepends=True)[:HEADER_ROWS]
     lines = [line.decode(errors="ignore") for line in sample]  # the sample may end inside a letter
-    separator = max(_SEPARATORS, key=lambda mark: max(header_scores(_split(lines, mark), names)))
+    separator = max(separators, key=lambda mark: max(header_scores(_split(lines, mark), names)))
     rows = _split(lines, separator)
     top = header_row(rows, names)
     # The header is split again from its line on, since a quoted name may span several.
-    reader = csv.reader(lines[top:], delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines[top:], delimiter=separator, skipinitialspace=separator != " ")
     header = next(reader, [])
     below = top + reader.line_num
-    first_row = next(filter(any, rows[below:]), header)
-    return _Layout(separator, header, _width(header, first_row), sum(map(len, sample[:below])))
+    body = list(filter(any, rows[below:]))
+    if separator in " \t" and _has_row_names(header, body):
+        header = ["", *header]
+    width = _width(header, body[0] if body else header)
+    return _Layout(separator, header, width, sum(map(len, sample[:below])))
+
+
+def _single_spaced(data: bytes) -> bytes:
+    return _BLANKS.sub(lambda match: match[1] or (b" " if match[2] else b""), data)
+
+
+def _spaced_cells(data: bytes, spaced: _Layout, wanted: Wanted, path: Path) -> dict[str, Any]:
+    """Runs of spaces line the columns up or, failing that, stand for empty cells."""
+    with suppress(pa.ArrowInvalid):
+        return _cells_at(_single_spaced(data), spaced, wanted, path)
+    strict = _find_layout(data, wanted.names, " ")
+    if "" not in strict.header[1:] and strict.width == len(strict.header):
+        with suppress(pa.ArrowInvalid):
+            return _cells_at(data, strict, wanted, path)
+    raise InputError(
+        f"{path} has spaces between its cells, but its rows differ in their number of cells; "
+        "write NA in empty cells and quote those with spaces, or save it as CSV"
+    )
+
+
+def _read_cells(data: bytes, wanted: Wanted, path: Path) -> tuple[str, dict[str, Any]]:
+    """The separator, and the cells. It is a space only if that finds more names than any other."""
+    layout = _find_layout(data, wanted.names, _SEPARATORS)
+    if not layout.header:
+        raise InputError(f"{path} is empty")
+    if (found := layout.names_among(wanted.names)) < len(wanted.names):
+        spaced = _find_layout(_single_spaced(data[:_SAMPLE_BYTES]), wanted.names, " ")
+        if spaced.names_among(wanted.names) > found:
+            return " ", _spaced_cells(data, spaced, wanted, path)
+    return layout.separator, _cells_at(data, layout, wanted, path)
 
 
 def _matching(cells: Any, pattern: str) -> Any:
     return cells.filter(pc.match_substring_regex(cells, pattern))
 
 
-def _cells_at(data: bytes, layout: _Layout, found: dict[str, int], path: Path) -> dict[str, Any]:
-    """The columns at the found positions, as Arrow text without outer spaces."""
+def _cells_at(data: bytes, layout: _Layout, wanted: Wanted, path: Path) -> dict[str, Any]:
+    """The columns that are wanted, as Arrow text without outer spaces."""
+    found = locate(layout.header, wanted.names, str(path), wanted.optional)
     mark = layout.separator
 
     def skip_if_empty(uneven_row: Any) -> str:
@@ -108,56 +117,26 @@ def _cells_at(data: bytes, layout: _Layout, found: dict[str, int], path: Path) -
 
     positions = [str(position) for position in range(layout.width)]
     unnamed = positions[len(layout.header) :]
-    wanted = [*map(str, found.values()), *unnamed]
+    kept = [*map(str, found.values()), *unnamed]
     table = read_csv(
         pa.BufferReader(memoryview(data)[layout.start :]),
         ReadOptions(column_names=positions, block_size=1 << 22),
         ParseOptions(delimiter=mark, newlines_in_values=True, invalid_row_handler=skip_if_empty),
-        ConvertOptions(include_columns=wanted, column_types=dict.fromkeys(wanted, pa.string())),
+        ConvertOptions(include_columns=kept, column_types=dict.fromkeys(kept, pa.string())),
     )
     if any(len(_matching(table[position], r"\S")) for position in unnamed):
         raise InputError(f"the rows of {path} have more cells than its header has names")
     return {name: pc.utf8_trim_whitespace(table[str(position)]) for name, position in found.items()}
 
 
-def _proves_decimal(cells: Any, mark: str) -> bool:
-    """Whether a cell shows that this is the decimal mark, as "1,5" does and "1,500" does not."""
-    decimals = _matching(cells, _DECIMAL.format(mark))
-    return len(_matching(decimals, _GROUPED.format(mark))) < len(decimals)
-
-
-def _with_decimal_commas(columns: dict[str, Any], separator: str, path: Path) -> list[str]:
-    """The columns in which a comma is the decimal mark. Refuses a point that may mark thousands."""
-    commas = [name for name, x in columns.items() if pc.any(pc.match_substring(x, ",")).as_py()]
-    proven = [name for name in commas if _proves_decimal(columns[name], ",")]
-    if not proven and separator != ";":
-        return []
-    if any(_proves_decimal(cells, ".") for cells in columns.values()):
-        return proven
-    for name, cells in columns.items():
-        if len(dotted := _matching(cells, _GROUPED.format("."))):
-            raise InputError(
-                f"{dotted[0].as_py()!r} in the column {name!r} of {path} is ambiguous, since such "
-                "a file may separate thousands with points; save it with commas between the "
-                "cells, and without thousands separators"
-            )
-    return commas if proven and separator != "," else proven
-
-
-def _commas_to_points(cells: Any) -> Any:
-    decimal = pc.match_substring_regex(cells, _DECIMAL.format(","))
-    return pc.if_else(decimal, pc.replace_substring(cells, ",", "."), cells)
-
-
-def _as_numbers(cells: Any) -> pd.Series:
-    """Text becomes numbers if every cell is one or is missing, and otherwise stays text."""
-    missing = pc.is_in(pc.utf8_lower(cells), pa.array(sorted(MISSING)))
+def _as_numbers(cells: Any) -> pd.Series | None:
+    """If every cell is a plain number or is missing."""
     with suppress(pa.ArrowInvalid):
-        cells = pc.if_else(missing, None, cells).cast(pa.float64())
-    return cells.to_pandas()
+        return without_missing(cells).cast(pa.float64()).to_pandas()
+    return None
 
 
-def _as_given(cells: Any) -> pd.Series:
+def as_given(cells: Any) -> pd.Series:
     """Text stays text, unless it is all integers that would be written the same way again."""
     cells = pc.if_else(pc.equal(cells, ""), None, cells)
     if not pc.all(pc.match_substring_regex(cells, r"^(0|-?[1-9]\d{0,17})$")).as_py():
@@ -166,17 +145,42 @@ def _as_given(cells: Any) -> pd.Series:
     return cells.cast(pa.int64()).to_pandas(types_mapper=nullable)
 
 
+def _warn_of_encoding(columns: dict[str, Any], path: Path) -> None:
+    """Letters outside ASCII are right only if the guess of Windows-1252 is."""
+    for name, cells in columns.items():
+        if len(foreign := _matching(cells, r"[^\x00-\x7f]")):
+            warn(
+                f"{path} is not valid UTF-8, so it was read as Windows-1252, which gives "
+                f"{foreign[0].as_py()!r} in the column {name!r}; if that is garbled, save the file "
+                "in UTF-8"
+            )
+            return
+
+
 def read_delimited(path: Path, wanted: Wanted) -> Columns:
     """The named columns: `labels` as they are written, and others as numbers where they can be."""
-    data = _decoded(path).encode()
-    layout = _find_layout(data, wanted.names)
-    if not layout.header:
-        raise InputError(f"{path} is empty")
-    found = locate(layout.header, wanted.names, str(path), wanted.optional)
-    cells = _cells_at(data, layout, found, path)
-    del data  # this and each `pop` free text that has been converted
+    data, guessed = decoded(path)
+    try:
+        separator, cells = _read_cells(data, wanted, path)
+    except InputError as error:
+        if guessed and not "".join(wanted.names).isascii():
+            raise InputError(f"{error} (it is not UTF-8, and was read as Windows-1252)") from error
+        raise
+    del data
 
-    columns = {name: _as_given(cells.pop(name)) for name in wanted.labels if name in cells}
-    for name in _with_decimal_commas(cells, layout.separator, path):
-        cells[name] = _commas_to_points(cells[name])
-    return columns | {name: _as_numbers(cells.pop(name)) for name in list(cells)}
+    texts = {name: x for name, x in cells.items() if wanted.may_be_numbers(name)}
+    numbers = {name: _as_numbers(x) for name, x in texts.items()}
+    others = (texts[name] for name, x in numbers.items() if x is None)
+    if separator == ";" or any(map(mostly_numerals, others)):
+        plain = plain_numbers(texts, wanted.undecided, separator, str(path))
+        numbers |= {name: _as_numbers(x) for name, x in plain.items()}
+        cells |= plain
+    columns = {
+        name: x for name, x in numbers.items() if x is not None and name not in wanted.labels
+    }
+    words = {name: x for name, x in cells.items() if name not in columns}
+    if guessed:
+        _warn_of_encoding(words, path)
+    return columns | {
+        name: as_given(x) if name in wanted.labels else x.to_pandas() for name, x in words.items()
+    }

@@ -1,4 +1,4 @@
-"""Reads the wanted columns of a DataFrame, or of a CSV, TSV, Parquet, Excel or Stata file."""
+"""Reads the wanted columns of a frame or a file, whatever its format."""
 
 import csv
 import lzma
@@ -6,95 +6,89 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ctfast.base.errors import InputError
 from ctfast.table.cells import Columns
 from ctfast.table.delimited import read_delimited
-from ctfast.table.names import HEADER_ROWS, Wanted, header_row, header_scores, locate
+from ctfast.table.frames import from_arrow, from_pandas, read_parquet_folder
+from ctfast.table.names import Wanted
+from ctfast.table.numerals import with_plain_numbers
+from ctfast.table.statistical import READSTAT, read_r, read_spss_or_sas, read_stata
 
-Table: TypeAlias = pd.DataFrame | str | os.PathLike
+
+class ArrowFrame(Protocol):
+    """Such as a Polars frame or an Arrow table."""
+
+    def __arrow_c_stream__(self) -> object: ...
+
+
+Table: TypeAlias = pd.DataFrame | ArrowFrame | str | os.PathLike
 
 # What the readers raise for a damaged file. A SyntaxError is that of a workbook's XML.
 _BAD_FILE = (OSError, EOFError, ValueError, KeyError, SyntaxError, csv.Error, struct.error)
 _BAD_ARCHIVE = (lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 
 
-def _read_excel(path: Path, names: Sequence[str]) -> pd.DataFrame:
-    """Reads the first sheet that has the most of the names."""
-    options = {"header": None, "dtype": object, "keep_default_na": False, "na_values": [""]}
-    with pd.ExcelFile(path, engine="openpyxl") as book:
-        sheets = pd.read_excel(book, book.sheet_names, nrows=HEADER_ROWS, **options)
-        tops = {name: sheet.to_numpy() for name, sheet in sheets.items()}
-        best = max(tops, key=lambda name: max(header_scores(tops[name], names))[0])
-        sheet = pd.read_excel(book, best, **options)
-    if sheet.empty:
-        raise InputError(f"{path} is empty")
-    top = header_row(tops[best], names)
-    return sheet.iloc[top + 1 :].set_axis(sheet.iloc[top], axis=1).dropna(how="all").infer_objects()
-
-
-def _evenly_spaced(column: pd.Series) -> bool:
-    """Whether a column's codes are evenly spaced, so that none can be a mark like 99 or -1."""
-    codes = column.dropna().drop_duplicates().sort_values()
-    return column.dtype.kind in "if" and codes.min() >= 0 and codes.diff().nunique() < 2
-
-
-def _read_stata(path: Path, wanted: Wanted) -> Columns:
-    """A column with value labels is read as its labels, and then judged as text would be. A
-    `numeric` one keeps its codes if they are evenly spaced."""
-    columns = _select(pd.read_stata(path, convert_categoricals=False), wanted, str(path))
-    coded = [x for x in wanted.numeric if x in columns and _evenly_spaced(columns[x])]
-    labelled = {name: column.name for name, column in columns.items() if name not in coded}
-    frame = pd.read_stata(path, columns=list(labelled.values()))
-    frame = frame.astype(dict.fromkeys(frame.select_dtypes("category"), object))
-    return columns | {name: frame[own] for name, own in labelled.items()}
-
-
-def _select(frame: pd.DataFrame, wanted: Wanted, where: str) -> Columns:
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    if levels:
-        frame = frame.reset_index(levels)
-    found = locate(frame.columns.tolist(), wanted.names, where, wanted.optional)
-    return {name: frame.iloc[:, position] for name, position in found.items()}
-
-
-def _read_file(path: Path, wanted: Wanted) -> Columns:
-    """Chooses the reader by the file's ending. A new format is one more case here."""
+def _read_typed(path: Path, wanted: Wanted) -> Columns | None:
+    """Chooses the reader by the file's ending; None for text. A new format is one more case."""
     match path.suffix.lower():
+        case _ if path.is_dir():
+            return read_parquet_folder(path, wanted)
         case ".parquet" | ".pq":
             with path.open("rb") as file:
-                return _select(pd.read_parquet(file), wanted, str(path))
+                return from_pandas(pd.read_parquet(file), wanted, str(path))
         case ".xlsx" | ".xlsm":
-            return _select(_read_excel(path, wanted.names), wanted, str(path))
+            from ctfast.table.excel import read_excel  # here, since only it needs openpyxl
+
+            return read_excel(path, wanted)
         case ".xls":
             raise InputError(f"{path} is in Excel's old format; save it as .xlsx or CSV")
         case ".dta":
-            return _read_stata(path, wanted)
-        case _:
+            return read_stata(path, wanted)
+        case ".rds" | ".rda" | ".rdata":
+            return read_r(path, wanted)
+        case ending if ending in READSTAT:
+            return read_spss_or_sas(path, wanted)
+    return None
+
+
+def _read_file(path: Path, wanted: Wanted) -> Columns:
+    try:
+        if (columns := _read_typed(path, wanted)) is None:
             return read_delimited(path, wanted)
+    except (InputError, MemoryError):
+        raise
+    except (*_BAD_FILE, *_BAD_ARCHIVE, pa.ArrowException) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read the table {path}: {cause}") from error
+    return with_plain_numbers(columns, wanted, str(path))
+
+
+def _read_frame(frame: object, wanted: Wanted) -> Columns:
+    if isinstance(frame, pd.DataFrame):
+        columns = from_pandas(frame, wanted, "the table")
+    elif hasattr(frame, "__arrow_c_stream__") and not isinstance(frame, pd.Series):
+        try:
+            columns = from_arrow(pa.table(frame), wanted, "the table")
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise InputError(f"cannot read this {type(frame).__name__}: {error}") from error
+    else:
+        raise InputError(f"a table must be a DataFrame or a path, not {type(frame).__name__}")
+    return with_plain_numbers(columns, wanted, "the table")
 
 
 def read_columns(table: Table, wanted: Wanted) -> Columns:
     """The columns by the names asked for, without the rows that are empty in all of them."""
-    if isinstance(table, pd.DataFrame):
-        columns = _select(table, wanted, "the table")
-    elif isinstance(table, str | os.PathLike):
-        path = Path(table).expanduser()
-        try:
-            columns = _read_file(path, wanted)
-        except InputError:
-            raise
-        except (*_BAD_FILE, *_BAD_ARCHIVE) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise InputError(f"cannot read the table {path}: {cause}") from error
+    if isinstance(table, str | os.PathLike):
+        columns = _read_file(Path(table).expanduser(), wanted)
     else:
-        raise InputError(f"a table must be a DataFrame or a path, not {type(table).__name__}")
+        columns = _read_frame(table, wanted)
 
     empty = _blank(columns[wanted.names[0]])
     if empty.any():

@@ -22,6 +22,7 @@ from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels, parse_rows, read_table
 from ctfast.table.schema import Schema, filled_treatment
 from ctfast.table.times import training_date_format
+from ctfast.table.wild import learn_spreads, warn_of_wild
 
 _FEW_UNITS = 50
 _LONG_UNIT = 100  # steps
@@ -46,7 +47,7 @@ class TrainingTable:
 def _find_levels(columns: cells.Columns, roles: Roles) -> dict[str, dict[str, str]]:
     """Each categorical column's levels, and their spellings."""
     levels = {}
-    for name in (*roles.treatments, *roles.covariates, *roles.static):
+    for name in roles.inputs:
         if name in roles.categorical or cells.holds_levels(columns[name], name):
             found = cells.levels_in(columns[name], name)
             if name in roles.treatments and roles.missing_treatment == "zero":
@@ -195,12 +196,14 @@ def read_training_table(
     clock: Clock | None = None,
 ) -> TrainingTable:
     """`clock` is that of a checkpoint, which goes on with the grid that it began with."""
-    columns = read_table(table, roles, roles.categorical)
+    columns = read_table(table, roles, roles.categorical, roles.inputs)
     date_format = training_date_format(columns[roles.time], roles.time, roles.date_format)
     roles = replace(roles, date_format=date_format)
     written = _find_levels(columns, roles)
     levels = {name: tuple(sorted(found)) for name, found in written.items()}
     rows = parse_rows(columns, roles, levels)
+    spreads = learn_spreads(rows, roles, [name for name in roles.variables if name not in levels])
+    warn_of_wild(rows, roles, spreads)
     if clock is None:
         clock = (
             infer_clock(rows.times, rows.unit) if roles.every is None else bin_clock(rows, roles)
@@ -248,5 +251,5 @@ def read_training_table(
         spelled(_feature(name, records.static, training[timeline.starts], levels, static=True))
         for name in roles.static
     )
-    schema = Schema(roles, clock, treatments, outcomes, covariates, static)
+    schema = Schema(roles, clock, treatments, outcomes, covariates, static, spreads)
     return TrainingTable(schema, records, kept)

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import pandas as pd
 
 from ctfast.base.errors import InputError, listing
+from ctfast.table.cells import visible
 
 HEADER_ROWS = 50  # a header is looked for this far down, below titles and notes
 
 
 def fold(name: object) -> str:
-    return str(name).strip().casefold()
+    return visible(str(name)).casefold()
 
 
 def header_scores(rows: Iterable[Iterable[object]], names: Sequence[str]) -> list[tuple[int, int]]:
@@ -66,3 +67,7 @@ class Wanted(NamedTuple):
     labels: Sequence[str]  # those that a text file must give as they are written, such as "007"
     optional: Sequence[str] = ()
     numeric: Sequence[str] = ()  # those that are never categorical
+    undecided: Sequence[str] = ()  # those that training may yet find to be categorical
+
+    def may_be_numbers(self, name: str) -> bool:
+        return name in self.numeric or name not in self.labels

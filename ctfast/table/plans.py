@@ -8,16 +8,19 @@ import numpy as np
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing, whole
+from ctfast.base.notices import warn
 from ctfast.table import cells
 from ctfast.table.cells import Column, Where
 from ctfast.table.features import Treatment
 from ctfast.table.files import Table, read_columns
 from ctfast.table.names import Wanted
 from ctfast.table.records import Timeline
-from ctfast.table.rows import read_units, spell
+from ctfast.table.roles import Roles
+from ctfast.table.rows import spell
 from ctfast.table.rule_state import Values
 from ctfast.table.rules import NATURAL, NATURAL_COURSE, Rule, read_rule
 from ctfast.table.schema import Schema, planned_values
+from ctfast.table.units import read_units
 
 PlanSpec: TypeAlias = Mapping[Any, Mapping[str, Any] | str] | Table
 
@@ -140,25 +143,45 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
     return Plans(names, courses, np.arange(len(names)))
 
 
-def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) -> Plans:
-    roles = schema.roles
-    plan, step, origin = (roles.own_name(name) for name in ("plan", "step", "origin"))
-    labels = (plan, roles.unit, origin, *schema.levels)
-    optional = (roles.unit, origin, roles.time)
-    columns = read_columns(table, Wanted((plan, step, *roles.treatments), labels, optional))
+def _check_columns(columns: cells.Columns, roles: Roles) -> None:
+    """Of a plan table: those that a user may expect to do what they do not."""
+    origin = roles.own_name("origin")
     if roles.time in columns and origin not in columns:
         raise InputError(
             f"the plan table has the column {roles.time!r}, which cannot say where a plan starts; "
             f"give that time in a column {origin!r}, or leave {roles.time!r} out to start from "
             "the last row"
         )
+    lacking = [name for name in roles.unit_columns if name not in columns]
+    if 0 < len(lacking) < len(roles.unit_columns):
+        raise InputError(
+            f"a unit is named by {listing(roles.unit_columns)}, but the plan table lacks "
+            f"{listing(lacking)}; give all of them, or none"
+        )
+    # A table with the time is a result, such as a search's, and has its outcomes by right.
+    unset = (*roles.covariates, *roles.static, *(() if roles.time in columns else roles.outcomes))
+    if ignored := [name for name in unset if name in columns and name not in roles.unit_columns]:
+        warn(
+            f"the plan table has {listing(ignored)}, which a plan cannot set, so that is ignored; "
+            "to set a column, fit with it in treatments"
+        )
+
+
+def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) -> Plans:
+    roles = schema.roles
+    plan, step, origin = (roles.own_name(name) for name in ("plan", "step", "origin"))
+    others = [name for name in roles.columns if name not in roles.treatments]
+    labels = (plan, origin, *others, *schema.levels)
+    optional = (origin, *others)
+    columns = read_columns(table, Wanted((plan, step, *roles.treatments), labels, optional))
+    _check_columns(columns, roles)
     codes, names = cells.distinct(columns[plan], plan)
     if (codes < 0).any():
         place = cells.by_position(int(codes.argmin()))
         raise InputError(f"the column {plan!r} is empty {place}; give every row a plan")
     keys = {"plan": codes}
-    if roles.unit in columns:
-        units, unit = read_units(columns[roles.unit], roles.unit)
+    if roles.unit_columns[0] in columns:
+        units, unit = read_units(columns, roles)
         if ((found := timeline.find(units)) < 0).any():
             absent = spell(units[found.argmin()])
             raise InputError(f"the plans name the unit {absent}, which is not in the history")
@@ -167,7 +190,7 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) 
         keys["origin"] = timeline.read_origins(columns[origin], origin, roles, cells.by_position)
 
     def where(row: int) -> str:
-        own = [name for name in (roles.unit, origin) if name in columns]
+        own = [name for name in (*roles.unit_columns, origin) if name in columns]
         details = "".join(f", {name} {spell(columns[name].iloc[row])}" for name in own)
         return f"in the plan {names[codes[row]]!r}{details}"
 
@@ -182,7 +205,9 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) 
         course = np.searchsorted(begins, wrong.argmax(), side="right") - 1
         rows = order[begins[course] :][: sizes[course]]
         given = listing(int(x) if x.is_integer() else x for x in steps[rows].tolist())
-        hint = "" if "unit" in keys else f", and a column {roles.unit!r} if plans differ by unit"
+        hint = (
+            "" if "unit" in keys else f", and {listing(roles.unit_columns)} if plans differ by unit"
+        )
         raise InputError(
             f"the steps {where(int(rows[0]))} are {given}, but the horizon is {horizon}; give one "
             f"row for each step from 1 to {horizon}{hint}"

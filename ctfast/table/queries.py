@@ -15,6 +15,7 @@ from ctfast.table.plans import Plans
 from ctfast.table.records import Timeline
 from ctfast.table.roles import Roles
 from ctfast.table.rows import spell
+from ctfast.table.units import unit_parts
 
 try:
     from pandas.api.internals import create_dataframe_from_blocks
@@ -193,7 +194,7 @@ def answer_table(
     origin = queries.step[query]
     step += 1
     columns = [
-        _take(timeline.units, unit),
+        *(_take(part, unit) for part in unit_parts(timeline.units)),
         _take(_index(*plans.names), plans.plan[queries.course][query]),
         timeline.times(unit, origin),
         step,

@@ -47,7 +47,7 @@ def _interval(every: object) -> str | int | None:
 
 @dataclass(frozen=True)
 class Roles:
-    unit: str
+    unit: str | tuple[str, ...]
     time: str
     treatments: tuple[str, ...]
     outcomes: tuple[str, ...]
@@ -65,9 +65,11 @@ class Roles:
     def of(**options: Any) -> "Roles":
         """Checked, from those of `fit`'s arguments that are its fields."""
         given = Roles(**{x.name: options[x.name] for x in fields(Roles) if x.name in options})
-        for role, name in (("unit", given.unit), ("time", given.time)):
-            if not isinstance(name, str):
-                raise InputError(f"{role} must name one column as text, not {name!r}")
+        if not isinstance(given.time, str):
+            raise InputError(f"time must name one column as text, not {given.time!r}")
+        if not (units := _names("unit", given.unit)):
+            raise InputError(f"unit must name a column, or several, not {given.unit!r}")
+        given = replace(given, unit=units if len(units) > 1 else units[0])
         if not isinstance(valid := given.valid, Mapping | None):
             raise InputError(
                 f"valid must map columns to ranges, as {{'dbp': (20, 200)}}, not {valid!r}"
@@ -83,8 +85,17 @@ class Roles:
         return roles
 
     @property
+    def unit_columns(self) -> tuple[str, ...]:
+        return (self.unit,) if isinstance(self.unit, str) else self.unit
+
+    @property
     def variables(self) -> tuple[str, ...]:
         return (*self.treatments, *self.outcomes, *self.covariates, *self.static)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The variables that may be categorical."""
+        return (*self.treatments, *self.covariates, *self.static)
 
     @property
     def same_row(self) -> bool:
@@ -92,11 +103,11 @@ class Roles:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (self.unit, self.time, *self.variables)
+        return tuple(dict.fromkeys((*self.unit_columns, self.time, *self.variables)))
 
     @cached_property
     def result_keys(self) -> tuple[str, ...]:
-        return (self.unit, *map(self.own_name, ("plan", "origin", "step")), self.time)
+        return (*self.unit_columns, *map(self.own_name, ("plan", "origin", "step")), self.time)
 
     @cached_property
     def with_bounds(self) -> tuple[str, ...]:
@@ -121,13 +132,17 @@ class Roles:
     def _check(self) -> None:
         if not self.treatments or not self.outcomes:
             raise InputError("name at least one column in treatments and one in outcomes")
-        named_in = {self.unit: ["unit"]}
+        named_in: dict[str, list[str]] = {}
+        for name in self.unit_columns:
+            named_in.setdefault(name, []).append("unit")
         named_in.setdefault(self.time, []).append("time")
         for role in ("treatments", "outcomes", "covariates", "static"):
             for name in getattr(self, role):
                 named_in.setdefault(name, []).append(role)
         for name, roles in named_in.items():
-            if len(roles) > 1:
+            # One of several columns that name a unit, such as its site, may also describe it.
+            describes = roles == ["unit", "static"] and len(self.unit_columns) > 1
+            if len(roles) > 1 and not describes:
                 places = " and in ".join(roles)
                 raise InputError(f"the column {name!r} is named in {places}; give it one role")
         for name in self.categorical:

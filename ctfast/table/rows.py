@@ -1,6 +1,6 @@
 """A table's rows, in the order given, with every cell read as a number or as a level's code."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,9 @@ from ctfast.table import cells
 from ctfast.table.files import Table, read_columns
 from ctfast.table.names import Wanted
 from ctfast.table.roles import Roles
-from ctfast.table.times import Times, read_times, typed_times, without_decimal_commas
+from ctfast.table.times import Times, read_times, typed_times
+from ctfast.table.units import read_units
 
-_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 Levels = Mapping[str, tuple[str, ...]]  # of the columns that are categorical
 
 
@@ -31,40 +31,18 @@ class Rows:
 
 
 def spell(cell: object) -> str:
+    if isinstance(cell, tuple):
+        return f"({', '.join(map(spell, cell))})"
     return repr(cell.item() if isinstance(cell, np.generic) else cell)
 
 
-def read_table(table: Table, roles: Roles, categorical: Iterable[str]) -> cells.Columns:
-    labels = (roles.unit, roles.time, *categorical)
+def read_table(
+    table: Table, roles: Roles, categorical: Iterable[str], undecided: Sequence[str] = ()
+) -> cells.Columns:
+    labels = (*roles.unit_columns, roles.time, *categorical)
     numeric = (roles.time, *roles.outcomes)
-    columns = read_columns(table, Wanted(roles.columns, labels, numeric=numeric))
-    return columns | {roles.time: without_decimal_commas(typed_times(columns[roles.time]))}
-
-
-def read_units(column: pd.Series, name: str) -> tuple[pd.Index, np.ndarray]:
-    """The distinct units, and each row's index among them, whatever the order of the rows."""
-    if column.dtype.kind in "iu" and not column.hasnans:
-        codes, units = pd.factorize(column.to_numpy(), sort=True)
-        return pd.Index(units), codes
-    codes, found = cells.distinct(column, name)
-    keys = [cells.unit_key(unit) for unit in found]
-    # Among numbers, "NA" is a missing unit. Among words it may be a name.
-    marks = {key for key in keys if key.casefold() in cells.MISSING}
-    numbered = len(marks) < len(keys) and all(key.isdigit() or key in marks for key in keys)
-    blank = [not key or (numbered and key in marks) for key in keys]
-    if (empty := np.array([*blank, True])[codes]).any():
-        place = cells.by_position(int(empty.argmax()))
-        raise InputError(f"the unit column {name!r} is empty {place}; give every row a unit")
-    words = [key for key in keys if not key.isdigit()]
-    if len(words) == 1 < len(keys) and words[0].casefold().rstrip(":") in _SUMMARIES:
-        raise InputError(
-            f"the unit column {name!r} has {words[0]!r} among numbers; delete that summary row"
-        )
-    spelling = dict(zip(keys, found, strict=True))
-    ordered = sorted(spelling, key=lambda key: (len(key), key))  # so "9" comes before "10"
-    rank = {key: index for index, key in enumerate(ordered)}
-    units = pd.Index([spelling[key] for key in ordered], tupleize_cols=False)
-    return units, np.array([rank[key] for key in keys])[codes]
+    columns = read_columns(table, Wanted(roles.columns, labels, (), numeric, undecided))
+    return columns | {roles.time: typed_times(columns[roles.time])}
 
 
 def read_values(
@@ -93,7 +71,7 @@ def read_values(
 
 
 def parse_rows(columns: cells.Columns, roles: Roles, levels: Levels) -> Rows:
-    units, unit = read_units(columns[roles.unit], roles.unit)
+    units, unit = read_units(columns, roles)
     times = read_times(
         columns[roles.time],
         roles.time,

@@ -21,6 +21,7 @@ from ctfast.table.files import Table
 from ctfast.table.records import Records, Timeline, carried_forward, delayed, place
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels, Rows, parse_rows, read_table, set_aside_unseen, spell
+from ctfast.table.wild import Spread, warn_of_wild
 
 _DOSE_BOUND = 1e6  # in usual doses; far past any real one, and far below overflow in float32
 
@@ -95,11 +96,22 @@ class Schema:
     outcomes: tuple[Outcome, ...]
     covariates: tuple[Feature, ...]
     static: tuple[Feature, ...]
+    spreads: tuple[Spread, ...] | None = None  # before format version 4, none were kept
 
     @cached_property
     def levels(self) -> Levels:
         features = {f.name: f.levels for f in self.covariates + self.static if f.levels is not None}
         return features | {t.name: t.levels for t in self.treatments if t.levels}
+
+    @cached_property
+    def _spreads(self) -> tuple[Spread, ...]:
+        """Of the columns of numbers. An older model's are guessed, generously, from its scales."""
+        if self.spreads is not None:
+            return tuple(spread for spread in self.spreads if spread.name not in self.levels)
+        columns = self.treatments + self.covariates + self.static
+        scales = [(x.name, x.centre, x.scale) for x in columns if x.name not in self.levels]
+        scales += [(y.name, y.encoding.mean, y.encoding.deviation) for y in self.outcomes]
+        return tuple(Spread(name, centre, 10 * scale) for name, centre, scale in scales)
 
     @cached_property
     def outcome_groups(self) -> tuple[int, ...]:
@@ -165,6 +177,7 @@ class Schema:
                     "cell"
                 )
         set_aside_unseen(rows, self.roles, self.levels)
+        warn_of_wild(rows, self.roles, self._spreads)
         return binned(rows, self.roles, self.levels, self.clock)
 
     def read(self, table: Table) -> Records:

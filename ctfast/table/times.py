@@ -109,15 +109,6 @@ def _dates(
     return dates, spelling
 
 
-def without_decimal_commas(column: pd.Series) -> pd.Series:
-    """Writes times such as "1,5" with a point. Alone, "1,500" could be a thousand and more."""
-    if isinstance(first := column.iloc[0], str) and re.fullmatch(r"[+-]?\d+(,\d+)?", first):
-        text = column.astype(str)
-        if text.str.fullmatch(r"[+-]?\d+,(\d\d?|\d{4,})").any():
-            return text.str.replace(",", ".")
-    return column
-
-
 def _first_day(cell: str) -> str:
     """The first day of a period such as 2024Q1 or 2024-W05, or of a span. Other cells stay."""
     if span := re.fullmatch(r"(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d", cell):

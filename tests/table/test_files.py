@@ -66,6 +66,7 @@ def test_every_format_gives_the_clean_result(model, table, tmp_path, ending):
     same(quick_fit(str(path)).predict(path, PLANS, 4), model.predict(table, PLANS, 4))
 
 
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-be"])
 def test_any_usual_encoding_gives_the_same_letters(table, tmp_path, encoding):
     table = table.rename(columns={"hr": "fréquence €"}).replace({"east": "Süd", "001": "Zoë"})
@@ -83,6 +84,7 @@ def last_word(path, content):
     return read_columns(path, Wanted(["word"], labels=["word"]))["word"].iloc[-1]
 
 
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 @pytest.mark.parametrize("rows", [0, 5000])
 @pytest.mark.parametrize(
     ("encoding", "mark", "words"),
@@ -165,13 +167,8 @@ def test_an_ambiguous_date_names_the_option_that_settles_it(table):
         ("t.csv", lambda t: text(t).replace("2.5", "2,5").encode(), "Expected 11 columns"),
         (
             "t.csv",
-            lambda t: text(t.assign(hr="1,200")).encode(),
-            "'hr' must hold numbers, but has '1,200'",
-        ),
-        (
-            "t.csv",
-            lambda t: text(t.assign(hr="1.200"), sep=";", decimal=",").encode(),
-            "'1.200'.*ambiguous",
+            lambda t: text(t.assign(hr="1,200", bp=1, size=2, dose=3, age=4)).encode(),
+            "'1,200' in the column 'hr' .* is ambiguous",
         ),
         (
             "t.csv",
@@ -209,7 +206,7 @@ def test_numbers_that_may_have_thousands_separators_are_refused(table, tmp_path)
     whole = whole.astype({"bp": "Int64", "hr": object})
     (tmp_path / "a.csv").write_text(text(whole.assign(hr="1.003"), sep=";"))
     (tmp_path / "b.csv").write_text(text(whole.assign(hr="1,254", size="80,5")))
-    for name, message in [("a.csv", r"'1\.003'.*ambiguous"), ("b.csv", "has '1,254'")]:
+    for name, message in [("a.csv", r"'1\.003'.*ambiguous"), ("b.csv", "'1,254'.*ambiguous")]:
         with pytest.raises(ctfast.InputError, match=message):
             quick_fit(tmp_path / name)
 
@@ -307,4 +304,20 @@ def test_a_stray_word_never_makes_a_category_in_silence(table, kind):
 
 def test_a_byte_order_mark_is_no_part_of_the_first_name_whatever_follows(tmp_path):
     (tmp_path / "t.csv").write_bytes(b"\xef\xbb\xbfword,n\ncaf\xe9,1\n")
-    assert list(read_columns(tmp_path / "t.csv", Wanted(["word"], ["word"]))["word"]) == ["café"]
+    with pytest.warns(UserWarning, match="Windows-1252, which gives 'café'"):
+        words = read_columns(tmp_path / "t.csv", Wanted(["word"], ["word"]))["word"]
+    assert list(words) == ["café"]
+
+
+def test_a_bad_byte_is_spoken_of_only_where_it_matters(table, tmp_path):
+    def saved(rows):
+        content = text(rows.assign(note="ok")).encode().replace(b"ok", b"\xe9", 1)
+        (tmp_path / "t.csv").write_bytes(content)
+        return tmp_path / "t.csv"
+
+    quick_fit(saved(table))
+    for name in ("id", "ward"):
+        with pytest.warns(UserWarning, match=f"Windows-1252, which gives 'ZoÃ«.*column '{name}'"):
+            quick_fit(saved(table.assign(**{name: "Zoë" + table[name]})))
+    with pytest.raises(ctfast.InputError, match=r"no column 'âge'.*Windows-1252"):
+        quick_fit(saved(table.rename(columns={"age": "âge"})), static="âge")

@@ -1,0 +1,143 @@
+"""Rewrites numbers that have decimal commas or thousands separators as plain ones.
+
+A cell such as "1,392.13" or "2,5" proves which mark is the decimal one, and "1,500" does not. That
+follows the proof in its own column, or else in the table's other columns of numbers.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctfast.base.errors import InputError
+from ctfast.base.notices import warn
+from ctfast.table.cells import MISSING, Columns, distinct
+from ctfast.table.names import Wanted
+
+_SPACES = " \u00a0\u2009\u202f'\u2019"  # these only ever separate thousands
+_MINUS = "\u2212"
+_LIST = r"^([1-9]|[12]\d),([1-9]|[12]\d)$"  # may be two answers, such as "1,3"
+
+
+def _style(decimal: str, other: str) -> str:
+    """The pattern of numbers with this decimal mark. Groups of two digits are India's."""
+    grouped = rf"[1-9]\d?\d?(([{other}]\d\d\d)+|([{_SPACES}]\d\d\d)+)"
+    indian = rf"|[1-9]\d?([{other}]\d\d)+[{other}]\d\d\d" if other == "," else ""
+    digits = rf"(\d+|{grouped}{indian})([{decimal}]\d*)?|[{decimal}]\d+"
+    return rf"^[+{_MINUS}-]?({digits})([eE][+-]?\d+)?$"
+
+
+_POINT = _style(".", ",")
+_COMMA = _style(",", ".")
+_NUMERAL = f"{_POINT}|{_COMMA}"
+
+
+def without_missing(cells: Any) -> Any:
+    """Arrow text, with null for each spelling of a missing value."""
+    return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(sorted(MISSING))), None, cells)
+
+
+def _matches(cells: Any, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def mostly_numerals(cells: Any) -> bool:
+    return 2 * _matches(cells, _NUMERAL).sum() > pc.count(without_missing(cells)).as_py()
+
+
+@dataclass(frozen=True)
+class _Column:
+    name: str
+    cells: Any  # Arrow text
+    point: np.ndarray  # whether each is a number if the point is the decimal mark
+    comma: np.ndarray  # the same for the comma
+    ambiguous: np.ndarray  # whether it is another number in each case
+    like_lists: bool
+
+    @staticmethod
+    def of(name: str, cells: Any, may_be_levels: bool) -> "_Column":
+        point = _matches(cells, _POINT)
+        comma = _matches(cells, _COMMA)
+        ambiguous = point & comma & _matches(cells, "[.,]")
+        decimals = cells.filter(comma & ~point)
+        like_lists = may_be_levels and len(decimals) > 0 and bool(_matches(decimals, _LIST).all())
+        return _Column(name, cells, point, comma, ambiguous, like_lists)
+
+    @property
+    def proven(self) -> set[str]:
+        only = {".": self.point & ~self.comma, ",": self.comma & ~self.point}
+        return {mark for mark, cells in only.items() if cells.any()}
+
+    @property
+    def is_witness(self) -> bool:
+        """Whether its marks say anything of other columns: it holds numbers, and nothing else."""
+        others = without_missing(self.cells.filter(~self.point & ~self.comma))
+        return not self.like_lists and others.null_count == len(others)
+
+    def decimal_mark(self, shown: set[str], separator: str, where: str) -> str:
+        """Of its ambiguous cells. `shown` are the marks that the table proves."""
+        cells = self.cells.filter(self.ambiguous)
+        marks = self.proven or shown
+        # Among cells with commas between them, one column's decimal comma is no rule for the rest.
+        if len(marks) == 1 and (self.proven or marks == {"."} or separator != ","):
+            return min(marks)
+        usual = "." in marks or (not marks and separator != ";")
+        commas = cells.filter(_matches(cells, ","))
+        if not len(cells) or (usual and not len(commas)):
+            return "."
+        raise InputError(
+            f"{(commas or cells)[0].as_py()!r} in the column {self.name!r} of {where} is "
+            "ambiguous, since its mark may separate thousands or decimals; write numbers without "
+            "thousands separators, with a decimal point and with commas between the cells"
+        )
+
+    def plain(self, mark: str) -> Any:
+        with_comma = self.comma & (~self.point | (mark == ","))
+        bare = pc.replace_substring_regex(self.cells, f"[{_SPACES}]", "")
+        bare = pc.replace_substring(bare, _MINUS, "-")
+        from_point = pc.replace_substring(bare, ",", "")
+        from_comma = pc.replace_substring(pc.replace_substring(bare, ".", ""), ",", ".")
+        return pc.if_else(with_comma, from_comma, pc.if_else(self.point, from_point, self.cells))
+
+
+def plain_numbers(
+    texts: dict[str, Any], undecided: Collection[str], separator: str, where: str
+) -> dict[str, Any]:
+    """Those of the columns of Arrow text that are mostly numbers, rewritten."""
+    columns = [
+        _Column.of(name, cells, name in undecided)
+        for name, cells in texts.items()
+        if mostly_numerals(cells)
+    ]
+    shown = {mark for column in columns if column.is_witness for mark in column.proven}
+    plain = {x.name: x.plain(x.decimal_mark(shown, separator, where)) for x in columns}
+    usual = "," in shown or (separator == ";" and not shown)
+    for column in columns:
+        if column.like_lists and not usual:
+            cell = column.cells.filter(column.comma & ~column.point)[0].as_py()
+            warn(
+                f"{cell!r} in the column {column.name!r} is read as {cell.replace(',', '.')}; if "
+                "such cells are lists, name the column in categorical"
+            )
+    return plain
+
+
+def with_plain_numbers(columns: Columns, wanted: Wanted, where: str) -> Columns:
+    """The same for the text cells of a frame or a workbook."""
+    texts = {}
+    for name, column in columns.items():
+        if wanted.may_be_numbers(name) and pd.api.types.is_string_dtype(column.dtype):
+            found = [cell for cell in distinct(column, name)[1] if isinstance(cell, str)]
+            if any(re.match(_NUMERAL, cell.strip()) for cell in found):
+                texts[name] = found
+    stripped = {name: pa.array([x.strip() for x in found]) for name, found in texts.items()}
+    for name, plain in plain_numbers(stripped, wanted.undecided, "", where).items():
+        rewritten = dict(zip(texts[name], plain.to_pylist(), strict=True))
+        cells = [rewritten.get(cell, cell) for cell in columns[name].tolist()]
+        columns = columns | {name: pd.Series(cells, columns[name].index, object)}
+    return columns

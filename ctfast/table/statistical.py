@@ -1,0 +1,107 @@
+"""Reads the files of Stata, SPSS, SAS and R.
+
+A column with value labels is read as its labels, and then judged as text would be. One that is
+never categorical keeps its codes if they are evenly spaced.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ctfast.base.errors import InputError
+from ctfast.table.cells import Columns, level_of, unit_key
+from ctfast.table.frames import from_pandas
+from ctfast.table.names import Wanted, header_scores
+
+READSTAT = {".sav": "sav", ".zsav": "sav", ".por": "por", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
+
+
+@contextmanager
+def _reader(package: str, path: Path) -> Iterator[Any]:
+    """An optional package, whose own errors are those of a damaged file."""
+    try:
+        module = import_module(package)
+    except ImportError as error:
+        raise InputError(f"reading {path} needs {package}: pip install 'ctfast[stats]'") from error
+    try:
+        yield module
+    except Exception as error:
+        if not type(error).__module__.startswith(package):
+            raise
+        raise InputError(f"cannot read the table {path}: {error}") from error
+
+
+def _evenly_spaced(column: pd.Series) -> bool:
+    """Whether a column's codes are evenly spaced, so that none can be a mark like 99 or -1."""
+    codes = column.dropna().drop_duplicates().sort_values()
+    return column.dtype.kind in "if" and codes.min() >= 0 and codes.diff().nunique() < 2
+
+
+def _labelled(columns: Columns, wanted: Wanted) -> Columns:
+    return {
+        name: column
+        for name, column in columns.items()
+        if not (name in wanted.numeric and _evenly_spaced(column))
+    }
+
+
+def _told_apart(labels: dict[Any, str]) -> dict[Any, str]:
+    """A label that an earlier code has too gets its own code after it."""
+    first: dict[str | None, object] = {}
+    apart = {}
+    for code, label in sorted(labels.items()):
+        level = level_of(label)
+        repeats = first.setdefault(level, code) != code and level is not None
+        apart[code] = f"{label} ({unit_key(code)})" if repeats else label
+    return apart
+
+
+def read_stata(path: Path, wanted: Wanted) -> Columns:
+    columns = from_pandas(pd.read_stata(path, convert_categoricals=False), wanted, str(path))
+    labelled = {name: column.name for name, column in _labelled(columns, wanted).items()}
+    with pd.read_stata(path, iterator=True) as reader:
+        # pandas does not say which labels go with which column, so it applies them itself. It
+        # needs them to differ, so each stands in as its place in a list.
+        texts: list[str] = []
+        for labels in reader.value_labels().values():
+            for code, label in _told_apart(labels).items():
+                labels[code] = f"label {len(texts)}"
+                texts.append(label)
+        frame = reader.read(columns=list(labelled.values()))
+    real = {f"label {place}": text for place, text in enumerate(texts)}
+    for name, own in labelled.items():
+        if isinstance(frame[own].dtype, pd.CategoricalDtype):
+            columns[name] = _with_labels(frame[own].astype(object), real)
+    return columns
+
+
+def _with_labels(column: pd.Series, labels: dict[Any, str]) -> pd.Series:
+    return column.map(lambda code: labels.get(code, code)) if labels else column
+
+
+def read_spss_or_sas(path: Path, wanted: Wanted) -> Columns:
+    with _reader("pyreadstat", path) as pyreadstat:
+        read = getattr(pyreadstat, f"read_{READSTAT[path.suffix.lower()]}")
+        frame, about = read(str(path), dates_as_pandas_datetime=True)
+    columns = from_pandas(frame, wanted, str(path))
+    for name, column in _labelled(columns, wanted).items():
+        labels = about.variable_value_labels.get(column.name, {})
+        columns[name] = _with_labels(column, _told_apart(labels))
+    return columns
+
+
+def read_r(path: Path, wanted: Wanted) -> Columns:
+    """Reads the data frame that has the most of the names."""
+    with _reader("pyreadr", path) as pyreadr:
+        frames = pyreadr.read_r(str(path))
+    if not frames:
+        raise InputError(f"{path} holds no data frame")
+    scores = [score for score, _ in header_scores(frames.values(), wanted.names)]
+    best = [name for name, score in zip(frames, scores, strict=True) if score == max(scores)]
+    if len(best) > 1 and max(scores) == len(wanted.names):
+        raise InputError(f"both {best[0]!r} and {best[1]!r} in {path} have these columns; keep one")
+    return from_pandas(frames[best[0]], wanted, str(path))

@@ -1,0 +1,108 @@
+"""Notices values that lie far from all the others in their column, such as 9999 for "missing"."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctfast.base.notices import warn
+from ctfast.table.roles import Roles
+from ctfast.table.rows import Rows
+
+_SAMPLE = 10_000
+_FEWEST = 20  # values, below which nothing can be called far
+_SHARE = 0.02  # of a column's cells that may be wild, or ...
+_CELLS = 3  # ... this many
+_DISTINCT = 20  # wild values; more are a part of the column
+_GAPS = (10.0, 100.0)  # for a column with light tails, and with the heaviest
+_CODE_GAP = 5
+_CODES = np.outer([-1, 1], np.subtract.outer(10.0 ** np.arange(1, 13), [1, 0.1, 0.01]).round(2))
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Where a column of numbers lay in training."""
+
+    name: str
+    centre: float
+    reach: float  # the distance from there of the farthest value that was not wild
+    gap: float = _GAPS[1]  # a value is wild at this many times that distance
+
+    def wild(self, values: np.ndarray) -> np.ndarray:
+        """Their positions. One that is all nines need not be as far as others."""
+        near = _CODE_GAP * self.reach
+        far = np.flatnonzero((values > self.centre + near) | (values < self.centre - near))
+        if not len(far):
+            return far
+        very_far = np.abs(values[far] - self.centre) > self.gap * self.reach
+        return far[very_far | _is_code(values[far])]
+
+
+def _is_code(values: np.ndarray) -> np.ndarray:
+    return np.isin(values, _CODES)
+
+
+def _gap(reach: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """The heavier a column's tail, the wider the gaps that chance leaves in it."""
+    moved = distances[distances > 0]
+    if len(moved) < _FEWEST / 2:
+        return np.full_like(reach, _GAPS[1])
+    return (reach / np.median(moved)).clip(*_GAPS)
+
+
+def _spread(name: str, values: np.ndarray) -> Spread | None:
+    """The wild values are the farthest few, if a gap parts them from the rest."""
+    missing = np.isnan(values)
+    values = values[~missing] if missing.any() else values
+    sample = values[:: len(values) // _SAMPLE + 1]
+    sample = sample[~_is_code(sample)]
+    if len(sample) < _FEWEST:
+        return None
+    centre = float(np.median(sample))
+    distances = np.abs(sample - centre)
+    most = max(_CELLS, _SHARE * len(values))
+    near = np.quantile(distances, 1 - 2 * most / len(values), method="lower")
+    far, counts = np.unique(
+        values[(values > centre + near) | (values < centre - near)], return_counts=True
+    )
+    plain = ~_is_code(far)
+    beyond = np.abs(far[plain] - centre)
+    order = beyond.argsort()
+    reach = np.append(near, beyond[order])[-_DISTINCT - 1 :]
+    cells_past = np.append(counts[plain][order][::-1].cumsum()[::-1], 0)[-_DISTINCT - 1 :]
+    gap = _gap(reach, distances)
+    parted = np.append(reach[1:], np.inf) > gap * reach
+    ends = np.flatnonzero(parted & (reach > 0) & (cells_past <= most))
+    return Spread(name, centre, float(reach[ends[0]]), float(gap[ends[0]])) if len(ends) else None
+
+
+def learn_spreads(rows: Rows, roles: Roles, names: list[str]) -> tuple[Spread, ...]:
+    """Of those of these columns that have enough values, and not all the same."""
+    spreads = []
+    for name in names:
+        values = rows.values[name]
+        if name in roles.static:  # each unit counts once
+            of_units = np.full(len(rows.units), np.nan)
+            known = ~np.isnan(values)
+            of_units[rows.unit[known]] = values[known]
+            values = of_units
+        spreads.append(_spread(name, values))
+    return tuple(filter(None, spreads))
+
+
+def warn_of_wild(rows: Rows, roles: Roles, spreads: tuple[Spread, ...]) -> None:
+    """The user has vouched for a side that `valid` bounds."""
+    for spread in spreads:
+        name = spread.name
+        values = rows.values[name]
+        if not len(wild := spread.wild(values)):
+            continue
+        low, high = roles.valid.get(name, (None, None))
+        wild = wild[np.where(values[wild] < spread.centre, low is None, high is None)]
+        if len(wild):
+            more = f", and {len(wild) - 1:,} more such cells" * (len(wild) > 1)
+            warn(
+                f"the column {name!r} has {values[wild[0]]:.15g} {rows.where(int(wild[0]))}{more}, "
+                f"far from its other values, which are within about {spread.reach:.3g} of "
+                f"{spread.centre:.4g}; correct it, or fit with valid={{{name!r}: (lowest, "
+                "highest)}: a value outside counts as missing, and one inside is accepted"
+            )
