@@ -178,7 +178,7 @@ class Model:
         support = self._fitted.support if supported else None
         goal = Goal.of(schema, minimise, maximise, within, over)
         options = Options.of(schema, choices, costs, budget, supported)
-        usual = max(usual_beam(options, self._ensemble.draws), best)
+        usual = max(usual_beam(self._ensemble, options, horizon), best)
         beam = whole("beam", usual if beam is None else beam, 1, limits.BEAM)
         if supported and support is None:
             raise InputError(

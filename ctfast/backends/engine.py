@@ -1,14 +1,17 @@
 """Fixed weights on a backend, and the futures that grow on them a step at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.backends.seam import Backend, Branches, Start
 from ctfast.nn.config import Config
 from ctfast.nn.heads import Head
+
+_BLOCK = 8  # steps, by which a forked future's room grows
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,14 @@ class Engine:
         return Head.of(self.outcome_head, inputs, self.config.head_hidden)(phi, treatments)
 
 
+def _with_room(branches: Branches) -> Branches:
+    """For the next step, and the rest of its block."""
+    own = branches.own[:, : (branches.taken // _BLOCK + 1) * _BLOCK]
+    if own.shape[1] == branches.taken:
+        own = F.pad(own, (0, 0, 0, _BLOCK))
+    return replace(branches, own=own)
+
+
 @dataclass(frozen=True)
 class Tips:
     """The growing ends of some futures: their branches, and Φ at the latest step of each."""
@@ -48,12 +59,15 @@ class Tips:
         return Tips(engine, Branches.at(start.cache, row, seen, room), start.phi)
 
     def select(self, index: np.ndarray) -> "Tips":
+        """Forks, drops and reorders the futures. Most of their empty room is not copied."""
         chosen = self.engine.tensor(index)
-        return Tips(self.engine, self.branches.select(chosen), self.phi[chosen])
+        return Tips(self.engine, _with_room(self.branches).select(chosen), self.phi[chosen])
 
     def advanced(self, *inputs: Tensor) -> "Tips":
         """One step on, with these inputs for each stream. The covariates may be left out."""
         branches = self.branches.with_covariates() if len(inputs) == 3 else self.branches
+        if branches.taken == branches.own.shape[1]:
+            branches = _with_room(branches)
         engine = self.engine
         phi = engine.backend.advance(engine.config, engine.trunk, branches, inputs)
         return Tips(engine, branches.advanced(), phi)

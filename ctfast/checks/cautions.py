@@ -62,7 +62,7 @@ def _unsupported(
     courses, course = np.unique(queries.course, return_inverse=True)
     classes = schema.treatment_classes(plans.courses.values[courses])
     last = schema.treatment_classes(histories.before[series.starts[queries.unit] + queries.step])
-    usual = support.together(schema, classes).all(1)
+    usual = np.all(support.together(schema, classes), axis=1)
     usual &= support.follows(schema, classes[:, :-1], classes[:, 1:]).all(1)
     first = classes[course, 0]
     unusual = ~(usual[course] & support.follows(schema, last, first))

@@ -14,7 +14,8 @@ from ctfast.rollout.histories import Histories
 _ORIGINS = 5_000  # past these, a sample is judged by ...
 _TAUGHT = 20_000  # ... and learned from
 _DRAWS = 20
-_CELLS = 4_000_000  # rows times inputs, in the regression
+_CELLS = 4_000_000  # rows times inputs, in the regression; fewer ...
+_WIDE = 200  # ... past this many inputs, since its work grows with their square
 _PENALTIES = 10.0 ** np.arange(-2, 7)
 _SIGMAS = 2.0  # a gain within this many standard errors may be chance ...
 _PLAIN = 0.8  # ... unless the error falls to this share. A few huge values widen a standard error.
@@ -69,7 +70,8 @@ def _forecasts(taught: Followed, scored: Followed) -> np.ndarray:
     histories = taught.histories
     outcomes = histories.schema.outcomes
     width = sum(x.shape[1] for x in (*histories.series.streams, histories.series.static))
-    taught = taught[:: len(taught.unit) * width // _CELLS + 1]
+    work = len(taught.unit) * width * max(width / _WIDE, 1)
+    taught = taught[:: int(work) // _CELLS + 1]
     x, new = _inputs(taught), _inputs(scored)
     forecasts = np.full((2, len(new), len(outcomes)), np.nan)
     for k, outcome in enumerate(outcomes):

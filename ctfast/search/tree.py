@@ -19,8 +19,10 @@ from ctfast.search.goal import Goal, Options
 from ctfast.table.plans import Courses, Plans
 from ctfast.table.queries import Queries
 
-_AT_ONCE = 1 << 16  # futures whose next outcome is computed together
+_AT_ONCE = 1 << 21  # floats in the futures whose next outcome is computed together ...
+_HEAD_FLOATS = 64  # ... which are about this many each, and the treatments' inputs
 _MANY_OPTIONS = 128  # with more, the usual beam narrows in proportion
+_MANY_STEPS = 32  # and likewise
 
 
 @dataclass(frozen=True)
@@ -73,10 +75,13 @@ class _Found:
         return _Found(*(x[index] for x in vars(self).values()))
 
 
-def usual_beam(options: Options, draws: bool) -> int:
-    """Narrower where there are many options, so that the work of a step is bounded."""
-    widest = 32 if draws else 1024
-    return int(np.clip(widest * _MANY_OPTIONS // len(options.values), 1, widest))
+def usual_beam(ensemble: Ensemble, options: Options, horizon: int) -> int:
+    """Narrower with many options, so that the work of a step is bounded. The same goes for a long
+    horizon, where a step attends to all before it: in a method that is not trained to a depth."""
+    share = min(_MANY_OPTIONS / len(options.values), 1)
+    if ensemble.depth is None:
+        share = min(_MANY_STEPS / horizon, share)
+    return max(int(share * (32 if ensemble.draws else 1024)), 1)
 
 
 def _ranks(*keys: np.ndarray) -> np.ndarray:
@@ -109,7 +114,7 @@ class Search:
     def _combined(self) -> np.ndarray:
         """Whether each option's treatments are sometimes given together."""
         assert self.support is not None
-        return self.support.together(self.histories.schema, self._classes).all(-1)
+        return np.all(self.support.together(self.histories.schema, self._classes), axis=1)
 
     def _allowed(self, nodes: _Nodes, depth: int, unit: np.ndarray, step: np.ndarray) -> np.ndarray:
         """[nodes, options]. Enough of a budget is kept for the cheapest way to go on."""
@@ -130,14 +135,15 @@ class Search:
             which = nodes.origin
             for k, likely in enumerate(self.support.likely(schema, series.summaries(unit, step))):
                 allowed &= likely[:, classes[:, k]]
-        follows = self.support.follows(schema, earlier[:, None], classes).all(-1)
+        follows = np.all(self.support.follows(schema, earlier[:, None], classes), axis=2)
         return allowed & follows[which] & self._combined
 
     def _children(
         self, nodes: _Nodes, futures: list[Futures], parent: np.ndarray, option: np.ndarray
     ) -> _Nodes:
         """Each parent under its option, scored."""
-        parts = min(len(parent) * self.sampling.draws // _AT_ONCE + 1, len(parent))
+        floats = _HEAD_FLOATS + self.ensemble.engines[0].config.treatments
+        parts = min(len(parent) * self.sampling.draws * floats // _AT_ONCE + 1, len(parent))
         means = []
         for part in np.array_split(np.arange(len(parent)), parts):
             treatments = self.options.values[option[part]]

@@ -6,8 +6,10 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 from tables import FIT, PLANS, same
 
 import ctfast
@@ -179,3 +181,20 @@ ctfast.fit('table.csv', **roles)
     assert "backend reference" in result.stdout
     assert "BackendError: the C++ extension could not be loaded" in result.stderr
     assert 'backend="reference"' in result.stderr
+
+
+@pytest.mark.parametrize("allocate", [np.empty, torch.empty])
+def test_running_out_of_memory_is_one_line(run, monkeypatch, allocate):
+    monkeypatch.setattr(ctfast.Model, "predict", lambda *_, **__: allocate(2**57))
+    code, _, errors = run(PREDICT)
+    assert (code, errors[:20], errors.count("\n")) == (2, "error: out of memory", 1)
+
+
+@pytest.mark.parametrize(
+    ("unit", "names"),
+    [("site,id", ["site", "id"]), ("site --unit id", ["site", "id"]), ("'a, b'", ["a, b"])],
+)
+def test_a_unit_may_be_several_columns_or_one_with_a_comma(run, table, unit, names):
+    table.assign(site="x", **{"a, b": table["id"]}).to_csv("table.csv")
+    assert run(FIT.replace("--unit id", f"--unit {unit}"))[0] == 0
+    assert list(frame(run(PREDICT)[1]))[: len(names) + 1] == [*names, "plan"]

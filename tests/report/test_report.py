@@ -92,3 +92,13 @@ def test_an_interval_of_one_step_is_drawn(model, table):
 def test_plans_in_place_of_the_path_are_named(model, table):
     with pytest.raises(ctfast.InputError, match="path must name a file"):
         model.report(table, PLANS, 4)
+
+
+def test_no_letter_of_a_plot_is_a_box(model, table):
+    """Matplotlib warns of each box that it draws. Its STIX fonts have the second id's letter."""
+    table = table.replace({"id": {"000": "患者", "001": "\u2a00\U0001d4d0"}})
+    figure = model.plot(table, PLANS, 4, units=["患者", "\u2a00\U0001d4d0"])
+    figure.savefig(io.BytesIO())
+    titles = {axes.get_title() for axes in figure.axes}
+    assert titles & {"id 患者", "id [U+60A3][U+8005]"}
+    assert "id \u2a00\U0001d4d0" in titles

@@ -1,5 +1,8 @@
 """Serving: `start`, `append` and `predict` against reading the whole history."""
 
+import copy
+import pickle
+
 import pandas as pd
 import pytest
 from tables import PLANS, clinic, quick_fit, same
@@ -103,3 +106,17 @@ def test_one_growing_unit_does_not_enlarge_the_others(model):
     same(state.predict(PLANS, 4), model.predict(table, PLANS, 4))
     room = sum(shard.cache.memory[:, 0].numel() for shard in state._cached.shards[0])
     assert room <= 2 * 304 + 39 * 16
+
+
+@pytest.mark.parametrize(
+    "make", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_copy_and_its_original_go_their_own_ways(either, table, make):
+    early, late = table[table["hour"] < 5], table[table["hour"].between(5, 6)]
+    state = either.start(early)
+    ways = [(state, late), (make(state), late.assign(bp=late["bp"] + 9, vent=1 - late["vent"]))]
+    for one, rows in ways:
+        one.append(rows[rows["hour"] == 5])
+    for one, rows in ways:
+        one.append(rows[rows["hour"] == 6])
+        same(one.predict(PLANS, 4), either.predict(pd.concat([early, rows]), PLANS, 4))

@@ -1,5 +1,6 @@
 """Plan search, against brute force through `predict`."""
 
+import warnings
 from itertools import product
 
 import numpy as np
@@ -106,3 +107,15 @@ def test_levels_come_back_as_the_table_spells_them(table):
     plans = {name: {"drug": name} for name in ("No", "Low")}
     groups = model.average_effect(table, plans, 1, baseline="No", by="ward")["ward"]
     assert list(groups) == ["East", "west"]
+
+
+def test_a_long_search_has_the_outcomes_and_scores_of_its_plans(either, table):
+    options = {"draws": 3} if either._ensemble.draws else {}
+    history = table[table["id"] < "002"]
+    best = either.search(
+        history, 18, minimise="bp", over="mean", beam=5, supported=False, **options
+    )
+    with warnings.catch_warnings(action="ignore"):  # of the support
+        want = either.predict(history, best, 18, **options)
+    np.testing.assert_allclose(best["bp"], want["bp"], rtol=1e-4)
+    np.testing.assert_allclose(best["score"], best.groupby(["id", "plan"])["bp"].transform("mean"))
