@@ -34,7 +34,7 @@ Without a table, start with: ctfast demo
 _NO_MEMORY = re.compile("out of memory|(can't|cannot) allocate memory|bad_alloc", re.IGNORECASE)
 
 
-def demo(
+def _demo(  # not `demo`, which importing that module would replace
     out: Annotated[Path, Option(help="Where to save the picture.")] = Path("ctfast-demo.png"),
     patients: Annotated[int, Option(min=50, max=1_000_000, help="How many to simulate.")] = 10_000,
     epochs: Annotated[int, Option(help="Passes over them.")] = 16,
@@ -79,7 +79,8 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (demo, fit, report, predict, search, evaluate, info):
+    app.command("demo")(_demo)
+    for command in (fit, report, predict, search, evaluate, info):
         app.command()(command)
     try:
         app(prog_name="ctfast")

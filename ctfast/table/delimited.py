@@ -118,11 +118,14 @@ def _cells_at(data: bytes, layout: _Layout, wanted: Wanted, path: Path) -> dict[
     positions = [str(position) for position in range(layout.width)]
     unnamed = positions[len(layout.header) :]
     kept = [*map(str, found.values()), *unnamed]
+    types = dict.fromkeys(kept, pa.string())
     table = read_csv(
         pa.BufferReader(memoryview(data)[layout.start :]),
         ReadOptions(column_names=positions, block_size=1 << 22),
         ParseOptions(delimiter=mark, newlines_in_values=True, invalid_row_handler=skip_if_empty),
-        ConvertOptions(include_columns=kept, column_types=dict.fromkeys(kept, pa.string())),
+        ConvertOptions(
+            column_types=types, null_values=[""], strings_can_be_null=True, include_columns=kept
+        ),
     )
     if any(len(_matching(table[position], r"\S")) for position in unnamed):
         raise InputError(f"the rows of {path} have more cells than its header has names")
@@ -131,6 +134,8 @@ def _cells_at(data: bytes, layout: _Layout, wanted: Wanted, path: Path) -> dict[
 
 def _as_numbers(cells: Any) -> pd.Series | None:
     """If every cell is a plain number or is missing."""
+    with suppress(pa.ArrowInvalid):
+        return cells.cast(pa.float64()).to_pandas()
     with suppress(pa.ArrowInvalid):
         return without_missing(cells).cast(pa.float64()).to_pandas()
     return None
@@ -168,19 +173,19 @@ def read_delimited(path: Path, wanted: Wanted) -> Columns:
         raise
     del data
 
+    given = {name: as_given(x) for name, x in cells.items() if name in wanted.labels}
+    whole = {name: column for name, column in given.items() if column.dtype.kind == "i"}
+    cells = {name: x for name, x in cells.items() if name not in whole}
     texts = {name: x for name, x in cells.items() if wanted.may_be_numbers(name)}
     numbers = {name: _as_numbers(x) for name, x in texts.items()}
     others = (texts[name] for name, x in numbers.items() if x is None)
     if separator == ";" or any(map(mostly_numerals, others)):
         plain = plain_numbers(texts, wanted.undecided, separator, str(path))
         numbers |= {name: _as_numbers(x) for name, x in plain.items()}
+        given |= {name: as_given(x) for name, x in plain.items() if name in given}
         cells |= plain
-    columns = {
-        name: x for name, x in numbers.items() if x is not None and name not in wanted.labels
-    }
-    words = {name: x for name, x in cells.items() if name not in columns}
+    columns = {name: x for name, x in numbers.items() if x is not None} | given
+    words = {name: x for name, x in cells.items() if numbers.get(name) is None}
     if guessed:
         _warn_of_encoding(words, path)
-    return columns | {
-        name: as_given(x) if name in wanted.labels else x.to_pandas() for name, x in words.items()
-    }
+    return {name: x.to_pandas() for name, x in words.items() if name not in given} | columns

@@ -108,7 +108,7 @@ def _hold_out(
     training = _first_steps(timeline, kept)
     for labels in needed:
         known = ~np.isnan(labels)
-        if known.all() and not labels.any():  # a column that is never missing
+        if not (labels > 0).any() and (known & training).any():  # its one label is in training
             continue
         codes = labels[known].astype(np.int16)
         everywhere = np.bincount(codes)

@@ -47,7 +47,10 @@ def _matches(cells: Any, pattern: str) -> np.ndarray:
 
 
 def mostly_numerals(cells: Any) -> bool:
-    return 2 * _matches(cells, _NUMERAL).sum() > pc.count(without_missing(cells)).as_py()
+    distinct, counts = pc.value_counts(cells).flatten()
+    filled = without_missing(distinct).is_valid().to_numpy(zero_copy_only=False)
+    counts = counts.to_numpy()
+    return 2 * counts[_matches(distinct, _NUMERAL)].sum() > counts[filled].sum()
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from ctfast.base.notices import warn
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Rows
 
-_SAMPLE = 10_000
+_SAMPLE = 2_000
 _FEWEST = 20  # values, below which nothing can be called far
 _SHARE = 0.02  # of a column's cells that may be wild, or ...
 _CELLS = 3  # ... this many
 _DISTINCT = 20  # wild values; more are a part of the column
 _GAPS = (10.0, 100.0)  # for a column with light tails, and with the heaviest
 _CODE_GAP = 5
-_CODES = np.outer([-1, 1], np.subtract.outer(10.0 ** np.arange(1, 13), [1, 0.1, 0.01]).round(2))
+_CODES = np.subtract.outer(10.0 ** np.arange(1, 13), [1, 0.1, 0.01]).round(2).ravel()
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Spread:
 
 
 def _is_code(values: np.ndarray) -> np.ndarray:
-    return np.isin(values, _CODES)
+    size = np.abs(values)
+    return _CODES[np.searchsorted(_CODES[:-1], size)] == size
 
 
 def _gap(reach: np.ndarray, distances: np.ndarray) -> np.ndarray:
@@ -51,16 +52,19 @@ def _gap(reach: np.ndarray, distances: np.ndarray) -> np.ndarray:
 
 def _spread(name: str, values: np.ndarray) -> Spread | None:
     """The wild values are the farthest few, if a gap parts them from the rest."""
-    missing = np.isnan(values)
-    values = values[~missing] if missing.any() else values
-    sample = values[:: len(values) // _SAMPLE + 1]
+    count = len(values) - np.count_nonzero(np.isnan(values))
+    sample = values
+    if count > _SAMPLE:
+        draws = _SAMPLE * len(values) // count
+        sample = values[np.random.default_rng(0).integers(len(values), size=draws)]
+    sample = sample[~np.isnan(sample)]
     sample = sample[~_is_code(sample)]
     if len(sample) < _FEWEST:
         return None
     centre = float(np.median(sample))
     distances = np.abs(sample - centre)
-    most = max(_CELLS, _SHARE * len(values))
-    near = np.quantile(distances, 1 - 2 * most / len(values), method="lower")
+    most = max(_CELLS, _SHARE * count)
+    near = np.quantile(distances, 1 - 2 * most / count, method="lower")
     far, counts = np.unique(
         values[(values > centre + near) | (values < centre - near)], return_counts=True
     )

@@ -59,6 +59,7 @@ def test_a_model_always_gives_the_same_pickle(model):
     assert len({pickle.dumps(model) for _ in range(12)}) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*far from its other values")
 def test_a_model_that_was_calibrated_on_a_wild_value_opens_again(model, table):
     wild = model.calibrate(table.assign(bp=table["bp"].mask(table.index == 5, 1e60))[:200], 2)
     want = wild.predict(table, PLANS, 4)

@@ -40,6 +40,7 @@ def test_only_numbers_without_a_bend_get_a_line(lined):
     assert lined.settings["lines"] == ["level", "straight", "drifting", "x"]
 
 
+@pytest.mark.filterwarnings("ignore:.*far from its other values")
 def test_a_few_wild_values_are_not_taken_for_a_bend():
     table = SYSTEMS["linear"].table(600, 0, 6)
     clean = ctfast.fit(table, outcomes=["y"], **OPTIONS)

@@ -1,5 +1,7 @@
 """What the table layer makes of roles, times, gaps and bad cells."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -56,9 +58,11 @@ def test_scaling_and_levels_come_from_the_training_units_alone(table):
     changed.loc[held_out, ["bp", "hr", "age", "dose"]] *= 5
     changed.loc[held_out, "rhythm"] = "flutter"
     assert 0 < held_out.mean() < 0.5
-    assert read(changed, validation=0.3).schema == data.schema
+    got, want = (replace(x.schema, spreads=()) for x in (read(changed, validation=0.3), data))
+    assert got == want  # spreads serve only warnings, and are of every cell
 
 
+@pytest.mark.filterwarnings("ignore:.*far from its other values")
 def test_one_wild_covariate_does_not_wreck_the_scaling(table):
     clean, wild = (read(x) for x in (table, with_cell(table, "hr", 7e9, row=len(table) - 1)))
     inputs = [data.schema.encode(data.records).streams[2][:, 0] for data in (clean, wild)]
