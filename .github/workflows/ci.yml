@@ -18,3 +18,16 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: ./run test --collect-only -qq
+      - run: .venv/bin/pip install torch==2.11.0 --index-url https://download.pytorch.org/whl/cpu
+      - run: .venv/bin/pip install triton==3.6.0
+      - run: scripts/oldest -m "not thorough"

@@ -20,13 +20,16 @@ def from_pandas(frame: pd.DataFrame, wanted: Wanted, where: str) -> Columns:
     return {name: frame.iloc[:, position] for name, position in found.items()}
 
 
-def from_arrow(table: Any, wanted: Wanted, where: str) -> Columns:
+def _series(column: Any, is_label: bool) -> pd.Series:
     """Whole numbers beside a null stay whole in a label, since floats would merge long ids."""
+    if pa.types.is_dictionary(column.type):  # Polars has unsigned codes, and pandas has not
+        column = column.cast(pa.dictionary(pa.int32(), column.type.value_type))
+    return column.to_pandas(date_as_object=False, integer_object_nulls=is_label)
+
+
+def from_arrow(table: Any, wanted: Wanted, where: str) -> Columns:
     found = locate(table.column_names, wanted.names, where, wanted.optional)
-    return {
-        name: table[at].to_pandas(date_as_object=False, integer_object_nulls=name in wanted.labels)
-        for name, at in found.items()
-    }
+    return {name: _series(table[at], name in wanted.labels) for name, at in found.items()}
 
 
 def read_parquet_folder(path: Path, wanted: Wanted) -> Columns:

@@ -46,6 +46,10 @@ def _matches(cells: Any, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy(zero_copy_only=False)
 
 
+def _among(cells: Any, chosen: np.ndarray) -> Any:
+    return cells.filter(pa.array(chosen))
+
+
 def mostly_numerals(cells: Any) -> bool:
     distinct, counts = pc.value_counts(cells).flatten()
     filled = without_missing(distinct).is_valid().to_numpy(zero_copy_only=False)
@@ -67,7 +71,7 @@ class _Column:
         point = _matches(cells, _POINT)
         comma = _matches(cells, _COMMA)
         ambiguous = point & comma & _matches(cells, "[.,]")
-        decimals = cells.filter(comma & ~point)
+        decimals = _among(cells, comma & ~point)
         like_lists = may_be_levels and len(decimals) > 0 and bool(_matches(decimals, _LIST).all())
         return _Column(name, cells, point, comma, ambiguous, like_lists)
 
@@ -79,18 +83,18 @@ class _Column:
     @property
     def is_witness(self) -> bool:
         """Whether its marks say anything of other columns: it holds numbers, and nothing else."""
-        others = without_missing(self.cells.filter(~self.point & ~self.comma))
+        others = without_missing(_among(self.cells, ~self.point & ~self.comma))
         return not self.like_lists and others.null_count == len(others)
 
     def decimal_mark(self, shown: set[str], separator: str, where: str) -> str:
         """Of its ambiguous cells. `shown` are the marks that the table proves."""
-        cells = self.cells.filter(self.ambiguous)
+        cells = _among(self.cells, self.ambiguous)
         marks = self.proven or shown
         # Among cells with commas between them, one column's decimal comma is no rule for the rest.
         if len(marks) == 1 and (self.proven or marks == {"."} or separator != ","):
             return min(marks)
         usual = "." in marks or (not marks and separator != ";")
-        commas = cells.filter(_matches(cells, ","))
+        commas = _among(cells, _matches(cells, ","))
         if not len(cells) or (usual and not len(commas)):
             return "."
         raise InputError(
@@ -122,7 +126,7 @@ def plain_numbers(
     usual = "," in shown or (separator == ";" and not shown)
     for column in columns:
         if column.like_lists and not usual:
-            cell = column.cells.filter(column.comma & ~column.point)[0].as_py()
+            cell = _among(column.cells, column.comma & ~column.point)[0].as_py()
             warn(
                 f"{cell!r} in the column {column.name!r} is read as {cell.replace(',', '.')}; if "
                 "such cells are lists, name the column in categorical"

@@ -48,6 +48,17 @@ def test_a_file_of_each_format_version_predicts_as_it_did(name, tmp_path):
         same(ctfast.load(path).predict(FORMATS / "history.csv", PLANS, 4, interval=interval), want)
 
 
+def test_a_stored_model_keeps_its_calendar_its_unit_columns_and_its_spreads():
+    model = ctfast.load(FORMATS / "v4-calendar.safetensors")
+    cells = {"a": [1, 1, 0, 0], "x": [-0.98, -0.02, 0.03, -0.74], "y": [2.3, 0.03, 2.93, 1.88]}
+    history = pd.DataFrame(cells).assign(site=1, id=13, t=pd.date_range("2023-12-19", periods=4))
+    got = model.predict(history, {"on": {"a": 1}}, 2)
+    assert list(got["t"].dt.day) == [27, 28]  # after a weekend and two holidays
+    assert list(got["y"]) == pytest.approx([0.54459, 0.61015], abs=1e-4)
+    with pytest.warns(UserWarning, match="'x' has 99 for unit"):
+        model.start(history.assign(x=99))
+
+
 @pytest.mark.parametrize("kept", [0, 5, 300, -4000, -1])
 def test_a_cut_off_file_is_named(saved, kept):
     saved.write_bytes(saved.read_bytes()[:kept])

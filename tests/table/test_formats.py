@@ -30,15 +30,17 @@ def zipped(table, path):
             archive.writestr(litter, "x")
 
 
+def plain(table):
+    """With Python's own strings, which the writers need."""
+    names = table.select_dtypes(exclude="number")
+    return table.assign(**{x: table[x].map(str, na_action="ignore").astype(object) for x in names})
+
+
 def spss(table, path):
     codes = {"none": 1, "low": 2, "high": 3}
     labels = {"drug": {code: level for level, code in codes.items()}}
     coded = table.assign(drug=table["drug"].map(codes))
-    pytest.importorskip("pyreadstat").write_sav(coded, path, variable_value_labels=labels)
-
-
-def for_r(table):
-    return table.astype(dict.fromkeys(["id", "drug", "rhythm", "ward"], object))
+    pytest.importorskip("pyreadstat").write_sav(plain(coded), path, variable_value_labels=labels)
 
 
 WRITERS = {
@@ -50,9 +52,9 @@ WRITERS = {
     "by id": lambda table, path: table.to_parquet(path, partition_cols=["id"]),
     "by two.parquet": lambda table, path: table.to_parquet(path, partition_cols=["dose", "hour"]),
     "t.sav": spss,
-    "t.xpt": lambda table, path: pytest.importorskip("pyreadstat").write_xport(table, path),
-    "t.rds": lambda table, path: pytest.importorskip("pyreadr").write_rds(path, for_r(table)),
-    "t.RData": lambda table, path: pytest.importorskip("pyreadr").write_rdata(path, for_r(table)),
+    "t.xpt": lambda table, path: pytest.importorskip("pyreadstat").write_xport(plain(table), path),
+    "t.rds": lambda table, path: pytest.importorskip("pyreadr").write_rds(path, plain(table)),
+    "t.RData": lambda table, path: pytest.importorskip("pyreadr").write_rdata(path, plain(table)),
 }
 
 
