@@ -70,7 +70,7 @@ def of_units(question: Question, units: Any) -> Question:
         several = isinstance(units, Iterable) and not isinstance(units, str)
         if isinstance(units, tuple) and question.histories.timeline.units.nlevels > 1:
             several = all(isinstance(unit, tuple) for unit in units)
-        names = list(units) if several else [units]
+        names = [tuple(x) if isinstance(x, list) else x for x in units] if several else [units]
         if not 0 < len(names) <= limits.PLOTTED:
             raise InputError(f"a plot shows from 1 to {limits.PLOTTED} units, not {len(names)}")
         chosen = question.histories.records.timeline.find(pd.Index(names, tupleize_cols=False))

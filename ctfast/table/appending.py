@@ -64,7 +64,11 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
     old = ends.timeline
     unit = old.find(rows.units)
     known = unit >= 0
-    ticks = old.ticks(rows.times, f"the column {schema.roles.time!r}")
+    time = schema.roles.time
+    if old.has_quarters and schema.roles.every is None:
+        ticks = old.read_origins(rows.columns[time], time, schema.roles, rows.where)
+    else:
+        ticks = old.ticks(rows.times, f"the column {time!r}")
     if placing.may_have_holidays(old.clock, schema.roles):
         old = replace(old, clock=_with_new_holidays(old, rows, unit, ticks))
     first = np.where(known, old.first[unit], placing.first_ticks(rows, ticks))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import time
 from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
@@ -13,6 +14,8 @@ from ctfast.table.holidays import closed_weekdays, with_holidays
 from ctfast.table.times import Times
 
 _MOSTLY = 0.7  # the share of gaps that must be one step, before a special calendar is believed
+_MONTH = 30.44 * DAY
+_DRIFT = 0.1
 
 
 def _usual_gap(gaps: np.ndarray) -> int:
@@ -23,7 +26,8 @@ def _usual_gap(gaps: np.ndarray) -> int:
 
 def local_zone(times: Times) -> str | None:
     """For times of day that move by an hour with the seasons, a zone in which they do not. One in
-    which they are midnights comes first."""
+    which they are midnights comes first. Only such a one shows that times without a zone are
+    UTC."""
     if not isinstance(times, pd.DatetimeIndex):
         return None
     of_day = Clock("days", DAY).ticks(times, "") % DAY
@@ -35,7 +39,8 @@ def local_zone(times: Times) -> str | None:
     for name in sorted(available_timezones()):
         zone = ZoneInfo(name)
         usual = instants[0].astimezone(zone).time()
-        if all(instant.astimezone(zone).time() == usual for instant in instants):
+        steady = (instant.astimezone(zone).time() == usual for instant in instants)
+        if (times.tz or usual == time.min) and all(steady):
             found.append((usual, name))
     return min(found)[1] if found else None
 
@@ -94,8 +99,12 @@ def _special_clocks(rows: _Sorted, days: Clock) -> Iterator[Clock]:
         if working.step % DAY == 0:
             yield with_holidays(working, ticks, rows.unit)
     yield rows.with_step(Clock("year weeks", 1))
-    for within in MONTHS_IN:
-        yield rows.with_step(Clock("months", 1, zone=days.zone, within=within))
+    for within in reversed(MONTHS_IN):
+        months = rows.with_step(Clock("months", 1, zone=days.zone, within=within))
+        # Visits every five weeks also fall in different months, but drift through them.
+        drift = np.median(rows.gaps(days)) / (months.step * _MONTH) - 1
+        if abs(drift) < _DRIFT or rows.share_of_single_steps(months) == 1:
+            yield months
 
 
 def _if_regular(clock: Clock, rows: _Sorted) -> Clock:
@@ -133,8 +142,7 @@ def infer_clock(times: Times, unit: np.ndarray) -> Clock:
     plain = _plain_clock(rows, clock)
     share = rows.share_of_single_steps(plain) if _is_regular(plain, rows) else 0
     if not share or (share < 1 and plain.step == DAY):  # whose gaps may be weekends
-        for special in _special_clocks(rows, clock):
-            if rows.share_of_single_steps(special) >= _MOSTLY:
-                return special
-    plain = _if_regular(plain, rows)
-    return with_holidays(plain, rows.ticks(plain), rows.unit) if 0 < share < 1 else plain
+        special = max(_special_clocks(rows, clock), key=rows.share_of_single_steps)
+        if rows.share_of_single_steps(special) >= _MOSTLY:
+            return special
+    return _if_regular(plain, rows)

@@ -33,17 +33,28 @@ def by_position(row: int) -> str:
     return f"in data row {row + 1}"
 
 
+@lru_cache(maxsize=4096)
+def _seen_as(letter: str) -> str:
+    kind = unicodedata.category(letter)
+    if kind == "Pd" or letter == "\u2212":
+        return "-"
+    if (kind in ("Cc", "Cf") and not letter.isspace()) or "\ufe00" <= letter <= "\ufe0f":
+        return ""
+    if unicodedata.decomposition(letter).startswith(("<sup", "<sub", "<circle", "<fraction")):
+        return letter  # 10² is not 102
+    return unicodedata.normalize("NFKC", letter)
+
+
 def visible(text: str) -> str:
     """One spelling for texts that look the same, whatever their Unicode form, kinds of space and
     dash, and invisible marks."""
-    if not text.isascii():
-        kinds = ((x, unicodedata.category(x)) for x in unicodedata.normalize("NFKC", text))
-        text = "".join("-" if kind == "Pd" else x for x, kind in kinds if kind != "Cf")
+    if not (text.isascii() and text.isprintable()):
+        text = unicodedata.normalize("NFC", "".join(map(_seen_as, text)))
     return " ".join(text.split())
 
 
 def _text(cell: object) -> str:
-    return visible(str(cell)).casefold()
+    return visible(unicodedata.normalize("NFKC", str(cell))).casefold()
 
 
 def value_of(cell: object) -> float | str:

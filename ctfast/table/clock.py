@@ -160,7 +160,8 @@ class Clock:
         if self.closed or self.holidays:
             skipped = [_WEEKDAYS[day] for day in self.closed]
             skipped += [_counted(len(self.holidays), "holiday")] * bool(self.holidays)
-            return f"{_counted(self.step // DAY, 'working day')} (without {', '.join(skipped)})"
+            days = _counted(self.step // DAY, "working day" if self.closed else "day")
+            return f"{days} (without {', '.join(skipped)})"
         return str(self.step if self.kind == "number" else pd.Timedelta(self.step, "us"))
 
 

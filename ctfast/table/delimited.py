@@ -67,7 +67,9 @@ def _find_layout(data: bytes, names: Sequence[str], separators: str) -> _Layout:
     header = next(reader, [])
     below = top + reader.line_num
     body = list(filter(any, rows[below:]))
-    if separator in " \t" and _has_row_names(header, body):
+    if separator == " " and header[:1] == ["#"] and body and len(body[0]) < len(header):
+        header = header[1:]  # NumPy writes it as a comment
+    elif separator in " \t" and _has_row_names(header, body):
         header = ["", *header]
     width = _width(header, body[0] if body else header)
     return _Layout(separator, header, width, sum(map(len, sample[:below])))
@@ -179,8 +181,8 @@ def read_delimited(path: Path, wanted: Wanted) -> Columns:
     texts = {name: x for name, x in cells.items() if wanted.may_be_numbers(name)}
     numbers = {name: _as_numbers(x) for name, x in texts.items()}
     others = (texts[name] for name, x in numbers.items() if x is None)
-    if separator == ";" or any(map(mostly_numerals, others)):
-        plain = plain_numbers(texts, wanted.undecided, separator, str(path))
+    if separator == ";" or wanted.dotted or any(map(mostly_numerals, others)):
+        plain = plain_numbers(texts, wanted, separator, str(path))
         numbers |= {name: _as_numbers(x) for name, x in plain.items()}
         given |= {name: as_given(x) for name, x in plain.items() if name in given}
         cells |= plain

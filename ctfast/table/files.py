@@ -3,6 +3,7 @@
 import csv
 import lzma
 import os
+import re
 import struct
 import zipfile
 import zlib
@@ -37,7 +38,8 @@ _BAD_ARCHIVE = (lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 
 def _read_typed(path: Path, wanted: Wanted) -> Columns | None:
     """Chooses the reader by the file's ending; None for text. A new format is one more case."""
-    match path.suffix.lower():
+    name = re.sub(r"(?<=\.parquet)\.(gzip|snappy|zstd)$", "", path.name.lower())  # within it
+    match Path(name).suffix:
         case _ if path.is_dir():
             return read_parquet_folder(path, wanted)
         case ".parquet" | ".pq":
@@ -79,7 +81,8 @@ def _read_frame(frame: object, wanted: Wanted) -> Columns:
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise InputError(f"cannot read this {type(frame).__name__}: {error}") from error
     else:
-        raise InputError(f"a table must be a DataFrame or a path, not {type(frame).__name__}")
+        hint = "; collect() it first" * hasattr(frame, "collect")
+        raise InputError(f"a table must be a DataFrame or a path, not {type(frame).__name__}{hint}")
     return with_plain_numbers(columns, wanted, "the table")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from ctfast.base.errors import InputError
+from ctfast.base.errors import InputError, listing
 from ctfast.table.cells import Columns
 from ctfast.table.delimited import as_given
 from ctfast.table.names import Wanted, locate
@@ -43,11 +43,14 @@ def read_parquet_folder(path: Path, wanted: Wanted) -> Columns:
     keys = sorted({x.partition("=")[0] for x in folders if "=" in x} - set(plain.schema.names))
     named = pa.schema(dict.fromkeys(keys, pa.string()))
     # Every file has a say in the types, or one whose column is all null could decide them.
-    own = (fragment.physical_schema for fragment in plain.get_fragments())
-    schema = pa.unify_schemas([*own, named], promote_options="permissive")
+    own = {fragment.path: fragment.physical_schema for fragment in plain.get_fragments()}
+    schema = pa.unify_schemas([*own.values(), named], promote_options="permissive")
     partitioning = dataset.partitioning(named, flavor="hive")
     found = locate(schema.names, wanted.names, str(path), wanted.optional)
     stored = {name: schema.names[position] for name, position in found.items()}
+    for file, columns in own.items():
+        if lacking := set(stored.values()) - {*columns.names, *keys}:
+            raise InputError(f"{file} lacks {listing(sorted(lacking))}, which other files have")
     table = dataset.dataset(path, schema, partitioning=partitioning).to_table([*stored.values()])
     from_names = {name: as_given(table[x]) for name, x in stored.items() if x in keys}
     return from_arrow(table, wanted, str(path)) | from_names

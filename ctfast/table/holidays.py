@@ -72,7 +72,9 @@ def with_holidays(
     most = max(np.count_nonzero(enrolled) / 3, _LONG_WEEKEND * bool(clock.closed))
     if not 0 < len(starts) <= most:
         return clock
-    if not clock.closed:
+    steps = clock.position(starts) // clock.step
+    long_break = (steps[_LONG_WEEKEND:] - steps[:-_LONG_WEEKEND] == _LONG_WEEKEND).any()
+    if len(clock.closed) not in (1, 2) or long_break:  # not those of a usual working week
         dates = listing(starts.astype("M8[us]").astype("M8[D]"), 3, str)
         warn(
             f"no unit has a row on {dates}, so such steps are skipped as holidays; to count them, "

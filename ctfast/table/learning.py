@@ -196,7 +196,8 @@ def read_training_table(
     clock: Clock | None = None,
 ) -> TrainingTable:
     """`clock` is that of a checkpoint, which goes on with the grid that it began with."""
-    columns = read_table(table, roles, roles.categorical, roles.inputs)
+    dotted: set[str] = set()
+    columns = read_table(table, roles, roles.categorical, dotted, roles.inputs)
     date_format = training_date_format(columns[roles.time], roles.time, roles.date_format)
     roles = replace(roles, date_format=date_format)
     written = _find_levels(columns, roles)
@@ -211,6 +212,7 @@ def read_training_table(
     rows = binned(rows, roles, levels, clock)
     records = place(rows, roles, clock)
     timeline = records.timeline
+    clock = timeline.clock  # with the table's holidays
     if 2 * len(rows.unit) < (steps := timeline.lengths.sum()):
         warn(
             f"with a step of {clock}, only {len(rows.unit):,} of {steps:,} steps have a row; if "
@@ -251,5 +253,7 @@ def read_training_table(
         spelled(_feature(name, records.static, training[timeline.starts], levels, static=True))
         for name in roles.static
     )
-    schema = Schema(roles, clock, treatments, outcomes, covariates, static, spreads)
+    schema = Schema(
+        roles, clock, treatments, outcomes, covariates, static, spreads, tuple(sorted(dotted))
+    )
     return TrainingTable(schema, records, kept)

@@ -68,6 +68,7 @@ class Wanted(NamedTuple):
     optional: Sequence[str] = ()
     numeric: Sequence[str] = ()  # those that are never categorical
     undecided: Sequence[str] = ()  # those that training may yet find to be categorical
+    dotted: set[str] | None = None  # those known to have points between thousands; reading adds
 
     def may_be_numbers(self, name: str) -> bool:
         return name in self.numeric or name not in self.labels

@@ -5,7 +5,6 @@ follows the proof in its own column, or else in the table's other columns of num
 """
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +20,8 @@ from ctfast.table.names import Wanted
 
 _SPACES = " \u00a0\u2009\u202f'\u2019"  # these only ever separate thousands
 _MINUS = "\u2212"
-_LIST = r"^([1-9]|[12]\d),([1-9]|[12]\d)$"  # may be two answers, such as "1,3"
+_PAIR = re.compile(r"(0|[1-9]\d*),([1-9]\d*)")
+_FEW_ANSWERS = 30
 
 
 def _style(decimal: str, other: str) -> str:
@@ -57,6 +57,16 @@ def mostly_numerals(cells: Any) -> bool:
     return 2 * counts[_matches(distinct, _NUMERAL)].sum() > counts[filled].sum()
 
 
+def _like_lists(cells: Any) -> bool:
+    """Whether each could be two answers to one question: small numbers, or rising ones."""
+    for cell in pc.unique(cells):
+        if not (pair := _PAIR.fullmatch(cell.as_py())):
+            return False
+        if int(pair[1]) >= max(int(pair[2]), _FEW_ANSWERS):
+            return False
+    return True
+
+
 @dataclass(frozen=True)
 class _Column:
     name: str
@@ -72,7 +82,7 @@ class _Column:
         comma = _matches(cells, _COMMA)
         ambiguous = point & comma & _matches(cells, "[.,]")
         decimals = _among(cells, comma & ~point)
-        like_lists = may_be_levels and len(decimals) > 0 and bool(_matches(decimals, _LIST).all())
+        like_lists = may_be_levels and len(decimals) > 0 and _like_lists(decimals)
         return _Column(name, cells, point, comma, ambiguous, like_lists)
 
     @property
@@ -86,14 +96,15 @@ class _Column:
         others = without_missing(_among(self.cells, ~self.point & ~self.comma))
         return not self.like_lists and others.null_count == len(others)
 
-    def decimal_mark(self, shown: set[str], separator: str, where: str) -> str:
-        """Of its ambiguous cells. `shown` are the marks that the table proves."""
+    def decimal_mark(self, shown: set[str], doubted: bool, separator: str, where: str) -> str:
+        """Of its ambiguous cells. `shown` are the marks that the table proves. Without any, a
+        point is the decimal mark unless it is `doubted`."""
         cells = _among(self.cells, self.ambiguous)
         marks = self.proven or shown
         # Among cells with commas between them, one column's decimal comma is no rule for the rest.
         if len(marks) == 1 and (self.proven or marks == {"."} or separator != ","):
             return min(marks)
-        usual = "." in marks or (not marks and separator != ";")
+        usual = "." in marks or not (marks or doubted)
         commas = _among(cells, _matches(cells, ","))
         if not len(cells) or (usual and not len(commas)):
             return "."
@@ -113,16 +124,22 @@ class _Column:
 
 
 def plain_numbers(
-    texts: dict[str, Any], undecided: Collection[str], separator: str, where: str
+    texts: dict[str, Any], wanted: Wanted, separator: str, where: str
 ) -> dict[str, Any]:
     """Those of the columns of Arrow text that are mostly numbers, rewritten."""
     columns = [
-        _Column.of(name, cells, name in undecided)
+        _Column.of(name, cells, name in wanted.undecided)
         for name, cells in texts.items()
         if mostly_numerals(cells)
     ]
     shown = {mark for column in columns if column.is_witness for mark in column.proven}
-    plain = {x.name: x.plain(x.decimal_mark(shown, separator, where)) for x in columns}
+    plain = {}
+    for column in columns:
+        doubted = separator == ";" or column.name in (wanted.dotted or ())
+        mark = column.decimal_mark(shown, doubted, separator, where)
+        plain[column.name] = column.plain(mark)
+        if wanted.dotted is not None and mark == "," and _matches(column.cells, r"\.").any():
+            wanted.dotted.add(column.name)
     usual = "," in shown or (separator == ";" and not shown)
     for column in columns:
         if column.like_lists and not usual:
@@ -143,7 +160,7 @@ def with_plain_numbers(columns: Columns, wanted: Wanted, where: str) -> Columns:
             if any(re.match(_NUMERAL, cell.strip()) for cell in found):
                 texts[name] = found
     stripped = {name: pa.array([x.strip() for x in found]) for name, found in texts.items()}
-    for name, plain in plain_numbers(stripped, wanted.undecided, "", where).items():
+    for name, plain in plain_numbers(stripped, wanted, "", where).items():
         rewritten = dict(zip(texts[name], plain.to_pylist(), strict=True))
         cells = [rewritten.get(cell, cell) for cell in columns[name].tolist()]
         columns = columns | {name: pd.Series(cells, columns[name].index, object)}

@@ -16,6 +16,7 @@ from ctfast.table.cells import NUMBER
 _TEXT = (".csv", ".tsv", ".txt")
 _BINARY = (".parquet", ".pq", ".xlsx")
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
+_OTHERS = (".xls", ".dta", ".sav", ".xpt", ".rds", ".rdata", ".json", ".feather", ".arrow", ".tar")
 _EXCEL_ROWS = 1_048_575
 _EXCEL_DIGITS = 15
 # What XML cannot hold, and what would be taken for a workbook's escape of that.
@@ -55,6 +56,13 @@ def _write_text(frame: pd.DataFrame, target: Any, separator: str) -> None:
     _escaped(frame, _not_a_formula).to_csv(target, index=False, sep=separator, quoting=quoting)
 
 
+def _whole_if_long(column: pd.Series) -> pd.Series:
+    """SPSS, SAS and R keep ids as floats."""
+    if column.dtype.kind == "f" and (column.abs() >= 10**_EXCEL_DIGITS).any():
+        return column.map(int).astype(object) if (column % 1 == 0).all() else column
+    return column
+
+
 def _changed_by_excel(column: pd.Series) -> bool:
     """It has no time zones, periods or durations, and rounds long whole numbers."""
     if column.dtype.kind == "m" or isinstance(column.dtype, pd.DatetimeTZDtype | pd.PeriodDtype):
@@ -66,6 +74,7 @@ def _changed_by_excel(column: pd.Series) -> bool:
 def _write_excel(frame: pd.DataFrame, path: Path) -> None:
     if len(frame) > _EXCEL_ROWS:
         raise InputError(f"{len(frame):,} rows do not fit an Excel sheet; write CSV or Parquet")
+    frame = pd.DataFrame({name: _whole_if_long(column) for name, column in frame.items()})
     frame = frame.astype({name: str for name, x in frame.items() if _changed_by_excel(x)})
     with pd.ExcelWriter(path, engine="openpyxl") as writer:
         _escaped(frame, _fit_for_xml).to_excel(writer, index=False)
@@ -87,7 +96,7 @@ def _format(path: Path) -> str:
     ending = path.suffix.lower()
     if ending in _COMPRESSED:
         inner = Path(path.stem).suffix.lower()
-        if inner in (*_BINARY, ".xls", ".dta", ".sav", ".json", ".feather", ".tar", *_COMPRESSED):
+        if inner in (*_BINARY, *_OTHERS, *_COMPRESSED):
             raise InputError(
                 f"cannot write {path.name}: only text is compressed; end the name with "
                 f".csv{ending}, or with one of {listing(_BINARY)}"

@@ -11,6 +11,7 @@ from ctfast.base import limits
 from ctfast.base.errors import InputError
 from ctfast.base.notices import warn
 from ctfast.nn.series import ranges
+from ctfast.table.calendars import local_zone
 from ctfast.table.cells import Where, unit_key
 from ctfast.table.clock import Clock
 from ctfast.table.holidays import with_holidays
@@ -55,11 +56,14 @@ class Timeline:
             )
         return ticks
 
+    @property
+    def has_quarters(self) -> bool:
+        return isinstance(getattr(self.form, "freq", None), pd.offsets.QuarterEnd)
+
     def read_origins(self, column: pd.Series, name: str, roles: Roles, where: Where) -> np.ndarray:
         """Their ticks. A quarter in text is one of the history's, which may be fiscal."""
         column = typed_times(column)
-        quarters = isinstance(getattr(self.form, "freq", None), pd.offsets.QuarterEnd)
-        if quarters and column.astype(str).str.fullmatch(r"\d{4}-?[Qq][1-4]").all():
+        if self.has_quarters and column.astype(str).str.fullmatch(r"\d{4}-?[Qq][1-4]").all():
             column = column.astype(str).astype(self.form)
         return self.ticks(read_times(column, name, roles.date_format, where), repr(name))
 
@@ -192,6 +196,8 @@ def may_have_holidays(clock: Clock, roles: Roles) -> bool:
 
 
 def place(rows: Rows, roles: Roles, clock: Clock) -> Records:
+    if clock == Clock("days", clock.step) and roles.every is None:  # it saw no clock change
+        clock = replace(clock, zone=local_zone(rows.times))
     ticks = clock.ticks(rows.times, f"the column {roles.time!r}")
     if may_have_holidays(clock, roles):
         clock = with_holidays(clock, ticks, rows.unit)

@@ -37,11 +37,16 @@ def spell(cell: object) -> str:
 
 
 def read_table(
-    table: Table, roles: Roles, categorical: Iterable[str], undecided: Sequence[str] = ()
+    table: Table,
+    roles: Roles,
+    categorical: Iterable[str],
+    dotted: set[str],
+    undecided: Sequence[str] = (),
 ) -> cells.Columns:
+    """See Wanted."""
     labels = (*roles.unit_columns, roles.time, *categorical)
     numeric = (roles.time, *roles.outcomes)
-    columns = read_columns(table, Wanted(roles.columns, labels, (), numeric, undecided))
+    columns = read_columns(table, Wanted(roles.columns, labels, (), numeric, undecided, dotted))
     return columns | {roles.time: typed_times(columns[roles.time])}
 
 

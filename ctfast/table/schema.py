@@ -97,6 +97,7 @@ class Schema:
     covariates: tuple[Feature, ...]
     static: tuple[Feature, ...]
     spreads: tuple[Spread, ...] | None = None  # before format version 4, none were kept
+    dotted: tuple[str, ...] = ()  # the columns in which training had points between thousands
 
     @cached_property
     def levels(self) -> Levels:
@@ -159,7 +160,8 @@ class Schema:
         )
 
     def rows(self, table: Table) -> Rows:
-        rows = parse_rows(read_table(table, self.roles, self.levels), self.roles, self.levels)
+        columns = read_table(table, self.roles, self.levels, set(self.dotted))
+        rows = parse_rows(columns, self.roles, self.levels)
         for treatment in self.treatments:
             values = rows.values[treatment.name]
             if (values == cells.UNSEEN).any() and treatment.levels and not self.roles.same_row:

@@ -4,6 +4,7 @@ A column with value labels is read as its labels, and then judged as text would 
 never categorical keeps its codes if they are evenly spaced.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -17,6 +18,7 @@ from ctfast.table.cells import Columns, level_of, unit_key
 from ctfast.table.frames import from_pandas
 from ctfast.table.names import Wanted, header_scores
 
+_DURATION = re.compile("[DM]?TIME|HHMM")  # of the formats
 READSTAT = {".sav": "sav", ".zsav": "sav", ".por": "por", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
 
 
@@ -87,6 +89,10 @@ def read_spss_or_sas(path: Path, wanted: Wanted) -> Columns:
     with _reader("pyreadstat", path) as pyreadstat:
         read = getattr(pyreadstat, f"read_{READSTAT[path.suffix.lower()]}")
         frame, about = read(str(path), dates_as_pandas_datetime=True)
+        kinds = about.original_variable_types
+        if times := [name for name, kind in kinds.items() if _DURATION.match(kind or "")]:
+            seconds, _ = read(str(path), disable_datetime_conversion=True)  # or a day wraps around
+            frame[times] = seconds[times].apply(pd.to_timedelta, unit="s")
     columns = from_pandas(frame, wanted, str(path))
     for name, column in _labelled(columns, wanted).items():
         labels = about.variable_value_labels.get(column.name, {})

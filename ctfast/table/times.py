@@ -19,7 +19,8 @@ _YEAR = r"(?P<year>\d{4})"
 _PERIOD = r"(?P<kind>[HQMW])(?P<number>\d\d?)"
 _MONTHS = {"H": 6, "Q": 3, "M": 1}  # in a half, a quarter and a month
 _WEEK = re.compile(r"%[VWU]")
-_DURATION = re.compile(r"-?(\d+:\d\d[\d:.]*|[\d.]+ ?(d|days?|h|hours?|min|s)\b.*|P[\dT].*)", re.I)
+_UNITS = "d|h|s|(week|day|hour|hr|minute|min|second|sec)s?"
+_DURATION = re.compile(rf"-?(\d+:\d\d[\d:.]*|[\d.]+ ?({_UNITS})\b.*|P[\dT].*)", re.I)
 _DAY_THEN_MONTH = re.compile(r"(?<![\d:])(1[3-9]|[23]\d)([-/. ]?)\d\d?\2(\d\d|\d{4})(?!\d)")
 # Usual spellings that pandas does not guess.
 _DAY_FIRST = ["%d/%m/%y", "%d.%m.%y", "%d-%m-%y", "%d-%b-%y", "%d %b %y", "%d/%m/%Y", "%d%b%Y"]
@@ -126,9 +127,12 @@ def _first_day(cell: str) -> str:
 
 def duration(text: str) -> pd.Timedelta:
     """NaT if the text is not a length of time."""
+    if re.match(r"-?P[^T]*[YM]", text):  # pandas would take ISO 8601's months for minutes
+        return pd.NaT
     if not text.lstrip("-").startswith("P"):  # ISO 8601's letters stay as they are
         # pandas warns of other spellings of these units, and wants a clock time's seconds.
         text = re.sub(r"(?<![a-z])(d|w|weeks?)\b", lambda x: x[0][0].upper(), text.lower())
+        text = re.sub(r"(?<=hr|in|ec)s\b", "", text)
         text = re.sub(r"^-?\d+:\d\d$", r"\g<0>:00", text)
     if re.search(r"[a-zA-Z:]", text):  # a bare number has no unit
         with suppress(ValueError, OverflowError):

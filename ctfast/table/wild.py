@@ -1,6 +1,7 @@
 """Notices values that lie far from all the others in their column, such as 9999 for "missing"."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,6 +16,7 @@ _CELLS = 3  # ... this many
 _DISTINCT = 20  # wild values; more are a part of the column
 _GAPS = (10.0, 100.0)  # for a column with light tails, and with the heaviest
 _CODE_GAP = 5
+_FREQUENT_GAP = 50
 _CODES = np.subtract.outer(10.0 ** np.arange(1, 13), [1, 0.1, 0.01]).round(2).ravel()
 
 
@@ -50,6 +52,17 @@ def _gap(reach: np.ndarray, distances: np.ndarray) -> np.ndarray:
     return (reach / np.median(moved)).clip(*_GAPS)
 
 
+def _below_frequent_codes(distances: np.ndarray) -> float:
+    """A distance that only a few values pass, which are very far but may fill many cells."""
+    farthest = np.unique(distances[distances > 0])[-_CELLS - 1 :]
+    for inner, outer in pairwise(farthest):
+        if outer > _FREQUENT_GAP * inner:
+            codes = np.count_nonzero(distances >= outer)
+            if _CELLS < codes < np.count_nonzero(distances) / 3:
+                return _FREQUENT_GAP * inner
+    return np.inf
+
+
 def _spread(name: str, values: np.ndarray) -> Spread | None:
     """The wild values are the farthest few, if a gap parts them from the rest."""
     count = len(values) - np.count_nonzero(np.isnan(values))
@@ -63,12 +76,14 @@ def _spread(name: str, values: np.ndarray) -> Spread | None:
         return None
     centre = float(np.median(sample))
     distances = np.abs(sample - centre)
+    ceiling = _below_frequent_codes(distances)
+    distances = distances[distances < ceiling]
     most = max(_CELLS, _SHARE * count)
     near = np.quantile(distances, 1 - 2 * most / count, method="lower")
     far, counts = np.unique(
         values[(values > centre + near) | (values < centre - near)], return_counts=True
     )
-    plain = ~_is_code(far)
+    plain = ~_is_code(far) & (np.abs(far - centre) < ceiling)
     beyond = np.abs(far[plain] - centre)
     order = beyond.argsort()
     reach = np.append(near, beyond[order])[-_DISTINCT - 1 :]

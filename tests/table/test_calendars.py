@@ -94,7 +94,7 @@ def test_one_row_a_month_may_be_on_any_day(plain, days):
     assert list(got["t"][:3].dt.strftime("%Y-%m")) == ["2025-01", "2025-02", "2025-03"]
 
 
-@pytest.mark.parametrize("spelling", ["{}:00", "0 days {:02d}:00:00", "{} h", "PT{}H"])
+@pytest.mark.parametrize("spelling", ["{}:00", "0 days {:02d}:00:00", "{} h", "{} hrs", "PT{}H"])
 def test_durations_may_be_text(plain, spelling):
     table = panel([spelling.format(hour) for hour in range(STEPS)])
     got = panel_fit(table).predict(table, PANEL_PLANS, 3)
@@ -129,6 +129,45 @@ def test_chance_gaps_make_no_calendar(seed):
     clock = infer_clock(pd.DatetimeIndex(table["t"]), table["id"].to_numpy())
     assert (clock.closed, clock.within) == ((), None)
     assert len(clock.holidays) <= 1
+
+
+def test_iso_months_are_not_minutes():
+    with pytest.raises(ctfast.InputError, match="'P1M'"):
+        panel_fit(panel([f"P{k + 1}M" for k in range(STEPS)]))
+
+
+def test_appended_quarters_in_text_are_the_states_own():
+    table = panel(CALENDARS["periods of Q-MAR"][:STEPS])
+    model = panel_fit(table, missing_treatment="zero")
+    early = table["t"] < table["t"].max()
+    state = model.start(table[early])
+    state.append(table[~early].astype({"t": str}))
+    same(state.predict(PANEL_PLANS, 2), model.predict(table, PANEL_PLANS, 2))
+
+
+def test_a_history_may_cross_a_clock_change_that_training_did_not():
+    days = CALENDARS["midnights in Paris"]
+    got = panel_fit(panel(days[:6])).predict(panel(days[:STEPS]), PANEL_PLANS, 3)
+    assert list(got["t"][:3]) == list(days[STEPS:])
+
+
+def test_a_long_break_is_warned_of_and_a_daily_one_can_be_filled():
+    with pytest.warns(UserWarning, match="no unit has a row on 2024-01-29"):
+        panel_fit(panel(pd.bdate_range("2024-01-01", periods=80).delete(range(20, 30))))
+    table = panel(pd.date_range("2024-01-01", periods=30).delete(10))
+    assert panel_fit(table, missing_treatment="zero")._schema.clock.holidays == ()
+
+
+def test_visits_every_five_weeks_are_not_monthly():
+    table = panel(dates("2024-01-01", "35D"))
+    table["t"] += pd.to_timedelta(np.random.default_rng(0).integers(-2, 3, len(table)), "D")
+    with pytest.raises(ctfast.InputError, match="every="):
+        panel_fit(table, missing_treatment="previous")
+
+
+def test_a_row_a_quarter_gives_the_quarters_first_day():
+    table = panel(dates("2021-01-01", "BQE")[:STEPS])
+    assert panel_fit(table).predict(table, PANEL_PLANS, 1)["t"][0] == pd.Timestamp("2024-01-01")
 
 
 def test_nothing_changes_the_warning_filters_that_all_threads_share():

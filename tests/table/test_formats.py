@@ -48,6 +48,8 @@ WRITERS = {
     "aligned.txt": aligned,
     "row names.txt": like_r,
     "row names.tsv": lambda table, path: like_r(table, path, "\t"),
+    "t.parquet.gzip": lambda table, path: table.to_parquet(path, compression="gzip"),
+    "commented.txt": lambda table, path: path.write_text("# " + table.to_csv(sep=" ", index=False)),
     "folder.zip": zipped,
     "by id": lambda table, path: table.to_parquet(path, partition_cols=["id"]),
     "by two.parquet": lambda table, path: table.to_parquet(path, partition_cols=["dose", "hour"]),
@@ -98,6 +100,20 @@ def test_a_zip_that_cannot_be_opened_says_why(table, tmp_path, offset, value, ca
     path.write_bytes(content)
     with pytest.raises(ctfast.InputError, match=f"{cause}.*unpack it first"):
         quick_fit(path)
+
+
+def test_a_folder_whose_files_differ_in_their_columns_is_refused(table, tmp_path):
+    table[:50].to_parquet(tmp_path / "a.parquet")
+    table[50:].rename(columns={"bp": "BP"}).to_parquet(tmp_path / "b.parquet")
+    with pytest.raises(ctfast.InputError, match=r"b\.parquet lacks 'bp'"):
+        quick_fit(tmp_path)
+
+
+def test_spss_times_go_past_a_day(tmp_path):
+    seconds = pd.DataFrame({"t": [0.0, 90_000.0]})
+    path = tmp_path / "t.sav"
+    pytest.importorskip("pyreadstat").write_sav(seconds, path, variable_format={"t": "TIME8"})
+    assert read_columns(path, Wanted(["t"], ()))["t"][1] == pd.Timedelta(hours=25)
 
 
 def test_stata_labels_that_repeat_stay_apart(tmp_path):

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from tables import PANEL_PLANS, panel, panel_fit
 
 import ctfast
 from ctfast.table.files import read_columns
@@ -48,7 +49,9 @@ def test_an_ambiguous_cell_follows_its_column_and_then_the_table(read, cells, ot
     assert read(y=cells, x=other)["y"] == values
 
 
-@pytest.mark.parametrize("other", [["1", "2"], ["1,2", "2,3"], ["1,2", "1,2,3"], ["1,5 mg", "a"]])
+@pytest.mark.parametrize(
+    "other", [["1", "2"], ["1,2", "3,1"], ["0,1", "40,45"], ["1,2", "1,2,3"], ["1,5 mg", "a"]]
+)
 def test_a_list_or_a_word_settles_nothing(read, other):
     with pytest.raises(ctfast.InputError, match=r"'1,500' in the column 'y' .* is ambiguous"):
         read(y=["1,500", "950"], x=other)
@@ -58,3 +61,14 @@ def test_cells_that_may_be_lists_are_numbers_with_a_warning_unless_commas_are_us
     with pytest.warns(UserWarning, match=r"'1,2' in the column 'x' is read as 1\.2"):
         assert read(y=["1,500", "2.5"], x=["1,2", "3"]) == {"y": [1500, 2.5], "x": [1.2, 3]}
     assert read(y=["1,500", "80,5"], x=["1,2", "3"]) == {"y": [1.5, 80.5], "x": [1.2, 3]}
+
+
+def test_points_that_separated_thousands_in_training_are_not_decimal_ones_later(tmp_path):
+    table = panel().assign(y=lambda rows: "1.37" + rows["t"].astype(str))
+    table.to_csv(path := tmp_path / "t.tsv", sep="\t", decimal=",", index=False)
+    panel_fit(path).save(tmp_path / "model")
+    model = ctfast.load(tmp_path / "model")
+    assert model.predict(path, PANEL_PLANS, 1)["y"].between(1300, 1500).all()
+    table.assign(x=1).to_csv(path, sep="\t", index=False)
+    with pytest.raises(ctfast.InputError, match=r"'1\.370' .* is ambiguous"):
+        model.predict(path, PANEL_PLANS, 1)

@@ -42,3 +42,7 @@ def test_a_format_that_cannot_be_written_is_refused(tmp_path, name):
 def test_the_last_ending_before_a_compression_decides(tmp_path, name, mark):
     written([1], tmp_path / name)
     assert list(pd.read_csv(tmp_path / name, sep=mark)) == ["id", "y"]
+
+
+def test_long_ids_that_are_floats_stay_apart_in_a_workbook(tmp_path):
+    assert written([1e17, 1e17 + 16], tmp_path / "o.xlsx") == [str(10**17), str(10**17 + 16)]

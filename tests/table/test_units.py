@@ -16,6 +16,7 @@ import ctfast
         ("P", "\uff30"),
         ("P", "\ufeffP\u200b"),
         ("P-", "P\u2011"),
+        ("P-", "P\u2212\ufe0f\x7f"),
     ],
 )
 def test_names_that_look_the_same_are_one(plain, other):
@@ -25,6 +26,11 @@ def test_names_that_look_the_same_are_one(plain, other):
     for name in ("id", "x"):
         mixed[name] = mixed[name].mask(mixed["t"] > 3, mixed[name].str.replace(plain, other))
     same(*(panel_fit(rows).predict(rows, PANEL_PLANS, 2) for rows in (mixed, clean)))
+
+
+def test_ids_that_look_different_stay_apart():
+    table = panel(units=4).replace({"id": dict(enumerate(["102", "10\u00b2", "1", "\u2460"]))})
+    assert len(panel_fit(table).predict(table, PANEL_PLANS, 1)) == 4
 
 
 @pytest.fixture(scope="module")
