@@ -66,7 +66,7 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
     known = unit >= 0
     time = schema.roles.time
     if old.has_quarters and schema.roles.every is None:
-        ticks = old.read_origins(rows.columns[time], time, schema.roles, rows.where)
+        ticks = old.read_ticks(rows.columns[time], time, schema.roles, rows.where)
     else:
         ticks = old.ticks(rows.times, f"the column {time!r}")
     if placing.may_have_holidays(old.clock, schema.roles):

@@ -18,7 +18,7 @@ from ctfast.base.notices import warn
 from ctfast.table.cells import Columns
 from ctfast.table.decoding import decoded
 from ctfast.table.names import HEADER_ROWS, Wanted, header_row, header_scores, locate
-from ctfast.table.numerals import mostly_numerals, plain_numbers, without_missing
+from ctfast.table.numerals import matching, mostly_numerals, plain_numbers, without_missing
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_BYTES = 1 << 20
@@ -105,10 +105,6 @@ def _read_cells(data: bytes, wanted: Wanted, path: Path) -> tuple[str, dict[str,
     return layout.separator, _cells_at(data, layout, wanted, path)
 
 
-def _matching(cells: Any, pattern: str) -> Any:
-    return cells.filter(pc.match_substring_regex(cells, pattern))
-
-
 def _cells_at(data: bytes, layout: _Layout, wanted: Wanted, path: Path) -> dict[str, Any]:
     """The columns that are wanted, as Arrow text without outer spaces."""
     found = locate(layout.header, wanted.names, str(path), wanted.optional)
@@ -129,7 +125,7 @@ def _cells_at(data: bytes, layout: _Layout, wanted: Wanted, path: Path) -> dict[
             column_types=types, null_values=[""], strings_can_be_null=True, include_columns=kept
         ),
     )
-    if any(len(_matching(table[position], r"\S")) for position in unnamed):
+    if any(len(matching(table[position], r"\S")) for position in unnamed):
         raise InputError(f"the rows of {path} have more cells than its header has names")
     return {name: pc.utf8_trim_whitespace(table[str(position)]) for name, position in found.items()}
 
@@ -155,7 +151,7 @@ def as_given(cells: Any) -> pd.Series:
 def _warn_of_encoding(columns: dict[str, Any], path: Path) -> None:
     """Letters outside ASCII are right only if the guess of Windows-1252 is."""
     for name, cells in columns.items():
-        if len(foreign := _matching(cells, r"[^\x00-\x7f]")):
+        if len(foreign := matching(cells, r"[^\x00-\x7f]")):
             warn(
                 f"{path} is not valid UTF-8, so it was read as Windows-1252, which gives "
                 f"{foreign[0].as_py()!r} in the column {name!r}; if that is garbled, save the file "
@@ -175,19 +171,24 @@ def read_delimited(path: Path, wanted: Wanted) -> Columns:
         raise
     del data
 
-    given = {name: as_given(x) for name, x in cells.items() if name in wanted.labels}
-    whole = {name: column for name, column in given.items() if column.dtype.kind == "i"}
-    cells = {name: x for name, x in cells.items() if name not in whole}
-    texts = {name: x for name, x in cells.items() if wanted.may_be_numbers(name)}
-    numbers = {name: _as_numbers(x) for name, x in texts.items()}
-    others = (texts[name] for name, x in numbers.items() if x is None)
-    if separator == ";" or wanted.dotted or any(map(mostly_numerals, others)):
+    def converted(name: str) -> pd.Series | None:
+        """None for words where numbers may be meant."""
+        return as_given(cells[name]) if name in wanted.labels else _as_numbers(cells[name])
+
+    columns = {name: converted(name) for name in cells}
+    # Whole numbers have no mark to rewrite, and prove nothing of others.
+    texts = {
+        name: cells[name]
+        for name, column in columns.items()
+        if wanted.may_be_numbers(name) and (column is None or column.dtype.kind != "i")
+    }
+    numbers = {x: _as_numbers(texts[x]) if x in wanted.labels else columns[x] for x in texts}
+    unread = (texts[name] for name, column in numbers.items() if column is None)
+    if separator == ";" or wanted.dotted or any(map(mostly_numerals, unread)):
         plain = plain_numbers(texts, wanted, separator, str(path))
-        numbers |= {name: _as_numbers(x) for name, x in plain.items()}
-        given |= {name: as_given(x) for name, x in plain.items() if name in given}
         cells |= plain
-    columns = {name: x for name, x in numbers.items() if x is not None} | given
-    words = {name: x for name, x in cells.items() if numbers.get(name) is None}
+        columns |= {name: converted(name) for name in plain}
     if guessed:
-        _warn_of_encoding(words, path)
-    return {name: x.to_pandas() for name, x in words.items() if name not in given} | columns
+        words = (name for name, x in columns.items() if x is None or x.dtype.kind == "O")
+        _warn_of_encoding({name: cells[name] for name in words}, path)
+    return {name: cells[name].to_pandas() if x is None else x for name, x in columns.items()}

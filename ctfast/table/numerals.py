@@ -46,15 +46,19 @@ def _matches(cells: Any, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy(zero_copy_only=False)
 
 
+def matching(cells: Any, pattern: str) -> Any:
+    return cells.filter(pc.match_substring_regex(cells, pattern))
+
+
 def _among(cells: Any, chosen: np.ndarray) -> Any:
     return cells.filter(pa.array(chosen))
 
 
 def mostly_numerals(cells: Any) -> bool:
-    distinct, counts = pc.value_counts(cells).flatten()
-    filled = without_missing(distinct).is_valid().to_numpy(zero_copy_only=False)
+    found, counts = pc.value_counts(cells).flatten()
+    filled = without_missing(found).is_valid().to_numpy(zero_copy_only=False)
     counts = counts.to_numpy()
-    return 2 * counts[_matches(distinct, _NUMERAL)].sum() > counts[filled].sum()
+    return 2 * counts[_matches(found, _NUMERAL)].sum() > counts[filled].sum()
 
 
 def _like_lists(cells: Any) -> bool:
@@ -105,7 +109,7 @@ class _Column:
         if len(marks) == 1 and (self.proven or marks == {"."} or separator != ","):
             return min(marks)
         usual = "." in marks or not (marks or doubted)
-        commas = _among(cells, _matches(cells, ","))
+        commas = matching(cells, ",")
         if not len(cells) or (usual and not len(commas)):
             return "."
         raise InputError(
@@ -161,6 +165,8 @@ def with_plain_numbers(columns: Columns, wanted: Wanted, where: str) -> Columns:
                 texts[name] = found
     stripped = {name: pa.array([x.strip() for x in found]) for name, found in texts.items()}
     for name, plain in plain_numbers(stripped, wanted, "", where).items():
+        if plain.equals(stripped[name]):
+            continue
         rewritten = dict(zip(texts[name], plain.to_pylist(), strict=True))
         cells = [rewritten.get(cell, cell) for cell in columns[name].tolist()]
         columns = columns | {name: pd.Series(cells, columns[name].index, object)}

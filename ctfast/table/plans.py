@@ -187,7 +187,7 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) 
             raise InputError(f"the plans name the unit {absent}, which is not in the history")
         keys["unit"] = found[unit]
     if origin in columns:
-        keys["origin"] = timeline.read_origins(columns[origin], origin, roles, cells.by_position)
+        keys["origin"] = timeline.read_ticks(columns[origin], origin, roles, cells.by_position)
 
     def where(row: int) -> str:
         own = [name for name in (*roles.unit_columns, origin) if name in columns]

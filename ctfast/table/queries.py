@@ -88,7 +88,7 @@ def find_origins(
             f"origins must be 'last', 'first', 'all' or a list of times, not {origins!r}"
         )
     column = pd.Series(listed)
-    ticks = timeline.read_origins(column, "origins", roles, lambda row: f"at position {row + 1}")
+    ticks = timeline.read_ticks(column, "origins", roles, lambda row: f"at position {row + 1}")
     return _units_at(timeline, np.unique(ticks), "origins")[:2]
 
 

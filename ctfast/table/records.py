@@ -60,8 +60,8 @@ class Timeline:
     def has_quarters(self) -> bool:
         return isinstance(getattr(self.form, "freq", None), pd.offsets.QuarterEnd)
 
-    def read_origins(self, column: pd.Series, name: str, roles: Roles, where: Where) -> np.ndarray:
-        """Their ticks. A quarter in text is one of the history's, which may be fiscal."""
+    def read_ticks(self, column: pd.Series, name: str, roles: Roles, where: Where) -> np.ndarray:
+        """Of a column of times. A quarter in text is one of the history's, which may be fiscal."""
         column = typed_times(column)
         if self.has_quarters and column.astype(str).str.fullmatch(r"\d{4}-?[Qq][1-4]").all():
             column = column.astype(str).astype(self.form)
