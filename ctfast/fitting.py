@@ -25,9 +25,11 @@ def fit(
     table: Table,
     *,
     unit: str | Sequence[str],
-    time: str,
+    time: str | Sequence[str],
     treatments: Names,
-    outcomes: Names,
+    outcomes: Names = None,
+    events: Names = None,
+    censored: Names = None,
     covariates: Names = None,
     static: Names = None,
     categorical: Names = None,
@@ -36,7 +38,7 @@ def fit(
     date_format: str | None = None,
     every: str | int | None = None,
     summed: Names = None,
-    treatment_timing: str = "next-row",
+    treatment_timing: str | None = None,
     method: str = "auto",
     horizon: int | None = None,
     preset: str | None = None,
@@ -73,9 +75,9 @@ def fit(
 ) -> Model:
     """Trains a Causal Transformer on a table with one row for each unit and time.
 
-    A row holds what was seen at that time and the treatment given after it. Only the table and the
-    roles are needed; options left as None come from the preset, or suit the table. docs/python.md
-    describes each.
+    A row holds what was seen at that time and the treatment given after it, unless
+    `treatment_timing` says otherwise. Only the table and the roles are needed; options left as None
+    come from the preset, or suit the table. docs/python.md describes each.
     """
     options = dict(locals())  # the arguments, by name
     roles = Roles.of(**options)

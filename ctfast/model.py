@@ -14,8 +14,16 @@ from ctfast.backends import find_backend, find_device
 from ctfast.base import limits
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError, whole
-from ctfast.checks.cautions import read_question, warn_of_horizon
-from ctfast.checks.scoring import Followed, calibrate_on, natural_course, score
+from ctfast.checks.cautions import (
+    read_question,
+    warn_of_ended_origins,
+    warn_of_hazards,
+    warn_of_horizon,
+    warn_of_no_interval,
+)
+from ctfast.checks.followed import Followed, calibrate_on
+from ctfast.checks.natural_course import natural_course
+from ctfast.checks.scoring import score
 from ctfast.population.averages import FEWEST_REFITS, average_table
 from ctfast.report.diagnosis import Diagnosis, diagnose
 from ctfast.rollout.ensemble import Ensemble, checked_interval
@@ -83,6 +91,7 @@ class Model:
         *,
         origins: Origins = None,
         interval: float | None = None,
+        hazards: bool = False,
         draws: int | None = None,
         seed: int = 0,
         progress: bool = False,
@@ -92,8 +101,10 @@ class Model:
         `plans` maps names to {treatment: one value, one for each step, or a rule}, or is a table.
         `origins` is "last", "all" or a list of times. By default it is "last", or the origins that
         a plan table names. `interval`, such as 0.9, adds bounds for the unit's future outcome.
+        An event's column holds its risk by each step or, with `hazards`, its hazard at that step.
         """
-        sampling = self._ensemble.sampling(draws, seed, interval)
+        sampling = self._ensemble.sampling(draws, seed, interval, hazards)
+        warn_of_no_interval(self._schema, interval)
         question = read_question(self._fitted, history, plans, horizon, origins)
         answers = question.answers(self._ensemble, sampling, progress)
         return question.table(answers, question.queries)
@@ -106,12 +117,14 @@ class Model:
         *,
         baseline: Any,
         origins: Origins = None,
+        hazards: bool = False,
         draws: int | None = None,
         seed: int = 0,
         progress: bool = False,
     ) -> pd.DataFrame:
         """As `predict`, but each other plan's outcomes minus those under the plan `baseline`."""
-        sampling = self._ensemble.sampling(draws, seed)
+        sampling = self._ensemble.sampling(draws, seed, hazards=hazards)
+        warn_of_hazards(self._schema, hazards)
         question = read_question(self._fitted, history, plans, horizon, origins)
         others, base = question.against(baseline)
         answers = question.answers(self._ensemble, sampling, progress)
@@ -127,6 +140,7 @@ class Model:
         by: str | None = None,
         origins: Origins = None,
         interval: float | None = None,
+        hazards: bool = False,
         draws: int | None = None,
         seed: int = 0,
         progress: bool = False,
@@ -145,7 +159,11 @@ class Model:
                 )
             ensembles += self._refits()
         question = read_question(self._fitted, history, plans, horizon, origins)
-        answers = (question.answers(x, x.sampling(draws, seed), progress) for x in ensembles)
+        warn_of_hazards(self._schema, hazards)
+        answers = (
+            question.answers(x, x.sampling(draws, seed, hazards=hazards), progress)
+            for x in ensembles
+        )
         return average_table(question, baseline, by, answers, interval)
 
     def search(
@@ -191,6 +209,7 @@ class Model:
         check_size(len(unit) * best * horizon)
         histories = Histories.through(schema, records, unit, step)
         warn_of_horizon(self._fitted.depth, horizon)
+        warn_of_ended_origins(histories, records, unit, step, origins)
         search = Search(
             self._ensemble, histories, goal, options, support, sampling, horizon, beam, best
         )
@@ -207,7 +226,8 @@ class Model:
         seed: int = 0,
         progress: bool = False,
     ) -> pd.DataFrame:
-        """The error under the treatments really given, beside carrying the last value forward.
+        """The error under the treatments really given, beside carrying the last value forward. For
+        an event, the Brier score and the calibration of its risks.
 
         This is a forecasting score. It cannot show whether effects are right.
         """
@@ -226,7 +246,8 @@ class Model:
         seed: int = 0,
         progress: bool = False,
     ) -> pd.DataFrame:
-        """Each column's mean when G-computation treats as the records did, beside the observed."""
+        """Each event's risk when units are treated as the records did, beside the observed one.
+        G-computation also gives each other column's mean."""
         origins = "first" if origins is None else origins
         followed = Followed.read(self._schema, table, origins, horizon)
         sampling = self._ensemble.sampling(draws, seed)
@@ -262,6 +283,8 @@ class Model:
         answered = None
         if plans is not None:
             ensembles = [self._ensemble, *self._refits()]
+            if origins is None and self._schema.roles.events and isinstance(plans, Mapping):
+                origins = "first"  # at their last rows, most units have ended
             asked = table, plans, horizon, origins
             answered = answer_plans(self._fitted, ensembles, asked, baseline, by, progress)
         elif not (baseline is by is origins is None):

@@ -7,7 +7,12 @@ import pandas as pd
 import torch
 
 from ctfast.base.errors import InputError
-from ctfast.checks.cautions import warn_of_doses, warn_of_horizon
+from ctfast.checks.cautions import (
+    warn_of_doses,
+    warn_of_ended,
+    warn_of_horizon,
+    warn_of_no_interval,
+)
 from ctfast.rollout.cached import Cached
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.question import Question
@@ -50,6 +55,7 @@ class State:
         horizon: int,
         *,
         interval: float | None = None,
+        hazards: bool = False,
         draws: int | None = None,
         seed: int = 0,
     ) -> pd.DataFrame:
@@ -57,7 +63,7 @@ class State:
         it checks only the doses and the horizon."""
         cached = self._cached  # another thread may replace it
         timeline = cached.timeline
-        sampling = self._ensemble.sampling(draws, seed, interval)
+        sampling = self._ensemble.sampling(draws, seed, interval, hazards)
         read = read_plans(plans, cached.schema, timeline, horizon)
         queries = find_queries(read, None, timeline, cached.schema.roles)
         question = Question(cached, read, queries)
@@ -70,4 +76,8 @@ class State:
                 )
         warn_of_horizon(self._ensemble.depth, read.horizon)
         warn_of_doses(cached.schema, read)
+        warn_of_no_interval(cached.schema, interval)
+        latest = cached.ends.pending or cached.ends.values
+        final = {name: latest[name][queries.unit] for name in cached.schema.final}
+        warn_of_ended(cached.schema, final, queries.unit)
         return question.table(question.answers(self._ensemble, sampling, False), queries)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from devices import ON_GPU, triton_backend
-from tables import clinic, quick_fit
+from tables import clinic, followed, followed_fit, quick_fit
 
 import ctfast
 from bench.accuracy.simulators.feedback import ROLES, SYSTEMS
@@ -128,6 +128,12 @@ def sampler():
 def either(request):
     """A model of each method."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session", params=["iterated", "paper", "g-computation"])
+def of_events(request):
+    """A model of each method, with two events and censoring, under within-row timing."""
+    return followed_fit(followed(), method=request.param)
 
 
 @pytest.fixture(scope="session")

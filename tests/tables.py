@@ -1,5 +1,6 @@
 """A small made-up clinic with every kind of column, and quick ways to fit it."""
 
+import warnings
 from pathlib import Path
 from unittest.mock import patch
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 import ctfast
+from bench.accuracy.simulators import cohort
 from ctfast.methods.step import Trainer
 
 TESTS = Path(__file__).parent
@@ -29,6 +31,7 @@ PLANS = {
     "wean": {"vent": [1, 1, 0, 0], "drug": ["low", "none", "none", "none"], "dose": 0},
 }
 PANEL_PLANS = {"on": {"a": 1}}
+BOTH_PLANS = {"never": {"a": 0}, "always": {"a": 1}}
 
 
 def panel(times=range(8), units=20):
@@ -44,6 +47,19 @@ def panel(times=range(8), units=20):
 def panel_fit(table, **options):
     roles = {"time": "t", "treatments": "a", "outcomes": "y", "covariates": "x", "static": None}
     return quick_fit(table, **roles | {"epochs": 1, "layers": 1} | options)
+
+
+def followed(units=150, seed=0):
+    """A small cohort in which events are common, with a numeric outcome too."""
+    simulator = cohort.Cohort(other=(-2.5, 0.4, 0.3, 0.5), event=(-2, 0.9, 0.3, 0.4), periods=6)
+    rows = simulator.table(units, seed)
+    return rows.assign(y=rows["x"] + np.random.default_rng(seed).normal(size=len(rows))).round(2)
+
+
+def followed_fit(table, **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "some covariates drive both")  # under the paper's method
+        return quick_fit(table, **cohort.ROLES | {"outcomes": "y", "layers": 1} | options)
 
 
 def clinic(units=30, seed=0, longest=22):

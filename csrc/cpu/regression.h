@@ -94,8 +94,8 @@ class Regressor {
     auto emit = [&](Index step, Rows results) {
       assign(tile.at(targets_, step + 1), head_.read.outputs, tile.count, [&](Index k, Index t) {
         const Vec result = load(results[k] + t);
-        return head_.forms[k].logit ? sigmoid(result)
-                                    : load(shifts_[k] + t) + load(ratios_[k] + t) * result;
+        const Vec mean = head_.forms[k].logit ? sigmoid(result) : result;
+        return load(shifts_[k] + t) + load(ratios_[k] + t) * mean;
       });
     };
     teacher_.run(call_.teacher, tile.count, call_.depth - 1, plan, emit);
@@ -124,7 +124,7 @@ class Regressor {
       Vec total{};
       for (Index t = 0; t < tile.count; t += kLanes) {
         const Vec weight = load(row_weights_[0] + t);
-        Vec at_risk = weight;
+        Vec ended{};
         for (Index k = 0; k < head_.read.outputs; ++k) {
           const Form& form = head_.forms[k];
           const Vec result = load(results[k] + t), target = load(targets[k] + t);
@@ -135,9 +135,9 @@ class Regressor {
           const float factor = call_.factors[depth] * (form.logit ? 1.0f : 2.0f);
           total += only(measured, weight * loss);
           store(targets[k] + t, only(measured, weight * error * factor / reached));
-          if (form.final) at_risk *= 1.0f - only(measured, target);
+          if (form.final) ended += only(measured, target);
         }
-        store(row_weights_[0] + t, at_risk);
+        store(row_weights_[0] + t, weight * max(Vec{}, 1.0f - ended));
       }
       losses[depth] += across(total, [](Vec a, Vec b) { return a + b; })[0];
     }

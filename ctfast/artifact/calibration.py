@@ -26,11 +26,15 @@ class Calibration:
         counts = np.pad(self.counts, ((0, max(horizon - len(self.counts), 0)), (0, 0)))[:horizon]
         return np.ceil((counts + 1) * interval - 1e-9).clip(1), counts
 
+    def too_few(self, schema: Schema, horizon: int, interval: float) -> np.ndarray:
+        """[horizon, outcomes]: where errors cannot bound a new one. A 0/1 outcome needs none."""
+        return np.greater(*self.ranks(horizon, interval)) & np.equal(schema.outcome_groups, 0)
+
     def with_bounds(self, schema: Schema, answers: np.ndarray, interval: float) -> np.ndarray:
         """From [queries, horizon, outcomes] to [..., 3]: each answer, then its interval's ends."""
         horizon = answers.shape[1]
         rank, counts = self.ranks(horizon, interval)
-        if (few := rank > counts).any():
+        if (few := self.too_few(schema, horizon, interval)).any():
             step, k = np.argwhere(few)[0]
             raise InputError(
                 f"the model has {counts[step, k]} held-out errors of {schema.roles.outcomes[k]!r} "
@@ -38,11 +42,13 @@ class Calibration:
                 "calibrate it on units that training did not see (model.calibrate, --calibrate)"
             )
         point = np.ceil((rank - 1) / np.maximum(counts - 1, 1) * (POINTS - 1)).astype(int)
-        widths = np.take_along_axis(self.quantiles[:horizon], point[..., None], -1)[..., 0]
+        quantiles = self.quantiles[:horizon]
+        if len(quantiles) < horizon:  # so all the outcomes are 0 or 1
+            quantiles = np.zeros((*rank.shape, POINTS))
+        widths = np.take_along_axis(quantiles, point.clip(max=POINTS - 1)[..., None], -1)[..., 0]
         reach = widths * error_scales(schema, answers)
         lowest = [0 if y.nonnegative else -np.inf for y in schema.outcomes]
-        highest = [1 if y.encoding.logits else np.inf for y in schema.outcomes]
-        ends = (np.clip(answers + sign * reach, lowest, highest) for sign in (-1, 1))
+        ends = (np.maximum(answers + sign * reach, lowest) for sign in (-1, 1))
         return np.stack([answers, *ends], -1)
 
 

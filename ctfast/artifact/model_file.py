@@ -25,7 +25,7 @@ from ctfast.methods import METHODS
 from ctfast.nn.layout import Shapes, layout_of
 from ctfast.nn.probe import Probe, probe_part
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 Tensors = dict[str, Tensor]
 Progress = tuple[Position, Tensors]  # of a checkpoint, with the trainer's buffers
 _SIZES = ("hidden", "heads", "layers", "max_distance", "context", "representation", "head_hidden")

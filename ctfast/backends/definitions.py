@@ -66,8 +66,9 @@ def regress(
         teacher = Cell.of(config, PlanHead(regression.teacher.detach(), cell.forms))
         start = next_rows(regression.teacher_phi.detach()), next_rows(regression.values)
         expected = unroll(teacher, *start, plans[:, 1:])
-        moved = rows(regression.shifts)[:, None] + rows(regression.ratios)[:, None] * expected
-        targets = torch.cat([targets, torch.where(logit > 0, expected.sigmoid(), moved)], 1)
+        means = torch.where(logit > 0, expected.sigmoid(), expected)
+        moved = rows(regression.shifts)[:, None] + rows(regression.ratios)[:, None] * means
+        targets = torch.cat([targets, moved], 1)
 
     measured = ~targets.isnan()
     targets = targets.where(measured, 0)
@@ -77,7 +78,7 @@ def regress(
     before = F.pad(results[:, :-1].detach(), (0, 0, 1, 0))
     errors = (results - targets) / (1 + growth * before).clamp(min=1)
     losses = torch.where(logit > 0, surprise, errors.square()).where(measured, 0)
-    goes_on = (1 - final * targets).prod(-1)
+    goes_on = (1 - (final * targets).sum(-1)).clamp(min=0)  # final outcomes exclude each other
     at_risk = F.pad(goes_on[:, :-1], (1, 0), value=1.0).cumprod(1)
     return (rows(regression.weights)[:, None] * at_risk * losses.sum(-1)).sum(0)
 

@@ -48,8 +48,8 @@ class Regression:
     values: Tensor  # [batch, steps, width]: each step's own inputs
     plans: Tensor  # [batch, steps, depth, treatments]; the first is the treatment really given
     labels: Tensor  # [batch, steps, outcomes], NaN where not measured
-    shifts: Tensor  # the same shape. In this step's frame, a result from the next step ...
-    ratios: Tensor  # ... is shift + ratio * result
+    shifts: Tensor  # the same shape. In this step's frame, a mean from the next step ...
+    ratios: Tensor  # ... is shift + ratio * mean. A shift of NaN leaves only the first depth.
     weights: Tensor  # [batch, steps]: each row's weight in the loss
     factors: Tensor  # [depth]: each depth's weight in the gradients
 

@@ -3,6 +3,7 @@
 STEPS = 1 << 24  # of one unit; also bounds `context`
 GRID_GROWTH = 50  # steps on the time grid for each row of a table ...
 GRID_FLOOR = 1_000_000  # ... once there are more steps than this
+PERIODS = 50_000_000  # that rows with a start and a stop are expanded to
 LEVELS = 1_000  # of one categorical column
 HORIZON = 10_000
 DEPTH = 256  # the horizon that is trained

@@ -5,12 +5,14 @@ import numpy as np
 from ctfast.artifact.record import Fitted
 from ctfast.artifact.support import Support
 from ctfast.base import limits
+from ctfast.base.errors import listing
 from ctfast.base.notices import warn
 from ctfast.rollout.histories import Histories
 from ctfast.rollout.question import Question
 from ctfast.table.files import Table
 from ctfast.table.plans import Plans, PlanSpec, read_plans
 from ctfast.table.queries import Origins, Queries, find_queries
+from ctfast.table.records import Records
 from ctfast.table.schema import Schema
 
 _FAR = 1.5  # times the horizon that was trained
@@ -93,15 +95,47 @@ def _warn_of_plans(support: Support, histories: Histories, plans: Plans, queries
     _warn(plans.names[worst], problem)
 
 
-def _warn_of_ended(histories: Histories, queries: Queries) -> None:
-    for name in histories.schema.final:
-        ended = histories.snapshot(queries.unit, queries.step, whole=False).values[name] == 1
-        if ended.any():
+def warn_of_ended(schema: Schema, values: dict[str, np.ndarray], unit: np.ndarray) -> None:
+    """`values` are those of the final outcomes at some origins, of these units."""
+    for name in schema.final:
+        if (ended := values[name] == 1).any():
             warn(
-                f"{len(np.unique(queries.unit[ended])):,} units already have {name!r} at their "
-                "origin. Nothing followed that in training, so their predictions mean nothing; "
-                'choose earlier origins, such as "first"'
+                f"{len(np.unique(unit[ended])):,} units already have {name!r} at their origin. "
+                "Nothing followed that in training, so their predictions mean nothing; leave them "
+                'out, or choose earlier origins, such as "first"'
             )
+
+
+def warn_of_ended_origins(
+    histories: Histories, as_given: Records, unit: np.ndarray, step: np.ndarray, origins: Origins
+) -> None:
+    """Under within-row timing an origin comes before its row's events. But whoever asks from the
+    last rows asks about the future, which a unit that ended there does not have."""
+    schema = histories.schema
+    from_last = origins is None or (isinstance(origins, str) and origins == "last")
+    if schema.roles.within_row and from_last:
+        rows = as_given.timeline.starts[unit] + step
+        warn_of_ended(schema, {name: as_given.values[name][rows] for name in schema.final}, unit)
+    elif schema.final:
+        warn_of_ended(schema, histories.snapshot(unit, step, whole=False).values, unit)
+
+
+def warn_of_hazards(schema: Schema, wanted: bool) -> None:
+    """A hazard is easily taken for a risk, unless hazards are what was `wanted`."""
+    if schema.undeclared and not wanted:
+        warn(
+            f"nothing follows a 1 in {listing(schema.undeclared)}, so its figures are hazards: "
+            "chances at one step, for a unit that has come that far. For the risk by each step, "
+            f"fit with events={schema.undeclared} (--events)"
+        )
+
+
+def warn_of_no_interval(schema: Schema, interval: float | None) -> None:
+    if interval is not None and all(schema.outcome_groups):
+        warn(
+            "an outcome that is 0 or 1 has no interval, so the bounds are empty; average_effect "
+            "gives a confidence interval for an effect on it"
+        )
 
 
 def read_question(
@@ -117,5 +151,6 @@ def read_question(
     warn_of_doses(schema, plans)
     if fitted.support:
         _warn_of_plans(fitted.support, histories, plans, queries)
-    _warn_of_ended(histories, queries)
+    chosen = origins if plans.origin is None else plans.origin
+    warn_of_ended_origins(histories, records, queries.unit, queries.step, chosen)
     return Question(histories, plans, queries)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ctfast.base.errors import listing
 from ctfast.base.notices import warn
-from ctfast.checks.scoring import Followed
+from ctfast.checks.followed import Followed
+from ctfast.checks.partial import partial_correlations
 from ctfast.methods import Ability, Method, method_with
 
 _WEAKEST = 0.05  # a correlation must be this strong ...
@@ -32,16 +33,9 @@ class Correlations:
 
 def _strongest(x: Tensor, y: Tensor, given: Tensor) -> Tensor:
     """For each column of x, with any column of y."""
-    given = torch.cat([given, torch.ones_like(y[:, :1])], 1)
-    spare = len(y) - given.shape[1]
-    if spare < 10:
-        return x.new_zeros(x.shape[1])
-    gram = given.T @ given + 1e-6 * torch.eye(given.shape[1])
-    x, y = (z - given @ torch.linalg.solve(gram, given.T @ z) for z in (x, y))
-    # The floor leaves a column that is fully explained with no correlation, not with 0 / 0.
-    x, y = (z / z.square().sum(0).clamp(min=1e-6 * len(z)).sqrt() for z in (x, y))
-    strongest = (x.T @ y).abs().amax(1)
-    return strongest * (strongest > max(_WEAKEST, _SIGMAS / spare**0.5))
+    sizes, error = partial_correlations(x, y, given)
+    strongest = sizes.amax(1)
+    return strongest * (strongest > max(_WEAKEST, _SIGMAS * error))
 
 
 def correlations(origins: Followed) -> list[Correlations]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ctfast.artifact.support import Support, class_offsets
-from ctfast.checks.scoring import Followed
+from ctfast.checks.followed import Followed
 from ctfast.nn.probe import train_probe
 
 

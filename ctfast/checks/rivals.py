@@ -7,7 +7,7 @@ import numpy as np
 
 from ctfast.artifact.record import Fitted
 from ctfast.base.notices import warn
-from ctfast.checks.scoring import Followed
+from ctfast.checks.followed import Followed
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.histories import Histories
 
@@ -135,8 +135,15 @@ def rivals(fitted: Fitted, ensemble: Ensemble, histories: Histories) -> list[Riv
     return found
 
 
-def warn_of_rivals(found: list[Rivals]) -> None:
-    for problem in filter(None, (x.problem for x in found)):
+def problems(found: list[Rivals], events: tuple[str, ...]) -> dict[str, str]:
+    """By outcome. A rare event need not beat its mean, if the model has learned of another."""
+    learned = any(x.beats_mean for x in found if x.outcome in events)
+    excused = [x for x in found if learned and x.outcome in events and not x.loses_to_regression]
+    return {x.outcome: x.problem for x in found if x.problem and x not in excused}
+
+
+def warn_of_rivals(found: list[Rivals], events: tuple[str, ...]) -> None:
+    for problem in problems(found, events).values():
         warn(
             f"the model has learned little: {problem}. Its effects may be spurious. More epochs or "
             "more units may help, unless the table cannot predict that outcome. For a rare event, "

@@ -1,159 +1,74 @@
-"""Rollouts that treat as the records did, beside what was then measured."""
-
-from collections.abc import Iterator
-from dataclasses import dataclass
+"""Scores of forecasts under the treatments really given."""
 
 import numpy as np
 import pandas as pd
 
-from ctfast.artifact.calibration import POINTS, Calibration, error_scales
-from ctfast.artifact.record import Fitted
-from ctfast.base import limits
-from ctfast.base.errors import InputError, whole
-from ctfast.methods import Ability, Sampling, require
+from ctfast.checks.follow_up import FollowUp
+from ctfast.checks.followed import Followed
+from ctfast.methods import Sampling
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.rollout.histories import Histories
-from ctfast.table.files import Table
-from ctfast.table.plans import Courses
-from ctfast.table.queries import Origins, find_origins
-from ctfast.table.schema import Schema
+from ctfast.rollout.risks import event_columns
+from ctfast.table.queries import check_size
 
-_ERRORS = 2_000_000  # origins times steps, in a calibration
+_GROUPS = 5  # of origins by their predicted risk, within which calibration is judged
 
 
-@dataclass(frozen=True)
-class Followed:
-    """Origins that each have a later row."""
-
-    histories: Histories
-    unit: np.ndarray
-    step: np.ndarray
-
-    @staticmethod
-    def read(schema: Schema, table: Table, origins: Origins, horizon: int) -> "Followed":
-        horizon = whole("horizon", horizon, 1, limits.HORIZON)
-        records = schema.read(table)
-        unit, step = find_origins(origins, records.timeline, schema.roles)
-        followed = step < records.timeline.lengths[unit] - 1
-        if not followed.any():
-            raise InputError("no origin has a later row to be scored on; choose earlier origins")
-        unit = unit[followed]
-        step = step[followed]
-        return Followed(Histories.through(schema, records, unit, step + horizon), unit, step)
-
-    @staticmethod
-    def unseen(fitted: Fitted, histories: Histories, most: int) -> "Followed":
-        """Of the training table, those held out. Of any other, all."""
-        kept = histories.kept(fitted.held_out)
-        begin = 0 if kept is None else np.maximum(kept - 1, 0)
-        return Followed.drawn(histories, begin, histories.series.lengths, most)
-
-    @staticmethod
-    def drawn(
-        histories: Histories, begin: np.ndarray | int, end: np.ndarray, most: int
-    ) -> "Followed":
-        """Each unit's steps from `begin` to before `end`, or a seeded sample of them."""
-        begin = begin + 0 * end
-        counts = np.maximum(np.minimum(end, histories.series.lengths - 1) - begin, 0)
-        total = int(counts.sum())
-        ends = counts.cumsum()
-        picks = np.sort(np.random.default_rng(0).choice(total, min(total, most), replace=False))
-        unit = np.searchsorted(ends, picks, side="right")
-        return Followed(histories, unit, picks - (ends - counts - begin)[unit])
-
-    def __getitem__(self, index: np.ndarray | slice) -> "Followed":
-        return Followed(self.histories, self.unit[index], self.step[index])
-
-    def half(self) -> np.ndarray:
-        """A mask of the origins of half of the units, or of half the steps of a single unit."""
-        units, unit = np.unique(self.unit, return_inverse=True)
-        if len(units) == 1:
-            return np.arange(len(unit)) < len(unit) // 2
-        return np.random.default_rng(0).permutation(len(units))[unit] % 2 == 0
-
-    def reach(self, horizon: int) -> int:
-        """How much of that horizon any of them has rows for."""
-        return min(horizon, int((self.histories.series.lengths[self.unit] - 1 - self.step).max()))
-
-    @property
-    def rows(self) -> np.ndarray:
-        """The origins' rows of the series."""
-        return self.histories.series.starts[self.unit] + self.step
-
-    @property
-    def given(self) -> np.ndarray:
-        """[origins, treatments]: the classes of the treatments that came next."""
-        return self.histories.classes[self.rows + 1]
-
-    @property
-    def summaries(self) -> list[np.ndarray]:
-        return self.histories.series.summaries(self.unit, self.step)
-
-    def next_step(self, ensemble: Ensemble, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
-        """The answers and the measured outcomes, each [origins, outcomes]."""
-        histories = self.histories
-        names = histories.schema.roles.outcomes
-        truth = np.stack([histories.records.values[name][self.rows + 1] for name in names], -1)
-        given = histories.before[self.rows + 1, None]
-        answers = np.empty_like(truth)
-        for chunk in ensemble.chunks(histories, self.unit, self.step, 1, sampling.draws, False):
-            answers[chunk.which] = ensemble.answer(chunk, Courses(given[chunk.which]), sampling)[
-                :, 0
-            ]
-        return answers, truth
-
-    def factual(
-        self, ensemble: Ensemble, horizon: int, sampling: Sampling, progress: bool = False
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """In chunks: the answers, the measured outcomes, and the levels at the origins."""
-        histories = self.histories
-        horizon = self.reach(horizon)
-        chunks = ensemble.chunks(histories, self.unit, self.step, horizon, sampling.draws, progress)
-        names = histories.schema.roles.outcomes
-        for chunk in chunks:
-            rows, exists = histories.ahead(self.unit[chunk.which], self.step[chunk.which], horizon)
-            answers = ensemble.answer(chunk, Courses(histories.before[rows]), sampling)
-            truth = np.stack([histories.records.values[name][rows] for name in names], -1)
-            truth[~exists] = np.nan
-            yield answers, truth, chunk.snapshot.matrix(names)[:, None]
+def _calibration_error(follow_up: FollowUp, predicted: np.ndarray, kind: int, step: int) -> float:
+    """The mean distance between predicted and observed risk, over groups of like predictions."""
+    edges = np.quantile(predicted, np.arange(1, _GROUPS) / _GROUPS)
+    group = np.searchsorted(edges, predicted)
+    distances = []
+    sizes = []
+    for index in np.unique(group):
+        mine = group == index
+        observed = follow_up[mine].risks(step)[-1, kind]
+        if not np.isnan(observed):
+            distances.append(abs(predicted[mine].mean() - observed))
+            sizes.append(mine.sum())
+    return float(np.average(distances, weights=sizes)) if sizes else np.nan
 
 
-def calibrate(ensemble: Ensemble, origins: Followed, horizon: int) -> Calibration:
-    """The quantiles of its scaled absolute errors, for each step and outcome."""
-    chunks = origins.factual(ensemble, horizon, Sampling())
-    answers, truth, _ = map(np.concatenate, zip(*chunks, strict=True))
-    errors = np.abs(answers - truth) / error_scales(origins.histories.schema, answers)
-    counts = np.count_nonzero(~np.isnan(errors), 0)
-    errors[:, counts == 0] = 0
-    quantiles = np.nanquantile(errors, np.linspace(0, 1, POINTS), 0).transpose(1, 2, 0)
-    quantiles = quantiles.clip(max=np.finfo(np.float32).max)  # a file holds no infinity
-    return Calibration(quantiles.astype(np.float32), counts.astype(np.int64))
-
-
-def calibrate_on(ensemble: Ensemble, fitted: Fitted, table: Table, horizon: int) -> Calibration:
-    require(fitted.method, Ability.CALIBRATION, "intervals")
-    horizon = whole("horizon", horizon, 1, limits.HORIZON)
-    histories = Histories.of(fitted.schema, fitted.schema.read(table))
-    origins = Followed.unseen(fitted, histories, _ERRORS // horizon)
-    if not len(origins.unit):
-        raise InputError("the table has no unit with two rows that training did not see")
-    return calibrate(ensemble, origins, horizon)
+def _event_scores(follow_up: FollowUp, predicted: np.ndarray, kind: int) -> pd.DataFrame:
+    """Of one event's risks, [origins, steps], with a row for each step."""
+    steps = predicted.shape[1]
+    weights = follow_up.weights(steps)
+    observed = follow_up.risks(steps)[:, kind]
+    brier = (weights * (predicted - follow_up.happened(kind, steps)) ** 2).mean(0)
+    errors = [_calibration_error(follow_up, x, kind, k) for k, x in enumerate(predicted.T, 1)]
+    scores = {
+        "brier": brier,
+        "constant_brier": observed * (1 - observed),
+        "predicted": predicted.mean(0, dtype=float),
+        "observed": observed,
+        "calibration_error": errors,
+    }
+    known = pd.Series(~np.isnan(observed))
+    return pd.DataFrame(scores).where(known, axis=0).assign(n=known * (weights > 0).sum(0))
 
 
 def score(
     ensemble: Ensemble, origins: Followed, horizon: int, sampling: Sampling, progress: bool
 ) -> pd.DataFrame:
-    """The errors by outcome and step, beside those of carrying the last value forward."""
-    names = origins.histories.schema.roles.outcomes
+    """By outcome and step: a number's errors, beside those of carrying the last value forward, and
+    an event's Brier score and calibration."""
+    schema = origins.histories.schema
+    names = schema.roles.outcomes
+    events = schema.roles.events
+    reach = origins.reach(horizon)
+    check_size(len(origins.unit) * reach * len(events))
+    risks = np.empty((len(origins.unit), reach, len(events)), np.float32)
     sums = np.zeros((4, horizon, len(names)))
-    for answers, truth, level in origins.factual(ensemble, horizon, sampling, progress):
+    for which, answers, truth, level in origins.factual(ensemble, reach, sampling, progress):
         inside: np.ndarray | bool = False
         if sampling.interval:
             answers, low, high = np.moveaxis(answers, -1, 0)
-            inside = (low <= truth) & (truth <= high)
+            inside = np.where(schema.outcome_groups, np.nan, (low <= truth) & (truth <= high))
+        risks[which] = answers[..., event_columns(schema.roles)]
         terms = (1, (answers - truth) ** 2, (level - truth) ** 2, inside)
         scored = ~np.isnan(truth + level)
-        sums[:, : truth.shape[1]] += [np.where(scored, term, 0).sum(0) for term in terms]
+        sums[:, :reach] += [np.where(scored, term, 0).sum(0) for term in terms]
+    sums[..., event_columns(schema.roles)] = 0
+
     count, error, carried, covered = (x.T.ravel() for x in sums)
     divisor = np.where(count > 0, count, np.nan)
     columns = {
@@ -163,50 +78,12 @@ def score(
         "rmse": np.sqrt(error / divisor),
         "carry_forward_rmse": np.sqrt(carried / divisor),
     }
-    return pd.DataFrame(columns | {"coverage": covered / divisor} if sampling.interval else columns)
-
-
-def _variables(schema: Schema) -> list[tuple[str, str, int | None]]:
-    """A label, a column, and the level whose share is meant, if any."""
-    variables: list[tuple[str, str, int | None]] = []
-    for name in (*schema.roles.outcomes, *schema.roles.treatments, *schema.roles.covariates):
-        levels = schema.levels.get(name, ("0", "1"))
-        if levels == ("0", "1"):
-            variables.append((name, name, None))
-        else:
-            for code, level in enumerate(schema.spellings[name]):
-                variables.append((f"{name} = {level}", name, code))
-    return variables
-
-
-def natural_course(
-    ensemble: Ensemble, origins: Followed, horizon: int, sampling: Sampling, progress: bool
-) -> pd.DataFrame:
-    """The standard check of a g-formula: each column's simulated mean beside the observed one, as
-    last measured and over the units still observed at each step."""
-    require(ensemble.method, Ability.DRAWS, "the natural course")
-    histories = origins.histories
-    variables = _variables(histories.schema)
-    horizon = origins.reach(horizon)
-    counts, totals = np.zeros((2, 2, len(variables), horizon))  # each observed, then simulated
-    unplanned = np.full((horizon, len(histories.schema.treatments)), np.nan)
-    asked = histories, origins.unit, origins.step
-    for chunk in ensemble.chunks(*asked, horizon, sampling.draws, progress):
-        unit = origins.unit[chunk.which]
-        natural = Courses(np.tile(unplanned, (len(unit), 1, 1)))
-        for ahead, networks in enumerate(ensemble.follow(chunk, natural, sampling)):
-            step = origins.step[chunk.which] + ahead + 1
-            stays = step < histories.series.lengths[unit]
-            observed = histories.snapshot(unit[stays], step[stays], whole=True).values
-            drawn = [x.snapshot.values for x in networks if x.snapshot]
-            for k, (_, name, code) in enumerate(variables):
-                simulated = np.hstack([x[name].reshape(len(unit), -1) for x in drawn])[stays]
-                for side, values in enumerate((observed[name], simulated)):
-                    values = values[~np.isnan(values)]
-                    counts[side, k, ahead] += len(values)
-                    totals[side, k, ahead] += (values if code is None else values == code).sum()
-    means = (totals / np.where(counts > 0, counts, np.nan)).reshape(2, -1)
-    labels = [label for label, _, _ in variables]
-    index = pd.MultiIndex.from_product([labels, range(1, horizon + 1)], names=["variable", "step"])
-    columns = {"n": counts[0].ravel().astype(np.int64), "observed": means[0], "simulated": means[1]}
-    return pd.DataFrame(columns, index).reset_index()
+    table = pd.DataFrame(
+        columns | {"coverage": covered / divisor} if sampling.interval else columns
+    )
+    for kind, name in enumerate(events):
+        follow_up = FollowUp.of(origins.histories, origins.unit, origins.step)
+        rows = names.index(name) * horizon + np.arange(reach)
+        for column, values in _event_scores(follow_up, risks[..., kind], kind).items():
+            table.loc[rows, column] = values.to_numpy()
+    return table

@@ -49,6 +49,9 @@ def predict(
         float | None,
         option("Such as 0.9: bounds of each outcome, or with --average, of the effect."),
     ] = None,
+    hazards: Annotated[
+        bool, option("Give each event's hazard at a step, not its risk by then.")
+    ] = False,
     calibrate: Annotated[
         Path | None, option("Take the paper's method's intervals from these unseen records.")
     ] = None,
@@ -70,7 +73,7 @@ def predict(
         )
     write = _writer(out, model, history, plans, calibrate)
     shared: dict[str, Any] = {"draws": draws, "seed": seed, "progress": progress}
-    shared["origins"] = parse_origins(origins)
+    shared |= {"origins": parse_origins(origins), "hazards": hazards}
     loaded = ctfast.load(model, backend=backend, device=device)
     if calibrate:
         loaded = loaded.calibrate(calibrate, horizon)
@@ -89,7 +92,9 @@ def search(
     model: options.ModelFile,
     history: options.History,
     horizon: options.Horizon,
-    minimise: Annotated[str | None, option("The outcome to make low.")] = None,
+    minimise: Annotated[
+        str | None, option("The outcome, or the risk of an event, to make low.")
+    ] = None,
     maximise: Annotated[str | None, option("The outcome to make high.")] = None,
     within: Annotated[
         Columns, Option(metavar="A=LOW:HIGH", help="The range to keep an outcome in.")

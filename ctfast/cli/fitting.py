@@ -13,6 +13,16 @@ from ctfast.cli import options
 from ctfast.cli.options import FORMATS, Columns, besides, check_out, option
 from ctfast.cli.syntax import parse_context, parse_names, parse_ranges
 
+_LISTS = (
+    "treatments",
+    "outcomes",
+    "events",
+    "censored",
+    "covariates",
+    "static",
+    "categorical",
+    "summed",
+)
 _AUTOMATIC = "chosen from the table"
 
 
@@ -20,7 +30,7 @@ def _columns(text: str) -> Any:
     return Option(metavar="A,B,...", help=text)
 
 
-def _unit_columns(table: Path, given: list[str]) -> list[str]:
+def _named_columns(table: Path, given: list[str]) -> list[str]:
     """Names between commas, unless the table has one column of that whole name."""
     if len(given) == 1 and "," in given[0]:
         from ctfast.table.files import read_columns
@@ -35,10 +45,14 @@ def fit(
     context: Context,
     table: Annotated[Path, Argument(help=f"One row for each unit and time: {FORMATS}.")],
     unit: Annotated[list[str], _columns("The column, or columns, that say whose row it is.")],
-    time: Annotated[str, option("The column of whole numbers or dates, on a regular grid.")],
+    time: Annotated[
+        str, option("The column of whole numbers or dates; or START,STOP with --every.")
+    ],
     treatments: Annotated[list[str], _columns("What was given after each row's measurements.")],
-    outcomes: Annotated[list[str], _columns("The numbers to predict.")],
     out: Annotated[Path, option("The model file to write, such as model.safetensors.")],
+    outcomes: Annotated[Columns, _columns("The numbers to predict.")] = None,
+    events: Annotated[Columns, _columns("0/1 columns that end a unit, such as death.")] = None,
+    censored: Annotated[Columns, _columns("0/1 columns that mark a unit as lost.")] = None,
     covariates: Annotated[Columns, _columns("Other columns that change over time.")] = None,
     static: Annotated[Columns, _columns("Columns that are fixed for a unit.")] = None,
     categorical: Annotated[Columns, _columns("Columns whose numbers are codes.")] = None,
@@ -49,12 +63,18 @@ def fit(
     missing_treatment: Annotated[str, option("error, zero or previous.")] = "error",
     date_format: Annotated[str | None, option("Such as %d/%m/%Y, for ambiguous dates.")] = None,
     every: Annotated[
-        str | None, option("Bin irregular times: 1h, 7D, '1 month' or a number.")
+        str | None,
+        option("Bin irregular times, or cut start-stop rows: 1h, 7D, '1 month' or a number."),
     ] = None,
     summed: Annotated[Columns, _columns("With --every: treatments to add up within a bin.")] = None,
     treatment_timing: Annotated[
-        str, option("What a row's treatment first affects: next-row or same-row.")
-    ] = "next-row",
+        str | None,
+        option(
+            "next-row: a row's treatment follows its measurements. same-row: it precedes them. "
+            "within-row: it follows the covariates and precedes the outcomes.",
+            "next-row; within-row with a start and a stop",
+        ),
+    ] = None,
     method: Annotated[
         str, option("auto, iterated, paper, or g-computation, which also takes rules as plans.")
     ] = "auto",
@@ -116,9 +136,11 @@ def fit(
     """Train a model on a table, and save it."""
     check_out(out, table)
     given = besides(context, "table", "out", "window")
-    for role in ("treatments", "outcomes", "covariates", "static", "categorical", "summed"):
+    for role in _LISTS:
         given[role] = parse_names(given[role])
-    given["unit"] = _unit_columns(table, unit)
+    given["unit"] = _named_columns(table, unit)
+    times = _named_columns(table, [time])
+    given["time"] = times if len(times) > 1 else time
     given |= {"valid": parse_ranges("--valid", valid), "context": parse_context(window)}
     model = ctfast.fit(table, **given)
     import torch.distributed as dist

@@ -40,6 +40,7 @@ class Sampling:
     draws: int = 1  # for each network
     seed: int = 0
     interval: float | None = None  # with one, answers have bounds
+    hazards: bool = False  # whether events are answered as hazards, and not as risks
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Snapshot:
 class Stretch(NamedTuple):
     """Consecutive steps of one network's answers. The last two are for a method that draws."""
 
-    mean: np.ndarray  # [queries, steps, outcomes]
+    mean: np.ndarray  # [queries, steps, outcomes], among the futures that have not ended
     drawn: np.ndarray | None = None  # [queries, draws, steps, outcomes]
     snapshot: Snapshot | None = None  # after those steps; a query's draws lie side by side
 

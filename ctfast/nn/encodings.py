@@ -72,10 +72,13 @@ class Binary(Level):
     name: ClassVar[str] = "binary"
     logits: ClassVar[int] = 1
     final: bool  # nothing ever followed a 1, so a rollout goes on as if there had been none
+    logit: float = 0.0  # of the share of ones in training, which is where a head starts
 
     @classmethod
     def learn(cls, values: np.ndarray, before: np.ndarray, after: np.ndarray) -> "Binary":
-        return Binary(0.5, 0.5, final=not before.any())
+        ones = values.sum()
+        logit = float(np.log((ones + 0.5) / (len(values) - ones + 0.5)))
+        return Binary(0.5, 0.5, not before.any(), logit)
 
     def inputs(self, level: Array, previous: Array) -> list[Array]:
         return super().inputs(0 * level if self.final else level, previous)
@@ -180,6 +183,11 @@ class Outcome:
     @property
     def width(self) -> int:
         return self.encoding.width + self.gaps + self.late
+
+    @property
+    def usual(self) -> float:
+        """The head's result that knows nothing of the unit."""
+        return self.encoding.logit if isinstance(self.encoding, Binary) else 0.0
 
     def inputs(self, level: Array, previous: Array, unmeasured: Array = None) -> Array:
         """float32 [..., width]. Without `unmeasured`, every level counts as just measured."""

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ctfast.base.errors import InputError, listing
 from ctfast.rollout.question import Question
+from ctfast.rollout.risks import event_columns
 from ctfast.table.queries import Queries
 
 FEWEST_REFITS = 5
@@ -39,6 +40,13 @@ def subgroups(question: Question, queries: Queries, by: str | None) -> tuple[np.
         ends = _told_apart(np.append(lows, edges))
         names = [f"{low} to {high}" for low, high in zip(ends, ends[len(lows) :], strict=False)]
     return np.searchsorted(edges, values), [*names, "(not measured)"]
+
+
+def mean_risks(question: Question, answers: np.ndarray) -> dict[Any, np.ndarray]:
+    """Under each plan, the mean over its histories: [steps, events]."""
+    risks = answers[..., event_columns(question.histories.schema.roles)]
+    plan = question.plans.plan[question.queries.course]
+    return {question.plans.names[k]: risks[plan == k].mean(0) for k in np.unique(plan)}
 
 
 def average_table(

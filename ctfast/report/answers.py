@@ -10,10 +10,13 @@ from ctfast.artifact.record import Fitted
 from ctfast.base.errors import InputError
 from ctfast.base.notices import collected
 from ctfast.checks.cautions import read_question
-from ctfast.population.averages import FEWEST_REFITS, average_table
+from ctfast.checks.follow_up import FollowUp
+from ctfast.population.averages import FEWEST_REFITS, average_table, mean_risks
 from ctfast.report.diagnosis import INTERVAL
-from ctfast.report.figures import curves, of_units
+from ctfast.report.figures import curves, of_units, risk_curves
 from ctfast.rollout.ensemble import Ensemble
+from ctfast.rollout.histories import Histories
+from ctfast.rollout.question import Question
 from ctfast.table.files import Table
 from ctfast.table.plans import Plans, PlanSpec
 from ctfast.table.queries import Origins
@@ -34,6 +37,7 @@ class Answered:
     baseline: object
     averages: pd.DataFrame | None  # None for a single plan
     subgroups: dict[str, pd.DataFrame]  # at the last step
+    risks: Figure | None  # of any events
 
 
 def _plan_table(schema: Schema, plans: Plans) -> pd.DataFrame:
@@ -56,6 +60,17 @@ def _plan_table(schema: Schema, plans: Plans) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def _observed_risks(question: Question, table: Table) -> np.ndarray:
+    """In the records, from the same origins: [steps, events]."""
+    schema = question.histories.schema
+    _, distinct = np.unique(question.positions, return_index=True)
+    queries = question.queries[distinct]
+    horizon = question.plans.horizon
+    histories = Histories.through(schema, schema.read(table), queries.unit, queries.step + horizon)
+    follow_up = FollowUp.of(histories, queries.unit, queries.step)
+    return follow_up[(follow_up.seen > 0) | (follow_up.event < 0)].risks(horizon)
+
+
 def answer_plans(
     fitted: Fitted,
     ensembles: list[Ensemble],
@@ -73,18 +88,26 @@ def answer_plans(
     positions = np.random.default_rng(0).permutation(np.unique(question.positions))
     question = question.at(positions[:_HISTORIES])
 
+    if baseline is not None and len(plans.names) > 1:
+        question.against(baseline)  # so that a wrong name is refused before any work
+
     few = of_units(question, None)
     bounded = model.has_interval(plans.horizon, INTERVAL)
     sampling = model.sampling(None, 0, INTERVAL if bounded else None)
     figure = curves(few, few.answers(model, sampling, False))
+    draws = _DRAWS if model.draws else None
+    answers = []
+    if roles.events or len(plans.names) > 1:
+        answers = [question.answers(x, x.sampling(draws, 0), progress) for x in ensembles]
+    risks = None
+    if roles.events:
+        observed = _observed_risks(question, asked[0])
+        risks = risk_curves(mean_risks(question, answers[0]), observed, roles.events, plans.names)
     averages = None
     subgroups = {}
     if len(plans.names) > 1:
         baseline = plans.names[0] if baseline is None else baseline
-        question.against(baseline)
         interval = INTERVAL if len(ensembles) > FEWEST_REFITS else None
-        draws = _DRAWS if model.draws else None
-        answers = [question.answers(x, x.sampling(draws, 0), progress) for x in ensembles]
         averages = average_table(question, baseline, None, answers, interval)
         for name in roles.static[:_SUBGROUPINGS] if by is None else [by]:
             table = average_table(question, baseline, name, answers, interval)
@@ -93,4 +116,4 @@ def answer_plans(
     elif baseline is not None or by is not None:
         raise InputError("baseline and by need at least two plans to compare")
     described = _plan_table(fitted.schema, plans)
-    return Answered(described, notes, figure, bounded, baseline, averages, subgroups)
+    return Answered(described, notes, figure, bounded, baseline, averages, subgroups, risks)

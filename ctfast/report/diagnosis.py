@@ -8,8 +8,10 @@ from ctfast.artifact.record import Fitted
 from ctfast.base import limits
 from ctfast.base.errors import InputError, whole
 from ctfast.checks.feedback import Correlations, correlations
+from ctfast.checks.followed import Followed
+from ctfast.checks.natural_course import natural_course
 from ctfast.checks.rivals import Rivals, rivals
-from ctfast.checks.scoring import Followed, natural_course, score
+from ctfast.checks.scoring import score
 from ctfast.methods.protocol import Ability
 from ctfast.report.overlap import treatment_tables
 from ctfast.report.reading import column_table, leaving_table, size_table
@@ -39,7 +41,7 @@ class Diagnosis:
     overlap: pd.DataFrame
     balance: pd.DataFrame
     feedback: pd.DataFrame
-    natural_course: pd.DataFrame | None  # for G-computation
+    natural_course: pd.DataFrame | None  # for G-computation, and of events
     rivals: pd.DataFrame
 
     def __repr__(self) -> str:
@@ -57,7 +59,8 @@ def diagnose(
     schema = fitted.schema
     horizon = whole("horizon", horizon, 1, limits.HORIZON)
     rows = schema.rows(table)
-    histories = Histories.of(schema, place(rows, schema.roles, schema.clock))
+    as_given = place(rows, schema.roles, schema.clock)
+    histories = Histories.whole(schema, as_given)
     lengths = histories.series.lengths
     every = Followed.drawn(histories, 0, lengths, _ORIGINS)
     if len(every.unit) < 2:
@@ -69,12 +72,12 @@ def diagnose(
     errors = course = None
     if len(unseen.unit):
         # On the very units that calibrated a conformal interval, its coverage would prove nothing.
-        bounded = draws or (not is_training_table and ensemble.has_interval(horizon, INTERVAL))
+        bounded = (draws or not is_training_table) and ensemble.has_interval(horizon, INTERVAL)
         sampling = ensemble.sampling(draws, 0, INTERVAL if bounded else None)
         errors = score(ensemble, unseen, horizon, sampling, progress)
-    if draws and Ability.RULES in fitted.method.abilities:
-        first = Followed.drawn(histories, 0, lengths.clip(max=1), _SIMULATED)
-        sampling = ensemble.sampling(10, 0)
+    if (Ability.RULES in fitted.method.abilities) if draws else schema.roles.events:
+        first = Followed.drawn(histories, 0, lengths.clip(max=1), _SIMULATED if draws else _ORIGINS)
+        sampling = ensemble.sampling(10 if draws else None, 0)
         course = natural_course(ensemble, first, max(horizon, 20), sampling, progress)
 
     links = [asdict(x) | {"confounds": x.confounds} for x in correlations(every)]
@@ -82,8 +85,8 @@ def diagnose(
     propensities, overlap, balance = treatment_tables(ensemble.engines[0], every)
     return Diagnosis(
         is_training_table,
-        size_table(histories, rows),
-        column_table(histories, rows),
+        size_table(schema, as_given, rows),
+        column_table(schema, as_given, rows),
         leaving_table(histories),
         pd.DataFrame(fitted.networks[0].log),
         errors,

@@ -105,7 +105,8 @@ def curves(question: Question, answers: np.ndarray) -> Figure:
             plan = plans.plan[queries.course[query]]
             found = answers[query, :, k]
             if found.ndim == 2:
-                _band(axes, ahead[1:], found.T[1:], f"C{plan}")
+                if not np.isnan(found).any():
+                    _band(axes, ahead[1:], found.T[1:], f"C{plan}")
                 found = found[:, 0]
             (lines[plans.names[plan]],) = axes.plot(
                 ahead, [values[-1], *found], ".-", color=f"C{plan}", markevery=slice(1, None)
@@ -114,7 +115,27 @@ def curves(question: Question, answers: np.ndarray) -> Figure:
         time = timeline.times(unit[None], origin[None])[0]
         parts = zip(roles.unit_columns, unit_parts(timeline.units), strict=True)
         axes.set_title(_short(", ".join(f"{name} {part[unit]}" for name, part in parts)))
-        axes.set(xlabel=_short(f"steps from {roles.time} {time}"), ylabel=_short(outcome))
+        label = f"risk of {outcome}" if outcome in roles.events else outcome
+        axes.set(xlabel=_short(f"steps from {roles.time} {time}"), ylabel=_short(label))
+    _legend(figure, lines)
+    return figure
+
+
+@_styled
+def risk_curves(
+    risks: dict[Any, np.ndarray], observed: np.ndarray, events: tuple[str, ...], plans: list
+) -> Figure:
+    """Each plan's mean risks beside the observed ones, all [steps, events]."""
+    figure, panels = _panels(min(len(events), PANELS))
+    steps = np.arange(len(observed) + 1)
+    lines: dict[Any, Any] = {}
+    for k, axes in enumerate(panels):
+        for name, curve in risks.items():
+            colour = f"C{plans.index(name)}"  # as in `curves`
+            (lines[name],) = axes.plot(steps, [0, *curve[:, k]], ".-", color=colour)
+        if not np.isnan(observed).all():
+            (lines["observed (Aalen-Johansen)"],) = axes.plot(steps, [0, *observed[:, k]], "k--")
+        axes.set(xlabel="steps ahead", ylabel=_short(f"risk of {events[k]}"))
     _legend(figure, lines)
     return figure
 
@@ -184,6 +205,9 @@ def effects(averages: pd.DataFrame, roles: Roles, plans: pd.DataFrame) -> Figure
             if bounds[0] in rows:
                 _band(axes, rows[step], [rows[x] for x in bounds], colour)
         axes.axhline(0, color="grey", linewidth=0.6)
-        axes.set(xlabel="steps ahead", ylabel=_short(f"difference in {outcome}"))
+        label = (
+            f"risk difference, {outcome}" if outcome in roles.events else f"difference in {outcome}"
+        )
+        axes.set(xlabel="steps ahead", ylabel=_short(label))
     _legend(figure, lines)
     return figure

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ctfast.base.errors import listing
-from ctfast.checks.rivals import Rivals
+from ctfast.checks.rivals import Rivals, problems
 from ctfast.methods import Ability, Method, method_with
 from ctfast.report.diagnosis import Diagnosis
 
@@ -13,8 +13,9 @@ _OUTSIDE = 0.1  # the share of histories without overlap that is worth a caution
 def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]:
     """Whether each calls for caution, and its text."""
     judged = [Rivals(*row) for row in diagnosis.rivals.itertuples(index=False)]
-    problems = {x.outcome: x.problem for x in judged if x.problem}
-    for problem in problems.values():
+    events = method.schema.roles.events
+    found_wanting = problems(judged, events)
+    for problem in found_wanting.values():
         yield True, f"The model has learned little: {problem}. Its effects may be spurious."
 
     errors = diagnosis.errors
@@ -23,8 +24,17 @@ def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]
     else:
         for name, rows in errors[errors["n"] > 0].groupby("outcome", sort=False):
             last = rows.iloc[-1]
+            if name in events:
+                yield (
+                    last["brier"] > last["constant_brier"] or name in found_wanting,
+                    f"By step {last['step']}, the risk of {name} is predicted as "
+                    f"{last['predicted']:.1%} on average, and observed as {last['observed']:.1%}. "
+                    f"The Brier score is {last['brier']:.3g}, where giving all the same risk has "
+                    f"{last['constant_brier']:.3g}.",
+                )
+                continue
             yield (
-                last["rmse"] >= last["carry_forward_rmse"] or name in problems,
+                last["rmse"] >= last["carry_forward_rmse"] or name in found_wanting,
                 f"At step {last['step']}, forecasts of {name} are off by {last['rmse']:.3g} (root "
                 "mean square), where carrying the last value forward is off by "
                 f"{last['carry_forward_rmse']:.3g}.",
@@ -54,5 +64,8 @@ def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]
         yield False, "No covariate was found to drive both treatment and outcome."
 
     if diagnosis.leaving["left_early"].any():
-        yield True, "Some units leave early. Predictions are for a unit that is still observed."
+        meaning = "Predictions are for a unit that is still observed."
+        if events:
+            meaning = "Risks are those that would hold if no one were censored."
+        yield True, f"Some units leave early. {meaning}"
     yield True, "No check can show that the table holds every cause of both treatment and outcome."

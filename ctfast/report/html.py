@@ -11,6 +11,7 @@ import pandas as pd
 
 from ctfast.artifact.record import Fitted
 from ctfast.base.errors import listing
+from ctfast.table.roles import TIMINGS
 
 _CELL = 200  # the most characters that are shown of a cell
 
@@ -49,14 +50,16 @@ def _facts(fitted: Fitted) -> dict[str, str]:
     """A model in a few lines, for a notebook and for the head of a report."""
     schema = fitted.schema
     config = fitted.config
+    timing = schema.roles.treatment_timing
     network = fitted.networks[0]
     size = len(network.backbone) + len(network.heads)
     return {
-        "Outcomes": ", ".join(f"{y.name} (encoded as {y.encoding.name})" for y in schema.outcomes),
+        "Outcomes": ", ".join(f"{y.name} ({schema.manner(y)})" for y in schema.outcomes),
         "Treatments": listing(schema.roles.treatments, spell=str),
         "Covariates": listing(schema.roles.covariates, 30, str) or "none",
         "Static": listing(schema.roles.static, 30, str) or "none",
         "One step": f"{schema.clock}, in the column {schema.roles.time}",
+        "Timing": f"{timing}: {TIMINGS[timing]}",
         "Method": f"Causal Transformer with {fitted.method.title}",
         "Network": f"{size:,} parameters; depth {config.layers}, width {config.hidden}"
         + f"; an ensemble of {len(fitted.ensemble)}" * (len(fitted.ensemble) > 1)

@@ -6,8 +6,8 @@ import torch
 
 from ctfast.artifact.support import rare
 from ctfast.backends.engine import Engine
+from ctfast.checks.followed import Followed
 from ctfast.checks.propensity import cross_fitted
-from ctfast.checks.scoring import Followed
 from ctfast.rollout.origins import origins_in_chunks
 
 _UPDATES = 400

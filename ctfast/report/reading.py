@@ -5,14 +5,17 @@ import pandas as pd
 
 from ctfast.rollout.histories import Histories
 from ctfast.table import cells
+from ctfast.table.records import Records
 from ctfast.table.rows import Rows
+from ctfast.table.schema import Schema
+from ctfast.table.steps import any_is_one
 
 
-def size_table(histories: Histories, rows: Rows) -> pd.DataFrame:
-    lengths = histories.series.lengths
+def size_table(schema: Schema, records: Records, rows: Rows) -> pd.DataFrame:
+    lengths = records.timeline.lengths
     facts = {
         "units": len(lengths),
-        "rows": len(rows.columns[histories.schema.roles.time]),
+        "rows": len(rows.columns[schema.roles.time]),
         "steps": lengths.sum(),
         "steps without a row": lengths.sum() - len(rows.unit),
         "shortest unit": lengths.min(),
@@ -22,13 +25,12 @@ def size_table(histories: Histories, rows: Rows) -> pd.DataFrame:
     return pd.DataFrame([facts])
 
 
-def column_table(histories: Histories, rows: Rows) -> pd.DataFrame:
+def column_table(schema: Schema, records: Records, rows: Rows) -> pd.DataFrame:
     """Each column's role, share of missing values and range, and how many values were set aside
     for being outside their valid range, or a level that training lacked."""
-    schema = histories.schema
-    columns = histories.records.values | histories.records.static
+    columns = records.values | records.static
     entries = []
-    for role in ("outcomes", "treatments", "covariates", "static"):
+    for role in ("outcomes", "censored", "treatments", "covariates", "static"):
         for name in getattr(schema.roles, role):
             values = columns[name]
             known = values[~np.isnan(values)]
@@ -39,17 +41,20 @@ def column_table(histories: Histories, rows: Rows) -> pd.DataFrame:
             span = f"{known.min():g} to {known.max():g}" if len(known) else ""
             shown = ", ".join(schema.spellings[name]) if levels else span
             missing = 1 - len(known) / len(values)
-            entries.append((name, role.removesuffix("s"), missing, int(aside.sum()), shown))
+            called = "event" if name in schema.roles.events else role.removesuffix("s")
+            entries.append((name, called, missing, int(aside.sum()), shown))
     return pd.DataFrame(entries, columns=["column", "role", "missing", "set_aside", "values"])
 
 
 def leaving_table(histories: Histories) -> pd.DataFrame:
     """How many units leave early, by the treatment just before their last step. A unit leaves
-    early if it ends before the table's last time, and is shorter than the longest."""
+    early if it ends before the table's last time, is shorter than the longest, and has no event."""
     timeline = histories.records.timeline
     ends = timeline.clock.after(timeline.first, timeline.lengths - 1)
     early = (timeline.lengths < timeline.lengths.max()) & (ends < ends.max())
-    last = histories.classes[(timeline.starts + timeline.lengths - 1)[early]]
+    events = histories.schema.roles.events
+    early &= ~any_is_one(histories.records.values, events, timeline.lengths.sum())[timeline.last]
+    last = histories.classes[timeline.last[early]]
     entries = []
     for k, treatment in enumerate(histories.schema.treatments):
         steps = np.bincount(histories.classes[:, k] + 1, minlength=treatment.classes + 1)[1:]

@@ -18,6 +18,7 @@ from ctfast.table.appending import Ends, continue_with
 from ctfast.table.files import Table
 from ctfast.table.records import Timeline
 from ctfast.table.schema import Schema
+from ctfast.table.steps import as_steps
 
 
 @dataclass(frozen=True)
@@ -112,16 +113,17 @@ class Cached:
 
     @staticmethod
     def of(schema: Schema, engines: list[Engine], history: Table) -> "Cached":
-        records = schema.read(history)
+        as_given = schema.read(history)
+        records = as_steps(as_given, schema.roles, as_given.timeline.lengths)
         series = schema.encode(records)
         units = np.arange(len(series.lengths))
         shards = [_read(engine, series, units, units) for engine in engines]
         inputs = series.inputs(units, series.lengths - 1)
-        return Cached(schema, Ends.of(records, schema), inputs, shards)
+        return Cached(schema, Ends.of(as_given, records, schema), inputs, shards)
 
     def extended(self, engines: list[Engine], rows: Table) -> "Cached":
         """With later rows of known units, or rows of new ones. This one stays valid."""
-        joined = continue_with(self.ends, self.schema.rows(rows), self.schema)
+        joined = continue_with(self.ends, self.schema.rows(rows, self.timeline), self.schema)
         series = self.schema.encode(joined.records)
         known = joined.known
         first, more = np.zeros((2, len(joined.ends.timeline.units)), np.int64)

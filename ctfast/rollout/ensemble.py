@@ -17,6 +17,7 @@ from ctfast.methods import require
 from ctfast.methods.protocol import Ability, Futures, Method, Predictor, Sampling, Stretch
 from ctfast.nn.layout import layout_of
 from ctfast.rollout.origins import Chunk, Source
+from ctfast.rollout.risks import event_columns, exclusive, risks_of
 from ctfast.table.plans import Courses
 
 _DRAWS = 100
@@ -62,20 +63,26 @@ class Ensemble:
         draws = Ability.DRAWS in method.abilities
         return Ensemble(method, engines, predictors, calibration, draws, fitted.depth)
 
-    def sampling(self, draws: int | None, seed: int, interval: float | None = None) -> Sampling:
+    def sampling(
+        self, draws: int | None, seed: int, interval: float | None = None, hazards: bool = False
+    ) -> Sampling:
         """Checks the user's options."""
         interval = None if interval is None else checked_interval(interval)
         if draws is not None:
             require(self.method, Ability.DRAWS, "draws")
         if not self.draws:
-            return Sampling(interval=interval)
+            return Sampling(interval=interval, hazards=hazards)
         needed = 1 if interval is None else int(np.ceil(2 / (1 - interval) - 1e-9)) - 1
         draws = max(_DRAWS, 2 * needed) if draws is None else draws
         each = -(-whole("draws", draws, needed, limits.DRAWS) // len(self.engines))
-        return Sampling(each, whole("seed", seed, 0, 2**32 - 1), interval)
+        return Sampling(each, whole("seed", seed, 0, 2**32 - 1), interval, hazards)
 
     def has_interval(self, horizon: int, interval: float) -> bool:
-        return self.draws or bool(np.less_equal(*self.calibration.ranks(horizon, interval)).all())
+        """Whether there are outcomes other than 0/1 ones, and each can be given that interval."""
+        schema = self.method.schema
+        if all(schema.outcome_groups):
+            return False
+        return self.draws or not self.calibration.too_few(schema, horizon, interval).any()
 
     def chunks(
         self,
@@ -114,7 +121,9 @@ class Ensemble:
         return zip(*followers, strict=True)
 
     def answer(self, chunk: Chunk, courses: Courses, sampling: Sampling) -> np.ndarray:
-        """[queries, horizon, outcomes]; with an interval, [..., outcomes, 3]."""
+        """[queries, horizon, outcomes]; with an interval, [..., outcomes, 3]. An outcome that is
+        0 or 1 has NaN for its bounds."""
+        schema = self.method.schema
         found = []
         for networks in self.follow(chunk, courses, sampling):
             means = [x.mean for x in networks]
@@ -127,5 +136,12 @@ class Ensemble:
             found.append(answers)
         answers = found[0] if len(found) == 1 else np.concatenate(found, 1)
         if sampling.interval and not self.draws:
-            return self.calibration.with_bounds(self.method.schema, answers, sampling.interval)
+            answers = self.calibration.with_bounds(schema, answers, sampling.interval)
+        if sampling.interval and any(schema.outcome_groups):
+            answers[:, :, np.flatnonzero(schema.outcome_groups), 1:] = np.nan
+        if schema.roles.events:
+            answers = answers.astype(float)
+            expected = answers[..., 0] if sampling.interval else answers
+            events = expected[..., event_columns(schema.roles)]
+            events[:] = exclusive(events) if sampling.hazards else risks_of(events)
         return answers

@@ -18,6 +18,7 @@ from ctfast.rollout.origins import Chunk, origins_in_chunks
 from ctfast.table.cells import unit_key
 from ctfast.table.records import Records, Timeline, carried_forward
 from ctfast.table.schema import Schema
+from ctfast.table.steps import as_steps, closing_steps
 
 _OF_CELLS = "cells:"
 _LARGEST = float(np.finfo(np.float32).max)
@@ -37,7 +38,7 @@ class Histories:
     """A table's units, as read and as encoded. See origins.Source."""
 
     schema: Schema
-    records: Records
+    records: Records  # as steps
     series: Series
 
     @staticmethod
@@ -45,13 +46,17 @@ class Histories:
         return Histories(schema, records, schema.encode(records))
 
     @staticmethod
+    def whole(schema: Schema, as_given: Records) -> "Histories":
+        return Histories.of(schema, as_steps(as_given, schema.roles))
+
+    @staticmethod
     def through(
-        schema: Schema, records: Records, unit: np.ndarray, step: np.ndarray
+        schema: Schema, as_given: Records, unit: np.ndarray, step: np.ndarray
     ) -> "Histories":
         """Each unit up to its last listed step. What follows is not read, and so may have gaps."""
-        lengths = np.ones_like(records.timeline.lengths)
+        lengths = np.ones_like(as_given.timeline.lengths)
         np.maximum.at(lengths, unit, step + 1)
-        return Histories.of(schema, records.head(np.minimum(lengths, records.timeline.lengths)))
+        return Histories.of(schema, as_steps(as_given, schema.roles, lengths))
 
     @property
     def timeline(self) -> Timeline:
@@ -66,6 +71,11 @@ class Histories:
     def classes(self) -> np.ndarray:
         """The same as levels or bins, with -1 where it is not known."""
         return self.schema.treatment_classes(self.before)
+
+    @cached_property
+    def closing(self) -> np.ndarray:
+        """The steps from which no future goes on."""
+        return closing_steps(self.records, self.schema.roles, self.schema.final)
 
     @cached_property
     def _covariates(self) -> dict[str, np.ndarray]:

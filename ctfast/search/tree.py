@@ -15,6 +15,7 @@ from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.histories import Histories
 from ctfast.rollout.origins import Chunk
 from ctfast.rollout.question import Question
+from ctfast.rollout.risks import event_columns, risks_of
 from ctfast.search.goal import Goal, Options
 from ctfast.table.plans import Courses, Plans
 from ctfast.table.queries import Queries
@@ -39,9 +40,11 @@ class _Nodes:
     score: np.ndarray
 
     @staticmethod
-    def roots(origins: int) -> "_Nodes":
+    def roots(origins: int, outcomes: int) -> "_Nodes":
         none = np.zeros(origins)
-        return _Nodes(np.arange(origins), none, none, none, none, none, none)
+        return _Nodes(
+            np.arange(origins), none, none, np.zeros((origins, outcomes)), none, none, none
+        )
 
     def __getitem__(self, index: np.ndarray) -> "_Nodes":
         return _Nodes(*(x[index] for x in vars(self).values()))
@@ -149,6 +152,12 @@ class Search:
             treatments = self.options.values[option[part]]
             means.append(np.mean([x.expected(parent[part], treatments) for x in futures], 0))
         outcomes = np.concatenate(means)
+        roles = self.histories.schema.roles
+        if roles.events:
+            events = event_columns(roles)
+            outcomes = outcomes.astype(float)
+            before = nodes.outcomes[parent, None, events]
+            outcomes[:, events] = risks_of(outcomes[:, None, events], before)[:, 0]
         cost = nodes.cost[parent] + self.options.costs[option]
         score = self.goal.score(outcomes)
         total = nodes.total[parent] + score
@@ -169,7 +178,7 @@ class Search:
     ) -> tuple[_Found | None, np.ndarray]:
         """The best plans, and for each origin whether all its plans were tried."""
         futures = self.ensemble.futures(chunk, self.horizon - 1, self.sampling)
-        nodes = _Nodes.roots(len(unit))
+        nodes = _Nodes.roots(len(unit), len(self.goal.signs))
         tree: list[_Nodes] = []
         exhaustive = np.ones(len(unit), bool)
         while True:

@@ -11,6 +11,7 @@ from ctfast.table.holidays import with_holidays
 from ctfast.table.records import Records, Timeline, carried_forward
 from ctfast.table.rows import Rows
 from ctfast.table.schema import Schema
+from ctfast.table.steps import as_steps
 from ctfast.table.units import together
 
 
@@ -20,13 +21,18 @@ class Ends:
 
     timeline: Timeline
     values: dict[str, np.ndarray]  # per unit: what each column stood at on its last step
-    undecided: dict[str, np.ndarray]  # per unit: whether each treatment was empty on its last row
+    pending: dict[
+        str, np.ndarray
+    ]  # per unit: the results on its last row, if they follow that step
+    undecided: dict[str, np.ndarray]  # per unit: whether a treatment or such a result may yet come
     before: dict[str, np.ndarray]  # per unit: each treatment just before its last step
 
     @staticmethod
-    def of(records: Records, schema: Schema) -> "Ends":
+    def of(as_given: Records, records: Records, schema: Schema) -> "Ends":
+        """From the same rows as the table has them, and as steps."""
+        roles = schema.roles
         timeline = records.timeline
-        last = timeline.starts + timeline.lengths - 1
+        last = timeline.last
         values = {
             name: carried_forward(x, timeline.starts)[last] for name, x in records.values.items()
         }
@@ -37,14 +43,17 @@ class Ends:
             for name in given
         }
         before = {name: x[last] for name, x in zip(given, schema.before(records), strict=True)}
-        return Ends(timeline, values | records.static, undecided, before)
+        pending = {name: as_given.values[name][last] for name in roles.results if roles.within_row}
+        # The next spell may still stop within the last period.
+        undecided |= {name: np.isnan(x) | (roles.stop is not None) for name, x in pending.items()}
+        return Ends(timeline, values | records.static, pending, undecided, before)
 
 
 @dataclass(frozen=True)
 class Continuation:
     """New rows as records, and how their units relate to those that were there before."""
 
-    records: Records  # a known unit starts with its last step again
+    records: Records  # as steps; a known unit starts with its last step again
     known: np.ndarray  # per unit of the records
     unit: np.ndarray  # per unit of the records, its index in `ends`
     moved: np.ndarray  # per unit that was there before, its index in `ends`
@@ -60,7 +69,7 @@ def _with_new_holidays(old: Timeline, rows: Rows, unit: np.ndarray, ticks: np.nd
 
 
 def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
-    """A unit's last row may come again, to supply a treatment that was not known at the time."""
+    """A unit's last row may come again, to supply what was not known at the time."""
     old = ends.timeline
     unit = old.find(rows.units)
     known = unit >= 0
@@ -87,19 +96,26 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
     values = placing.scatter(rows, steps, timeline)
     heads = timeline.starts[known]
     for name, column in values.items():
-        before = ends.values[name][unit[known]]
+        before = ends.pending.get(name, ends.values[name])[unit[known]]
         given = column[heads]
         awaited = name in ends.undecided and ends.undecided[name][unit[known]]
         supplied = awaited & ~np.isnan(given)
+        if name in schema.roles.endings:
+            supplied &= before != 1
         if name in schema.roles.static:
             given = np.where(np.isnan(before), np.nan, given)  # only a first row's value counts
         if (differs := ~np.isnan(given) & (given != before) & ~supplied).any():
             raise InputError(
                 f"the column {name!r} {timeline.where(int(heads[differs.argmax()]))} differs from "
                 "what was already read; only a missing treatment can be supplied later"
+                + ", or what followed it"
+                * schema.roles.within_row
             )
         column[heads] = np.where(supplied, given, before)
-    records = placing.split_off_static(values, timeline, schema.roles)
+    as_given = placing.split_off_static(values, timeline, schema.roles)
+    records = as_steps(as_given, schema.roles, lengths)
+    for name in schema.roles.outcomes:
+        records.values[name][heads] = ends.values[name][unit[known]]
 
     units = old.units
     place = np.arange(len(units))
@@ -114,7 +130,7 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
         joined[mine] = now
         return joined
 
-    latest = Ends.of(records, schema)
+    latest = Ends.of(as_given, records, schema)
     unmoved = known & (lengths == 1)
     for name, x in latest.before.items():
         x[unmoved] = ends.before[name][unit[unmoved]]
@@ -122,6 +138,7 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
     after = Ends(
         replace(old, units=units, first=merged(old.first, first), lengths=all_lengths),
         {name: merged(x, latest.values[name]) for name, x in ends.values.items()},
+        {name: merged(x, latest.pending[name]) for name, x in ends.pending.items()},
         {name: merged(x, latest.undecided[name]) for name, x in ends.undecided.items()},
         {name: merged(x, latest.before[name]) for name, x in ends.before.items()},
     )

@@ -65,8 +65,16 @@ def _in_order(rows: Rows, roles: Roles) -> np.ndarray:
     return np.lexsort((fractions, rows.times, rows.unit))
 
 
+def merged_values(column: np.ndarray, bins: np.ndarray, name: str, roles: Roles) -> np.ndarray:
+    """Each bin's last value. But a treatment in `roles.summed` adds up, and an event stays."""
+    grouped = pd.Series(column).groupby(bins)
+    if name in roles.summed:
+        return grouped.sum(min_count=1).to_numpy(copy=True)
+    return (grouped.max() if name in roles.endings else grouped.last()).to_numpy(copy=True)
+
+
 def binned(rows: Rows, roles: Roles, levels: Levels, clock: Clock) -> Rows:
-    """A bin keeps each column's last value, or the sum of a treatment in `roles.summed`."""
+    """A row for each bin that has any."""
     if roles.every is None:
         return rows
     order = _in_order(rows, roles)
@@ -78,15 +86,13 @@ def binned(rows: Rows, roles: Roles, levels: Levels, clock: Clock) -> Rows:
     result = replace(rows, unit=unit[opens], times=times, values={})
     for name, column in rows.values.items():
         column = column[order]
-        grouped = pd.Series(column).groupby(bins)
         if name in roles.summed and name in levels and levels[name] != ("0", "1"):
             raise InputError(f"summed names {name!r}, which is categorical")
-        kept = grouped.sum(min_count=1) if name in roles.summed else grouped.last()
-        result.values[name] = kept.to_numpy(copy=True)
+        result.values[name] = kept = merged_values(column, bins, name, roles)
         if name in roles.summed and name in levels and (kept > 1).any():
             raise InputError(
-                f"the treatment {name!r} was 0 or 1 in training, but its sum is {kept.max():g} "
-                f"{result.where(int(kept.idxmax()))}"
+                f"the treatment {name!r} was 0 or 1 in training, but its sum is "
+                f"{np.nanmax(kept):g} {result.where(int(np.nanargmax(kept)))}"
             )
         replaced = np.abs(column - result.values[name][bins]) > 0
         if name in roles.static and replaced.any():

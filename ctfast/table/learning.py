@@ -9,7 +9,7 @@ import numpy as np
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing
 from ctfast.base.notices import warn
-from ctfast.nn.encodings import ENCODINGS, Outcome, choose_encoding
+from ctfast.nn.encodings import ENCODINGS, Binary, Outcome, choose_encoding
 from ctfast.table import cells
 from ctfast.table.binning import bin_clock, binned
 from ctfast.table.calendars import infer_clock
@@ -19,8 +19,10 @@ from ctfast.table.files import Table
 from ctfast.table.grid import few_values, tick_of
 from ctfast.table.records import Records, Timeline, carried_forward, delayed, place
 from ctfast.table.roles import Roles
-from ctfast.table.rows import Levels, parse_rows, read_table
+from ctfast.table.rows import Levels, Rows, parse_rows, read_table
 from ctfast.table.schema import Schema, filled_treatment
+from ctfast.table.spells import expanded
+from ctfast.table.steps import as_steps, closing_steps
 from ctfast.table.times import training_date_format
 from ctfast.table.wild import learn_spreads, warn_of_wild
 
@@ -31,7 +33,7 @@ _LONG_UNIT = 100  # steps
 @dataclass(frozen=True)
 class TrainingTable:
     schema: Schema
-    records: Records
+    records: Records  # as steps
     kept: np.ndarray  # per unit, how many of its first steps are for training; the rest validate
 
     @property
@@ -70,17 +72,23 @@ def _find_levels(columns: cells.Columns, roles: Roles) -> dict[str, dict[str, st
 
 
 def _needed(
-    records: Records, given: dict[str, np.ndarray], roles: Roles, levels: Levels
+    records: Records,
+    given: dict[str, np.ndarray],
+    closing: np.ndarray,
+    roles: Roles,
+    levels: Levels,
 ) -> Iterator[np.ndarray]:
-    """What training must see: each treatment's levels, or two of its doses, and a value of every
-    other column. Each array gives a step a label, or NaN."""
+    """What training must see: each treatment's levels, or two of its doses, each event, and a
+    value of every other column. Each array gives a step a label, or NaN."""
     for name, values in given.items():
         yield values if name in levels else np.sign(values - np.nanmin(values))
     for name in roles.outcomes:
         after_first = delayed(np.zeros(len(records.values[name])), records.timeline.starts, np.nan)
         yield after_first * records.values[name]
+        if name in roles.events:
+            yield after_first + records.values[name]
     for name in roles.covariates:
-        yield records.values[name] * 0
+        yield np.where(closing, np.nan, records.values[name] * 0)
     for name in roles.static:
         yield np.repeat(records.static[name] * 0, records.timeline.lengths)
 
@@ -167,6 +175,28 @@ def _is_binary(values: np.ndarray) -> bool:
     return bool(((values == 0) | (values == 1) | np.isnan(values)).all())
 
 
+def _event(name: str, records: Records, training: np.ndarray) -> Outcome:
+    values = records.values[name]
+    seen = values[training & ~np.isnan(delayed(values, records.timeline.starts, np.nan) + values)]
+    if not seen.any():
+        raise InputError(
+            f"the event {name!r} never follows a treatment, so nothing can be learned about it; if "
+            'it follows that of its own row, fit with treatment_timing="within-row"'
+        )
+    return Outcome(name, Binary.learn(seen, 0 * seen, seen), False, False, True, (0.0, 1.0))
+
+
+def _check_blank_events(rows: Rows, roles: Roles) -> None:
+    """Where only the events are marked, a blank on a last row could be a 0 or a censoring."""
+    for name in roles.events:
+        values = rows.values[name]
+        if np.isnan(values).any() and not (values == 0).any():
+            raise InputError(
+                f"the event {name!r} is never 0; write 0 where it did not happen, since a blank on "
+                "a unit's last row means that it is not known"
+            )
+
+
 def _outcome(name: str, records: Records, training: np.ndarray, encoding: str) -> Outcome:
     values = records.values[name]
     starts = records.timeline.starts
@@ -209,7 +239,8 @@ def read_training_table(
         clock = (
             infer_clock(rows.times, rows.unit) if roles.every is None else bin_clock(rows, roles)
         )
-    rows = binned(rows, roles, levels, clock)
+    _check_blank_events(rows, roles)
+    rows = expanded(rows, roles, clock) if roles.stop else binned(rows, roles, levels, clock)
     records = place(rows, roles, clock)
     timeline = records.timeline
     clock = timeline.clock  # with the table's holidays
@@ -219,12 +250,15 @@ def read_training_table(
             "the times are codes such as 202053, write them as dates, and otherwise consider every"
         )
     del columns, rows
+    records = as_steps(records, roles)
+    timeline = records.timeline
+    closing = closing_steps(records, roles, roles.events)
 
     given = {}
     for name in roles.treatments:
         filled = filled_treatment(records.values[name], name, levels, timeline, roles)
         given[name] = delayed(np.roll(filled, -roles.same_row), timeline.starts, np.nan)
-    kept = _hold_out(timeline, _needed(records, given, roles, levels), validation, seed)
+    kept = _hold_out(timeline, _needed(records, given, closing, roles, levels), validation, seed)
     training = _first_steps(timeline, kept)
     scored = ~training & ~_first_steps(timeline, np.ones_like(kept))
     unmeasured = all(np.isnan(records.values[name][scored]).all() for name in roles.outcomes)
@@ -244,9 +278,14 @@ def read_training_table(
         spelled(_treatment(name, records, given[name], training, levels, roles.same_row))
         for name in roles.treatments
     )
-    outcomes = tuple(_outcome(name, records, training, encoding) for name in roles.outcomes)
+    outcomes = tuple(
+        _event(name, records, training)
+        if name in roles.events
+        else _outcome(name, records, training, encoding)
+        for name in roles.outcomes
+    )
     covariates = tuple(
-        spelled(_feature(name, records.values, training, levels, static=False))
+        spelled(_feature(name, records.values, training & ~closing, levels, static=False))
         for name in roles.covariates
     )
     static = tuple(

@@ -198,7 +198,7 @@ def answer_table(
         _take(_index(*plans.names), plans.plan[queries.course][query]),
         timeline.times(unit, origin),
         step,
-        timeline.times(unit, origin + step),
+        timeline.times(unit, origin + step - roles.within_row),
         *np.ascontiguousarray(answers.reshape(len(step), -1).T),
     ]
     outcomes = roles.with_bounds if answers.ndim == 4 else roles.outcomes

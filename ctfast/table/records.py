@@ -35,6 +35,11 @@ class Timeline:
         """Where each unit's step 0 lies in an array of all steps."""
         return np.cumsum(self.lengths) - self.lengths
 
+    @property
+    def last(self) -> np.ndarray:
+        """Where each unit's last step lies in that array."""
+        return self.starts + self.lengths - 1
+
     @cached_property
     def _keys(self) -> dict[str, int]:
         return {unit_key(unit): index for index, unit in enumerate(self.units.tolist())}
@@ -179,7 +184,7 @@ def split_off_static(values: dict[str, np.ndarray], timeline: Timeline, roles: R
                 "correct that cell, or name the column in covariates"
             )
         static[name] = carried[timeline.starts]
-        last = carried[timeline.starts + timeline.lengths - 1]
+        last = carried[timeline.last]
         if late := np.count_nonzero(np.isnan(static[name]) & ~np.isnan(last)):
             warn(
                 f"the static column {name!r} is empty on the first row of {late} units that have "

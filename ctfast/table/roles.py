@@ -14,7 +14,13 @@ from ctfast.base.errors import InputError, one_of, whole
 
 Names = str | Iterable[str] | None
 Ranges = Mapping[str, tuple[float | None, float | None]]
-_LISTS = ("treatments", "outcomes", "covariates", "static", "categorical", "summed")
+_ROLES = ("treatments", "outcomes", "covariates", "static", "censored")
+_LISTS = (*_ROLES, "events", "categorical", "summed")
+TIMINGS = {
+    "next-row": "a row's treatment follows its measurements, and first affects the next row",
+    "same-row": "a row's treatment precedes its outcomes and covariates",
+    "within-row": "a row's covariates precede its treatment, and its outcomes follow it",
+}
 
 
 def _names(role: str, names: Names) -> tuple[str, ...]:
@@ -45,12 +51,25 @@ def _interval(every: object) -> str | int | None:
     return whole("every", int(every[:19]) if isinstance(every, str) else every, 1, 2**53)
 
 
+def _with_times(options: dict[str, Any]) -> dict[str, Any]:
+    """With `time` cut into a start and any stop, and with the timing that goes with those."""
+    time = options["time"]
+    if isinstance(time, tuple | list) and len(time) == 2:
+        options = options | dict(zip(("time", "stop"), _names("time", time), strict=True))
+    elif not isinstance(time, str):
+        raise InputError(f"time must name one column as text, or a start and a stop, not {time!r}")
+    if options.get("treatment_timing") is None:
+        timing = "next-row" if options.get("stop") is None else "within-row"
+        return options | {"treatment_timing": timing}
+    return options
+
+
 @dataclass(frozen=True)
 class Roles:
     unit: str | tuple[str, ...]
     time: str
     treatments: tuple[str, ...]
-    outcomes: tuple[str, ...]
+    outcomes: tuple[str, ...]  # the events too, which come last
     covariates: tuple[str, ...] = ()
     static: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
@@ -60,13 +79,15 @@ class Roles:
     every: str | int | None = None
     summed: tuple[str, ...] = ()
     treatment_timing: str = "next-row"
+    events: tuple[str, ...] = ()
+    censored: tuple[str, ...] = ()
+    stop: str | None = None  # with one, `time` is each row's start
 
     @staticmethod
     def of(**options: Any) -> "Roles":
         """Checked, from those of `fit`'s arguments that are its fields."""
+        options = _with_times({"outcomes": None} | options)
         given = Roles(**{x.name: options[x.name] for x in fields(Roles) if x.name in options})
-        if not isinstance(given.time, str):
-            raise InputError(f"time must name one column as text, not {given.time!r}")
         if not (units := _names("unit", given.unit)):
             raise InputError(f"unit must name a column, or several, not {given.unit!r}")
         given = replace(given, unit=units if len(units) > 1 else units[0])
@@ -77,9 +98,11 @@ class Roles:
         if not isinstance(date_format := given.date_format, str | None):
             raise InputError(f"date_format must be text, such as '%d/%m/%Y', not {date_format!r}")
         lists: dict[str, Any] = {role: _names(role, getattr(given, role)) for role in _LISTS}
+        numbers = (name for name in lists["outcomes"] if name not in lists["events"])
+        lists["outcomes"] = (*numbers, *lists["events"])
         ranges = {name: checked_range("valid", name, x) for name, x in (valid or {}).items()}
         one_of("missing_treatment", given.missing_treatment, ("error", "zero", "previous"))
-        one_of("treatment_timing", given.treatment_timing, ("next-row", "same-row"))
+        one_of("treatment_timing", given.treatment_timing, TIMINGS)
         roles = replace(given, **lists, valid=ranges, every=_interval(given.every))
         roles._check()
         return roles
@@ -87,6 +110,20 @@ class Roles:
     @property
     def unit_columns(self) -> tuple[str, ...]:
         return (self.unit,) if isinstance(self.unit, str) else self.unit
+
+    @property
+    def time_columns(self) -> tuple[str, ...]:
+        return (self.time,) if self.stop is None else (self.time, self.stop)
+
+    @property
+    def endings(self) -> tuple[str, ...]:
+        """The columns in which a 1 ends a unit."""
+        return (*self.events, *self.censored)
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The columns that tell what came of a treatment."""
+        return (*self.outcomes, *self.censored)
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -102,8 +139,13 @@ class Roles:
         return self.treatment_timing == "same-row"
 
     @property
+    def within_row(self) -> bool:
+        return self.treatment_timing == "within-row"
+
+    @property
     def columns(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*self.unit_columns, self.time, *self.variables)))
+        named = (*self.unit_columns, *self.time_columns, *self.variables, *self.censored)
+        return tuple(dict.fromkeys(named))
 
     @cached_property
     def result_keys(self) -> tuple[str, ...]:
@@ -131,14 +173,16 @@ class Roles:
 
     def _check(self) -> None:
         if not self.treatments or not self.outcomes:
-            raise InputError("name at least one column in treatments and one in outcomes")
+            raise InputError("name at least one column in treatments and one in outcomes or events")
         named_in: dict[str, list[str]] = {}
         for name in self.unit_columns:
             named_in.setdefault(name, []).append("unit")
-        named_in.setdefault(self.time, []).append("time")
-        for role in ("treatments", "outcomes", "covariates", "static"):
+        for name in self.time_columns:
+            named_in.setdefault(name, []).append("time")
+        for role in _ROLES:
             for name in getattr(self, role):
-                named_in.setdefault(name, []).append(role)
+                is_event = role == "outcomes" and name in self.events
+                named_in.setdefault(name, []).append("events" if is_event else role)
         for name, roles in named_in.items():
             # One of several columns that name a unit, such as its site, may also describe it.
             describes = roles == ["unit", "static"] and len(self.unit_columns) > 1
@@ -156,14 +200,33 @@ class Roles:
                 raise InputError(
                     f"summed names {name!r}; it must name treatments, and goes with every"
                 )
-        if self.same_row and self.every is not None:
-            raise InputError(
-                'every cannot go with treatment_timing="same-row", since a bin could put a '
-                "treatment before a measurement that it followed; bin the table yourself"
-            )
+        self._check_timing()
         for name in self.valid:
             if name not in self.variables:
                 raise InputError(
                     f"valid names {name!r}, which is not a treatment, outcome, covariate or "
                     "static column"
                 )
+
+    def _check_timing(self) -> None:
+        if self.stop is None:
+            if self.treatment_timing != "next-row" and self.every is not None:
+                raise InputError(
+                    f'every cannot go with treatment_timing="{self.treatment_timing}", since a bin '
+                    "could put a treatment before a measurement that it followed; bin the table "
+                    "yourself"
+                )
+        elif self.every is None:
+            raise InputError(
+                'rows with a start and a stop need every, the period, such as 30 or "7D"'
+            )
+        elif not self.within_row:
+            raise InputError(
+                "a row with a start and a stop has its covariates and treatment from the start, "
+                "and its outcomes at the stop, which is within-row timing; leave "
+                "treatment_timing out"
+            )
+        elif self.summed:
+            raise InputError(
+                "summed cannot go with a start and a stop, between which a treatment stays the same"
+            )

@@ -44,8 +44,8 @@ def read_table(
     undecided: Sequence[str] = (),
 ) -> cells.Columns:
     """See Wanted."""
-    labels = (*roles.unit_columns, roles.time, *categorical)
-    numeric = (roles.time, *roles.outcomes)
+    labels = (*roles.unit_columns, *roles.time_columns, *categorical)
+    numeric = (*roles.time_columns, *roles.results)
     columns = read_columns(table, Wanted(roles.columns, labels, (), numeric, undecided, dotted))
     return columns | {roles.time: typed_times(columns[roles.time])}
 
@@ -55,8 +55,14 @@ def read_values(
 ) -> np.ndarray:
     if name in levels:
         return cells.level_codes(column, name, levels[name])
-    remedy = "" if name in roles.outcomes else ", or name the column in categorical"
+    remedy = "" if name in roles.results else ", or name the column in categorical"
     values = cells.numbers(column, name, where, remedy)
+    if name in roles.endings and (other := ~np.isin(values, (0, 1)) & ~np.isnan(values)).any():
+        row = int(other.argmax())
+        raise InputError(
+            f"the column {name!r} must hold 0 or 1, but has {values[row]:g} {where(row)}; if its "
+            "codes are kinds of ending, give each event a column of its own"
+        )
     if name in roles.valid:
         outside = roles.invalid(name, values)
         if outside.any() and name in roles.treatments and roles.missing_treatment != "error":
@@ -85,7 +91,7 @@ def parse_rows(columns: cells.Columns, roles: Roles, levels: Levels) -> Rows:
         rounded_up=roles.every is not None,
     )
     rows = Rows(units, unit, times, {}, columns)
-    for name in roles.variables:
+    for name in (*roles.variables, *roles.censored):
         rows.values[name] = read_values(columns[name], name, roles, levels, rows.where)
     return rows
 

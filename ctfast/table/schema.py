@@ -21,6 +21,7 @@ from ctfast.table.files import Table
 from ctfast.table.records import Records, Timeline, carried_forward, delayed, place
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels, Rows, parse_rows, read_table, set_aside_unseen, spell
+from ctfast.table.spells import expanded
 from ctfast.table.wild import Spread, warn_of_wild
 
 _DOSE_BOUND = 1e6  # in usual doses; far past any real one, and far below overflow in float32
@@ -137,6 +138,18 @@ class Schema:
         return [name for name, x in encodings.items() if isinstance(x, Binary) and x.final]
 
     @property
+    def undeclared(self) -> list[str]:
+        """The final outcomes that were not named as events, and so are predicted as hazards."""
+        return [name for name in self.final if name not in self.roles.events]
+
+    def manner(self, outcome: Outcome) -> str:
+        """How it is predicted, in words."""
+        if outcome.name in self.roles.events:
+            return "an event, predicted as a risk"
+        hazard = ", and predicted as a hazard, since nothing follows it"
+        return f"encoded as {outcome.encoding.name}" + hazard * (outcome.name in self.final)
+
+    @property
     def looking_back(self) -> tuple[list[int], list[int]]:
         """The treatment and outcome inputs that tell of the step before."""
         treatments = 0 if self.roles.same_row else sum(t.width for t in self.treatments)
@@ -159,7 +172,8 @@ class Schema:
             **sizes,
         )
 
-    def rows(self, table: Table) -> Rows:
+    def rows(self, table: Table, known: Timeline | None = None) -> Rows:
+        """`known` are the histories that these rows continue, if any."""
         columns = read_table(table, self.roles, self.levels, set(self.dotted))
         rows = parse_rows(columns, self.roles, self.levels)
         for treatment in self.treatments:
@@ -180,9 +194,12 @@ class Schema:
                 )
         set_aside_unseen(rows, self.roles, self.levels)
         warn_of_wild(rows, self.roles, self._spreads)
+        if self.roles.stop:
+            return expanded(rows, self.roles, self.clock, known)
         return binned(rows, self.roles, self.levels, self.clock)
 
     def read(self, table: Table) -> Records:
+        """As the table has them. The methods below take them as steps; see steps.as_steps."""
         return place(self.rows(table), self.roles, self.clock)
 
     def given(self, records: Records) -> list[np.ndarray]:

@@ -16,10 +16,12 @@ from ctfast.backends import find_backend
 from ctfast.backends.packing import Packer
 from ctfast.backends.seam import Backend, Optimiser
 from ctfast.base.hashing import absorb
+from ctfast.checks.cautions import warn_of_hazards
 from ctfast.checks.feedback import warn_of_feedback
+from ctfast.checks.followed import Followed, calibrate
+from ctfast.checks.layout import warn_of_layout
 from ctfast.checks.propensity import learn_support
 from ctfast.checks.rivals import rivals, warn_of_rivals
-from ctfast.checks.scoring import Followed, calibrate
 from ctfast.methods import METHODS
 from ctfast.methods.protocol import Ability, Constants
 from ctfast.methods.step import Trainer
@@ -28,6 +30,7 @@ from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.histories import Histories
 from ctfast.table.learning import TrainingTable
 from ctfast.table.records import Records
+from ctfast.table.roles import TIMINGS
 from ctfast.train.checkpoint import Checkpoint, Saved, check_resumable, restore
 from ctfast.train.epochs import Run
 from ctfast.train.loader import Loader, cut_sequences
@@ -35,6 +38,7 @@ from ctfast.train.processes import ALONE, Processes
 from ctfast.train.settings import NO_LIMIT, Settings
 
 Loaders = tuple[Loader, Loader]  # for training, and for validation
+_CHECKED = 5000  # steps
 _CALIBRATED = 24  # steps ahead
 _TREATMENT_WEIGHT = 3.0  # well into the bend of ELU
 
@@ -54,6 +58,9 @@ def _initial(fitted: Fitted, seed: int) -> tuple[Tensor, Tensor]:
     part = layout_of(fitted.config).backbone
     backbone = part.initial(generator)
     heads = fitted.method.initial_heads(generator)
+    part.views(backbone)["outcome.out.bias"] += torch.tensor(
+        [y.usual for y in fitted.schema.outcomes]
+    )
     if fitted.settings["preset"] is None:
         bound = _TREATMENT_WEIGHT / len(fitted.schema.treatments) ** 0.5
         weights = part.views(backbone)["outcome.hidden.weight"][:, fitted.config.representation :]
@@ -91,8 +98,13 @@ class Job:
 
         if self.progress:
             print(self._summary(fitted, loaders), file=sys.stderr)
-        if Ability.FEEDBACK not in fitted.method.abilities and self.processes.rank == 0:
-            warn_of_feedback(fitted.method, Followed.drawn(histories, 0, data.kept - 1, 5000))
+        if self.processes.rank == 0:
+            warn_of_layout(Followed.drawn(histories, 0, histories.series.lengths, _CHECKED))
+            warn_of_hazards(data.schema, wanted=False)
+            if Ability.FEEDBACK not in fitted.method.abilities:
+                warn_of_feedback(
+                    fitted.method, Followed.drawn(histories, 0, data.kept - 1, _CHECKED)
+                )
 
         while len(fitted.networks) < self.settings.ensemble + self.settings.refits:
             network = self._next_network(fitted, loaders, saved, checkpoint)
@@ -121,6 +133,7 @@ class Job:
             self.processes,
             method.masks_covariates,
             schema.looking_back,
+            bool(schema.final),
         )
         settings = settings.with_duration(training.epoch(0).count)
         validation = replace(training, sequences=held_out)
@@ -187,7 +200,7 @@ class Job:
         backend = find_backend("cpu", self.device) if interpreted else self.backend
         ensemble = Ensemble.of(fitted, fitted.ensemble, backend, self.device)
         if self.processes.rank == 0:
-            warn_of_rivals(rivals(fitted, ensemble, histories))
+            warn_of_rivals(rivals(fitted, ensemble, histories), fitted.schema.roles.events)
         if Ability.CALIBRATION not in fitted.method.abilities or not len(unseen.unit):
             return fitted
         horizon = max(_CALIBRATED, self.settings.horizon or 0)
@@ -202,11 +215,10 @@ class Job:
         facts = [f"method {fitted.method.name}"]
         facts += [f"training on {training}, validating on {validation}"]
         facts += [f"a step is {schema.clock}"]
-        facts += [f"{y.name} is encoded as {y.encoding.name}" for y in schema.outcomes]
-        facts += [f"nothing follows {x}, so it is predicted as a hazard" for x in schema.final]
+        facts += [f"{y.name} is {schema.manner(y)}" for y in schema.outcomes]
         if fitted.config.context:
             facts.append(f"the context is {fitted.config.context} steps")
-        if schema.roles.same_row:
-            facts.append("a row's treatment precedes its outcomes and covariates")
         processes = f" in {self.processes.size} processes" if self.processes.size > 1 else ""
-        return "; ".join([*facts, f"backend {self.backend.name}{processes}"])
+        facts.append(f"backend {self.backend.name}{processes}")
+        timing = schema.roles.treatment_timing
+        return "; ".join(facts) + f'\nThe timing is "{timing}": {TIMINGS[timing]}.'

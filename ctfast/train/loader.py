@@ -13,6 +13,7 @@ from ctfast.nn.series import Batch, Sequences, Series, ranges
 from ctfast.train.processes import ALONE, Processes
 
 _WINDOW = 256  # scored steps, unless the reach is so long that its warm-up would dominate
+_MIXED = 0.95  # the share of sequences that may be padded to one length
 _CROPPED = 16  # in a shorter unit, the time since its start is too likely to matter
 
 
@@ -52,6 +53,7 @@ class Loader:
     processes: Processes = ALONE
     masks_covariates: bool = True
     looking_back: tuple[list[int], ...] = ()  # each stream's inputs that are 0 at a first step
+    mixes_lengths: bool = False  # for units that end by an outcome
 
     def _cuts(self, number: int, crop: float) -> np.ndarray:
         """How many first steps each sequence loses."""
@@ -63,13 +65,21 @@ class Loader:
         # Early cuts are likelier, since what follows them is more like a true beginning.
         return chosen * (1 + (sequences.lengths - 1) * rng.random(len(may)) ** 2).astype(int)
 
+    def _grouped_by(self, lengths: np.ndarray) -> np.ndarray:
+        """The lengths by which sequences share a batch. Where a length tells of an outcome, a
+        batch of short units would be all events, and the optimiser would not give them their due
+        weight. So all but the longest sequences count as equally long, and are mixed."""
+        if not self.mixes_lengths or not len(lengths):
+            return lengths
+        return np.maximum(lengths, int(np.quantile(lengths, _MIXED, method="higher")))
+
     def epoch(self, number: int, skip: int = 0, crop: float = 0.0) -> Epoch:
         """A share `crop` of the longer sequences that begin their unit begin at a random step."""
         cut = self._cuts(number, crop) if crop else np.zeros_like(self.sequences.lengths)
         lengths = self.sequences.lengths - cut
         sequences = replace(self.sequences, starts=self.sequences.starts + cut, lengths=lengths)
         limits = self.batch_size, self.token_budget
-        buckets = self.packer.backend.bucket(lengths, *limits, self.seed, number)
+        buckets = self.packer.backend.bucket(self._grouped_by(lengths), *limits, self.seed, number)
         # To mask covariates, each sequence comes twice: whole, and without them from a random step.
         splits = [lengths]
         if self.masks_covariates and len(self.packer.series.streams) == 3:

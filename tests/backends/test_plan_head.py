@@ -76,8 +76,8 @@ def test_the_targets_are_the_teachers_answers_from_the_next_step():
         head=PlanHead(0 * teacher, regression.head.forms),
         teacher=teacher,
         labels=torch.tensor([3, torch.nan, 1, 1, 0]).expand(1, 2, -1),
-        shifts=torch.ones(1, 2, 5),
-        ratios=torch.full((1, 2, 5), 2.0),
+        shifts=torch.tensor([1.0, 1, 1, 0, 0]).expand(1, 2, -1),
+        ratios=torch.tensor([2.0, 2, 2, 1, 1]).expand(1, 2, -1),
         weights=torch.full((1, 2), 10.0),
     )
     objective = replace(objective, scored=torch.tensor([[True, False]]), regression=regression)
@@ -85,6 +85,31 @@ def test_the_targets_are_the_teachers_answers_from_the_next_step():
     squares = np.array([3**2 + 1**2, 5**2 + 3**2 + 3**2, 5**2 + 5**2 + (1 + 2 * 2.2) ** 2])
     at_risk = np.array([1, 1, 0.5])
     assert losses.numpy() == pytest.approx(10 * at_risk * (squares + 2 * np.log(2)))
+
+
+def test_two_final_outcomes_and_a_missing_next_step(any_backend):
+    """Worked by hand. The student's logits are 0, and the teacher's hazards are a quarter each."""
+    sizes = {"steps": 3, "batch": 1, "layers": 1, "heads": 1, "hidden": 8, "covariates": 0}
+    config, trunk, streams, objective = regression_call(0, 3, **sizes)
+    scored = torch.tensor([[True, True, False]])
+    regression = random_regression(config, scored, 3)
+    teacher = torch.zeros_like(regression.teacher)
+    plan_part(config).views(teacher)["plan.read.bias"][:] = -np.log(3)
+    forms = torch.tensor([[0.0, 0, 1, 0]] * 3 + [[0, 0, 1, 1]] * 2)
+    regression = replace(
+        regression,
+        head=PlanHead(0 * teacher, forms),
+        teacher=teacher,
+        labels=torch.zeros(1, 3, 5),
+        shifts=torch.tensor([0, torch.nan, 0])[None, :, None].repeat(1, 1, 5),
+        ratios=torch.ones(1, 3, 5),
+        weights=torch.ones(1, 3),
+    )
+    objective = replace(objective, scored=scored, regression=regression)
+    streams = replace(streams, lengths=torch.tensor([3]))
+    losses, grads = any_backend.differentiate(config, trunk, streams, objective)
+    assert losses.numpy(force=True) == pytest.approx(5 * np.log(2) * np.array([2, 1, 0.5]))
+    assert grads.isfinite().all()
 
 
 def rollout_call(seed, futures, horizon, **sizes):

@@ -35,7 +35,10 @@ class GComputation(Method):
         self.constants = {"lines": lines_shape(schema)}
 
     def initial_heads(self, generator: torch.Generator) -> Tensor:
-        return self.chain.initial(generator)
+        flat = self.chain.initial(generator)
+        for link, outcome in enumerate(self.schema.outcomes, len(self.schema.treatments)):
+            self.heads.views(flat)[f"joint.{link}.out.bias"][-1] += outcome.usual
+        return flat
 
     def targets(self, records: Records, series: Series, kept: np.ndarray) -> JointTargets:
         return joint_targets(self.schema, records, series)

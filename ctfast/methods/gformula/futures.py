@@ -155,10 +155,17 @@ class Draws:
         encoded, anchors = sampler.predict(self.tips.phi, treatments, self.snapshot, latest)
         mean, drawn = np.empty((2, *encoded.shape))
         outcomes = []
+        going_on = np.ones(len(encoded), bool)
         for k, outcome in enumerate(schema.outcomes):
             level = values[outcome.name]
             mean[:, k] = outcome.decode(encoded[:, k], level)
-            drawn[:, k], values[outcome.name], x = draw_outcome(draw, outcome, encoded[:, k], level)
+            is_final = outcome.name in schema.final
+            possible = going_on if is_final else True
+            drawn[:, k], values[outcome.name], x = draw_outcome(
+                draw, outcome, encoded[:, k], level, possible
+            )
+            if is_final:
+                going_on &= drawn[:, k] == 0
             outcomes.append(x)
 
         # Each covariate's next inputs are written over its latest ones.

@@ -12,6 +12,7 @@ from ctfast.table.features import Feature, Treatment
 from ctfast.table.grid import cell_of, nearest, on_grid
 from ctfast.table.records import Records, carried_forward
 from ctfast.table.schema import Schema
+from ctfast.table.steps import censored_steps, closing_steps
 
 
 def _classes(column: Treatment | Feature) -> int:
@@ -59,6 +60,20 @@ class JointTargets(NamedTuple):
     covariate_anchors: np.ndarray  # for each covariate, its last value
     next_outcomes: np.ndarray  # the outcome stream at t + 1
     next_covariates: np.ndarray  # the covariate stream at t + 1
+    reached: np.ndarray  # how many of the links are scored
+
+
+def _reached(schema: Schema, records: Records) -> np.ndarray:
+    """A step's chain stops where its unit does. So the later links are those of a unit that goes
+    on, whatever the table has on a closing row."""
+    treatments = len(schema.treatments)
+    outcomes = schema.roles.outcomes
+    closing = closing_steps(records, schema.roles, schema.final)
+    reached = treatments + len(outcomes) + len(schema.covariates) * ~closing
+    for name in reversed(schema.final):
+        reached[records.values[name] == 1] = treatments + outcomes.index(name) + 1
+    reached[censored_steps(records, schema.roles)] = treatments
+    return np.roll(reached, -1)
 
 
 def joint_targets(schema: Schema, records: Records, series: Series) -> JointTargets:
@@ -79,10 +94,11 @@ def joint_targets(schema: Schema, records: Records, series: Series) -> JointTarg
         value, *top = (outcome.encoding.target(end, level) for end in ends)
         values.append(value)
         tops += top
+    reached = _reached(schema, records)
     for feature in schema.covariates:
         x = records.values[feature.name]
         counted = bool(_classes(feature))
-        ends = _ends(feature, np.roll(x, -1))
+        ends = _ends(feature, np.where(reached > len(values), np.roll(x, -1), np.nan))
         value, *top = (_class_of(feature, e) if counted else feature.compressed(e) for e in ends)
         values.append(value)
         tops += top
@@ -100,6 +116,7 @@ def joint_targets(schema: Schema, records: Records, series: Series) -> JointTarg
         joined(covariate_anchors),
         np.roll(series.streams[1], -1, 0),
         np.roll(series.streams[2], -1, 0) if schema.covariates else joined([]),
+        joined([reached]),
     )
 
 
@@ -120,12 +137,17 @@ def draw_treatment(
 
 
 def draw_outcome(
-    draw: Draw, outcome: Outcome, prediction: np.ndarray, level: np.ndarray
+    draw: Draw,
+    outcome: Outcome,
+    prediction: np.ndarray,
+    level: np.ndarray,
+    possible: np.ndarray | bool,
 ) -> tuple[np.ndarray, ...]:
-    """The next value, measured or not; the last measured one after that; and its inputs."""
+    """The next value, measured or not; the last measured one after that; and its inputs. A binary
+    one is 1 only where that is `possible`."""
     drawn, measured = draw.sample(prediction)
     if outcome.encoding.logits:
-        value = drawn.astype(float)
+        value = drawn.astype(float) * possible
     else:
         value = on_grid(outcome.decode(drawn, level), outcome.values, outcome.tick)
     carried = np.where(measured, value, level)

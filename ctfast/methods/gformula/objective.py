@@ -69,6 +69,8 @@ class JointLearner:
             anchors=_as_columns(targets.dose_anchors, means.detach(), covariate_anchors),
             tops=_as_columns(targets.tops),
         )
+        link = torch.arange(len(by_link), device=by_link.device)[:, None]
+        by_link = by_link * (link < _as_columns(targets.reached))
         treatments = len(self._schema.treatments)
         others = len(self._schema.covariates)
         by_role = by_link.split([treatments, len(self._schema.outcomes), others])

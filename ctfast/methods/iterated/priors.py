@@ -26,6 +26,7 @@ def initial_weights(schema: Schema, config: Config, generator: torch.Generator) 
     named = part.views(flat)
     named["plan.step.weight"] *= 1 - _MEMORY
     named["plan.step.weight"][:, :width] += _MEMORY * torch.eye(width)
+    named["plan.read.bias"] += torch.tensor([y.usual for y in schema.outcomes])
     doses = _doses(schema)
     bound = _DOSE_WEIGHT / len(schema.treatments) ** 0.5
     large = torch.empty(width, int(doses.sum())).uniform_(-bound, bound, generator=generator)

@@ -9,6 +9,7 @@ from ctfast.nn.probe import train_probe
 from ctfast.nn.series import Series
 from ctfast.table.records import Records
 from ctfast.table.schema import Schema
+from ctfast.table.steps import censored_steps, closing_steps
 
 _LARGEST_WEIGHT = 50.0
 _PROBED = 50_000  # steps that the probe learns from, and is applied to at once
@@ -25,9 +26,13 @@ class PlanTargets(NamedTuple):
 
 
 def _row_weights(
-    schema: Schema, series: Series, labels: np.ndarray, kept: np.ndarray
+    series: Series,
+    labels: np.ndarray,
+    classes: tuple[int, ...],
+    kept: np.ndarray,
+    censored: np.ndarray,
 ) -> np.ndarray:
-    """1 / P(A(t) | H(t)), capped, with a mean of 1. Any weight is unbiased in the limit, and this
+    """1 / P(labels | H(t)), capped, with a mean of 1. Any weight is unbiased in the limit, and this
     one spends the network where plans lead and the records seldom go."""
     unit = np.repeat(np.arange(len(series.lengths)), series.lengths)
     step = np.arange(len(unit)) - series.starts[unit]
@@ -39,12 +44,13 @@ def _row_weights(
 
     sample = np.random.default_rng(0).permutation(trained_on)[:_PROBED]
     updates = int(np.clip(len(sample) // 50, 40, 400))
-    probe = train_probe(summaries(sample), labels[sample].astype(int), schema.classes, updates)
+    probe = train_probe(summaries(sample), labels[sample].astype(int), classes, updates)
     weights = np.zeros(len(unit))
     for some in np.array_split(rows, len(rows) // _PROBED + 1):
         pairs = zip(probe.chances(summaries(some)), labels[some].astype(int).T, strict=True)
         chance = np.prod([x[np.arange(len(some)), given] for x, given in pairs], 0, dtype=float)
         weights[some] = 1 / np.maximum(chance, 1 / _LARGEST_WEIGHT)
+    weights[censored] = 0
     return weights / weights[trained_on].mean()
 
 
@@ -56,6 +62,13 @@ def plan_targets(schema: Schema, records: Records, series: Series, kept: np.ndar
         base, unit = outcome.encoding.frame(series.levels[:, k])
         shifts[:, k] = (np.roll(base, -1) - base) / unit
         ratios[:, k] = np.roll(unit, -1) / unit
-    weights = _row_weights(schema, series, labels, kept).astype(np.float32)
+    shifts[np.roll(closing_steps(records, schema.roles, schema.final), -1)] = np.nan
+
+    censored = np.roll(censored_steps(records, schema.roles), -1)
+    classes = schema.classes
+    if censored.any():  # a plan also keeps units in view
+        labels = np.column_stack([labels, censored])
+        classes += (2,)
+    weights = _row_weights(series, labels, classes, kept, censored).astype(np.float32)
     keys = np.random.default_rng(0).integers(1 << 20, size=len(weights)).astype(np.float32)
     return PlanTargets(outcomes, shifts, ratios, weights[:, None], keys[:, None])

@@ -1,0 +1,26 @@
+"""From the hazards that a method predicts to the risks of events."""
+
+import numpy as np
+
+from ctfast.table.roles import Roles
+
+
+def event_columns(roles: Roles) -> slice:
+    """Where the events lie among the outcomes."""
+    return slice(len(roles.outcomes) - len(roles.events), None)
+
+
+def exclusive(hazards: np.ndarray) -> np.ndarray:
+    """[..., events]. Each has a logit of its own, so their sum must be held to 1."""
+    return hazards / np.maximum(hazards.sum(-1, keepdims=True), 1)
+
+
+def risks_of(hazards: np.ndarray, before: np.ndarray | None = None) -> np.ndarray:
+    """The chance of each event by each step, from the hazards among those still at risk. Both are
+    [..., steps, events]. `before` holds any risks before the first step, [..., 1, events]."""
+    hazards = exclusive(hazards)
+    if before is None:
+        before = np.zeros_like(hazards[..., :1, :])
+    ending = np.concatenate([before, hazards[..., :-1, :]], -2).sum(-1, keepdims=True)
+    at_risk = np.cumprod((1 - ending).clip(0), -2)
+    return before + np.cumsum(at_risk * hazards, -2)
