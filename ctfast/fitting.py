@@ -93,7 +93,7 @@ def fit(
         data = read_training_table(
             table, roles, settings.encoding, settings.validation, settings.seed, clock
         )
-        settings = Settings.of(resumed, options, data.covariates_change)
+        settings = Settings.of(resumed, options, data)
         job = Job(settings, kernels, place, processes, progress and processes.rank == 0)
         try:
             fitted = job.run(data, saved, target)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bench.accuracy import balancing, comparison, effects, icu, search
+from bench.accuracy import balancing, comparison, effects, icu, risks, search
 from bench.accuracy.runs import Runner
 
 EXPERIMENTS = {
@@ -20,6 +20,8 @@ EXPERIMENTS = {
         effects.feedback,
         effects.confidence,
         search.search,
+        risks.cohort,
+        risks.natural,
     )
 }
 # Printed under an experiment's tables at full size, for the reader to hold them against.
@@ -28,6 +30,8 @@ TARGETS = {
     "feedback": "over five seeds, a bias of the defaults of at most 3% on the linear system (8% at "
     "12 steps), 5% on the non-linear one, 14% with poor overlap, and 8% on the other two",
     "semisynthetic": "over eight seeds, the defaults' error at τ = 10 at most CRN's and EDCT's",
+    "cohort": "each mean within 0.02 of the truth at every step",
+    "natural": "a distance of at most 0.01",
     "icu": "errors of at most 8.15 mmHg at one hour, and 9.55 at five",
 }
 

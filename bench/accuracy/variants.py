@@ -85,7 +85,7 @@ def fit_with(trainer: Callable[..., Trainer], table: pd.DataFrame, **given: Any)
     data = read_training_table(
         table, roles, encoding=settings.encoding, validation=settings.validation, seed=settings.seed
     )
-    settings = Settings.of({}, options, data.covariates_change)
+    settings = Settings.of({}, options, data)
     job = Job(settings, Cpu(), torch.device("cpu"), new_trainer=trainer)
     return ctfast.Model(job.run(data, None, None), "cpu", "cpu")
 

@@ -102,13 +102,14 @@ class Method(Protocol):
     title: ClassVar[str]  # in a sentence
     abilities: ClassVar[frozenset[Ability]]
     defaults: ClassVar[dict[str, Any]] = {}  # where they differ from those of Settings
+    event_defaults: ClassVar[dict[str, Any]] = {}  # and where they differ, with a final outcome
     masks_covariates: ClassVar[bool] = False  # whether it also trains with later covariates hidden
     reads_ahead: ClassVar[bool] = False  # whether it trains on Φ of each scored step's next one
     updates: ClassVar[int] = 3000  # by default: a minute or two on two cores, at default sizes
-    ema_decay: ClassVar[float] = 0.99
     slack: ClassVar[float] = 0.0  # a later epoch is kept within this share of the lowest loss
 
     schema: Schema
+    ema_decay: float = 0.99
     step_floats: int  # the memory that one step of one future takes
     heads: Part  # the layout of its own heads, which are the second buffer of weights
     constants: Shapes  # those that a network may have

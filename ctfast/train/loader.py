@@ -65,6 +65,15 @@ class Loader:
         # Early cuts are likelier, since what follows them is more like a true beginning.
         return chosen * (1 + (sequences.lengths - 1) * rng.random(len(may)) ** 2).astype(int)
 
+    def _splits(self, number: int, sequences: Sequences) -> np.ndarray:
+        """How many steps of each sequence keep their covariates. That is drawn within another
+        sequence's length: within its own, a masked step would tell that the unit is near its end."""
+        scored = sequences.lengths - sequences.lead
+        others = np.random.default_rng([self.seed, number, 2]).permutation(scored)
+        rng = np.random.default_rng([self.seed, number])
+        splits = rng.integers(sequences.lead + 1, sequences.lead + others + 1)
+        return np.minimum(splits, sequences.lengths)
+
     def _grouped_by(self, lengths: np.ndarray) -> np.ndarray:
         """The lengths by which sequences share a batch. Where a length tells of an outcome, a
         batch of short units would be all events, and the optimiser would not give them their due
@@ -83,8 +92,7 @@ class Loader:
         # To mask covariates, each sequence comes twice: whole, and without them from a random step.
         splits = [lengths]
         if self.masks_covariates and len(self.packer.series.streams) == 3:
-            rng = np.random.default_rng([self.seed, number])
-            splits.append(rng.integers(sequences.lead + 1, lengths + 1))
+            splits.append(self._splits(number, sequences))
 
         def batch(bucket: np.ndarray) -> Batch:
             mine = self.processes.share(bucket, lengths)

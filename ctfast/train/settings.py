@@ -9,6 +9,7 @@ from ctfast.base import limits
 from ctfast.base.errors import one_of, real, whole
 from ctfast.methods import METHODS, Ability, Method, method_with, require
 from ctfast.population.averages import FEWEST_REFITS
+from ctfast.table.learning import TrainingTable
 
 NO_LIMIT = 1 << 40
 _LONG_UNIT = 2048  # past this many steps, full attention would take most of the time
@@ -82,9 +83,11 @@ class Settings:
     refits: int = 0
 
     @staticmethod
-    def of(resumed: dict[str, Any], options: dict[str, Any], feedback: bool = True) -> "Settings":
+    def of(
+        resumed: dict[str, Any], options: dict[str, Any], data: TrainingTable | None = None
+    ) -> "Settings":
         """From `fit`'s arguments. One that is None is the checkpoint's, the method's, the preset's
-        or the default. `feedback` is whether the table has covariates that change over time."""
+        or the default. Without `data`, the defaults that depend on it are provisional."""
         names = [field.name for field in fields(Settings)]
         chosen: dict[str, Any] = {}
         if options["preset"] is not None:
@@ -92,10 +95,12 @@ class Settings:
             chosen |= _PAPER
         if options["token_budget"] is not None:
             chosen.pop("batch_size", None)
-        method = _method(resumed, options, feedback)
+        method = _method(resumed, options, data is None or data.covariates_change)
         if options["alpha"]:
             require(method, Ability.BALANCING, "alpha")
         chosen |= method.defaults
+        if data and data.schema.final:
+            chosen = method.event_defaults | chosen
         chosen |= {name: resumed[name] for name in names if name in resumed}
         chosen |= {x: options[x] for x in names if options[x] is not None or x == "context"}
         chosen["method"] = method.name

@@ -361,11 +361,29 @@ def search(run):
     assert found == rounded(single, best, ours, (single - ours) / max(single - best, 1e-12), 1)
 
 
+def cohort(run):
+    table = run.trained_on[0]
+    risks = run.models[0].predict(table, {"never": {"a": 0}}, 12, origins="first")
+    risks = risks.groupby("step")["event"].mean()
+    assert run.cells(0, "never | iterated", "4", "12") == rounded(risks[4], risks[12])
+    untreated = table.query("t == 0 and a == 0 and lost == 0 and other == 0")
+    assert run.cells(0, "never | Kaplan-Meier", "1") == rounded(untreated["event"].mean())
+    assert run.cells(0, "never | truth", "1") == pytest.approx([0.067], abs=0.01)  # by quadrature
+
+
+def natural(run):
+    table = run.trained_on[0]
+    assert table["x"].notna().all()
+    assert run.trained_on[1]["x"].isna().sum() == table[["event", "other"]].sum().sum()
+    observed = table["event"].sum() / table["id"].nunique()
+    assert run.cells(0, "within-row | False", "observed") == rounded(observed)
+
+
 CHECKS = {
     check.__name__: check
     for check in (
         *(floor, paper, tumour, baselines, semisynthetic, ablations),
-        *(icu, balancing, feedback, confidence, search),
+        *(icu, balancing, feedback, confidence, search, cohort, natural),
     )
 }
 

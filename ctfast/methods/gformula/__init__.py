@@ -12,6 +12,7 @@ from ctfast.methods.gformula.futures import Sampler
 from ctfast.methods.gformula.line import Lines, fit_lines, lines_shape
 from ctfast.methods.gformula.links import JointTargets, chain_of, joint_targets
 from ctfast.methods.gformula.objective import JointLearner
+from ctfast.methods.gformula.odds import Odds, fit_odds
 from ctfast.methods.protocol import Ability, Constants, Method
 from ctfast.methods.step import Total
 from ctfast.nn.config import Config
@@ -29,10 +30,11 @@ class GComputation(Method):
 
     def __init__(self, schema: Schema, config: Config) -> None:
         self.schema = schema
+        self.config = config
         self.step_floats = config.cached
         self.chain = chain_of(schema, config)
         self.heads = self.chain.part
-        self.constants = {"lines": lines_shape(schema)}
+        self.constants = {"lines": lines_shape(schema), "odds": Odds.shape(schema)}
 
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         flat = self.chain.initial(generator)
@@ -46,12 +48,12 @@ class GComputation(Method):
     def fit_constants(
         self, batches: Iterable[Batch], on: torch.device, total: Total, first: Constants | None
     ) -> Constants:
-        if first == {}:  # later networks have lines only where the first has
-            return {}
-        like = first["lines"] if first else None
-        flat = Lines(self.schema, torch.zeros(self.constants["lines"], device=on))
-        lines = fit_lines(flat, self.chain, batches, total, like)
-        return {} if lines is None else {"lines": lines}
+        fitted = {"odds": fit_odds(self.schema, batches, on, total)}
+        if first is None or "lines" in first:  # later networks have lines only where the first has
+            flat = Lines(self.schema, torch.zeros(self.constants["lines"], device=on))
+            like = first["lines"] if first else None
+            fitted["lines"] = fit_lines(flat, self.chain, batches, total, like)
+        return {name: weights for name, weights in fitted.items() if weights is not None}
 
     def chosen(self, constants: Constants) -> dict[str, Any]:
         columns = self.schema.outcomes + self.schema.covariates
@@ -59,15 +61,28 @@ class GComputation(Method):
         return {"lines": [column.name for column, weights in rows if weights.any()]}
 
     def _lines(self, constants: Constants, device: torch.device) -> Lines | None:
-        return Lines(self.schema, constants["lines"].to(device)) if constants else None
+        return Lines(self.schema, constants["lines"].to(device)) if "lines" in constants else None
+
+    def _odds(self, constants: Constants, device: torch.device) -> Odds | None:
+        return Odds(self.schema, constants["odds"].to(device)) if "odds" in constants else None
 
     def learner(
         self, settings: dict[str, Any], constants: Constants, on: torch.device
     ) -> JointLearner:
-        return JointLearner(self.schema, self.chain, self._lines(constants, on), on)
+        return JointLearner(
+            self.schema,
+            self.config,
+            self.chain,
+            self._lines(constants, on),
+            self._odds(constants, on),
+            on,
+        )
 
     def predictor(
         self, engine: Engine, heads: Tensor, constants: Constants, member: int
     ) -> Sampler:
         lines = self._lines(constants, engine.device)
-        return Sampler(self.schema, engine, self.chain, self.heads.views(heads), lines, member)
+        odds = self._odds(constants, engine.device)
+        return Sampler(
+            self.schema, engine, self.chain, self.heads.views(heads), lines, odds, member
+        )

@@ -14,6 +14,7 @@ from ctfast.base.hashing import absorb
 from ctfast.methods.gformula.chain import Chain, Draw
 from ctfast.methods.gformula.line import Lines
 from ctfast.methods.gformula.links import draw_covariate, draw_outcome, draw_treatment, remembered
+from ctfast.methods.gformula.odds import Odds
 from ctfast.methods.protocol import Sampling, Snapshot, Stretch
 from ctfast.nn.encodings import decode
 from ctfast.table.features import Feature
@@ -66,6 +67,7 @@ class Sampler:
     chain: Chain
     weights: dict[str, Tensor]  # of the joint head
     lines: Lines | None
+    odds: Odds | None
     member: int
 
     def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> "Draws":
@@ -93,18 +95,29 @@ class Sampler:
                 futures = futures.through(stretch, inputs)
 
     def predict(
-        self, phi: Tensor, treatments: np.ndarray, snapshot: Snapshot, latest: _Latest | None
+        self,
+        tips: Tips,
+        rows: np.ndarray | slice,
+        treatments: np.ndarray,
+        snapshot: Snapshot,
+        latest: _Latest | None,
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The encoded means of the outcomes, and the covariates' anchors if there are lines."""
+        """For some rows of the tips: the encoded means of the outcomes, and the covariates' anchors
+        if there are lines."""
         given = self.engine.tensor(treatments)
-        means = self.engine.predict(phi, given)
-        if self.lines is None:
+        means = self.engine.predict(tips.phi[rows], given)
+        if self.lines is None and self.odds is None:
             return means.cpu().numpy(), None
         latest = latest or _Latest.of(self.schema, snapshot)
         values = snapshot.values
         levels = np.hstack([y.inputs(values[y.name], values[y.name]) for y in self.schema.outcomes])
-        streams = map(self.engine.tensor, (latest.treatments, levels, latest.covariates))
-        added, anchors = self.lines(given, tuple(streams))
+        streams = tuple(map(self.engine.tensor, (latest.treatments, levels, latest.covariates)))
+        if self.odds:
+            branches = tips.branches
+            means = means + self.odds(given, streams, branches.cache.static[branches.unit[rows]])
+        if self.lines is None:
+            return means.cpu().numpy(), None
+        added, anchors = self.lines(given, streams)
         return (means + added).cpu().numpy(), anchors.cpu().numpy()
 
 
@@ -129,7 +142,7 @@ class Draws:
         rows = self._draws_of(index)
         snapshot = self.snapshot[rows]
         inputs = schema.treatment_inputs(treatments.repeat(self.count, 0).T)
-        encoded, _ = self.sampler.predict(self.tips.phi[rows], inputs, snapshot, None)
+        encoded, _ = self.sampler.predict(self.tips, rows, inputs, snapshot, None)
         levels, _ = decode(schema.outcomes, encoded, snapshot.matrix(schema.roles.outcomes))
         return levels.reshape(len(index), self.count, -1).mean(1)
 
@@ -152,7 +165,9 @@ class Draws:
             values[treatment.name] = draw_treatment(draw, treatment, course, values[treatment.name])
         treatments = schema.treatment_inputs(values[name] for name in schema.roles.treatments)
 
-        encoded, anchors = sampler.predict(self.tips.phi, treatments, self.snapshot, latest)
+        encoded, anchors = sampler.predict(
+            self.tips, slice(None), treatments, self.snapshot, latest
+        )
         mean, drawn = np.empty((2, *encoded.shape))
         outcomes = []
         going_on = np.ones(len(encoded), bool)
@@ -187,8 +202,11 @@ class Draws:
         events = self.sampler.schema.final
         if not events:
             return replace(self, tips=tips, snapshot=step.snapshot)
-        ended = (step.snapshot.matrix(events) == 1).any(1)
-        copied = survivors(ended.reshape(-1, self.count))
-        values = step.snapshot[copied].values | {name: np.zeros(len(ended)) for name in events}
+        ended = (step.snapshot.matrix(events) == 1).any(1).reshape(-1, self.count)
+        # One draw in turn goes on regardless. If a draw could never stand in for itself, the sturdy
+        # would be favoured too much, and risks from few draws would be too low.
+        ended[:, self.tips.branches.taken % self.count] = False
+        copied = survivors(ended)
+        values = step.snapshot[copied].values | {name: np.zeros(ended.size) for name in events}
         snapshot = Snapshot(values, step.snapshot.keys)
         return replace(self, tips=tips.select(copied), snapshot=snapshot)

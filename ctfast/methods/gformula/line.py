@@ -5,7 +5,6 @@ on. That is wrong for a number that itself levels off, so only one that shows no
 """
 
 from collections.abc import Iterable
-from functools import partial
 
 import numpy as np
 import torch
@@ -27,9 +26,7 @@ _STRAIGHT = 0.99  # of a line's squared error must remain, once every input may 
 
 def lines_shape(schema: Schema) -> tuple[int, int]:
     """A row for each outcome and covariate, and a column for each regressor."""
-    treatments = sum(t.width for t in schema.treatments)
-    regressors = 2 * treatments + len(schema.outcomes) + len(remembered(schema)) + 1
-    return len(schema.outcomes) + len(schema.covariates), regressors
+    return len(schema.outcomes) + len(schema.covariates), Regressors.count(schema)
 
 
 def _expanded(x: Tensor) -> Tensor:
@@ -41,31 +38,48 @@ def _first_inputs(columns: tuple) -> np.ndarray:
     return np.cumsum([0, *(x.width for x in columns)])[:-1]
 
 
+class Regressors:
+    """The planned treatments, the last step's treatments, outcomes and covariates, and a 1."""
+
+    def __init__(self, schema: Schema, on: torch.device) -> None:
+        self.levels = torch.tensor(_first_inputs(schema.outcomes), dtype=torch.int64, device=on)
+        self.remembered = torch.tensor(remembered(schema), dtype=torch.int64, device=on)
+
+    @staticmethod
+    def count(schema: Schema) -> int:
+        treatments = sum(t.width for t in schema.treatments)
+        return 2 * treatments + len(schema.outcomes) + len(remembered(schema)) + 1
+
+    def __call__(self, planned: Tensor, streams: tuple[Tensor, ...]) -> Tensor:
+        levels = streams[1].index_select(-1, self.levels)
+        seen = _expanded(streams[-1].index_select(-1, self.remembered))
+        x = torch.cat([planned, streams[0], levels, seen], -1).clamp(-_FARTHEST, _FARTHEST)
+        return F.pad(x, (0, 1), value=1.0)
+
+
 class Lines:
     """A linear regression for each outcome's target, then for each covariate's change. A row of
     `weights` is 0 for a column that has no line."""
 
     def __init__(self, schema: Schema, weights: Tensor) -> None:
-        indices = partial(torch.tensor, dtype=torch.int64, device=weights.device)
+        on = weights.device
         self.weights = weights
-        self.levels = indices(_first_inputs(schema.outcomes))
-        self.firsts = indices(_first_inputs(schema.covariates))
-        self._remembered = indices(remembered(schema))
-        own = torch.searchsorted(self._remembered, self.firsts) - len(self._remembered) - 1
-        self._own = weights[len(self.levels) :, own].diagonal()  # each covariate's, on itself
+        self.firsts = torch.tensor(_first_inputs(schema.covariates), dtype=torch.int64, device=on)
+        self._regressors = Regressors(schema, on)
+        self._outcomes = len(schema.outcomes)
+        seen = self._regressors.remembered
+        own = torch.searchsorted(seen, self.firsts) - len(seen) - 1
+        self._own = weights[self._outcomes :, own].diagonal()  # each covariate's, on itself
 
     def inputs(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """The regressors, and the last value of each covariate."""
-        levels = streams[1].index_select(-1, self.levels)
-        seen = _expanded(streams[-1].index_select(-1, self._remembered))
         last = _expanded(streams[-1].index_select(-1, self.firsts))
-        x = torch.cat([planned, streams[0], levels, seen], -1).clamp(-_FARTHEST, _FARTHEST)
-        return F.pad(x, (0, 1), value=1.0), last
+        return self._regressors(planned, streams), last
 
     def __call__(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """What to add to the outcome head's results, and the covariates' anchors."""
         x, last = self.inputs(planned, streams)
-        outcomes, changes = (x @ self.weights.T).tensor_split([len(self.levels)], -1)
+        outcomes, changes = (x @ self.weights.T).tensor_split([self._outcomes], -1)
         # Without this, a spike would fade by no more than the cap allows in each step.
         changes = changes + self._own * (last - last.clamp(-_FARTHEST, _FARTHEST))
         return outcomes, BEND * ((last + changes) / BEND).asinh()

@@ -6,7 +6,9 @@ from torch import Tensor
 from ctfast.methods.gformula.chain import Chain
 from ctfast.methods.gformula.line import Lines
 from ctfast.methods.gformula.links import remembered
+from ctfast.methods.gformula.odds import Odds, odds_decays
 from ctfast.methods.step import Scalars, Trainer
+from ctfast.nn.config import Config
 from ctfast.nn.heads import group_loss, open_backbone
 from ctfast.nn.series import Batch
 from ctfast.table.schema import Schema
@@ -34,10 +36,20 @@ class JointLearner:
 
     loss_names = ("outcome_loss", "joint_loss", "treatment_loss")
 
-    def __init__(self, schema: Schema, chain: Chain, lines: Lines | None, on: torch.device) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        config: Config,
+        chain: Chain,
+        lines: Lines | None,
+        odds: Odds | None,
+        on: torch.device,
+    ) -> None:
         self._schema = schema
         self._chain = chain
         self._lines = lines
+        self._odds = odds
+        self._decays = odds_decays(schema, config).to(on)
         self._remembered = torch.tensor(remembered(schema), dtype=torch.int64, device=on)
 
     def _losses(
@@ -58,6 +70,8 @@ class JointLearner:
         if self._lines:
             added, covariate_anchors = self._lines(batch.treatments, streams)
             means = means + added
+        if self._odds:
+            means = means + self._odds(batch.treatments, streams, batch.streams.static)
 
         # Every link is scored on the records' value, given the records' values of those before it.
         covariates = [x.index_select(-1, self._remembered) for x in streams[2:]]
@@ -95,6 +109,9 @@ class JointLearner:
         grad = torch.cat(torch.autograd.grad(trainer.scaled(losses.sum()), weights))
         grad = trainer.unscaled(trainer.total(grad))
         grad /= (grad.norm() / _LONGEST).clamp(min=1)
+        if self._odds:
+            _, rate, _ = scalars.schedule
+            trainer.backbone.weights.mul_(1 - (rate.float() * self._decays).clamp(max=1))
         for optimiser, part in zip(optimisers, grad.split([len(x) for x in weights]), strict=True):
             trainer.update(optimiser, part, scalars)
         return losses.detach()

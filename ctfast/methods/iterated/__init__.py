@@ -24,14 +24,17 @@ class Iterated(Method):
     title = "iterated regression"
     abilities = frozenset({Ability.CALIBRATION, Ability.DEPTH, Ability.FEEDBACK})
     defaults: ClassVar[dict[str, Any]] = {"horizon": 12, "alpha": 0.0, "crop": 0.0}
+    event_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 0.004}
     reads_ahead = True
     updates = 2000
-    ema_decay = 0.95  # the average is the teacher, and what it knows reaches a depth at a time
     slack = 0.01  # validation sees one step ahead, and the later ones go on settling after that
 
     def __init__(self, schema: Schema, config: Config) -> None:
         self.schema = schema
         self.config = config
+        # The average is the teacher, and what it knows reaches a depth at a time. Events make the
+        # weights noisy, and a long average of those understates effects more at each depth.
+        self.ema_decay = 0.7 if schema.final else 0.95
         self.step_floats = state_width(config) + config.treatments + config.targets
         self.heads = plan_part(config)
         self.constants = {}

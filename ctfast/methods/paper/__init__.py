@@ -1,6 +1,6 @@
 """The paper's method: a balanced representation, and a rollout of means without covariates."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ class Paper(Method):
     name = "paper"
     title = "the paper's rollout"
     abilities = frozenset({Ability.CALIBRATION, Ability.BALANCING})
+    # A hazard often depends on the time since a unit's start, which cropping hides.
+    event_defaults: ClassVar[dict[str, Any]] = {"crop": 0.0}
     masks_covariates = True
 
     def __init__(self, schema: Schema, config: Config) -> None:
