@@ -66,8 +66,8 @@ class Loader:
         return chosen * (1 + (sequences.lengths - 1) * rng.random(len(may)) ** 2).astype(int)
 
     def _splits(self, number: int, sequences: Sequences) -> np.ndarray:
-        """How many steps of each sequence keep their covariates. That is drawn within another
-        sequence's length: within its own, a masked step would tell that the unit is near its end."""
+        """How many steps of each sequence keep their covariates. That is drawn within another's
+        length: within its own, a masked step would tell that the unit is near its end."""
         scored = sequences.lengths - sequences.lead
         others = np.random.default_rng([self.seed, number, 2]).permutation(scored)
         rng = np.random.default_rng([self.seed, number])

@@ -30,10 +30,10 @@ def _row_weights(
     labels: np.ndarray,
     classes: tuple[int, ...],
     kept: np.ndarray,
-    censored: np.ndarray,
+    power: float,
 ) -> np.ndarray:
-    """1 / P(labels | H(t)), capped, with a mean of 1. Any weight is unbiased in the limit, and this
-    one spends the network where plans lead and the records seldom go."""
+    """A power of 1 / P(labels | H(t)), capped, with a mean of 1. Any weight is unbiased in the
+    limit, and this one spends the network where plans lead and the records seldom go."""
     unit = np.repeat(np.arange(len(series.lengths)), series.lengths)
     step = np.arange(len(unit)) - series.starts[unit]
     rows = np.flatnonzero(step < series.lengths[unit] - 1)
@@ -50,7 +50,7 @@ def _row_weights(
         pairs = zip(probe.chances(summaries(some)), labels[some].astype(int).T, strict=True)
         chance = np.prod([x[np.arange(len(some)), given] for x, given in pairs], 0, dtype=float)
         weights[some] = 1 / np.maximum(chance, 1 / _LARGEST_WEIGHT)
-    weights[censored] = 0
+    weights **= power
     return weights / weights[trained_on].mean()
 
 
@@ -69,6 +69,8 @@ def plan_targets(schema: Schema, records: Records, series: Series, kept: np.ndar
     if censored.any():  # a plan also keeps units in view
         labels = np.column_stack([labels, censored])
         classes += (2,)
-    weights = _row_weights(series, labels, classes, kept, censored).astype(np.float32)
+    # An event tells so little that full weights would add more noise than they remove bias.
+    power = 0.5 if schema.final else 1.0
+    weights = _row_weights(series, labels, classes, kept, power) * ~censored
     keys = np.random.default_rng(0).integers(1 << 20, size=len(weights)).astype(np.float32)
-    return PlanTargets(outcomes, shifts, ratios, weights[:, None], keys[:, None])
+    return PlanTargets(outcomes, shifts, ratios, weights.astype(np.float32)[:, None], keys[:, None])
