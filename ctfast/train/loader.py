@@ -53,7 +53,7 @@ class Loader:
     processes: Processes = ALONE
     masks_covariates: bool = True
     looking_back: tuple[list[int], ...] = ()  # each stream's inputs that are 0 at a first step
-    mixes_lengths: bool = False  # for units that end by an outcome
+    has_events: bool = False  # whether an outcome ends units, so that a length tells of it
 
     def _cuts(self, number: int, crop: float) -> np.ndarray:
         """How many first steps each sequence loses."""
@@ -66,19 +66,19 @@ class Loader:
         return chosen * (1 + (sequences.lengths - 1) * rng.random(len(may)) ** 2).astype(int)
 
     def _splits(self, number: int, sequences: Sequences) -> np.ndarray:
-        """How many steps of each sequence keep their covariates. That is drawn within another's
-        length: within its own, a masked step would tell that the unit is near its end."""
-        scored = sequences.lengths - sequences.lead
-        others = np.random.default_rng([self.seed, number, 2]).permutation(scored)
+        """How many steps of each sequence keep their covariates. With events that is drawn within
+        another's length: within its own, a masked step would tell that the unit is near its end."""
         rng = np.random.default_rng([self.seed, number])
-        splits = rng.integers(sequences.lead + 1, sequences.lead + others + 1)
+        scored = sequences.lengths - sequences.lead
+        spans = rng.permutation(scored) if self.has_events else scored
+        splits = rng.integers(sequences.lead + 1, sequences.lead + spans + 1)
         return np.minimum(splits, sequences.lengths)
 
     def _grouped_by(self, lengths: np.ndarray) -> np.ndarray:
-        """The lengths by which sequences share a batch. Where a length tells of an outcome, a
-        batch of short units would be all events, and the optimiser would not give them their due
-        weight. So all but the longest sequences count as equally long, and are mixed."""
-        if not self.mixes_lengths or not len(lengths):
+        """The lengths by which sequences share a batch. A batch of short units would be all
+        events. Its gradient would be long, and clipping or Adam would shrink it, which biases the
+        hazards. So with events, all but the longest sequences count as equally long."""
+        if not self.has_events or not len(lengths):
             return lengths
         return np.maximum(lengths, int(np.quantile(lengths, _MIXED, method="higher")))
 

@@ -59,6 +59,15 @@ def test_a_stored_model_keeps_its_calendar_its_unit_columns_and_its_spreads():
         model.start(history.assign(x=99))
 
 
+def test_a_stored_model_keeps_its_events_its_spells_and_its_odds():
+    model = ctfast.load(FORMATS / "v5-events.safetensors")
+    cells = {"t": [0, 2], "stop": [2, 3], "x": [1, -1], "a": [0, 1], "y": [0.3, 0.1]}
+    history = pd.DataFrame(cells).assign(id=1, v=0.5, event=0, other=0, lost=0)
+    got = model.predict(history, {"on": {"a": 1}}, 2)
+    assert list(got["t"]) == [2, 3]
+    assert list(got["event"]) == pytest.approx([0.04953, 0.08875], abs=1e-4)
+
+
 @pytest.mark.parametrize("kept", [0, 5, 300, -4000, -1])
 def test_a_cut_off_file_is_named(saved, kept):
     saved.write_bytes(saved.read_bytes()[:kept])

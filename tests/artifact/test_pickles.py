@@ -25,6 +25,7 @@ def test_an_old_pickle_of_objects_opens_whole_and_predicts_as_it_did(name, tmp_p
     history = pd.read_csv(FORMATS / "history.csv", dtype={"id": str})
     history = history.assign(alarm=np.arange(len(history)) % 2, noise=0.5)
     want = pd.read_csv(FORMATS / f"v3-{name}.csv", dtype={"id": str})
+    want[["alarm_low", "alarm_high"]] = np.nan  # a 0/1 outcome's bounds meant nothing
     model.save(tmp_path / "again")
     for copy in (model, pickle.loads(pickle.dumps(model)), ctfast.load(tmp_path / "again")):
         same(copy.predict(history, PLANS, 4, interval=0.5), want)

@@ -82,7 +82,8 @@ def test_a_hazard_is_among_those_still_at_risk():
     hazards = np.array([0.05, 0.22, 0.6])[x + 1]
     y = np.roll(rng.random(a.shape) < hazards, 1, 1) & (np.arange(5) > 0)
     table = as_table(a=a, x=x, y=y * 1)[(y.cumsum(1) - y == 0).ravel()]
-    model = ctfast.fit(table, **COLUMNS, **QUICK, covariates=["x"], epochs=24)
+    with pytest.warns(UserWarning, match="its figures are hazards"):
+        model = ctfast.fit(table, **COLUMNS, **QUICK, covariates=["x"], epochs=24)
     found = model.predict(table, {"p": {"a": 0}}, 4, origins="first").groupby("step")["y"].mean()
     alive = np.array([0.4, 0.95]) ** np.arange(3)[:, None]
     later = alive @ [0.6, 0.05] / alive.sum(1)

@@ -45,7 +45,8 @@ def hazards(course):
 
 def test_a_final_event_has_the_hazard_of_those_who_survive():
     table, courses = deaths(6000, 0), {"never": [0] * 4, "always": [1] * 4, "stop": [1, 1, 0, 0]}
-    model = fit(table, outcomes="dead", epochs=20, validation=0)
+    with pytest.warns(UserWarning, match="its figures are hazards"):
+        model = fit(table, outcomes="dead", epochs=20, validation=0)
     plans = {name: {"a": course} for name, course in courses.items()}
     found = model.predict(table.query("t == 0")[:20], plans, 4, draws=400)
     for name, course in courses.items():
