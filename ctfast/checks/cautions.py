@@ -102,7 +102,7 @@ def warn_of_ended(schema: Schema, values: dict[str, np.ndarray], unit: np.ndarra
             warn(
                 f"{len(np.unique(unit[ended])):,} units already have {name!r} at their origin. "
                 "Nothing followed that in training, so their predictions mean nothing; leave them "
-                'out, or choose earlier origins, such as "first"'
+                "out, or choose origins before their end"
             )
 
 

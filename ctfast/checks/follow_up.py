@@ -23,8 +23,8 @@ class FollowUp:
         last = histories.timeline.last[unit]
         censored = censored_steps(histories.records, roles)[last]
         happened = np.array([histories.records.values[name][last] == 1 for name in roles.events])
-        event = np.where(happened.any(0), happened.argmax(0), -1)
-        seen = histories.timeline.lengths[unit] - 1 - step - censored
+        seen = np.maximum(histories.timeline.lengths[unit] - 1 - step - censored, 0)
+        event = np.where(happened.any(0) & (seen > 0), happened.argmax(0), -1)
         return FollowUp(seen, event, len(roles.events))
 
     def __getitem__(self, index: np.ndarray) -> "FollowUp":

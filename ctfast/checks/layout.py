@@ -71,8 +71,8 @@ def _warn_of_timing(origins: Followed) -> None:
     for name in schema.final:
         if count := np.count_nonzero(histories.records.values[name][series.starts] == 1):
             warn(
-                f"{count:,} units have {name!r} on their first row, where under this timing no "
-                f"treatment precedes it, so they are not learned from. {_WITHIN_ROW}"
+                f"{count:,} units have {name!r} on their first row. Under this timing a first row "
+                f"is only history, so they are not learned from. {_WITHIN_ROW}"
             )
             return
     width = sum(x.shape[1] for x in (*series.streams, series.static))

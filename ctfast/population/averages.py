@@ -81,6 +81,8 @@ def average_table(
     row, step = np.divmod(np.arange(len(cells) * result.shape[1]), result.shape[1])
     plan, group = np.divmod(cells[row], len(names))
     table: dict[str, Any] = {roles.own_name("plan"): [question.plans.names[k] for k in plan]}
-    table |= {by: [names[k] for k in group]} if by else {}
+    if by:
+        label = roles.own_name(f"{by}_at_origin") if by in roles.outcomes else by
+        table[label] = [names[k] for k in group]
     table |= {roles.own_name("step"): step + 1, roles.own_name("n"): np.bincount(cell)[row]}
     return pd.DataFrame(table | dict(zip(columns, result.reshape(len(row), -1).T, strict=True)))

@@ -67,8 +67,7 @@ def _observed_risks(question: Question, table: Table) -> np.ndarray:
     queries = question.queries[distinct]
     horizon = question.plans.horizon
     histories = Histories.through(schema, schema.read(table), queries.unit, queries.step + horizon)
-    follow_up = FollowUp.of(histories, queries.unit, queries.step)
-    return follow_up[(follow_up.seen > 0) | (follow_up.event < 0)].risks(horizon)
+    return FollowUp.of(histories, queries.unit, queries.step).risks(horizon)
 
 
 def answer_plans(

@@ -10,7 +10,7 @@ from ctfast.base.errors import InputError
 from ctfast.base.notices import warn
 from ctfast.table import cells
 from ctfast.table.calendars import local_zone
-from ctfast.table.clock import DAY, MONTHS_IN, Clock
+from ctfast.table.clock import DAY, MONTHS_IN, Clock, are_years
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels, Rows
 from ctfast.table.times import Times, duration
@@ -36,6 +36,13 @@ def bin_clock(rows: Rows, roles: Roles) -> Clock:
     """Bins of several days end where most rows lie, if they agree. Other weeks end on Mondays."""
     assert roles.every is not None
     clock = _named_clock(roles.every)
+    has_numbers = isinstance(rows.times, np.ndarray)
+    if has_numbers != (clock.kind == "number") and not are_years(rows.times):
+        held = "numbers" if has_numbers else "dates or durations"
+        wanted = "a whole number" if has_numbers else 'a length of time, such as "30D"'
+        raise InputError(
+            f"every is {roles.every!r}, but the column {roles.time!r} holds {held}; give {wanted}"
+        )
     if clock.kind == "days" and isinstance(rows.times, pd.TimedeltaIndex):
         return replace(clock, kind="elapsed")
     if clock.kind in ("days", "months"):

@@ -179,10 +179,13 @@ def _event(name: str, records: Records, training: np.ndarray) -> Outcome:
     values = records.values[name]
     seen = values[training & ~np.isnan(delayed(values, records.timeline.starts, np.nan) + values)]
     if not seen.any():
-        raise InputError(
-            f"the event {name!r} never follows a treatment, so nothing can be learned about it; if "
-            'it follows that of its own row, fit with treatment_timing="within-row"'
-        )
+        fault = "never happens, so nothing can be learned about it; leave it out"
+        if (values == 1).any():
+            fault = (
+                "happens only on first rows, which are only history; if it follows the treatment "
+                'on its own row, fit with treatment_timing="within-row"'
+            )
+        raise InputError(f"the event {name!r} {fault}")
     return Outcome(name, Binary.learn(seen, 0 * seen, seen), False, False, True, (0.0, 1.0))
 
 

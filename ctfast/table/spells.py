@@ -16,8 +16,10 @@ from ctfast.table.binning import merged_values
 from ctfast.table.clock import Clock
 from ctfast.table.records import Timeline
 from ctfast.table.roles import Roles
-from ctfast.table.rows import Rows
+from ctfast.table.rows import Rows, spell
 from ctfast.table.times import read_times, typed_times
+
+_DECIMALS = 9  # so that a rounding error at a period's end does not open another period
 
 
 def _ends(rows: Rows, roles: Roles, clock: Clock) -> tuple[np.ndarray, np.ndarray]:
@@ -30,7 +32,7 @@ def _ends(rows: Rows, roles: Roles, clock: Clock) -> tuple[np.ndarray, np.ndarra
     if clock.kind != "number":
         return start, stop
     start, stop = (cells.numbers(rows.columns[x], x, rows.where) for x in (roles.time, roles.stop))
-    return start, stop
+    return start.round(_DECIMALS), stop.round(_DECIMALS)
 
 
 def _check(
@@ -56,6 +58,20 @@ def _check(
             )
 
 
+def _first_starts(rows: Rows, earliest: np.ndarray, known: Timeline | None) -> np.ndarray:
+    """Where each unit's periods begin: at its `earliest` start here, unless it is already known."""
+    if known:
+        found = known.find(rows.units)
+        earliest = np.where(found < 0, earliest, known.first[found])
+    if (broken := earliest % 1 != 0).any():
+        raise InputError(
+            f"the unit {spell(rows.units[broken.argmax()])} first starts at "
+            f"{earliest[broken.argmax()]:g}, but periods begin at whole numbers; count time from "
+            "each unit's entry, or in a unit that makes those starts whole"
+        )
+    return earliest.astype(np.int64)
+
+
 def _periods_before(clock: Clock, first: np.ndarray, ticks: np.ndarray) -> np.ndarray:
     """How many periods from `first` begin before each tick."""
     ticks = np.ceil(ticks).astype(np.int64) if ticks.dtype.kind == "f" else ticks
@@ -72,13 +88,8 @@ def expanded(rows: Rows, roles: Roles, clock: Clock, known: Timeline | None = No
     unit = rows.unit[order]
     _check(rows, roles, order, start, stop)
 
-    opening = np.flatnonzero(np.diff(unit, prepend=-1))
-    first = (start[opening] // 1).astype(np.int64)
-    found = known.find(rows.units) if known else np.full(len(first), -1)
-    if known:
-        first = np.where(found < 0, first, known.first[found])
+    first = _first_starts(rows, start[np.flatnonzero(np.diff(unit, prepend=-1))], known)
     begin = _periods_before(clock, first[unit], start)
-    begin[opening[found < 0]] = 0
     end = _periods_before(clock, first[unit], stop)
 
     # A spell in which no period begins gets a row in the one that holds it, for its outcomes.
@@ -89,20 +100,20 @@ def expanded(rows: Rows, roles: Roles, clock: Clock, known: Timeline | None = No
             f"{limits.PERIODS:,}; look for a mistyped time, as on the row "
             f"{rows.where(int(order[counts.argmax()]))}, or give every a longer step"
         )
-    spell = np.repeat(np.arange(len(order)), counts)
+    source = np.repeat(np.arange(len(order)), counts)
     period = ranges(end - counts, counts)
-    in_force = period >= begin[spell]
-    stops = period == end[spell] - 1
-    opens = np.append(True, (np.diff(unit[spell]) != 0) | (np.diff(period) != 0))
+    in_force = period >= begin[source]
+    stops = period == end[source] - 1
+    opens = np.append(True, (np.diff(unit[source]) != 0) | (np.diff(period) != 0))
 
     values = {}
     for name, column in rows.values.items():
-        column = column[order][spell]
+        column = column[order][source]
         if name in roles.results:
             column = np.where(stops, column, 0 if name in roles.endings else np.nan)
         elif name not in roles.static:
             column = np.where(in_force, column, np.nan)
         values[name] = merged_values(column, opens.cumsum() - 1, name, roles)
-    unit = unit[spell][opens]
+    unit = unit[source][opens]
     times = clock.times(clock.after(first[unit], period[opens]), rows.times.dtype)
     return replace(rows, unit=unit, times=times, values=values)

@@ -224,9 +224,9 @@ def read_times(
     exact = 2**53 if values.dtype.kind == "f" else 2**62
     if (bad := ~((np.abs(values) < exact) & (values == np.round(values)))).any():
         row = int(bad.argmax())
+        remedy = "count time in a unit that makes all times whole, or fit with every=1 to bin them"
         raise InputError(
             f"the time column {name!r} must hold whole numbers or dates, but has {values[row]} "
-            f"{where(row)}; count time in a unit that makes all times whole, or fit with every=1 "
-            "to bin them"
+            f"{where(row)}; {'correct that cell' if rounded_up else remedy}"
         )
     return values.astype(np.int64)

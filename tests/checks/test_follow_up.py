@@ -3,9 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-from tables import BOTH_PLANS, followed
+from tables import BOTH_PLANS, followed, followed_fit
 
+from bench.accuracy.simulators.cohort import on_next_rows
 from ctfast.checks.follow_up import FollowUp
+from ctfast.rollout.histories import Histories
 
 # Of six: one is censored at once, one has event 0 at step 1, and one is censored after that step.
 # At step 2 one has event 1, and at step 3 one has event 0 and one comes through.
@@ -82,3 +84,13 @@ def test_the_report_draws_each_plans_risks(of_events, tmp_path):
     ):
         assert text in page
     assert "are hazards" not in page
+
+
+def test_an_origin_at_which_a_unit_ended_is_not_followed():
+    table = on_next_rows(followed())
+    model = followed_fit(table, treatment_timing="next-row", epochs=1)
+    histories = Histories.whole(model._schema, model._schema.read(table))
+    lengths = histories.series.lengths
+    follow_up = FollowUp.of(histories, np.arange(len(lengths)), lengths - 1)
+    assert not follow_up.at_risk(2).any()
+    assert np.isnan(follow_up.risks(2)).all()

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from tables import FIT, PLANS, same
+from tables import BOTH_PLANS, FIT, PLANS, followed, same
 
 import ctfast
 from ctfast.cli import main
@@ -50,6 +50,19 @@ def test_the_commands_equal_the_python_api(run, model, table, tmp_path):
     same(
         frame(run("evaluate model.safetensors table.csv --horizon 3")[1]), model.evaluate(table, 3)
     )
+
+
+def test_risks_and_hazards_from_starts_and_stops(run):
+    table = followed().assign(stop=lambda rows: rows["t"] + 1)
+    table.to_csv("table.csv", index=False)
+    roles = "--unit id --time t,stop --every 1 --treatments a --events event,other --censored lost"
+    assert run(f"fit table.csv {roles} --epochs 1 --out model.safetensors")[0] == 0
+    model = ctfast.load("model.safetensors")
+    asked = "--horizon 3 --origins first --plan never:a=0 --plan always:a=1"
+    for flag in ("", "--hazards"):
+        got = run(f"predict model.safetensors table.csv {asked} {flag}")[1]
+        want = model.predict(table, BOTH_PLANS, 3, origins="first", hazards=bool(flag))
+        same(pd.read_csv(io.StringIO(got)), want)
 
 
 def test_intervals_averages_rules_and_search_equal_the_python_api(run, sampler, table):

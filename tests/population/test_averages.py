@@ -78,3 +78,9 @@ def test_a_trial_gives_the_difference_of_means_with_its_standard_error():
     fewer = ctfast.Model(replace(model._fitted, networks=model._fitted.networks[:6]), "cpu", "cpu")
     reach = effect(fewer, "_high", 0.999) - estimate
     np.testing.assert_allclose(reach, 8.610 * np.std(refits[:5], 0, ddof=1), rtol=0.002)
+
+
+def test_subgroups_by_an_outcome_keep_their_labels(model, table):
+    found = model.average_effect(table, PLANS, 4, baseline="on", by="bp")
+    assert found["bp_at_origin"].str.contains(" to ").any()
+    assert found["bp"].dtype == float

@@ -69,7 +69,7 @@ def test_a_bad_ending_is_refused_by_name(row, message):
         ({}, {"outcomes": None, "events": None}, "one in outcomes or events"),
         ({}, {"censored": "event"}, "'event' is named in events and in censored"),
         ({}, {"every": 2}, 'every cannot go with treatment_timing="within-row"'),
-        ({"other": 0}, {}, "'other' never follows a treatment"),
+        ({"other": 0}, {}, "'other' never happens"),
         ({"other": lambda rows: rows["other"].replace(0, nan)}, {}, "'other' is never 0"),
     ],
 )

@@ -56,6 +56,12 @@ def test_months_follow_the_calendar_from_each_units_own_start():
         ((3, 0.5, 9, 0, 0, 0), {}, "unit 3 at time 1 starts before the one before it stops"),
         ((2, 19, 20, 0, 0, 0), {}, "'dead' is 1 on the row for unit 2 at time 17"),
         ((3, 30, 40, 0, 0, 0), {}, "treatment 'a' is missing for unit 3 at time 10"),
+        ((4, 48.5, 50, 0, 0, 0), {}, "unit 4 first starts at 48.5"),
+        (
+            (4, 0, 1, 0, 0, 0),
+            {"every": "7D"},
+            "every is '7D', but the column 'start' holds numbers",
+        ),
         ((4, 0, nan, 0, 0, 0), {}, "'stop' is empty"),
         ((4, 0, 1e12, 0, 0, 0), {}, "past the limit.*unit 4"),
         ((4, 0, 1, 0, 0, 0), {"every": None}, "need every"),

@@ -61,7 +61,7 @@ def test_no_row_after_an_origin_reaches_it_through_a_bin(table):
     ("options", "message"),
     [
         ({"every": "1M"}, "every must be a length of time"),
-        ({"every": 2}, "numbers, but the column 'hour' holds dates"),
+        ({"every": 2}, "every is 2, but the column 'hour' holds dates"),
         ({"every": "1us"}, "past the limit"),
         ({"summed": "dose"}, "goes with every"),
         ({"every": "1h", "summed": "drug"}, "categorical"),
