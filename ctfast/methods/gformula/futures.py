@@ -209,4 +209,6 @@ class Draws:
         copied = survivors(ended)
         values = step.snapshot[copied].values | {name: np.zeros(ended.size) for name in events}
         snapshot = Snapshot(values, step.snapshot.keys)
-        return replace(self, tips=tips.select(copied), snapshot=snapshot)
+        replaced = np.flatnonzero(ended)
+        tips.overwrite(replaced, copied[replaced])
+        return replace(self, tips=tips, snapshot=snapshot)
