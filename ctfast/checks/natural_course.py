@@ -48,17 +48,19 @@ def _risk_table(origins: Followed, risks: np.ndarray) -> pd.DataFrame:
 
 
 def _simulated(schema: Schema, name: str, networks: tuple[Stretch, ...]) -> np.ndarray:
-    """One column at one step, [origins, draws]. A draw that ends there has no covariates."""
+    """One column at one step, [origins, draws]. Covariates are those of the draws that go on,
+    which are repeated so that every origin still has as many."""
     if name in schema.final:  # the hazard itself, which is what `predict` gives
         return np.hstack([x.mean[..., schema.roles.outcomes.index(name)] for x in networks])
-    parts = []
-    for network in networks:
-        assert network.snapshot is not None
-        values = network.snapshot.values[name]
-        if name in schema.roles.covariates and schema.final:
-            values = np.where(network.snapshot.matrix(schema.final).any(1), np.nan, values)
-        parts.append(values.reshape(len(network.mean), -1))
-    return np.hstack(parts)
+    origins = len(networks[0].mean)
+    snapshots = [x.snapshot for x in networks if x.snapshot]
+    values = np.hstack([x.values[name].reshape(origins, -1) for x in snapshots])
+    if name not in schema.roles.covariates or not schema.final:
+        return values
+    ended = np.hstack([x.matrix(schema.final).any(1).reshape(origins, -1) for x in snapshots])
+    going_on_first = np.argsort(ended, 1, kind="stable")
+    repeated = np.arange(ended.shape[1]) % np.maximum((~ended).sum(1, keepdims=True), 1)
+    return np.take_along_axis(values, np.take_along_axis(going_on_first, repeated, 1), 1)
 
 
 def _by_drawing(

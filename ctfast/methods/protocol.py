@@ -22,6 +22,12 @@ from ctfast.table.schema import Schema
 Constants = dict[str, Tensor]  # fitted before a network's first epoch, and then left alone
 
 
+def weight_power(schema: Schema) -> float:
+    """Of the inverse chances that weight training's rows. An event tells so little that the full
+    weights would add more noise than they remove bias."""
+    return 0.5 if schema.final else 1.0
+
+
 class Ability(Enum):
     """What only some methods can do. Each has just one of DRAWS and CALIBRATION."""
 

@@ -117,6 +117,8 @@ def _cells_at(data: bytes, layout: _Layout, wanted: Wanted, path: Path) -> dict[
     unnamed = positions[len(layout.header) :]
     kept = [*map(str, found.values()), *unnamed]
     types = dict.fromkeys(kept, pa.string())
+    if layout.start >= len(data):  # Arrow's threads could outlive its error, and abort the exit
+        raise InputError("the table has no rows")
     table = read_csv(
         pa.BufferReader(memoryview(data)[layout.start :]),
         ReadOptions(column_names=positions, block_size=1 << 22),

@@ -39,9 +39,9 @@ def test_a_future_never_draws_two_events_at_once(monkeypatch):
     draw_step = Draws.draw_step
 
     def remembered(self, planned):
-        stretch, inputs = draw_step(self, planned)
-        drawn.append(stretch.drawn.reshape(-1, 2))
-        return stretch, inputs
+        step = draw_step(self, planned)
+        drawn.append(step.answers.drawn.reshape(-1, 2))
+        return step
 
     model = followed_fit(followed(), outcomes=None, method="g-computation")
     monkeypatch.setattr(Draws, "draw_step", remembered)

@@ -21,6 +21,8 @@ from ctfast.table.features import Feature
 from ctfast.table.plans import Courses
 from ctfast.table.schema import Schema
 
+_SECOND_CHANCE = 2**32 - 1  # picks a random number that no link takes
+
 
 def _columns(schema: Schema, covariates: np.ndarray) -> Iterator[tuple[Feature, np.ndarray]]:
     """Each covariate, with a view of its own inputs."""
@@ -43,6 +45,14 @@ class _Latest(NamedTuple):
         for feature, out in _columns(schema, covariates):
             feature.write(out, values[feature.name], values[feature.name])
         return _Latest(np.nan_to_num(treatments), covariates)
+
+
+class _Step(NamedTuple):
+    """One step of all draws."""
+
+    answers: Stretch
+    inputs: tuple[np.ndarray, ...]  # for each stream
+    replaced: np.ndarray  # the draws that ended there, and go on as copies of others
 
 
 def survivors(ended: np.ndarray) -> np.ndarray:
@@ -89,10 +99,10 @@ class Sampler:
         for ahead in range(horizon):
             counter = {self.schema.roles.own_name("step"): np.full(len(course), ahead + 1.0)}
             planned = courses.at(ahead, course, futures.snapshot.values | counter)
-            stretch, inputs = futures.draw_step(planned)
-            yield stretch
+            step = futures.draw_step(planned)
+            yield step.answers
             if ahead + 1 < horizon:
-                futures = futures.through(stretch, inputs)
+                futures = futures.through(step)
 
     def predict(
         self,
@@ -147,11 +157,10 @@ class Draws:
         return levels.reshape(len(index), self.count, -1).mean(1)
 
     def after(self, treatments: np.ndarray) -> "Draws":
-        return self.through(*self.draw_step(treatments.repeat(self.count, 0)))
+        return self.through(self.draw_step(treatments.repeat(self.count, 0)))
 
-    def draw_step(self, planned: np.ndarray) -> tuple[Stretch, tuple[np.ndarray, ...]]:
-        """The next step, and its inputs for each stream. `planned` has a row for each draw. Where
-        it is NaN, the treatment is drawn too."""
+    def draw_step(self, planned: np.ndarray) -> _Step:
+        """`planned` has a row for each draw. Where it is NaN, the treatment is drawn too."""
         sampler = self.sampler
         schema = sampler.schema
         values = dict(self.snapshot.values)
@@ -192,23 +201,28 @@ class Draws:
         shape = (-1, self.count, 1, len(schema.outcomes))
         after = Snapshot(values, self.snapshot.keys)
         stretch = Stretch(mean.reshape(shape).mean(1), drawn.reshape(shape), after)
-        return stretch, inputs if schema.covariates else inputs[:2]
+        replaced = ~going_on & ~self._spared(mean, keys) if schema.final else ~going_on
+        return _Step(stretch, inputs if schema.covariates else inputs[:2], replaced)
 
-    def through(self, step: Stretch, inputs: tuple[np.ndarray, ...]) -> "Draws":
+    def _spared(self, means: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """One draw in turn has a second chance of going on. If a draw could never stand in for
+        itself, the sturdy would be favoured too much, and risks from few draws would be too low."""
+        schema = self.sampler.schema
+        ending = means[:, np.isin(schema.roles.outcomes, schema.final)].sum(1)
+        in_turn = np.arange(len(keys)) % self.count == self.tips.branches.taken % self.count
+        return in_turn & (absorb(keys, _SECOND_CHANCE) / 2**32 > ending)
+
+    def through(self, step: _Step) -> "Draws":
         """After that step. A draw that met a final event goes on as a copy of one that did not,
         with its own random numbers. So later steps are given survival, as the records' are."""
-        assert step.snapshot is not None
-        tips = self.tips.advanced(*map(self.tips.engine.tensor, inputs))
+        after = step.answers.snapshot
+        assert after is not None
+        tips = self.tips.advanced(*map(self.tips.engine.tensor, step.inputs))
         events = self.sampler.schema.final
         if not events:
-            return replace(self, tips=tips, snapshot=step.snapshot)
-        ended = (step.snapshot.matrix(events) == 1).any(1).reshape(-1, self.count)
-        # One draw in turn goes on regardless. If a draw could never stand in for itself, the sturdy
-        # would be favoured too much, and risks from few draws would be too low.
-        ended[:, self.tips.branches.taken % self.count] = False
-        copied = survivors(ended)
-        values = step.snapshot[copied].values | {name: np.zeros(ended.size) for name in events}
-        snapshot = Snapshot(values, step.snapshot.keys)
-        replaced = np.flatnonzero(ended)
+            return replace(self, tips=tips, snapshot=after)
+        copied = survivors(step.replaced.reshape(-1, self.count))
+        replaced = np.flatnonzero(step.replaced)
         tips.overwrite(replaced, copied[replaced])
-        return replace(self, tips=tips, snapshot=snapshot)
+        values = after[copied].values | {name: np.zeros(len(copied)) for name in events}
+        return replace(self, tips=tips, snapshot=Snapshot(values, after.keys))

@@ -7,6 +7,7 @@ from ctfast.methods.gformula.chain import Chain
 from ctfast.methods.gformula.line import Lines
 from ctfast.methods.gformula.links import remembered
 from ctfast.methods.gformula.odds import Odds, odds_decays
+from ctfast.methods.protocol import weight_power
 from ctfast.methods.step import Scalars, Trainer
 from ctfast.nn.config import Config
 from ctfast.nn.heads import group_loss, open_backbone
@@ -94,7 +95,8 @@ class JointLearner:
         # The treatments' own loss is never weighted, since the weights come from it.
         rows = scored = batch.scored.float()
         if scalars:
-            rows = _inverse_propensities(trainer, surprise[:treatments].sum(0), scored)
+            power = weight_power(self._schema)
+            rows = _inverse_propensities(trainer, power * surprise[:treatments].sum(0), scored)
         groups = self._schema.outcome_groups
         outcome_loss = group_loss(means, groups, targets.outcomes, batch.scored, rows)
         joint_loss = of_results @ rows.flatten()

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ctfast.methods.protocol import weight_power
 from ctfast.nn.encodings import Array
 from ctfast.nn.probe import train_probe
 from ctfast.nn.series import Series
@@ -69,8 +70,6 @@ def plan_targets(schema: Schema, records: Records, series: Series, kept: np.ndar
     if censored.any():  # a plan also keeps units in view
         labels = np.column_stack([labels, censored])
         classes += (2,)
-    # An event tells so little that full weights would add more noise than they remove bias.
-    power = 0.5 if schema.final else 1.0
-    weights = _row_weights(series, labels, classes, kept, power) * ~censored
+    weights = _row_weights(series, labels, classes, kept, weight_power(schema)) * ~censored
     keys = np.random.default_rng(0).integers(1 << 20, size=len(weights)).astype(np.float32)
     return PlanTargets(outcomes, shifts, ratios, weights.astype(np.float32)[:, None], keys[:, None])
