@@ -105,11 +105,10 @@ def continue_with(ends: Ends, rows: Rows, schema: Schema) -> Continuation:
         if name in schema.roles.static:
             given = np.where(np.isnan(before), np.nan, given)  # only a first row's value counts
         if (differs := ~np.isnan(given) & (given != before) & ~supplied).any():
+            later = "treatment or outcome" if schema.roles.within_row else "treatment"
             raise InputError(
                 f"the column {name!r} {timeline.where(int(heads[differs.argmax()]))} differs from "
-                "what was already read; only a missing treatment can be supplied later"
-                + ", or what followed it"
-                * schema.roles.within_row
+                f"what was already read; only a missing {later} can be supplied later"
             )
         column[heads] = np.where(supplied, given, before)
     as_given = placing.split_off_static(values, timeline, schema.roles)

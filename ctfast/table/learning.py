@@ -1,6 +1,5 @@
-"""Reads a training table, holds out a part for validation, and learns a Schema from the rest."""
+"""Reads a training table, and learns a Schema from the part that is not held out."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,17 +16,15 @@ from ctfast.table.clock import Clock
 from ctfast.table.features import Feature, Treatment
 from ctfast.table.files import Table
 from ctfast.table.grid import few_values, tick_of
-from ctfast.table.records import Records, Timeline, carried_forward, delayed, place
+from ctfast.table.records import Records, carried_forward, delayed, place
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels, Rows, parse_rows, read_table
 from ctfast.table.schema import Schema, filled_treatment
 from ctfast.table.spells import expanded
 from ctfast.table.steps import as_steps, closing_steps
 from ctfast.table.times import training_date_format
+from ctfast.table.validation import first_steps, hold_out, needed_labels
 from ctfast.table.wild import learn_spreads, warn_of_wild
-
-_FEW_UNITS = 50
-_LONG_UNIT = 100  # steps
 
 
 @dataclass(frozen=True)
@@ -69,63 +66,6 @@ def _find_levels(columns: cells.Columns, roles: Roles) -> dict[str, dict[str, st
                 )
             levels[name] = found
     return levels
-
-
-def _needed(
-    records: Records,
-    given: dict[str, np.ndarray],
-    closing: np.ndarray,
-    roles: Roles,
-    levels: Levels,
-) -> Iterator[np.ndarray]:
-    """What training must see: each treatment's levels, or two of its doses, each event, and a
-    value of every other column. Each array gives a step a label, or NaN."""
-    for name, values in given.items():
-        yield values if name in levels else np.sign(values - np.nanmin(values))
-    for name in roles.outcomes:
-        after_first = delayed(np.zeros(len(records.values[name])), records.timeline.starts, np.nan)
-        yield after_first * records.values[name]
-        if name in roles.events:
-            yield after_first + records.values[name]
-    for name in roles.covariates:
-        yield np.where(closing, np.nan, records.values[name] * 0)
-    for name in roles.static:
-        yield np.repeat(records.static[name] * 0, records.timeline.lengths)
-
-
-def _first_steps(timeline: Timeline, counts: np.ndarray) -> np.ndarray:
-    return np.arange(timeline.lengths.sum()) < np.repeat(timeline.starts + counts, timeline.lengths)
-
-
-def _hold_out(
-    timeline: Timeline, needed: Iterator[np.ndarray], share: float, seed: int
-) -> np.ndarray:
-    """How many steps each unit keeps for training.
-
-    Whole units are drawn for validation or, where a few long ones are all there is, their ends.
-    Then any unit is given back without which training would lack a label.
-    """
-    lengths = timeline.lengths
-    usable = np.flatnonzero(lengths > 1)
-    if len(usable) == 1 or (len(usable) < _FEW_UNITS and lengths[usable].mean() >= _LONG_UNIT):
-        kept = np.maximum(lengths - (share * lengths).astype(np.int64), np.minimum(lengths, 2))
-    else:
-        count = min(int(np.ceil(share * len(usable))), len(usable) - 1)
-        kept = lengths.copy()
-        kept[np.random.default_rng(seed).permutation(usable)[:count]] = 0
-    training = _first_steps(timeline, kept)
-    for labels in needed:
-        known = ~np.isnan(labels)
-        if not (labels > 0).any() and (known & training).any():  # its one label is in training
-            continue
-        codes = labels[known].astype(np.int16)
-        everywhere = np.bincount(codes)
-        in_training = np.bincount(codes[training[known]], minlength=len(everywhere))
-        for label in np.flatnonzero((everywhere > 0) & (in_training == 0)):
-            unit = np.searchsorted(timeline.starts, np.argmax(labels == label), side="right") - 1
-            kept[unit] = lengths[unit]
-            training[timeline.starts[unit] :][: lengths[unit]] = True
-    return kept
 
 
 def _narrow(
@@ -261,9 +201,11 @@ def read_training_table(
     for name in roles.treatments:
         filled = filled_treatment(records.values[name], name, levels, timeline, roles)
         given[name] = delayed(np.roll(filled, -roles.same_row), timeline.starts, np.nan)
-    kept = _hold_out(timeline, _needed(records, given, closing, roles, levels), validation, seed)
-    training = _first_steps(timeline, kept)
-    scored = ~training & ~_first_steps(timeline, np.ones_like(kept))
+    kept = hold_out(
+        timeline, needed_labels(records, given, closing, roles, levels), validation, seed
+    )
+    training = first_steps(timeline, kept)
+    scored = ~training & ~first_steps(timeline, np.ones_like(kept))
     unmeasured = all(np.isnan(records.values[name][scored]).all() for name in roles.outcomes)
     if scored.any() and unmeasured:
         warn(

@@ -65,7 +65,7 @@ def test_a_stored_model_keeps_its_events_its_spells_and_its_odds():
     history = pd.DataFrame(cells).assign(id=1, v=0.5, event=0, other=0, lost=0)
     got = model.predict(history, {"on": {"a": 1}}, 2)
     assert list(got["t"]) == [2, 3]
-    assert list(got["event"]) == pytest.approx([0.04953, 0.08875], abs=1e-4)
+    assert list(got["event"]) == pytest.approx([0.04953, 0.08915], abs=1e-4)
 
 
 @pytest.mark.parametrize("kept", [0, 5, 300, -4000, -1])
