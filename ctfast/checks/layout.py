@@ -26,15 +26,15 @@ _WITHIN_ROW = (
 )
 
 
-def _tied_to_own_row(origins: Followed, k: int) -> str | None:
+def _tied_to_own_row(origins: Followed, given: np.ndarray, k: int) -> str | None:
     """A treatment that outcome k follows more closely on its own row than on the next, given the
-    past and that row's covariates. Not one that merely reacts to the outcome."""
+    past and that row's covariates. Not one that merely reacts to the outcome. `given` holds the
+    treatments on each row."""
     histories = origins.histories
     schema = histories.schema
     series = histories.series
     outcome = schema.outcomes[k]
     values = histories.records.values[outcome.name]
-    given = np.stack(schema.given(histories.records), 1)
     usable = values[origins.rows + 1] + series.levels[origins.rows, k]
     origins = origins[~np.isnan(usable + given[origins.rows + 1].sum(1))]
     rows = origins.rows
@@ -78,8 +78,9 @@ def _warn_of_timing(origins: Followed) -> None:
     width = sum(x.shape[1] for x in (*series.streams, series.static))
     if schema.roles.same_row or width > _WIDEST:
         return
+    given = np.stack(schema.given(histories.records), 1)
     for k, name in enumerate(schema.roles.outcomes[:_OUTCOMES]):
-        if name not in schema.final and (treatment := _tied_to_own_row(origins, k)):
+        if name not in schema.final and (treatment := _tied_to_own_row(origins, given, k)):
             warn(
                 f"{name!r} is tied more closely to {treatment!r} on its own row than on the row "
                 "before, but the timing assumes that a treatment first affects the next row. "

@@ -28,10 +28,11 @@ def _calibration_error(follow_up: FollowUp, predicted: np.ndarray, kind: int, st
     return float(np.average(distances, weights=sizes)) if sizes else np.nan
 
 
-def _event_scores(follow_up: FollowUp, predicted: np.ndarray, kind: int) -> pd.DataFrame:
-    """Of one event's risks, [origins, steps], with a row for each step."""
+def _event_scores(
+    follow_up: FollowUp, weights: np.ndarray, predicted: np.ndarray, kind: int
+) -> pd.DataFrame:
+    """Of one event's risks, with a row for each step. They and the weights are [origins, steps]."""
     steps = predicted.shape[1]
-    weights = follow_up.weights(steps)
     observed = follow_up.risks(steps)[:, kind]
     brier = (weights * (predicted - follow_up.happened(kind, steps)) ** 2).mean(0)
     errors = [_calibration_error(follow_up, x, kind, k) for k, x in enumerate(predicted.T, 1)]
@@ -81,9 +82,12 @@ def score(
     table = pd.DataFrame(
         columns | {"coverage": covered / divisor} if sampling.interval else columns
     )
+    if not events:
+        return table
+    follow_up = FollowUp.of(origins.histories, origins.unit, origins.step)
+    weights = follow_up.weights(reach)
     for kind, name in enumerate(events):
-        follow_up = FollowUp.of(origins.histories, origins.unit, origins.step)
         rows = names.index(name) * horizon + np.arange(reach)
-        for column, values in _event_scores(follow_up, risks[..., kind], kind).items():
+        for column, values in _event_scores(follow_up, weights, risks[..., kind], kind).items():
             table.loc[rows, column] = values.to_numpy()
     return table

@@ -113,5 +113,10 @@ class Trainer:
         self.loss_scale.mul_(growth.masked_fill_(overflowed, 0.5))
         return grad
 
+    def decay(self, optimiser: Optimiser, decays: Tensor, scalars: Scalars) -> None:
+        """Shrinks each weight by its own decay, times the learning rate."""
+        _, rate, _ = scalars.schedule
+        optimiser.weights.mul_(1 - (rate.float() * decays).clamp(max=1))
+
     def update(self, optimiser: Optimiser, grad: Tensor, scalars: Scalars) -> None:
         self.backend.adam_ema(optimiser, grad, scalars.schedule)

@@ -95,9 +95,10 @@ def answer_plans(
     sampling = model.sampling(None, 0, INTERVAL if bounded else None)
     figure = curves(few, few.answers(model, sampling, False))
     draws = _DRAWS if model.draws else None
-    answers = []
-    if roles.events or len(plans.names) > 1:
-        answers = [question.answers(x, x.sampling(draws, 0), progress) for x in ensembles]
+    needed = ensembles
+    if len(plans.names) == 1:  # it has no effect for the refits to bound, but it may have risks
+        needed = [model] if roles.events else []
+    answers = [question.answers(x, x.sampling(draws, 0), progress) for x in needed]
     risks = None
     if roles.events:
         observed = _observed_risks(question, asked[0])

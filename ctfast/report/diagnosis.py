@@ -75,7 +75,8 @@ def diagnose(
         bounded = (draws or not is_training_table) and ensemble.has_interval(horizon, INTERVAL)
         sampling = ensemble.sampling(draws, 0, INTERVAL if bounded else None)
         errors = score(ensemble, unseen, horizon, sampling, progress)
-    if (Ability.RULES in fitted.method.abilities) if draws else schema.roles.events:
+    simulates = ensemble.draws and Ability.RULES in fitted.method.abilities
+    if simulates or schema.roles.events:
         first = Followed.drawn(histories, 0, lengths.clip(max=1), _SIMULATED if draws else _ORIGINS)
         sampling = ensemble.sampling(10 if draws else None, 0)
         course = natural_course(ensemble, first, max(horizon, 20), sampling, progress)

@@ -21,9 +21,7 @@ class Ends:
 
     timeline: Timeline
     values: dict[str, np.ndarray]  # per unit: what each column stood at on its last step
-    pending: dict[
-        str, np.ndarray
-    ]  # per unit: the results on its last row, if they follow that step
+    pending: dict[str, np.ndarray]  # per unit: its last row's results, if they follow that step
     undecided: dict[str, np.ndarray]  # per unit: whether a treatment or such a result may yet come
     before: dict[str, np.ndarray]  # per unit: each treatment just before its last step
 

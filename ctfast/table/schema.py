@@ -40,7 +40,7 @@ def filled_treatment(
     elif how == "zero" and (zero := cells.zero_level(levels[name])) in levels[name]:
         values = np.nan_to_num(values, nan=levels[name].index(zero))
     missing = np.isnan(values) | ((values == cells.UNSEEN) & (name in levels))
-    missing[timeline.starts + (0 if roles.same_row else timeline.lengths - 1)] = False
+    missing[timeline.starts if roles.same_row else timeline.last] = False
     if missing.any():
         if not np.isnan(values[missing.argmax()]):
             raise InputError(

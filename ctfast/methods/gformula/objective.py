@@ -112,8 +112,7 @@ class JointLearner:
         grad = trainer.unscaled(trainer.total(grad))
         grad /= (grad.norm() / _LONGEST).clamp(min=1)
         if self._odds:
-            _, rate, _ = scalars.schedule
-            trainer.backbone.weights.mul_(1 - (rate.float() * self._decays).clamp(max=1))
+            trainer.decay(trainer.backbone, self._decays, scalars)
         for optimiser, part in zip(optimisers, grad.split([len(x) for x in weights]), strict=True):
             trainer.update(optimiser, part, scalars)
         return losses.detach()

@@ -65,15 +65,13 @@ def fit_odds(
             errors = batch.targets.outcomes[batch.scored] - chances
             curvatures = chances * (1 - chances) * ~errors.isnan()
             for own, k in zip(sums, binary, strict=True):
-                own += x.T @ torch.cat(
-                    [x * curvatures[:, k, None], errors[:, k, None].nan_to_num()], 1
-                )
+                terms = torch.cat([x * curvatures[:, k, None], errors[:, k, None].nan_to_num()], 1)
+                own += x.T @ terms
         curvature, slope = total(sums).split(count, -1)
         slope = slope[..., 0] - odds.weights[binary]
         change = torch.linalg.solve(curvature + torch.eye(count, device=on), slope).float()
-        odds.weights[binary] += change / (change.abs().amax(1, keepdim=True) / _LONGEST).clamp(
-            min=1
-        )
+        excess = (change.abs().amax(1, keepdim=True) / _LONGEST).clamp(min=1)
+        odds.weights[binary] += change / excess
     return odds.weights.cpu()
 
 

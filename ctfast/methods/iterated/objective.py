@@ -65,7 +65,7 @@ class Regressor:
         )
 
     def learn(self, trainer: Trainer, batch: Batch, scalars: Scalars) -> Tensor:
-        update, rate, _ = scalars.schedule
+        update, _, _ = scalars.schedule
         factor = trainer.scaled(scalars.per_step)
         trunk, head = layout_of(self.config).split(trainer.backbone.weights)
         labels = batch.targets.outcomes
@@ -76,7 +76,7 @@ class Regressor:
 
         grad = trainer.unscaled(trainer.total(grad))
         backbone_grad, head_grad = grad.split([len(trainer.backbone.weights), len(self.decays)])
-        trainer.heads.weights.mul_(1 - (rate.float() * self.decays).clamp(max=1))
+        trainer.decay(trainer.heads, self.decays, scalars)
         trainer.update(trainer.backbone, backbone_grad, scalars)
         trainer.update(trainer.heads, head_grad, scalars)
         return torch.stack([losses[0], losses[1:] @ self.shares]) * scalars.per_step
