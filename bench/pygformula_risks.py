@@ -1,11 +1,12 @@
 """The cohort's risks by pygformula's parametric g-formula, with the true models.
 
-    PYTHON bench/pygformula_risks.py TABLE RESULT
+    PYTHON bench/pygformula_risks.py TABLE RESULT [BOOTSTRAP_SAMPLES]
 
 It runs in an environment of its own, with pygformula 1.1.6, and imports nothing of ctfast.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -26,7 +27,7 @@ def _rule(new_df: pd.DataFrame, pool: Any, int_var: str, time_name: str, t: int)
     new_df.loc[new_df[time_name] == t, int_var] = 1 * (new_df["x"] > 0)
 
 
-def main(path: str, result: str) -> None:
+def main(path: str, result: str, samples: str = "0") -> None:
     table = pd.read_csv(path)
     table["other"] = table["other"].mask(table["lost"] == 1)
     table["event"] = table["event"].mask(table["other"] != 0)
@@ -52,6 +53,9 @@ def main(path: str, result: str) -> None:
         Intervention1_a=[static, np.zeros(periods)],
         Intervention2_a=[static, np.ones(periods)],
         Intervention3_a=[_rule],
+        nsamples=int(samples),
+        parallel=int(samples) > 0,
+        ncores=os.cpu_count(),
     )
     formula.fit()
     seconds = time.perf_counter() - start

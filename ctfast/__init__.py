@@ -13,6 +13,7 @@ from ctfast.old_names import add_old_modules
 if TYPE_CHECKING:
     from ctfast.base.errors import BackendError as BackendError
     from ctfast.base.errors import InputError as InputError
+    from ctfast.estimating import estimate as estimate
     from ctfast.fitting import fit as fit
     from ctfast.functional import attention as attention
     from ctfast.model import Model as Model
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ctfast.network import Network as Network
     from ctfast.nn.config import Config as Config
     from ctfast.report.diagnosis import Diagnosis as Diagnosis
+    from ctfast.result import Estimate as Estimate
     from ctfast.state import State as State
 
 add_old_modules()
@@ -29,11 +31,13 @@ _HOMES = {
     "BackendError": "base.errors",
     "Config": "nn.config",
     "Diagnosis": "report.diagnosis",
+    "Estimate": "result",
     "InputError": "base.errors",
     "Model": "model",
     "Network": "network",
     "State": "state",
     "attention": "functional",
+    "estimate": "estimating",
     "fit": "fitting",
     "load": "model",
 }

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,7 @@ from ctfast.model import Model
 from ctfast.table.files import Table
 from ctfast.table.learning import read_training_table
 from ctfast.table.roles import Names, Ranges, Roles
+from ctfast.table.survey import read_weights
 from ctfast.train.checkpoint import read_checkpoint
 from ctfast.train.job import Job
 from ctfast.train.processes import joined, launched_by_torchrun, own_device
@@ -39,6 +41,7 @@ def fit(
     every: str | int | None = None,
     summed: Names = None,
     treatment_timing: str | None = None,
+    weights: str | None = None,
     method: str = "auto",
     horizon: int | None = None,
     preset: str | None = None,
@@ -93,6 +96,8 @@ def fit(
         data = read_training_table(
             table, roles, settings.encoding, settings.validation, settings.seed, clock
         )
+        if weights is not None:
+            data = replace(data, weights=read_weights(table, roles, data.records.timeline, weights))
         settings = Settings.of(resumed, options, data)
         job = Job(settings, kernels, place, processes, progress and processes.rank == 0)
         try:

@@ -35,6 +35,7 @@ from ctfast.table.files import Table
 from ctfast.table.plans import PlanSpec
 from ctfast.table.queries import Origins, check_size, find_origins
 from ctfast.table.roles import Ranges
+from ctfast.table.survey import read_weights
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,9 +59,9 @@ class Model:
         )
 
     def _repr_html_(self) -> str:
-        from ctfast.report.html import render
+        from ctfast.report.html import model_facts, render
 
-        return render("summary.html", self._fitted)
+        return render("summary.html", facts=model_facts(self._fitted))
 
     def __getstate__(self) -> tuple:
         """A pickle holds the model file, and so names no class but this one."""
@@ -138,6 +139,7 @@ class Model:
         *,
         baseline: Any,
         by: str | None = None,
+        weights: str | None = None,
         origins: Origins = None,
         interval: float | None = None,
         hazards: bool = False,
@@ -147,7 +149,8 @@ class Model:
     ) -> pd.DataFrame:
         """The mean of `effect` over the histories, or within the subgroups of the column `by`.
 
-        `interval` adds a confidence interval, and needs a model fitted with `refits`.
+        `interval` adds a confidence interval, and needs a model fitted with `refits`. `weights`
+        names a column of survey weights.
         """
         ensembles = [self._ensemble]
         if interval is not None:
@@ -160,11 +163,15 @@ class Model:
             ensembles += self._refits()
         question = read_question(self._fitted, history, plans, horizon, origins)
         warn_of_hazards(self._schema, hazards)
+        survey = None
+        if weights is not None:
+            timeline = question.histories.timeline
+            survey = read_weights(history, self._schema.roles, timeline, weights)
         answers = (
             question.answers(x, x.sampling(draws, seed, hazards=hazards), progress)
             for x in ensembles
         )
-        return average_table(question, baseline, by, answers, interval)
+        return average_table(question, baseline, by, answers, interval, survey)
 
     def search(
         self,

@@ -112,3 +112,12 @@ def same(got, want, **options):
     """Equal within float32 rounding in the heads, whose sums depend on the number of rows."""
     got, want = (x.reset_index(drop=True) for x in (got, want))
     pd.testing.assert_frame_equal(got, want, rtol=1e-5, atol=1e-5, **options)
+
+
+def quick_estimate(table, **options):
+    """With the roles of `panel`. Small tables have few followers, which is not warned of."""
+    roles = {"unit": "id", "time": "t", "treatments": "a", "outcomes": "y", "covariates": "x"}
+    asked = {"plans": BOTH_PLANS, "horizon": 3, "epochs": 1, "folds": 2, "progress": False}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the records say too little")
+        return ctfast.estimate(table, **roles | asked | options)

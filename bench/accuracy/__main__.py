@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bench.accuracy import balancing, comparison, effects, icu, risks, search
+from bench.accuracy import balancing, comparison, effects, estimates, icu, risks, search
 from bench.accuracy.runs import Runner
 
 EXPERIMENTS = {
@@ -22,6 +22,10 @@ EXPERIMENTS = {
         search.search,
         risks.cohort,
         risks.natural,
+        estimates.coverage,
+        estimates.robustness,
+        estimates.sensitivity,
+        estimates.small,
     )
 }
 # Printed under an experiment's tables at full size, for the reader to hold them against.
@@ -32,6 +36,11 @@ TARGETS = {
     "semisynthetic": "over eight seeds, the defaults' error at τ = 10 at most CRN's and EDCT's",
     "cohort": "each mean within 0.02 of the truth at every step",
     "natural": "a distance of at most 0.01",
+    "coverage": "90 to 99% held for the linear system and the cohort, at least 90% with no effect, "
+    "and the same within chance for the rule and the shifts",
+    "robustness": "a bias within two standard errors of 0, unless both sides are blinded",
+    "sensitivity": "no bias once adjusted",
+    "small": "a ratio of at most 1.2 on 50 units of the linear system",
     "icu": "errors of at most 8.15 mmHg at one hour, and 9.55 at five",
 }
 

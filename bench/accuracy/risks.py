@@ -11,7 +11,7 @@ from bench.accuracy.variants import timed_fit
 from ctfast import Model
 
 POLICIES: dict[str, Policy] = {"never": lambda x: 0, "always": lambda x: 1, "rule": lambda x: x > 0}
-_PLANS = {"never": {"a": 0}, "always": {"a": 1}, "rule": {"a": "1 if x > 0 else 0"}}
+PLANS = {"never": {"a": 0}, "always": {"a": 1}, "rule": {"a": "1 if x > 0 else 0"}}
 _PERIODS = Cohort.periods
 _SHOWN = ["1", "4", "8", "12"]
 _DRAWS = 10  # for each unit; their noise averages out over the units
@@ -24,7 +24,7 @@ def _units(tiny: bool) -> int:
 def mean_risks(model: Model, table: pd.DataFrame) -> dict[str, np.ndarray]:
     """Of the event by each period, under each plan that the method takes."""
     drawn = model.settings["method"] == "g-computation"
-    plans = {name: plan for name, plan in _PLANS.items() if drawn or name != "rule"}
+    plans = {name: plan for name, plan in PLANS.items() if drawn or name != "rule"}
     found = model.predict(table, plans, _PERIODS, origins="first", draws=_DRAWS if drawn else None)
     means = found.groupby(["plan", "step"])["event"].mean()
     return {name: means[name].to_numpy() for name in plans}

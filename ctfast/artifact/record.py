@@ -23,7 +23,14 @@ class Trained:
     heads: Tensor  # its method's own
     constants: Constants
     log: list[dict[str, Any]]  # the losses of each epoch
-    best_epoch: int
+    best_epoch: int  # 0 if the heads are still the regression that they started as
+
+
+def kept_weights(best_epoch: int) -> str:
+    """In words."""
+    if best_epoch:
+        return f"the weights of epoch {best_epoch}"
+    return "a linear regression (the network did not clearly beat it)"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from typer import Option
 import ctfast
 from ctfast.base.errors import BackendError, InputError
 from ctfast.cli.asking import evaluate, predict, report, search
+from ctfast.cli.estimating import estimate
 from ctfast.cli.fitting import fit
 from ctfast.cli.options import check_out
 
@@ -27,6 +28,8 @@ after it. From such a file to a report:
       --outcomes dbp --covariates hr,sbp --static age --out model.safetensors
   ctfast report model.safetensors data.csv --horizon 3 \\
       --plan on:vent=1 --plan wean:vent=1,0,0 --out report.html
+
+For an average effect with a confidence interval, see: ctfast estimate --help
 
 Without a table, start with: ctfast demo
 """
@@ -80,7 +83,7 @@ def main() -> None:
         rich_markup_mode=None,
     )
     app.command("demo")(_demo)
-    for command in (fit, report, predict, search, evaluate, info):
+    for command in (fit, estimate, report, predict, search, evaluate, info):
         app.command()(command)
     try:
         app(prog_name="ctfast")

@@ -1,7 +1,6 @@
 """The commands that ask a saved model something."""
 
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,23 +9,17 @@ from typer import Argument, Context, Option
 import ctfast
 from ctfast.base.errors import InputError
 from ctfast.cli import options
-from ctfast.cli.options import FORMATS, ORIGINS, Columns, besides, check_out, option
-from ctfast.cli.syntax import parse_choices, parse_costs, parse_origins, parse_plans, parse_ranges
-
-
-def _plans(plan: list[str] | None, plans: Path | None) -> Any:
-    if bool(plan) == bool(plans):
-        raise InputError("give either --plan, once for each plan, or --plans FILE")
-    return plans or parse_plans(plan or [])
-
-
-def _writer(out: Path | None, *inputs: Path | None) -> Callable[[Any], None]:
-    """Checks `out` before any work is done, and gives the function that writes a table to it."""
-    from ctfast.table.output import check_format, write_table
-
-    check_out(out, *inputs)
-    check_format(out)
-    return lambda table: write_table(table, out)
+from ctfast.cli.options import (
+    FORMATS,
+    ORIGINS,
+    Columns,
+    besides,
+    check_out,
+    given_plans,
+    option,
+    table_writer,
+)
+from ctfast.cli.syntax import parse_choices, parse_costs, parse_origins, parse_ranges
 
 
 def _passed_on(context: Context, *handled: str) -> dict[str, Any]:
@@ -45,6 +38,7 @@ def predict(
     baseline: Annotated[str | None, option("Give differences from this plan.")] = None,
     average: Annotated[bool, option("Give the mean of those differences.")] = False,
     by: options.By = None,
+    weights: options.Weights = None,
     interval: Annotated[
         float | None,
         option("Such as 0.9: bounds of each outcome, or with --average, of the effect."),
@@ -63,15 +57,17 @@ def predict(
     progress: options.Progress = True,
 ) -> None:
     """Predict each unit's outcomes under treatment plans, or their effects."""
-    question = history, _plans(plan, plans), horizon
-    average = average or by is not None
+    question = history, given_plans(plan, plans), horizon
+    average = average or by is not None or weights is not None
     if average and baseline is None:
-        raise InputError("--average and --by need --baseline, the plan to compare the others with")
+        raise InputError(
+            "--average, --by and --weights need --baseline, the plan to compare the others with"
+        )
     if baseline is not None and interval is not None and not average:
         raise InputError(
             "one unit's effect has no interval; add --average, or leave --baseline out"
         )
-    write = _writer(out, model, history, plans, calibrate)
+    write = table_writer(out, model, history, plans, calibrate)
     shared: dict[str, Any] = {"draws": draws, "seed": seed, "progress": progress}
     shared |= {"origins": parse_origins(origins), "hazards": hazards}
     loaded = ctfast.load(model, backend=backend, device=device)
@@ -80,9 +76,8 @@ def predict(
     if baseline is None:
         write(loaded.predict(*question, interval=interval, **shared))
     elif average:
-        write(
-            loaded.average_effect(*question, baseline=baseline, by=by, interval=interval, **shared)
-        )
+        shared |= {"by": by, "weights": weights, "interval": interval}
+        write(loaded.average_effect(*question, baseline=baseline, **shared))
     else:
         write(loaded.effect(*question, baseline=baseline, **shared))
 
@@ -125,7 +120,7 @@ def search(
     progress: options.Progress = True,
 ) -> None:
     """Find each unit's best few plans."""
-    write = _writer(out, model, history)
+    write = table_writer(out, model, history)
     found = ctfast.load(model, backend=backend, device=device).search(
         history,
         within=parse_ranges("--within", within) or None,
@@ -151,7 +146,7 @@ def evaluate(
     progress: options.Progress = True,
 ) -> None:
     """Score forecasts under the treatments really given, beside carrying the last value forward."""
-    write = _writer(out, model, table)
+    write = table_writer(out, model, table)
     loaded = ctfast.load(model, backend=backend, device=device)
     write(loaded.evaluate(table, **_passed_on(context, "table")))
 
@@ -164,9 +159,7 @@ def report(
     horizon: options.Horizon = 5,
     plan: options.Plan = None,
     plans: options.Plans = None,
-    baseline: Annotated[
-        str | None, option("Compare the other plans with this.", "the first")
-    ] = None,
+    baseline: options.Baseline = None,
     by: options.By = None,
     origins: options.Origins = None,
     device: options.Device = "cpu",
@@ -175,7 +168,7 @@ def report(
 ) -> None:
     """Write one page on how far the model can be trusted, and on what any plans would do."""
     check_out(out, model, table, plans)
-    given = _plans(plan, plans) if plan or plans else None
+    given = given_plans(plan, plans) if plan or plans else None
     loaded = ctfast.load(model, backend=backend, device=device)
     loaded.report(table, out, given, **_passed_on(context, "table", "plan", "plans"))
     if progress:

@@ -1,80 +1,39 @@
 """The command that trains a model: `ctfast fit`."""
 
 import sys
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Context, Option
+from typer import Context, Option
 
 import ctfast
-from ctfast.base.errors import InputError
-from ctfast.cli import options
-from ctfast.cli.options import FORMATS, Columns, besides, check_out, option
-from ctfast.cli.syntax import parse_context, parse_names, parse_ranges
+from ctfast.cli import options, roles
+from ctfast.cli.options import besides, check_out, option
+from ctfast.cli.syntax import parse_context
 
-_LISTS = (
-    "treatments",
-    "outcomes",
-    "events",
-    "censored",
-    "covariates",
-    "static",
-    "categorical",
-    "summed",
-)
 _AUTOMATIC = "chosen from the table"
-
-
-def _columns(text: str) -> Any:
-    return Option(metavar="A,B,...", help=text)
-
-
-def _named_columns(table: Path, given: list[str]) -> list[str]:
-    """Names between commas, unless the table has one column of that whole name."""
-    if len(given) == 1 and "," in given[0]:
-        from ctfast.table.files import read_columns
-        from ctfast.table.names import Wanted
-
-        with suppress(InputError):
-            return list(read_columns(table, Wanted(given, given)))
-    return parse_names(given)
 
 
 def fit(
     context: Context,
-    table: Annotated[Path, Argument(help=f"One row for each unit and time: {FORMATS}.")],
-    unit: Annotated[list[str], _columns("The column, or columns, that say whose row it is.")],
-    time: Annotated[
-        str, option("The column of whole numbers or dates; or START,STOP with --every.")
-    ],
-    treatments: Annotated[list[str], _columns("What was given after each row's measurements.")],
+    table: roles.Table,
+    unit: roles.Unit,
+    time: roles.Time,
+    treatments: roles.Treatments,
     out: Annotated[Path, option("The model file to write, such as model.safetensors.")],
-    outcomes: Annotated[Columns, _columns("The numbers to predict.")] = None,
-    events: Annotated[Columns, _columns("0/1 columns that end a unit, such as death.")] = None,
-    censored: Annotated[Columns, _columns("0/1 columns that mark a unit as lost.")] = None,
-    covariates: Annotated[Columns, _columns("Other columns that change over time.")] = None,
-    static: Annotated[Columns, _columns("Columns that are fixed for a unit.")] = None,
-    categorical: Annotated[Columns, _columns("Columns whose numbers are codes.")] = None,
-    valid: Annotated[
-        Columns,
-        Option(metavar="A=LOW:HIGH", help="Values outside count as not measured. Repeatable."),
-    ] = None,
-    missing_treatment: Annotated[str, option("error, zero or previous.")] = "error",
-    date_format: Annotated[str | None, option("Such as %d/%m/%Y, for ambiguous dates.")] = None,
-    every: Annotated[
-        str | None,
-        option("Bin irregular times, or cut start-stop rows: 1h, 7D, '1 month' or a number."),
-    ] = None,
-    summed: Annotated[Columns, _columns("With --every: treatments to add up within a bin.")] = None,
-    treatment_timing: Annotated[
-        str | None,
-        option(
-            "next-row: a row's treatment follows its measurements. same-row: it precedes them. "
-            "within-row: it follows the covariates and precedes the outcomes.",
-            "next-row; within-row with a start and a stop",
-        ),
-    ] = None,
+    outcomes: roles.Outcomes = None,
+    events: roles.Events = None,
+    censored: roles.Censored = None,
+    covariates: roles.Covariates = None,
+    static: roles.Static = None,
+    categorical: roles.Categorical = None,
+    valid: roles.Valid = None,
+    missing_treatment: roles.MissingTreatment = "error",
+    date_format: roles.DateFormat = None,
+    every: roles.Every = None,
+    summed: roles.Summed = None,
+    treatment_timing: roles.TreatmentTiming = None,
+    weights: options.Weights = None,
     method: Annotated[
         str, option("auto, iterated, paper, or g-computation, which also takes rules as plans.")
     ] = "auto",
@@ -135,13 +94,8 @@ def fit(
 ) -> None:
     """Train a model on a table, and save it."""
     check_out(out, table)
-    given = besides(context, "table", "out", "window")
-    for role in _LISTS:
-        given[role] = parse_names(given[role])
-    given["unit"] = _named_columns(table, unit)
-    times = _named_columns(table, [time])
-    given["time"] = times if len(times) > 1 else time
-    given |= {"valid": parse_ranges("--valid", valid), "context": parse_context(window)}
+    given = roles.parse_roles(table, besides(context, "table", "out", "window"))
+    given["context"] = parse_context(window)
     model = ctfast.fit(table, **given)
     import torch.distributed as dist
 
@@ -149,5 +103,6 @@ def fit(
         return
     model.save(out)
     if progress:
-        epoch = model.settings["best_epoch"]
-        print(f"saved the weights of epoch {epoch} to {out}", file=sys.stderr)
+        from ctfast.artifact.record import kept_weights
+
+        print(f"saved {kept_weights(model.settings['best_epoch'])} to {out}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ from typer import Argument, Context, Option
 
 from ctfast.base.atomic import check_writable
 from ctfast.base.errors import InputError
+from ctfast.cli.syntax import parse_plans
 
 
 def option(text: str, shown: str | bool = True) -> Any:
@@ -40,6 +42,8 @@ Plans = Annotated[Path | None, option("A table with the columns plan, step and t
 Draws = Annotated[int | None, option("G-computation: futures for each history.", "100")]
 Seed = Annotated[int, option("G-computation: seeds the draws.")]
 By = Annotated[str | None, option("Give effects for the subgroups of this column.")]
+Baseline = Annotated[str | None, option("Compare the other plans with this.", "the first")]
+Weights = Annotated[str | None, option("The column of each unit's survey weight.")]
 
 
 def besides(context: Context, *names: str) -> dict[str, Any]:
@@ -51,4 +55,19 @@ def check_out(out: Path | None, *inputs: Path | None) -> None:
     if out is not None:
         check_writable(out)
         if out.exists() and any(path and path.exists() and out.samefile(path) for path in inputs):
-            raise InputError(f"--out {out} is also an input; choose another name")
+            raise InputError(f"the output {out} is also an input; choose another name")
+
+
+def given_plans(plan: list[str] | None, plans: Path | None) -> Any:
+    if bool(plan) == bool(plans):
+        raise InputError("give either --plan, once for each plan, or --plans FILE")
+    return plans or parse_plans(plan or [])
+
+
+def table_writer(out: Path | None, *inputs: Path | None) -> Callable[[Any], None]:
+    """Checks `out` before any work is done, and gives the function that writes a table to it."""
+    from ctfast.table.output import check_format, write_table
+
+    check_out(out, *inputs)
+    check_format(out)
+    return lambda table: write_table(table, out)

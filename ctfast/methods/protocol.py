@@ -37,6 +37,7 @@ class Ability(Enum):
     BALANCING = auto()  # trains with alpha
     DEPTH = auto()  # trains for the horizon in its settings
     FEEDBACK = auto()  # is right where a covariate drives both treatment and outcome
+    START = auto()  # its heads can start as a regression, and then answer without Φ
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,10 @@ class Method(Protocol):
 
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         return self.heads.initial(generator)
+
+    def regression_heads(self, initial: Tensor, batches: Iterable[Batch]) -> Tensor | None:
+        """With START: those heads, set to a regression on these batches. None if they cannot be."""
+        return None
 
     def targets(self, records: Records, series: Series, kept: np.ndarray) -> Any:
         """A named tuple of float32 [steps, width] arrays, which become `Batch.targets`. Anything

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from ctfast.base.errors import InputError, listing
+from ctfast.rollout.histories import Histories
 from ctfast.rollout.question import Question
 from ctfast.rollout.risks import event_columns
-from ctfast.table.queries import Queries
 
 FEWEST_REFITS = 5
 _FEW = 8  # distinct numbers; more are cut at their quartiles
@@ -21,14 +21,16 @@ def _told_apart(numbers: np.ndarray) -> list[str]:
     return next(texts for texts in written if len(set(texts)) == len(set(numbers)))
 
 
-def subgroups(question: Question, queries: Queries, by: str | None) -> tuple[np.ndarray, list[str]]:
-    """Each query's group, by a column's value at its origin, and the groups' names."""
-    schema = question.histories.schema
+def subgroups(
+    histories: Histories, unit: np.ndarray, step: np.ndarray, by: str | None
+) -> tuple[np.ndarray, list[str]]:
+    """Each origin's group, by a column's value there, and the groups' names."""
+    schema = histories.schema
     if by is None:
-        return np.zeros(len(queries.unit), np.int64), [""]
+        return np.zeros(len(unit), np.int64), [""]
     if by not in schema.roles.variables:
         raise InputError(f"by must name one of {listing(schema.roles.variables, 40)}, not {by!r}")
-    values = question.histories.snapshot(queries.unit, queries.step, whole=True).values[by]
+    values = histories.snapshot(unit, step, whole=True).values[by]
     edges = distinct = np.unique(values[~np.isnan(values)])
     if by in schema.levels:
         names = [schema.spellings[by][int(code)] for code in distinct]
@@ -55,22 +57,31 @@ def average_table(
     by: str | None,
     answers: Iterable[np.ndarray],
     interval: float | None,
+    survey: np.ndarray | None = None,
 ) -> pd.DataFrame:
-    """`answers` are the model's, then each refit's. Each refit reweights the units too."""
+    """`answers` are the model's, then each refit's. Each refit reweights the units too. `survey`
+    holds any weights that they have to begin with."""
     roles = question.histories.schema.roles
     others, base = question.against(baseline)
+    if survey is None:
+        survey = np.ones(len(question.histories.timeline.units))
+    counted = survey[question.queries.unit[others]] > 0
+    if not counted.any():
+        raise InputError("every unit with one of these origins has the weight 0")
+    others = others[counted]
+    base = base[counted]
     queries = question.queries[others]
-    group, names = subgroups(question, queries, by)
+    group, names = subgroups(question.histories, queries.unit, queries.step, by)
     plan = question.plans.plan[queries.course]
     cells, cell = np.unique(plan * len(names) + group, return_inverse=True)
     rng = np.random.default_rng(0)
-    weights = np.ones(len(cell))
+    weights = survey[queries.unit]
     means = []
     for found in answers:
         sums = np.zeros((len(cells), *found.shape[1:]))
         np.add.at(sums, cell, (found[others] - found[base]) * weights[:, None, None])
         means.append(sums / np.bincount(cell, weights)[:, None, None])
-        weights = rng.exponential(size=queries.unit.max() + 1)[queries.unit]
+        weights = (survey * rng.exponential(size=len(survey)))[queries.unit]
     result, *refits = means
     columns = roles.with_bounds if interval else roles.outcomes
     if interval:

@@ -40,7 +40,7 @@ class Answered:
     risks: Figure | None  # of any events
 
 
-def _plan_table(schema: Schema, plans: Plans) -> pd.DataFrame:
+def plan_table(schema: Schema, plans: Plans) -> pd.DataFrame:
     rule_texts = np.array([*(rule.text for rule in plans.courses.rules), ""], object)
     rows = []
     for index, name in enumerate(plans.names):
@@ -115,5 +115,5 @@ def answer_plans(
             subgroups[name] = table[table[step] == plans.horizon].drop(columns=step)
     elif baseline is not None or by is not None:
         raise InputError("baseline and by need at least two plans to compare")
-    described = _plan_table(fitted.schema, plans)
+    described = plan_table(fitted.schema, plans)
     return Answered(described, notes, figure, bounded, baseline, averages, subgroups, risks)

@@ -38,8 +38,8 @@ def _short(text: object) -> str:
     return shown if len(shown) <= 36 else f"{shown[:35]}…"
 
 
-def _panels(count: int) -> tuple[Figure, list[Any]]:
-    across = min(3, count)
+def _panels(count: int, most_across: int = 3) -> tuple[Figure, list[Any]]:
+    across = min(most_across, count)
     down = -(-count // across)
     figure = Figure(figsize=(min(4.6 * across, 9), 2.3 * down + 0.5), layout="constrained")
     panels = [figure.add_subplot(down, across, k + 1) for k in range(count)]
@@ -209,5 +209,51 @@ def effects(averages: pd.DataFrame, roles: Roles, plans: pd.DataFrame) -> Figure
             f"risk difference, {outcome}" if outcome in roles.events else f"difference in {outcome}"
         )
         axes.set(xlabel="steps ahead", ylabel=_short(label))
+    _legend(figure, lines)
+    return figure
+
+
+def _estimates(axes: Any, frame: pd.DataFrame, plans: list) -> dict[Any, Any]:
+    """Draws each plan's estimates with their band, and gives their lines."""
+    lines = {}
+    for name, rows in frame.groupby("plan", sort=False):
+        colour = f"C{plans.index(name)}"
+        known = rows.dropna(subset="estimate")
+        (lines[name],) = axes.plot(known["step"], known["estimate"], ".-", color=colour)
+        _band(axes, known["step"], [known["low"], known["high"]], colour)
+    return lines
+
+
+@_styled
+def estimates(
+    means: pd.DataFrame, effects: pd.DataFrame, support: pd.DataFrame, roles: Roles, by: str | None
+) -> Figure:
+    """A row for each subgroup and outcome, with the means, the differences and the followers."""
+    plans = means["plan"].drop_duplicates().tolist()
+    if len(plans) > limits.PLOTTED:
+        raise InputError(f"a plot shows at most {limits.PLOTTED} plans; estimate fewer")
+    groups = means[by].unique() if by else [None]
+    cells = list(product(groups, roles.outcomes))[:PANELS]
+    across = 3 if len(effects) else 2
+    figure, panels = _panels(across * len(cells), across)
+    lines = {}
+    for k, (group, outcome) in enumerate(cells):
+        own, gaps, followers = (x[x[by] == group] if by else x for x in (means, effects, support))
+        first, *middle, last = panels[across * k :][:across]
+        label = f"risk of {outcome}" if outcome in roles.events else f"mean {outcome}"
+        lines = _estimates(first, own[own["outcome"] == outcome], plans)
+        first.set(ylabel=_short(label), title=_short(f"{by} {group}") if by else None)
+        for axes in middle:
+            wanted = (gaps["outcome"] == outcome) & (gaps["scale"] == "difference")
+            _estimates(axes, gaps[wanted], plans)
+            axes.axhline(0, color="grey", linewidth=0.6)
+            axes.set(ylabel="difference from the baseline")
+        for name, rows in followers.groupby("plan", sort=False):
+            last.plot(rows["step"], rows["effective"], ".-", color=f"C{plans.index(name)}")
+        last.set_yscale("symlog")
+        last.yaxis.set_major_formatter("{x:,.0f}")
+        last.set(ylabel="effective followers", ylim=(0, None))
+    for axes in panels[-across:]:
+        axes.set(xlabel="steps ahead")
     _legend(figure, lines)
     return figure

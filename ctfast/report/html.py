@@ -9,9 +9,10 @@ import jinja2
 import numpy as np
 import pandas as pd
 
-from ctfast.artifact.record import Fitted
+from ctfast.artifact.record import Fitted, kept_weights
 from ctfast.base.errors import listing
 from ctfast.table.roles import TIMINGS
+from ctfast.table.schema import Schema
 
 _CELL = 200  # the most characters that are shown of a cell
 
@@ -46,13 +47,9 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters |= {"style": _style, "spelled": _spelled}
 
 
-def _facts(fitted: Fitted) -> dict[str, str]:
-    """A model in a few lines, for a notebook and for the head of a report."""
-    schema = fitted.schema
-    config = fitted.config
+def table_facts(schema: Schema) -> dict[str, str]:
+    """How a table was read, in a few lines."""
     timing = schema.roles.treatment_timing
-    network = fitted.networks[0]
-    size = len(network.backbone) + len(network.heads)
     return {
         "Outcomes": ", ".join(f"{y.name} ({schema.manner(y)})" for y in schema.outcomes),
         "Treatments": listing(schema.roles.treatments, spell=str),
@@ -60,13 +57,22 @@ def _facts(fitted: Fitted) -> dict[str, str]:
         "Static": listing(schema.roles.static, 30, str) or "none",
         "One step": f"{schema.clock}, in the column {schema.roles.time}",
         "Timing": f"{timing}: {TIMINGS[timing]}",
+    }
+
+
+def model_facts(fitted: Fitted) -> dict[str, str]:
+    """A model in a few lines, for a notebook and for the head of a report."""
+    config = fitted.config
+    network = fitted.networks[0]
+    size = len(network.backbone) + len(network.heads)
+    return table_facts(fitted.schema) | {
         "Method": f"Causal Transformer with {fitted.method.title}",
         "Network": f"{size:,} parameters; depth {config.layers}, width {config.hidden}"
         + f"; an ensemble of {len(fitted.ensemble)}" * (len(fitted.ensemble) > 1)
         + f"; {len(fitted.refits)} refits" * bool(fitted.refits),
-        "Training": f"{len(network.log)} epochs; kept the weights of epoch {network.best_epoch}",
+        "Training": f"{len(network.log)} epochs; kept {kept_weights(network.best_epoch)}",
     }
 
 
-def render(template: str, fitted: Fitted, **values: Any) -> str:
-    return _TEMPLATES.get_template(template).render(values, fitted=fitted, facts=_facts(fitted))
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(values)

@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import warnings
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -15,7 +16,7 @@ from ctfast.report import figures
 from ctfast.report.answers import Answered
 from ctfast.report.diagnosis import Diagnosis
 from ctfast.report.findings import findings
-from ctfast.report.html import render
+from ctfast.report.html import model_facts, render
 
 
 def _svg(figure: Figure) -> str:
@@ -28,24 +29,32 @@ def _svg(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
+def sentence(warning: str) -> str:
+    return f"{warning[0].upper()}{warning[1:]}."
+
+
+def write_html(path: str | os.PathLike, template: str, **values: Any) -> None:
+    page = render(template, svg=_svg, version=__version__, **values)
+    with replacing(path) as temporary:
+        temporary.write_text(page, encoding="utf-8")
+
+
 def write_page(
     path: str | os.PathLike, fitted: Fitted, diagnosis: Diagnosis, answered: Answered | None
 ) -> None:
     cautions = answered.warnings if answered else ()
-    notes = [(True, f"{text[0].upper()}{text[1:]}.") for text in cautions]
+    notes = [(True, sentence(text)) for text in cautions]
     feedback = diagnosis.feedback.sort_values("confounds", ascending=False, kind="stable")
     strengths = feedback.select_dtypes("float")
     feedback = feedback.assign(**strengths.where(strengths > 0))
-    page = render(
+    write_html(
+        path,
         "page.html",
-        fitted,
+        fitted=fitted,
+        facts=model_facts(fitted),
         diagnosis=diagnosis,
         answered=answered,
         findings=[*notes, *findings(diagnosis, fitted.method)],
         correlations=feedback.rename(columns=lambda name: name.replace("_", " ")),
         figures=figures,
-        svg=_svg,
-        version=__version__,
     )
-    with replacing(path) as temporary:
-        temporary.write_text(page, encoding="utf-8")

@@ -19,6 +19,7 @@ from ctfast.nn.layout import layout_of
 from ctfast.rollout.origins import Chunk, Source
 from ctfast.rollout.risks import event_columns, exclusive, risks_of
 from ctfast.table.plans import Courses
+from ctfast.table.shifts import Shift
 
 _DRAWS = 100
 
@@ -114,6 +115,11 @@ class Ensemble:
         self, chunk: Chunk, courses: Courses, sampling: Sampling
     ) -> Iterator[tuple[Stretch, ...]]:
         """Stretch by stretch, each network's answers."""
+        if shifts := [rule.text for rule in courses.rules if isinstance(rule, Shift)]:
+            raise InputError(
+                f"a model cannot answer a shift such as {shifts[0]!r}; give doses, or use "
+                "ctfast.estimate (ctfast estimate) for its average effect"
+            )
         if courses.rules:
             require(self.method, Ability.RULES, "a rule, or the natural course,")
         pairs = zip(self.predictors, chunk.starts, strict=True)

@@ -32,6 +32,7 @@ class TrainingTable:
     schema: Schema
     records: Records  # as steps
     kept: np.ndarray  # per unit, how many of its first steps are for training; the rest validate
+    weights: np.ndarray | None = None  # per unit, from a survey
 
     @property
     def covariates_change(self) -> bool:

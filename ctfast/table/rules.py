@@ -19,6 +19,7 @@ from ctfast.table.features import Treatment
 from ctfast.table.names import locate
 from ctfast.table.rule_state import RuleState, Values, compared
 from ctfast.table.schema import Schema, planned_values
+from ctfast.table.shifts import Shift, read_shift
 
 NATURAL = "natural"
 _TOKEN = re.compile(r'"[^"]*"|[<>=!]=|[<>=]|[^\s"<>=!]+|\S')
@@ -76,7 +77,7 @@ class FunctionRule:
         return np.broadcast_to(choices[codes], count)
 
 
-Rule = TextRule | FunctionRule
+Rule = TextRule | FunctionRule | Shift
 
 
 def _split(tokens: list[str], word: str) -> list[list[str]]:
@@ -138,4 +139,4 @@ def read_rule(cell: object, treatment: Treatment, schema: Schema, where: str) ->
         return None
     if _is_natural(cell, treatment) or re.search(r"\b(if|else)\b", cell, re.IGNORECASE):
         return _from_text(cell, treatment, schema, where)
-    return None
+    return read_shift(cell, treatment, schema, where)

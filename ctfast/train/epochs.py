@@ -53,11 +53,15 @@ class Run:
         backbone, heads = (x.cpu() for x in self.best or self.trainer.averages())
         return Trained(backbone, heads, self.constants, self.log, self.best_epoch)
 
+    def validated(self) -> float | None:
+        """The validation loss of the averaged weights, if anything is held out."""
+        return _validate(self.trainer, self.validation)
+
     def _finish_epoch(self) -> None:
         """Keeps the last averaged weights with the lowest validation loss, within the slack."""
         number = len(self.log) + 1
         losses = (self.trainer.total(self.losses) / self.batches).tolist()
-        held_out = _validate(self.trainer, self.validation)
+        held_out = self.validated()
         weights = self.trainer.averages()
         if not math.isfinite(sum(losses) + (held_out or 0) + float(torch.cat(weights).sum())):
             raise InputError(

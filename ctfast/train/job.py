@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from ctfast.artifact.record import Fitted, HeldOut, Trained
 from ctfast.backends import find_backend
 from ctfast.backends.packing import Packer
 from ctfast.backends.seam import Backend, Optimiser
+from ctfast.base.errors import InputError
 from ctfast.base.hashing import absorb
 from ctfast.checks.cautions import warn_of_hazards
 from ctfast.checks.feedback import warn_of_feedback
@@ -29,7 +30,6 @@ from ctfast.nn.layout import layout_of
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.histories import Histories
 from ctfast.table.learning import TrainingTable
-from ctfast.table.records import Records
 from ctfast.table.roles import TIMINGS
 from ctfast.train.checkpoint import Checkpoint, Saved, check_resumable, restore
 from ctfast.train.epochs import Run
@@ -40,14 +40,18 @@ from ctfast.train.settings import NO_LIMIT, Settings
 Loaders = tuple[Loader, Loader]  # for training, and for validation
 _CHECKED = 5000  # steps
 _CALIBRATED = 24  # steps ahead
+_BY_CHANCE = 8.0  # a gain in the validation loss, as so many steps' worth of it
 _TREATMENT_WEIGHT = 3.0  # well into the bend of ELU
 
 
-def _digest(records: Records) -> str:
+def _digest(data: TrainingTable) -> str:
     """Of the cells as read. The encoded ones differ in their last bits between processors."""
+    records = data.records
     digest = hashlib.sha256(records.timeline.lengths.tobytes())
     for _, values in sorted((records.values | records.static).items()):
         digest.update(np.where(np.isnan(values), np.inf, values).data)
+    if data.weights is not None:
+        digest.update(data.weights.astype(np.float32).data)
     return digest.hexdigest()
 
 
@@ -68,6 +72,20 @@ def _initial(fitted: Fitted, seed: int) -> tuple[Tensor, Tensor]:
     return backbone, heads
 
 
+def _loss_to_beat(fitted: Fitted, run: Run) -> float | None:
+    """The validation loss below which a network replaces the regression that it starts from. The
+    best of many epochs gains a little by chance, and the more so on fewer held-out steps.
+
+    Iterating the regression is the g-formula of a linear model only for numbers, so with a 0/1
+    outcome the network is always kept.
+    """
+    loss = run.validated()
+    if loss is None or any(fitted.schema.outcome_groups):
+        return None
+    held_out = run.validation.sequences
+    return loss * (1 - _BY_CHANCE / (held_out.lengths - held_out.lead).sum())
+
+
 @dataclass(frozen=True)
 class Job:
     """One call of `fit`: how and where it trains."""
@@ -86,8 +104,8 @@ class Job:
     def run(self, data: TrainingTable, saved: Saved | None, target: Path | None) -> Fitted:
         """Goes on from the checkpoint `saved`, and keeps one at `target`."""
         histories = Histories.of(data.schema, data.records)
-        fitted, loaders = self._prepare(histories, data.kept)
-        digest = _digest(data.records) if target or self.processes.size > 1 else ""
+        fitted, loaders = self._prepare(histories, data)
+        digest = _digest(data) if target or self.processes.size > 1 else ""
         checkpoint = Checkpoint(target, digest, self.processes) if target else None
         if saved:
             check_resumable(saved, fitted, digest)
@@ -112,8 +130,21 @@ class Job:
             saved = None  # it held only the network that was in training
         return self._with_checks(fitted, histories, data.kept, loaders[0])
 
-    def _prepare(self, histories: Histories, kept: np.ndarray) -> tuple[Fitted, Loaders]:
+    def cross_fit(
+        self, histories: Histories, data: TrainingTable, folds: np.ndarray
+    ) -> Iterator[Fitted]:
+        """For each fold in turn, a model that did not train on it. `folds` gives each unit's."""
+        fitted, (training, validation) = self._prepare(histories, data)
+        for fold in range(folds.max() + 1):
+            sequences = training.sequences[folds[training.sequences.unit] != fold]
+            loaders = replace(training, sequences=sequences), validation
+            settings = replace(Settings(**fitted.settings), epochs=self.settings.epochs)
+            own = replace(fitted, settings=asdict(settings.briefly(loaders[0].epoch(0).count)))
+            yield replace(own, networks=(self._next_network(own, loaders, None, None),))
+
+    def _prepare(self, histories: Histories, data: TrainingTable) -> tuple[Fitted, Loaders]:
         """The model without its networks, with every setting chosen, and its batches."""
+        kept = data.kept
         schema = histories.schema
         series = histories.series
         sizes = self.settings.sizes(int(series.lengths.max()))
@@ -134,18 +165,23 @@ class Job:
             method.masks_covariates,
             schema.looking_back,
             bool(schema.final),
+            data.weights,
         )
+        if not training.epoch(0).count:
+            raise InputError("no unit with a weight above 0 has two rows to train on")
         settings = settings.with_duration(training.epoch(0).count)
         validation = replace(training, sequences=held_out)
         return Fitted(schema, config, asdict(settings)), (training, validation)
 
-    def _trainer(self, fitted: Fitted, constants: Constants, seed: int) -> Trainer:
+    def _trainer(
+        self, fitted: Fitted, constants: Constants, weights: tuple[Tensor, Tensor], seed: int
+    ) -> Trainer:
         rank = self.processes.rank
         return self.new_trainer(
             fitted.config,
             self.backend,
             fitted.method.learner(fitted.settings, constants, self.device),
-            *(Optimiser.of(x.to(self.device)) for x in _initial(fitted, seed)),
+            *(Optimiser.of(x.to(self.device)) for x in weights),
             dropout=self.settings.dropout,
             ema_decay=fitted.method.ema_decay,
             seed=absorb(seed, rank) if rank else seed,
@@ -172,8 +208,14 @@ class Job:
             first = fitted.networks[0].constants if index else None
             total = self.processes.total
             constants = fitted.method.fit_constants(training, self.device, total, first)
-        trainer = self._trainer(fitted, constants, seed)
+        backbone, heads = _initial(fitted, seed)
+        regression = None
+        if settings.start == "regression":  # every process fits it to all the rows
+            regression = fitted.method.regression_heads(heads, replace(training, processes=ALONE))
+        heads = heads if regression is None else regression.clone()
+        trainer = self._trainer(fitted, constants, (backbone, heads), seed)
         run = Run(trainer, constants, training, validation, settings, fitted.method.slack)
+        to_beat = None if regression is None else _loss_to_beat(fitted, run)
         if saved:
             restore(run, saved, self.processes)
 
@@ -182,7 +224,12 @@ class Job:
         title = name if self.progress else None
         with checkpoint.kept(fitted, run) if checkpoint else nullcontext(lambda: None) as pause:
             run.finish(title, pause)
-        return run.trained()
+        trained = run.trained()
+        if regression is None or to_beat is None:
+            return trained
+        if trained.log[trained.best_epoch - 1]["validation_loss"] < to_beat:
+            return trained
+        return replace(trained, heads=regression, best_epoch=0)
 
     def _with_checks(
         self, fitted: Fitted, histories: Histories, kept: np.ndarray, training: Loader

@@ -54,6 +54,18 @@ class Loader:
     masks_covariates: bool = True
     looking_back: tuple[list[int], ...] = ()  # each stream's inputs that are 0 at a first step
     has_events: bool = False  # whether an outcome ends units, so that a length tells of it
+    weights: np.ndarray | None = None  # per unit; each epoch draws its sequences in proportion
+
+    def _drawn(self, number: int) -> "Loader":
+        """With as many sequences as before, and no weights. The draw is systematic, so that each
+        comes within one of its due number of times."""
+        assert self.weights is not None
+        weights = self.weights[self.sequences.unit]
+        rng = np.random.default_rng([self.seed, number, 2])
+        order = rng.permutation(np.flatnonzero(weights))
+        due = np.cumsum(weights[order] / weights.sum()) * len(order)
+        copies = np.diff(np.floor(due + rng.random()).astype(int), prepend=0)
+        return replace(self, sequences=self.sequences[np.sort(order.repeat(copies))], weights=None)
 
     def _cuts(self, number: int, crop: float) -> np.ndarray:
         """How many first steps each sequence loses."""
@@ -84,6 +96,8 @@ class Loader:
 
     def epoch(self, number: int, skip: int = 0, crop: float = 0.0) -> Epoch:
         """A share `crop` of the longer sequences that begin their unit begin at a random step."""
+        if self.weights is not None:
+            return self._drawn(number).epoch(number, skip, crop)
         cut = self._cuts(number, crop) if crop else np.zeros_like(self.sequences.lengths)
         lengths = self.sequences.lengths - cut
         sequences = replace(self.sequences, starts=self.sequences.starts + cut, lengths=lengths)

@@ -15,6 +15,8 @@ NO_LIMIT = 1 << 40
 _LONG_UNIT = 2048  # past this many steps, full attention would take most of the time
 _CONTEXT = 64
 _WARM_UP = 50  # updates
+_SMALL_UNITS = 500  # a table within this and the next is small
+_SMALL_STEPS = 25_000
 
 # The paper's settings for its tumour benchmark.
 _PAPER = {
@@ -33,6 +35,18 @@ _PAPER = {
     "crop": 0.0,
     "alpha": 0.01,
 }
+# A fold's network starts as a regression, and a later regression judges what it adds. So it trains
+# briefly, with nothing held out.
+_OF_FOLDS = {
+    "method": method_with(Ability.START).name,
+    "start": "regression",
+    "validation": 0.0,
+    "dropout": 0.0,
+    "context": "auto",
+    "precision": "float32",
+}
+_FOLD_EPOCHS = 3
+_FOLD_UPDATES = 96, 2000  # the fewest and the most
 
 
 def alpha_ramp(epoch: float, epochs: int) -> float:
@@ -40,7 +54,14 @@ def alpha_ramp(epoch: float, epochs: int) -> float:
     return 2 / (1 + math.exp(-10 * epoch / epochs)) - 1
 
 
-def _method(resumed: dict[str, Any], options: dict[str, Any], feedback: bool) -> type[Method]:
+def _is_small(data: TrainingTable) -> bool:
+    lengths = data.records.timeline.lengths
+    return len(lengths) <= _SMALL_UNITS and lengths.sum() <= _SMALL_STEPS
+
+
+def _method(
+    resumed: dict[str, Any], options: dict[str, Any], feedback: bool, small: bool
+) -> type[Method]:
     """The one that was asked for, or that "auto" stands for."""
     name = one_of("method", options["method"], ["auto", *METHODS])
     if name != "auto":
@@ -48,7 +69,9 @@ def _method(resumed: dict[str, Any], options: dict[str, Any], feedback: bool) ->
     if resumed:
         return METHODS[resumed["method"]]
     balances = any(options[x] is not None for x in ("preset", "alpha", "balancing"))
-    return method_with(Ability.FEEDBACK if feedback and not balances else Ability.BALANCING)
+    if balances or not (feedback or small):
+        return method_with(Ability.BALANCING)
+    return method_with(Ability.START if small else Ability.FEEDBACK)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +104,7 @@ class Settings:
     alpha: float = 0.0
     ensemble: int = 1
     refits: int = 0
+    start: str = "random"  # or "regression"
 
     @staticmethod
     def of(
@@ -89,13 +113,18 @@ class Settings:
         """From `fit`'s arguments. One that is None is the checkpoint's, the method's, the preset's
         or the default. Without `data`, the defaults that depend on it are provisional."""
         names = [field.name for field in fields(Settings)]
+        options = dict.fromkeys(names) | options
         chosen: dict[str, Any] = {}
         if options["preset"] is not None:
             one_of("preset", options["preset"], ["paper"])
             chosen |= _PAPER
         if options["token_budget"] is not None:
             chosen.pop("batch_size", None)
-        method = _method(resumed, options, data is None or data.covariates_change)
+        # Whoever names the epochs wants the network that they give.
+        small = data is not None and _is_small(data) and not resumed and options["epochs"] is None
+        method = _method(resumed, options, data is None or data.covariates_change, small)
+        if small and Ability.START in method.abilities:
+            chosen["start"] = "regression"
         if options["alpha"]:
             require(method, Ability.BALANCING, "alpha")
         chosen |= method.defaults
@@ -105,6 +134,15 @@ class Settings:
         chosen |= {x: options[x] for x in names if options[x] is not None or x == "context"}
         chosen["method"] = method.name
         return Settings(**chosen)._checked()
+
+    @staticmethod
+    def of_folds(options: dict[str, Any], data: TrainingTable | None) -> "Settings":
+        """From `estimate`'s arguments."""
+        return Settings.of(
+            {},
+            options | _OF_FOLDS | {"layers": 1 if options["layers"] is None else options["layers"]},
+            data,
+        )
 
     def _checked(self) -> "Settings":
         """With plain Python numbers, whatever kind was given."""
@@ -156,6 +194,13 @@ class Settings:
         if self.batch_size or self.token_budget:
             return self
         return replace(self, batch_size=min(max(sequences // 16, 4), 64), token_budget=4096)
+
+    def briefly(self, batches: int) -> "Settings":
+        """With the epochs of a fold's network, for that many batches in one."""
+        fewest, most = _FOLD_UPDATES
+        updates = min(max(_FOLD_EPOCHS * batches, fewest), most)
+        epochs = self.epochs or min(math.ceil(updates / batches), 20)
+        return replace(self, epochs=epochs)
 
     def with_duration(self, batches: int) -> "Settings":
         """With epochs and patience, for that many batches in an epoch."""

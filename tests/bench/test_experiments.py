@@ -13,6 +13,7 @@ from unittest.mock import Mock
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 
 import ctfast
 from bench.accuracy import variants
@@ -379,11 +380,60 @@ def natural(run):
     assert run.cells(0, "within-row | False", "observed") == rounded(observed)
 
 
+def errors_of(run, column, truth, **job):
+    jobs = run.jobs
+    for name, value in job.items():
+        jobs = jobs[jobs[name] == value]
+    return np.array(list(jobs[column])) - truth
+
+
+def coverage(run):
+    """With no treatment before it, the first step's risks follow from the equations alone."""
+    x, v = np.random.default_rng(0).normal(size=(2, 400_000))
+    risks = [
+        np.mean(expit(4 - 0.4 * x - 0.3 * a - 0.5 * v) * expit(-3 + 0.9 * x + 0.3 * a + 0.4 * v))
+        for a in (0, 1)
+    ]
+    row = "cohort | 2 | 1"
+    truth, bias, held = run.cells(0, row, "truth", "bias", "effect held")
+    assert truth == pytest.approx(risks[1] - risks[0], abs=0.002)
+    estimate, low, high = (
+        errors_of(run, name, truth, case="cohort")[:, 0] for name in ("estimate", "low", "high")
+    )
+    assert bias == pytest.approx(estimate.mean(), abs=0.0011)
+    assert held == np.mean((low <= 0) & (high >= 0))
+
+
+FADING = np.array([1, 1.5, 1.75, 1.875, 1.9375])  # the effects in the system with a hidden cause
+
+
+def robustness(run):
+    errors = errors_of(run, "both", FADING)[:, 2]
+    printed = run.cells(0, "fair overlap | both | 3", "bias", "its standard error")
+    assert printed == rounded(errors.mean(), np.ptp(errors) / 2)
+
+
+def sensitivity(run):
+    for column in ("estimate", "adjusted"):
+        bias = errors_of(run, column, FADING)[:, 4].mean()
+        assert run.cells(0, f"{column} | 5", "bias") == rounded(bias)
+
+
+def small(run):
+    history = SYSTEMS["linear"].table(300, 2 * SEED + 1, 5)
+    effects = run.models[0].effect(history, PLANS, 1, baseline="never")["y"]
+    first = run.jobs.query(f"seed == {SEED}")
+    assert first["ctfast"].item() == pytest.approx(rms(effects - EFFECT[0]) ** 2)
+    ratio = (run.jobs["ctfast"].mean() / run.jobs["regression"].mean()) ** 0.5
+    assert run.cells(0, "linear | 50", "ratio") == rounded(ratio)
+
+
 CHECKS = {
     check.__name__: check
     for check in (
         *(floor, paper, tumour, baselines, semisynthetic, ablations),
         *(icu, balancing, feedback, confidence, search, cohort, natural),
+        *(coverage, robustness, sensitivity, small),
     )
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from tables import BOTH_PLANS, FIT, PLANS, followed, same
+from tables import BOTH_PLANS, FIT, PLANS, followed, panel, quick_estimate, same
 
 import ctfast
 from ctfast.cli import main
@@ -211,3 +211,23 @@ def test_a_unit_may_be_several_columns_or_one_with_a_comma(run, table, unit, nam
     table.assign(site="x", **{"a, b": table["id"]}).to_csv("table.csv")
     assert run(FIT.replace("--unit id", f"--unit {unit}"))[0] == 0
     assert list(frame(run(PREDICT)[1]))[: len(names) + 1] == [*names, "plan"]
+
+
+def test_estimate_equals_the_python_api(run, tmp_path):
+    table = panel(units=300).assign(w=lambda rows: 1 + rows["id"] % 2)
+    table.to_csv("table.csv", index=False)
+    line = (
+        "estimate table.csv --unit id --time t --treatments a --outcomes y --covariates x "
+        "--plan never:a=0 --plan always:a=1 --horizon 2 --weights w --epochs 1 --folds 2"
+    )
+    files = "--means means.csv --support support.csv --sensitivity hidden.csv --strength 0.1"
+    code, out, _ = run(f"{line} {files} --report page.html")
+    want = quick_estimate(table, horizon=2, weights="w")
+    assert code == 0
+    same(frame(out), want.effects)
+    same(pd.read_csv("means.csv"), want.means)
+    same(pd.read_csv("support.csv"), want.support)
+    same(pd.read_csv("hidden.csv"), want.sensitivity(0.1))
+    assert "Method" in (tmp_path / "page.html").read_text("utf-8")
+    assert "give each its own name" in run(f"{line} --out a.csv --means ./a.csv")[2]
+    assert "is also an input" in run(f"{line} --support table.csv")[2]

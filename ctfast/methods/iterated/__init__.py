@@ -1,5 +1,6 @@
 """Iterated regression: a plan head learns the g-formula, for all plans and horizons at once."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,11 +11,12 @@ from ctfast.backends.engine import Engine
 from ctfast.methods.iterated.futures import Planner
 from ctfast.methods.iterated.objective import Regressor
 from ctfast.methods.iterated.priors import initial_weights
+from ctfast.methods.iterated.start import regression_weights
 from ctfast.methods.iterated.targets import PlanTargets, plan_targets
 from ctfast.methods.protocol import Ability, Constants, Method
 from ctfast.nn.config import Config
 from ctfast.nn.plan_head import PlanHead, forms_of, plan_part, state_width
-from ctfast.nn.series import Series
+from ctfast.nn.series import Batch, Series
 from ctfast.table.records import Records
 from ctfast.table.schema import Schema
 
@@ -22,7 +24,7 @@ from ctfast.table.schema import Schema
 class Iterated(Method):
     name = "iterated"
     title = "iterated regression"
-    abilities = frozenset({Ability.CALIBRATION, Ability.DEPTH, Ability.FEEDBACK})
+    abilities = frozenset({Ability.CALIBRATION, Ability.DEPTH, Ability.FEEDBACK, Ability.START})
     defaults: ClassVar[dict[str, Any]] = {"horizon": 12, "alpha": 0.0, "crop": 0.0}
     event_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 0.004}
     reads_ahead = True
@@ -41,6 +43,9 @@ class Iterated(Method):
 
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         return initial_weights(self.schema, self.config, generator)
+
+    def regression_heads(self, initial: Tensor, batches: Iterable[Batch]) -> Tensor | None:
+        return regression_weights(self.schema, self.config, initial, batches)
 
     def targets(self, records: Records, series: Series, kept: np.ndarray) -> PlanTargets:
         return plan_targets(self.schema, records, series, kept)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ctfast.backends.seam import Objective, Regression, Term
 from ctfast.methods.iterated.courses import random_courses
 from ctfast.methods.iterated.priors import decays
-from ctfast.methods.iterated.values import straighten
+from ctfast.methods.iterated.values import values_of
 from ctfast.methods.step import Scalars, Trainer
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
@@ -36,14 +36,12 @@ class Regressor:
 
     def _first_depth(self, weights: Tensor, batch: Batch) -> Regression:
         """Of the next outcome, under the treatment that was given."""
-        streams = batch.streams
         targets = batch.targets
-        static = streams.static[:, None].expand(-1, batch.scored.shape[1], -1)
         return Regression(
             head=PlanHead(weights, self.forms),
             teacher=weights,
             teacher_phi=None,
-            values=straighten(self.config, torch.cat([*streams.values, static], -1)),
+            values=values_of(self.config, batch.streams),
             plans=batch.treatments[:, :, None],
             labels=targets.outcomes,
             shifts=targets.shifts,

@@ -1,0 +1,158 @@
+"""What an estimate's regressions read at each transition.
+
+The plain columns are the last values and the treatments. One addition lets them bend, interact and
+remember, and the other holds the answers of a network that did not train on the unit.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from ctfast.base import limits
+from ctfast.base.errors import InputError
+from ctfast.methods.iterated.values import straighten
+from ctfast.methods.protocol import Sampling
+from ctfast.nn.ridge import BENDS, NETWORK, PLAIN, Design
+from ctfast.population.study import Study
+from ctfast.rollout.ensemble import Ensemble
+from ctfast.table.plans import Courses
+from ctfast.table.schema import Schema
+
+DEPTH = 12  # the most steps ahead that the networks answer
+_MOST_BENDS = 600  # columns; the cost of a regression grows with their square
+_STEEPNESS = 1.5  # of a soft step, so that neighbours overlap
+_FARTHEST = 30.0  # of an outcome or an answer, in standard deviations
+_RAREST = 1e-4  # chance that a network's answer may have
+
+
+def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
+    """[assignments + 1, rows, columns]: the outcomes after one, some and many steps of the same
+    treatments. Those are each assignment's, and lastly one that is the same for all rows.
+    `ensembles` has one for each fold."""
+    rows = study.rows
+    depth = min(study.horizon, DEPTH)
+    depths = np.unique([0, depth // 3, depth - 1])
+    usual = np.quantile(rows.given, 0.5, 0, method="lower") + 0 * rows.given
+    held = [*(x.values for x in study.assignments), usual]
+    answers = np.zeros((len(held), len(rows.unit), len(depths), len(rows.scales)), np.float32)
+    for ensemble, fold in zip(ensembles, study.folds, strict=True):
+        mine = np.flatnonzero(fold)
+        origins = study.histories, rows.unit[mine], rows.step[mine]
+        for chunk in ensemble.chunks(*origins, depth, 1, False) if len(mine) else ():
+            which = mine[chunk.which]
+            for found, values in zip(answers, held, strict=True):
+                courses = Courses(values[which, None].repeat(depth, 1))
+                outcomes = ensemble.answer(chunk, courses, Sampling())[:, depths]
+                found[which] = ((outcomes - rows.centres) / rows.scales).clip(-_FARTHEST, _FARTHEST)
+    binary = np.flatnonzero(study.schema.outcome_groups)
+    chances = answers[:, :, 0, binary].clip(_RAREST, 1 - _RAREST)
+    columns = np.dstack([answers.reshape(*answers.shape[:2], -1), np.log(chances / (1 - chances))])
+    return (columns - columns[0].mean(0)) / np.maximum(columns[0].std(0), 0.01)
+
+
+def _owners(schema: Schema) -> np.ndarray:
+    """The name of the column behind each of a step's inputs."""
+    columns: tuple = *schema.treatments, *schema.outcomes, *schema.covariates, *schema.static
+    return np.repeat(np.array([x.name for x in columns], object), [x.width for x in columns])
+
+
+def _soft_steps(x: np.ndarray) -> list[np.ndarray]:
+    """Of those columns that have more than two values. They level off, so that where a plan leads
+    beyond the records, a regression goes on along its straight line."""
+    x = x[:, ((x > x.min(0)) & (x < x.max(0))).any(0)]
+    return [np.tanh(_STEEPNESS * (x - middle)) for middle in (-1, 0, 1)]
+
+
+def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return (left[:, :, None] * right[:, None]).reshape(len(left), -1)
+
+
+def _check_size(study: Study, inputs: int, bends: int) -> None:
+    if inputs > limits.REGRESSORS:
+        raise InputError(
+            f"the columns and their levels make {inputs:,} inputs, and an estimate's limit is "
+            f"{limits.REGRESSORS:,}; merge rare levels, or leave columns out"
+        )
+    if (inputs + bends) * len(study.rows.unit) * len(study.assignments) > limits.REGRESSOR_FLOATS:
+        raise InputError(
+            f"the regressions' inputs would pass the limit of {limits.REGRESSOR_FLOATS >> 28} GB; "
+            "give fewer plans, origins, steps or columns"
+        )
+
+
+def has_bends(study: Study) -> bool:
+    """Whether the table is narrow enough for them. One too large for any estimate is refused."""
+    inputs = len(_owners(study.schema)) + len(study.schema.outcomes)
+    bends = inputs * (6 + 4 * sum(x.width for x in study.schema.treatments))
+    _check_size(study, inputs, bends * (bends <= _MOST_BENDS))
+    return bends <= _MOST_BENDS
+
+
+@dataclass(frozen=True)
+class Regressors:
+    study: Study
+    history: Design  # all that does not depend on the treatments
+    state: np.ndarray | None  # the columns with which treatments interact; None without bends
+    answers: np.ndarray | None
+
+    @staticmethod
+    def of(study: Study, answers: np.ndarray | None, without: str | None = None) -> "Regressors":
+        """`answers` are the networks'. `without` names a column to leave out."""
+        rows = study.rows
+        schema = study.schema
+        series = study.histories.series
+        config = schema.config()
+        kept = _owners(schema) != without
+
+        def inputs(lag: int) -> np.ndarray:
+            found = series.inputs(rows.unit, np.maximum(rows.step - lag, 0))
+            return straighten(config, found)[:, kept]
+
+        # An outcome that spans orders of magnitude has only its logarithm among the inputs.
+        wide = [y.encoding.name == "relative" for y in schema.outcomes]
+        levels = series.levels[series.starts[rows.unit] + rows.step]
+        levels = np.nan_to_num((levels - rows.centres) / rows.scales)[:, wide]
+        is_first = (rows.step == 0)[:, None]
+        time = np.log1p(rows.step)
+        time = (time - time.mean()) / (time.std() or 1)
+        now = inputs(0)
+        state = np.column_stack([now, levels.clip(-_FARTHEST, _FARTHEST), time]).astype(np.float32)
+        history = Design.plain(state, is_first)
+        if answers is not None:
+            history = history.beside(Design.of(NETWORK, answers[-1]))
+        if not has_bends(study):
+            return Regressors(study, history, None, answers)
+        before = inputs(1)
+        earlier = np.mean([inputs(lag) for lag in range(2, 6)], 0)
+        changing = (before != now).any(0)
+        memory = before[:, changing], earlier[:, changing]
+        steps = _soft_steps(state)
+        bends = Design.of(BENDS, *steps, *memory, is_first * now)
+        return Regressors(study, history.beside(bends), np.hstack([state, *steps]), answers)
+
+    def with_treatments(self, values: np.ndarray, which: Sequence[int]) -> Design:
+        """The history, and some of the treatments in `values`, [rows, treatments]."""
+        if not which:
+            return self.history
+        treatments = self.study.schema.treatments
+        inputs = [treatments[k].inputs(values[:, k]).astype(np.float32) for k in which]
+        plain = self.history.beside(Design.of(PLAIN, *inputs))
+        if self.state is None:
+            return plain
+        bends = [_products(np.hstack(inputs), self.state)]
+        bends += [_products(*pair) for pair in combinations(inputs, 2)]
+        for k in which:
+            if not (dose := treatments[k]).levels:
+                past_edges = np.maximum(values[:, k, None] - dose.edges, 0) / dose.scale
+                bends += [past_edges, values[:, k] == 0]
+        return plain.beside(Design.of(BENDS, *bends))
+
+    def under(self, assignment: int) -> Design:
+        """The history, all the treatments of an assignment, and the networks' answers to them."""
+        values = self.study.assignments[assignment].values
+        design = self.with_treatments(values, range(values.shape[1]))
+        if self.answers is None:
+            return design
+        return design.beside(Design.of(NETWORK, self.answers[assignment]))

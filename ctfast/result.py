@@ -1,0 +1,73 @@
+"""What `estimate` found. docs/estimates.md describes each column."""
+
+import math
+import os
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from ctfast.base.atomic import as_path, check_writable
+from ctfast.base.errors import InputError, real
+from ctfast.population.analysis import Analysis
+from ctfast.population.sensitivity import sensitivity_table
+from ctfast.population.support import support_table
+from ctfast.population.tables import effects_table, group_column, means_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Estimate:
+    """Made by `ctfast.estimate`. Its frames are `means`, `effects` and `support`."""
+
+    def __init__(self, analysis: Analysis, interval: float, notes: list[str]) -> None:
+        self._analysis = analysis
+        self._study = study = analysis.study
+        self._interval = interval
+        self._notes = notes
+        self.means: pd.DataFrame = means_table(study, analysis.found, interval)
+        self.effects: pd.DataFrame = effects_table(study, analysis.found, interval)
+        self.support: pd.DataFrame = support_table(study, analysis.weights)
+
+    def __repr__(self) -> str:
+        study = self._study
+        what = f"beside {study.plans.names[study.baseline]!r}" if study.others else "of the means"
+        frame = self.effects if study.others else self.means
+        last = frame[frame["step"] == study.horizon].to_string(index=False, max_rows=40)
+        return f"ctfast.Estimate {what}, with {100 * self._interval:g}% intervals\n{last}"
+
+    def sensitivity(self, strength: float | None = None) -> pd.DataFrame:
+        """For each difference, its E-value and the strength of hidden confounding at which it would
+        vanish, beside the strength that leaving out each measured column amounts to.
+
+        With a `strength`, also the effect that would be left after such confounding.
+        """
+        if not self._study.others:
+            raise InputError("a sensitivity analysis needs an effect; give at least two plans")
+        if strength is not None:
+            strength = real("strength", strength, -1e100, math.inf)
+        analysis = self._analysis
+        return sensitivity_table(
+            self._study, analysis.terms, analysis.found, self._interval, strength
+        )
+
+    def plot(self) -> "Figure":
+        """For each outcome, the means and the differences with their bands, and the support."""
+        from ctfast.report.letters import with_every_letter
+
+        return with_every_letter(self._figure())
+
+    def report(self, path: str | os.PathLike) -> None:
+        """Writes all of it, and a paragraph of method, as a self-contained HTML page."""
+        from ctfast.report.estimate_page import write_estimate
+
+        check_writable(as_path(path))
+        frames = {"means": self.means, "effects": self.effects, "support": self.support}
+        frames["sensitivity"] = self.sensitivity() if self._study.others else None
+        write_estimate(path, self._analysis, frames, self._figure(), self._interval, self._notes)
+
+    def _figure(self) -> "Figure":
+        from ctfast.report.figures import estimates
+
+        roles = self._study.schema.roles
+        return estimates(self.means, self.effects, self.support, roles, group_column(self._study))
