@@ -7,6 +7,7 @@ beside pygformula's bootstrap. The target is then a ratio of at least 20.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -30,7 +31,8 @@ def _peer(python: str, table: pd.DataFrame, samples: int = 0) -> dict[str, Any]:
         table.to_csv(paths[0], index=False)
         script = Path(__file__).with_name("pygformula_risks.py")
         command = [python, str(script), *map(str, paths), str(samples)]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        threads = {"OMP_NUM_THREADS": "1"} if samples else {}  # it then has a process on each core
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | threads)
         return json.loads(paths[1].read_text())
 
 

@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+from joblib import parallel_config
 
 with patch("matplotlib.use"):  # it asks for a screen when it is imported
     from pygformula import ParametricGformula
@@ -57,7 +58,8 @@ def main(path: str, result: str, samples: str = "0") -> None:
         parallel=int(samples) > 0,
         ncores=os.cpu_count(),
     )
-    formula.fit()
+    with parallel_config("multiprocessing"):  # forked, so that its workers need not import it
+        formula.fit()
     seconds = time.perf_counter() - start
     risks = dict(zip(PLANS, np.array(formula.g_results)[1:].tolist(), strict=True))  # after natural
     Path(result).write_text(json.dumps({"seconds": seconds, "risks": risks}))
