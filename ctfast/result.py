@@ -2,12 +2,13 @@
 
 import math
 import os
+from numbers import Real
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from ctfast.base.atomic import as_path, check_writable
-from ctfast.base.errors import InputError, real
+from ctfast.base.errors import InputError
 from ctfast.population.analysis import Analysis
 from ctfast.population.sensitivity import sensitivity_table
 from ctfast.population.support import support_table
@@ -44,8 +45,8 @@ class Estimate:
         """
         if not self._study.others:
             raise InputError("a sensitivity analysis needs an effect; give at least two plans")
-        if strength is not None:
-            strength = real("strength", strength, -1e100, math.inf)
+        if not (strength is None or (isinstance(strength, Real) and math.isfinite(strength))):
+            raise InputError(f"strength must be a number, not {strength!r}")
         analysis = self._analysis
         return sensitivity_table(
             self._study, analysis.terms, analysis.found, self._interval, strength

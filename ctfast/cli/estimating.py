@@ -84,14 +84,16 @@ def estimate(
     given = roles.parse_roles(table, besides(context, "table", "plan", "strength", *_OUTPUTS))
     given |= {"plans": given_plans(plan, plans), "origins": parse_origins(origins)}
     result = ctfast.estimate(table, **given)
+    # These two may be refused, so they come before any table is written.
+    hidden_causes = result.sensitivity(strength) if sensitivity else None
+    if report:
+        result.report(report)
+        if progress:
+            print(f"wrote {report}", file=sys.stderr)
     write_effects(result.effects if len(result.effects) else result.means)
     if means:
         write_means(result.means)
     if support:
         write_support(result.support)
-    if report:
-        result.report(report)
-        if progress:
-            print(f"wrote {report}", file=sys.stderr)
     if sensitivity:
-        write_sensitivity(result.sensitivity(strength))
+        write_sensitivity(hidden_causes)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-CONSTANT, PLAIN, BENDS, NETWORK = range(4)  # the groups
+CONSTANT, PLAIN, BENDS, NETWORK, TIMES = range(5)  # the groups
 _PENALTIES = (1e12, 1e4, 1e3, 1e2, 10.0, 1.0)  # of an addition; the first leaves it out
 _TINY = 1e-6
 _PASSES = 25  # of Newton's method, at most
@@ -59,7 +59,7 @@ class _Sums(NamedTuple):
 
     def best_penalties(self, groups: np.ndarray, penalties: np.ndarray) -> np.ndarray:
         """From these, by trying each addition's in turn."""
-        for group in (NETWORK, BENDS):
+        for group in (NETWORK, BENDS, TIMES):
             if group in groups:
                 tried = (np.where(groups == group, x, penalties) for x in _PENALTIES)
                 penalties = max(tried, key=self.evidence)

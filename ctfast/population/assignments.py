@@ -49,6 +49,16 @@ def _check_doses(
             )
 
 
+def _shifted(shift: Shift, given: np.ndarray) -> np.ndarray:
+    """A dose that would pass a bound stops there if that is a common dose, and otherwise stays as
+    it was. Piled on a rare one, the doses would have no followers."""
+    shifted = shift.shifted(given)
+    for bound in shift.bounds:
+        if equal(given, bound).mean() < _COMMON:
+            shifted = np.where(shifted == bound, given, shifted)
+    return shifted
+
+
 def _at_step(
     histories: Histories, rows: Transitions, plans: Plans, course: int, step: int, state: Values
 ) -> Assignment:
@@ -62,7 +72,7 @@ def _at_step(
     for k, treatment in enumerate(schema.treatments):
         index = -1 if courses.rule is None else courses.rule[course, step, k]
         if index >= 0 and isinstance(shift := courses.rules[index], Shift):
-            values[:, k] = shift.shifted(values[:, k])
+            values[:, k] = _shifted(shift, values[:, k])
         elif not treatment.levels:
             name = plans.names[plans.plan[course]]
             _check_doses(treatment, values[fixed[:, k], k], rows.given[:, k], name)

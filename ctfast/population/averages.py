@@ -29,7 +29,10 @@ def subgroups(
     if by is None:
         return np.zeros(len(unit), np.int64), [""]
     if by not in schema.roles.variables:
-        raise InputError(f"by must name one of {listing(schema.roles.variables, 40)}, not {by!r}")
+        raise InputError(
+            f"by must name one of {listing(schema.roles.variables, 40)}, not {by!r}; to use "
+            "another column, name it in static or covariates too"
+        )
     values = histories.snapshot(unit, step, whole=True).values[by]
     edges = distinct = np.unique(values[~np.isnan(values)])
     if by in schema.levels:

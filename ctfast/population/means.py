@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ctfast.population.followers import FEWEST_EVENTS, Followers, shares, summed_within
 from ctfast.population.sequential import Terms
 from ctfast.population.study import Study
 from ctfast.population.weights import Weights
@@ -17,6 +18,7 @@ class Means:
 
     estimate: np.ndarray
     influence: np.ndarray  # with a first axis of clusters; the estimate's error is about their sum
+    doubt: np.ndarray  # a further standard error, of a chance whose followers have few cases
     plug_in: np.ndarray
     ipw: np.ndarray  # by the weights alone
 
@@ -24,12 +26,6 @@ class Means:
 def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     """NaN where there is nothing to divide by."""
     return above / np.where(below > 0, below, np.nan)
-
-
-def shares(study: Study, origins: np.ndarray) -> np.ndarray:
-    """Each of these origins' part in a mean."""
-    weights = study.sample.weights[study.rows.unit[study.rows.origins[origins]]]
-    return weights / weights.sum()
 
 
 def _at_risk(study: Study, totals: np.ndarray) -> np.ndarray:
@@ -69,6 +65,13 @@ def _weighted(study: Study, weights: Weights, origins: np.ndarray) -> np.ndarray
     return rows.centres + rows.scales * means
 
 
+def _doubt(followers: Followers) -> np.ndarray:
+    """With no case among n, a chance may still be about 4 / n, which is twice this."""
+    binary = np.array(followers.study.schema.outcome_groups, bool)
+    rare = binary & (followers.telling < FEWEST_EVENTS)
+    return rare * 2 / np.maximum(followers.effective, 4)[:, None]
+
+
 def plan_means(
     study: Study, terms: Terms, weights: Weights, plan: int, origins: np.ndarray
 ) -> Means:
@@ -80,10 +83,8 @@ def plan_means(
     values = _ratio(totals, at_risk)
     errors = _ratio(own - values * _at_risk(study, own), at_risk) * rows.scales
     clusters = study.sample.clusters[rows.unit[rows.origins[origins]]]
-    distinct, cluster = np.unique(clusters, return_inverse=True)
-    influence = np.zeros((len(distinct), *values.shape))
-    np.add.at(influence, cluster, errors * share[:, None, None])
+    influence = summed_within(clusters, errors * share[:, None, None])
     estimate = _tidied(study, values, origins)
     influence += 0 * estimate
     others = plug_in(study, terms, plan, origins), _weighted(study, weights, origins)
-    return Means(estimate, influence, *others)
+    return Means(estimate, influence, _doubt(Followers(study, weights, origins)), *others)

@@ -1,7 +1,8 @@
 """What an estimate's regressions read at each transition.
 
-The plain columns are the last values and the treatments. One addition lets them bend, interact and
-remember, and the other holds the answers of a network that did not train on the unit.
+The plain columns are the last values and the treatments. There are three additions. One lets them
+bend, interact and remember. One holds the answers of a network that did not train on the unit. And
+one lets the steps within the horizon differ from each other, and from the rest of the table.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,7 @@ from ctfast.base import limits
 from ctfast.base.errors import InputError
 from ctfast.methods.iterated.values import straighten
 from ctfast.methods.protocol import Sampling
-from ctfast.nn.ridge import BENDS, NETWORK, PLAIN, Design
+from ctfast.nn.ridge import BENDS, NETWORK, PLAIN, TIMES, Design
 from ctfast.population.study import Study
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.table.plans import Courses
@@ -22,8 +23,9 @@ from ctfast.table.schema import Schema
 
 DEPTH = 12  # the most steps ahead that the networks answer
 _MOST_BENDS = 600  # columns; the cost of a regression grows with their square
+_MOST_PLACES = 32  # steps from the origin that have a column of their own
 _STEEPNESS = 1.5  # of a soft step, so that neighbours overlap
-_FARTHEST = 30.0  # of an outcome or an answer, in standard deviations
+_FARTHEST = 30.0  # of an answer, in standard deviations
 _RAREST = 1e-4  # chance that a network's answer may have
 
 
@@ -45,7 +47,8 @@ def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
             for found, values in zip(answers, held, strict=True):
                 courses = Courses(values[which, None].repeat(depth, 1))
                 outcomes = ensemble.answer(chunk, courses, Sampling())[:, depths]
-                found[which] = ((outcomes - rows.centres) / rows.scales).clip(-_FARTHEST, _FARTHEST)
+                standard = (outcomes - rows.centres) / rows.scales / rows.units[which, None]
+                found[which] = standard.clip(-_FARTHEST, _FARTHEST)
     binary = np.flatnonzero(study.schema.outcome_groups)
     chances = answers[:, :, 0, binary].clip(_RAREST, 1 - _RAREST)
     columns = np.dstack([answers.reshape(*answers.shape[:2], -1), np.log(chances / (1 - chances))])
@@ -69,13 +72,27 @@ def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return (left[:, :, None] * right[:, None]).reshape(len(left), -1)
 
 
+def _places(study: Study) -> np.ndarray:
+    """Columns of 0 and 1: whether a transition lies on a path at all, and then whether it is the
+    first from its unit's first origin, the second, and so on."""
+    rows = study.rows
+    on_path = np.isin(np.arange(len(rows.unit)), rows.paths)
+    first = np.full(rows.unit.max() + 1, rows.step.max())
+    np.minimum.at(first, rows.unit[rows.origins], rows.step[rows.origins])
+    place = np.where(on_path, rows.step - first[rows.unit], -1)
+    each = place[:, None] == np.arange(min(place.max() + 1, _MOST_PLACES))
+    return np.column_stack([on_path, each]).astype(np.float32)
+
+
 def _check_size(study: Study, inputs: int, bends: int) -> None:
     if inputs > limits.REGRESSORS:
         raise InputError(
             f"the columns and their levels make {inputs:,} inputs, and an estimate's limit is "
             f"{limits.REGRESSORS:,}; merge rare levels, or leave columns out"
         )
-    if (inputs + bends) * len(study.rows.unit) * len(study.assignments) > limits.REGRESSOR_FLOATS:
+    if (3 * inputs + bends) * len(study.rows.unit) * len(
+        study.assignments
+    ) > limits.REGRESSOR_FLOATS:
         raise InputError(
             f"the regressions' inputs would pass the limit of {limits.REGRESSOR_FLOATS >> 28} GB; "
             "give fewer plans, origins, steps or columns"
@@ -84,7 +101,7 @@ def _check_size(study: Study, inputs: int, bends: int) -> None:
 
 def has_bends(study: Study) -> bool:
     """Whether the table is narrow enough for them. One too large for any estimate is refused."""
-    inputs = len(_owners(study.schema)) + len(study.schema.outcomes)
+    inputs = len(_owners(study.schema)) + 1
     bends = inputs * (6 + 4 * sum(x.width for x in study.schema.treatments))
     _check_size(study, inputs, bends * (bends <= _MOST_BENDS))
     return bends <= _MOST_BENDS
@@ -94,6 +111,7 @@ def has_bends(study: Study) -> bool:
 class Regressors:
     study: Study
     history: Design  # all that does not depend on the treatments
+    places: np.ndarray
     state: np.ndarray | None  # the columns with which treatments interact; None without bends
     answers: np.ndarray | None
 
@@ -110,27 +128,25 @@ class Regressors:
             found = series.inputs(rows.unit, np.maximum(rows.step - lag, 0))
             return straighten(config, found)[:, kept]
 
-        # An outcome that spans orders of magnitude has only its logarithm among the inputs.
-        wide = [y.encoding.name == "relative" for y in schema.outcomes]
-        levels = series.levels[series.starts[rows.unit] + rows.step]
-        levels = np.nan_to_num((levels - rows.centres) / rows.scales)[:, wide]
         is_first = (rows.step == 0)[:, None]
         time = np.log1p(rows.step)
         time = (time - time.mean()) / (time.std() or 1)
         now = inputs(0)
-        state = np.column_stack([now, levels.clip(-_FARTHEST, _FARTHEST), time]).astype(np.float32)
-        history = Design.plain(state, is_first)
+        state = np.column_stack([now, time]).astype(np.float32)
+        places = _places(study)
+        times = Design.of(TIMES, places, _products(places[:, :2], now))
+        history = Design.plain(state, is_first).beside(times)
         if answers is not None:
             history = history.beside(Design.of(NETWORK, answers[-1]))
         if not has_bends(study):
-            return Regressors(study, history, None, answers)
+            return Regressors(study, history, places, None, answers)
         before = inputs(1)
         earlier = np.mean([inputs(lag) for lag in range(2, 6)], 0)
         changing = (before != now).any(0)
         memory = before[:, changing], earlier[:, changing]
         steps = _soft_steps(state)
         bends = Design.of(BENDS, *steps, *memory, is_first * now)
-        return Regressors(study, history.beside(bends), np.hstack([state, *steps]), answers)
+        return Regressors(study, history.beside(bends), places, np.hstack([state, *steps]), answers)
 
     def with_treatments(self, values: np.ndarray, which: Sequence[int]) -> Design:
         """The history, and some of the treatments in `values`, [rows, treatments]."""
@@ -138,7 +154,8 @@ class Regressors:
             return self.history
         treatments = self.study.schema.treatments
         inputs = [treatments[k].inputs(values[:, k]).astype(np.float32) for k in which]
-        plain = self.history.beside(Design.of(PLAIN, *inputs))
+        by_place = Design.of(TIMES, _products(np.hstack(inputs), self.places[:, :2]))
+        plain = self.history.beside(Design.of(PLAIN, *inputs), by_place)
         if self.state is None:
             return plain
         bends = [_products(np.hstack(inputs), self.state)]

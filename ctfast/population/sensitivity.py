@@ -8,7 +8,8 @@ difference between the plans' exposures, which sequential.py sums.
 import numpy as np
 import pandas as pd
 
-from ctfast.population.means import plug_in, shares
+from ctfast.population.followers import shares
+from ctfast.population.means import plug_in
 from ctfast.population.regressors import Regressors
 from ctfast.population.sequential import Terms, sequential_terms
 from ctfast.population.study import Study

@@ -17,6 +17,7 @@ from ctfast.population.study import Study
 from ctfast.population.weights import Weights
 from ctfast.rollout.risks import exclusive
 
+_STRETCH = 5  # brings small chances to about the scale of the other regressors
 Rest = tuple[int, ...]  # the assignments of a plan's steps, from one of them to the last
 
 
@@ -38,7 +39,7 @@ class _Step:
     survival: np.ndarray  # [rows, 1]
 
     def total(self, later: np.ndarray) -> np.ndarray:
-        """From what those who survive it go on to."""
+        """Q, from what those who survive it go on to."""
         return self.gains + self.survival * later
 
 
@@ -48,14 +49,17 @@ def _first_steps(
     """For each assignment. Later regressions read these predictions, which gives their straight
     lines a hazard's curve."""
     binary = np.array(study.schema.outcome_groups, bool)
-    coefficients = regress(designs[0], study.rows.outcomes, study.schema.outcome_groups, weights)
+    units = study.rows.units
+    outcomes = study.rows.outcomes / units
+    coefficients = regress(designs[0], outcomes, study.schema.outcome_groups, weights)
     steps = []
     for assignment, design in enumerate(designs):
-        expected = (design.x @ coefficients).astype(float)
+        expected = design.x @ coefficients * units
         expected[:, binary] = sigmoid(expected[:, binary])
         hazards = exclusive(expected * study.is_event)
         exposures = (study.inputs(assignment) - study.inputs(0))[:, exposed]
-        curves = Design.of(PLAIN, 5 * expected[:, binary], 5 * np.sqrt(expected[:, binary]))
+        chances = expected[:, binary]
+        curves = Design.of(PLAIN, _STRETCH * chances, _STRETCH * np.sqrt(chances))
         gains = np.hstack([hazards, exposures])
         means = np.hstack([expected * ~study.is_event, 0 * exposures])
         steps.append(_Step(design.beside(curves), gains, means, 1 - hazards.sum(1, keepdims=True)))
@@ -68,11 +72,12 @@ def _one_step_back(
     """The coefficients, [regressors, columns], of each rest's total at the following transition."""
     rows = study.rows
     targets = np.stack([x[rows.following] for x in totals.values()], -1)
+    targets[:, : rows.units.shape[1]] /= rows.units[..., None]
     reach = rows.reach(1 + len(next(iter(totals))))
     found = []
     for k in range(targets.shape[1]):
         teaches = reach[:, k] if k < reach.shape[1] else reach.any(1)
-        found.append(linear(first.design, targets[:, k], weights * rows.onward * teaches))
+        found.append(linear(first.design, targets[:, k], weights * teaches))
     return dict(zip(totals, np.stack(found, -1).swapaxes(0, 1), strict=True))
 
 
@@ -81,7 +86,8 @@ def _later(study: Study, step: _Step, coefficients: np.ndarray | None) -> np.nda
     plan's last."""
     if coefficients is None:
         return step.means
-    later = step.design.x @ coefficients
+    later = (step.design.x @ coefficients).astype(float)
+    later[:, : len(study.is_event)] *= study.rows.units
     binary = np.flatnonzero(study.schema.outcome_groups)
     later[:, binary] = later[:, binary].clip(0, 1)
     return later
@@ -121,6 +127,7 @@ def _add_fold(
     terms: Terms,
 ) -> None:
     """Fills the terms of some origins. Plans and steps with the same rest share its regression."""
+    learning = learning * (weights[0].staying if weights else study.rows.onward)
     totals: dict[Rest, np.ndarray] = {}
     for depth in range(1, study.horizon + 1):
         coefficients = _one_step_back(study, steps[0], totals, learning) if totals else {}

@@ -29,7 +29,7 @@ class Sample:
         if len(counted) < folds:
             raise InputError(
                 f"{folds} folds need at least as many units, or clusters, and there are "
-                f"{len(counted)}; lower folds"
+                f"{len(counted)}"
             )
         fold = np.zeros(clusters.max() + 1, int)
         fold[np.random.default_rng(seed).permutation(counted)] = np.arange(len(counted)) % folds
@@ -65,6 +65,8 @@ class Study:
         check_size(rows.paths.size * len(names) * len(histories.schema.outcomes))
         _check_endings(histories, rows)
         group, labels = subgroups(histories, rows.unit[rows.origins], rows.step[rows.origins], by)
+        if by and (group == len(labels) - 1).all():
+            raise InputError(f"{by!r} has no value at any origin, so it makes no subgroups")
         groups = {labels[k]: np.flatnonzero(group == k) for k in np.unique(group)}
         return Study(
             histories, sample, rows, plans, base, *assign(histories, rows, plans), by, groups

@@ -15,7 +15,7 @@ Columns = dict[str, Any]
 # The names of the columns of every such frame. A subgroup's column must differ from them.
 _OURS = re.compile(
     "plan|outcome|scale|step|estimate|se|low|high|plug_in|ipw|followers|largest_weight|capped|"
-    "effective|(e_value|adjusted|without_|(interval_)?vanishes_at).*"
+    "effective|represented|(e_value|adjusted|without_|(interval_)?vanishes_at).*"
 )
 
 
@@ -45,21 +45,23 @@ def by_outcome(study: Study, columns: Columns) -> Columns:
     return keys | {name: x.T.ravel() for name, x in columns.items()}
 
 
-def _error(influence: np.ndarray, interval: float) -> tuple[np.ndarray, np.ndarray]:
+def _error(
+    influence: np.ndarray, doubt: np.ndarray, interval: float
+) -> tuple[np.ndarray, np.ndarray]:
     """The standard error, and half the interval's width. One cluster alone gives NaN."""
     from scipy.stats import t as student  # here, since it is slow to import
 
     freedom = len(influence) - 1 or np.nan
-    error = np.sqrt(np.square(influence).sum(0) * len(influence) / freedom)
+    error = np.sqrt(np.square(influence).sum(0) * len(influence) / freedom + doubt**2)
     return error, error * student.ppf((1 + interval) / 2, freedom)
 
 
 def _mean(study: Study, means: Means, interval: float) -> Columns:
     """The interval of a chance is symmetric in its logit, and so stays within 0 and 1."""
     estimate = means.estimate
-    error, reach = _error(means.influence, interval)
+    error, reach = _error(means.influence, means.doubt, interval)
     binary = np.array(study.schema.outcome_groups, bool)
-    inside = binary & (estimate > 0) & (estimate < 1)
+    inside = binary & (estimate > 0) & (estimate < 1) & (means.doubt == 0)
     chance = np.where(inside, estimate, 0.5)
     ends = {}
     for name, sign in (("low", -1), ("high", 1)):
@@ -73,7 +75,8 @@ def _mean(study: Study, means: Means, interval: float) -> Columns:
 
 def difference(means: Means, base: Means, interval: float) -> Columns:
     estimate = means.estimate - base.estimate
-    error, reach = _error(means.influence - base.influence, interval)
+    doubt = np.hypot(means.doubt, base.doubt)
+    error, reach = _error(means.influence - base.influence, doubt, interval)
     ends = {"low": estimate - reach, "high": estimate + reach}
     others = {"plug_in": means.plug_in - base.plug_in, "ipw": means.ipw - base.ipw}
     return {"estimate": estimate, "se": error} | ends | others
@@ -88,7 +91,8 @@ def ratio(means: Means, base: Means, interval: float) -> Columns:
     above = positive(means.estimate)
     below = positive(base.estimate)
     estimate = above / below
-    error, reach = _error(means.influence / above - base.influence / below, interval)
+    doubt = np.hypot(means.doubt / above, base.doubt / below)
+    error, reach = _error(means.influence / above - base.influence / below, doubt, interval)
     factor = np.exp(np.minimum(reach, 99))
     ends = {"low": estimate / factor, "high": estimate * factor}
     others = {
@@ -112,6 +116,9 @@ def effects_table(study: Study, found: Found, interval: float) -> pd.DataFrame:
     for (plan, group), means in found.items():
         for scale, wanted in ((difference, np.ones_like(binary)), (ratio, binary)):
             columns = by_outcome(study, scale(means, found[study.baseline, group], interval))
+            if scale is difference:  # of two chances, it lies within -1 and 1
+                for end in ("low", "high"):
+                    columns[end] = np.where(binary, columns[end].clip(-1, 1), columns[end])
             columns = {"outcome": columns["outcome"], "scale": scale.__name__} | columns
             parts.append(keyed(study, plan, group, columns)[wanted & (plan != study.baseline)])
     return pd.concat(parts, ignore_index=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctfast.base.errors import InputError
+from ctfast.nn.encodings import Relative
 from ctfast.nn.ridge import Design, linear
 from ctfast.nn.series import ranges
 from ctfast.rollout.histories import Histories
@@ -12,6 +13,7 @@ from ctfast.table.queries import Origins, check_size, find_origins
 from ctfast.table.steps import any_is_one, censored_steps, closing_steps
 
 _LEARNED_FROM = 100_000  # transitions, at most
+_REACHED_BY = 0.05  # of the units must be followed as far as the horizon of one of all origins
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,13 @@ class Transitions:
     seen: np.ndarray  # whether the unit has a next step, and was not censored there
     survived: np.ndarray  # whether it was seen, and had no event
     outcomes: np.ndarray  # [rows, outcomes]: the next ones, standardised; NaN if not measured
+    units: np.ndarray  # [rows, outcomes]: the level, where changes grow with it, and otherwise 1
     onward: np.ndarray  # whether it survived to another transition ...
     following: np.ndarray  # ... and which row that is, where it is learned from or on a path
     learned: np.ndarray  # whether the regressions may learn from it
     paths: np.ndarray  # [origins, horizon]: the rows from each origin on; -1 past the unit's last
     ever_measured: np.ndarray  # [steps, outcomes]: whether any unit has it at that step
-    centres: np.ndarray  # of the outcomes; 0 for one that is 0 or 1
+    centres: np.ndarray  # of the outcomes; 0 for one that is 0 or 1, or whose changes grow with it
     scales: np.ndarray
 
     @property
@@ -48,7 +51,7 @@ class Transitions:
 def _origin_rows(
     histories: Histories, origins: Origins, horizon: int, usable: np.ndarray
 ) -> np.ndarray:
-    """Those that are `usable` steps, and from which the horizon stays within the longest unit."""
+    """Those that are `usable` steps, and from which the horizon stays within the table."""
     timeline = histories.timeline
     unit, step = find_origins(origins, timeline, histories.schema.roles)
     rows = timeline.starts[unit] + step
@@ -58,12 +61,17 @@ def _origin_rows(
             "no unit has a row after these origins, so the records cannot show what followed; "
             "choose earlier ones, such as 'first'"
         )
-    room = timeline.lengths.max() - 1 - step
+    lengths = timeline.lengths[usable[timeline.starts]]
+    room = lengths.max() - 1 - step
     if horizon > (most := room[going_on].max()):
         raise InputError(
             f"the horizon is {horizon}, but no unit is followed for more than {most} steps after "
             "these origins; lower it"
         )
+    if (
+        isinstance(origins, str) and origins == "all"
+    ):  # a few long units must not add everyone's end
+        room = max(np.quantile(lengths, 1 - _REACHED_BY, method="higher") - 1, horizon) - step
     return rows[usable[rows] & (room >= horizon)]
 
 
@@ -126,19 +134,25 @@ def find_transitions(
     paths = np.minimum(first[:, None] + np.arange(horizon), len(unit) - 1)
     reached = np.ones(paths.shape, bool)
     reached[:, 1:] = np.logical_and.accumulate(onward[paths[:, :-1]], 1)
-    learned = _to_learn_from(usable & (step < lengths.max() - 1), paths[reached])
+    longest = lengths[counted].max()
+    learned = _to_learn_from(usable & (step < longest - 1), paths[reached])
     rows = np.unique(np.concatenate([paths[reached], learned, learned[onward[learned]] + 1]))
     place = np.full(len(unit) + 1, -1)
     place[rows] = np.arange(len(rows))
 
     values = np.stack([records.values[name] for name in roles.outcomes], 1)
-    ever_measured = np.zeros((lengths.max(), len(roles.outcomes)), bool)
-    measured_row, measured_outcome = np.nonzero(~np.isnan(values))
+    ever_measured = np.zeros((longest, len(roles.outcomes)), bool)
+    measured_row, measured_outcome = np.nonzero(~np.isnan(values) & counted[unit, None])
     ever_measured[step[measured_row], measured_outcome] = True
     encodings = [y.encoding for y in histories.schema.outcomes]
-    centres = np.array([0 if x.logits else x.mean for x in encodings])
+    centres = np.array([0 if x.logits or isinstance(x, Relative) else x.mean for x in encodings])
     scales = np.array([1 if x.logits else x.deviation for x in encodings])
     outcomes = (values[(rows + 1) % len(unit)] - centres) / scales
+    units = np.ones(outcomes.shape)
+    for k, encoding in enumerate(encodings):
+        if isinstance(encoding, Relative):
+            level = np.nan_to_num(histories.series.levels[rows, k], nan=encoding.mean)
+            units[:, k] = (np.abs(level) + encoding.floor) / scales[k]
     is_event = np.isin(roles.outcomes, roles.events)
     outcomes[~np.where(is_event, seen[rows, None], survived[rows, None])] = np.nan
     return Transitions(
@@ -148,6 +162,7 @@ def find_transitions(
         seen[rows],
         survived[rows],
         outcomes,
+        units,
         onward[rows],
         place[rows + 1],
         np.isin(rows, learned),

@@ -11,17 +11,20 @@ from ctfast.population.regressors import Regressors
 from ctfast.population.study import Study
 
 _CAP = 3.0  # times the root of the number of origins, so that its bias vanishes as they grow
+_HEAVIEST = 10.0  # of a row in a regression
 _RAREST = 1e-9
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Of one plan. Arrays are [origins, horizon], and 0 once a unit has left the plan."""
+    """Of one plan: W of docs/estimates.md. The first three are [origins, horizon], and 0 once a
+    unit has left the plan. Each takes in the chance of being in the records for what it weights."""
 
     seen: np.ndarray  # for a step's events
     onward: np.ndarray  # for the next transition
     measured: np.ndarray  # for each outcome that is no event, on a third axis
     cap: float
+    staying: np.ndarray  # for each transition, the inverse chance of going on to the next
 
 
 def _chance(study: Study, design: Design, labels: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -57,19 +60,19 @@ def _ratios(regressors: Regressors, assignment: Assignment, known: dict) -> np.n
     ratios = np.ones(len(given))
     for pattern in np.unique(assignment.fixed, axis=0):
         mine = (assignment.fixed == pattern).all(1)
-        settled = np.flatnonzero(~pattern).tolist()  # the treatments that chances are taken given
+        conditions = np.flatnonzero(~pattern).tolist()  # the treatments that a chance is given
         shifted = np.where(assignment.fixed, given, assignment.values)
-        if (shifted != given)[:, settled].any():
-            ratios[mine] = _shift_ratio(regressors, shifted, settled)[mine]
+        if (shifted != given)[:, conditions].any():
+            ratios[mine] = _shift_ratio(regressors, shifted, conditions)[mine]
         for k in np.flatnonzero(pattern).tolist():
             for value in np.unique(assignment.values[mine, k]):
-                if (key := (k, value, *settled)) not in known:
+                if (key := (k, value, *conditions)) not in known:
                     got = equal(given[:, k], value)
-                    design = regressors.with_treatments(given, settled)
+                    design = regressors.with_treatments(given, conditions)
                     known[key] = got / _chance(study, design, got, everywhere)
                 planned = mine & (assignment.values[:, k] == value)
                 ratios[planned] *= known[key][planned]
-            settled.append(k)
+            conditions.append(k)
     return ratios
 
 
@@ -83,7 +86,7 @@ def _in_view(regressors: Regressors) -> tuple[np.ndarray, np.ndarray, np.ndarray
     # A unit may leave because of the outcomes that it has just had.
     informed = design.beside(Design.of(PLAIN, np.nan_to_num(rows.outcomes).clip(-6, 6)))
     onward = rows.onward / _chance(
-        study, informed, rows.onward, rows.survived & rows.reach(2).any(1)
+        study, informed, rows.onward, rows.survived & (rows.step + 2 < len(rows.ever_measured))
     )
     measured = np.zeros(rows.outcomes.shape)
     for k in np.flatnonzero(~study.is_event):
@@ -98,7 +101,9 @@ def plan_weights(regressors: Regressors) -> list[Weights]:
     cap = _CAP * len(paths) ** 0.5
     known: dict = {}
     ratios = np.stack([_ratios(regressors, x, known) for x in study.assignments])
-    seen, onward, measured = (x[paths] for x in _in_view(regressors))
+    in_view = _in_view(regressors)
+    seen, onward, measured = (x[paths] for x in in_view)
+    staying = np.minimum(in_view[1], _HEAVIEST)
     found = []
     for course in study.courses:
         factors = ratios[course, paths] * seen * (paths >= 0)
@@ -107,6 +112,6 @@ def plan_weights(regressors: Regressors) -> list[Weights]:
             weights = np.minimum(np.exp(np.cumsum(np.log(factors), 1)), cap)
         going_on = np.minimum(weights * onward, cap)
         found.append(
-            Weights(weights, going_on, np.minimum(weights[..., None] * measured, cap), cap)
+            Weights(weights, going_on, np.minimum(weights[..., None] * measured, cap), cap, staying)
         )
     return found

@@ -120,10 +120,10 @@ def test_an_outcome_measured_only_at_the_end():
 
 def dosed():
     """The dose adds to the outcome, and so does a second treatment, which follows the dose."""
-    table = panel(range(3), 2500)
+    table = panel(range(3), 5000)
     rng = np.random.default_rng(1)
     table["dose"] = 5 + table["x"] + rng.normal(size=len(table))
-    table["a"] = 1 * (rng.random(len(table)) < expit(table["dose"] - 5))
+    table["a"] = 1 * (rng.random(len(table)) < expit((table["dose"] - 5) / 2))
     gain = table["dose"] + table["a"] + table["x"] + rng.normal(size=len(table))
     return table.assign(y=gain.groupby(table["id"]).cumsum() - gain)
 
@@ -199,10 +199,59 @@ def test_an_undeclared_event_is_refused():
 
 def test_too_few_followers_and_unknown_doses_bring_warnings(capsys):
     options = {"unit": "id", "time": "t", "outcomes": "y", "horizon": 2, "epochs": 1}
-    with pytest.warns(UserWarning, match="'on': by step 2 it has 1. followers.*not to be trusted"):
+    with pytest.warns(
+        UserWarning, match="'on': at step 2 its followers number 1.*not to be trusted"
+    ):
         ctfast.estimate(panel(units=56), treatments="a", plans={"on": {"a": 1}}, **options)
     assert "5/5" in capsys.readouterr().err
     with pytest.warns(UserWarning, match="doses of 'dose' to ones that were never given"):
         quick_estimate(
             dosed()[:90], treatments="dose", plans={"p": {"dose": "dose + 5"}}, horizon=1
         )
+
+
+def test_a_step_unlike_the_others_is_not_pooled_with_them():
+    table = panel(range(20), 600)
+    chance = np.where(table["t"] == 10, 0.5, 0.1)
+    table["a"] = 1 * (np.random.default_rng(1).random(len(table)) < chance)
+    table["y"] = table["a"].shift(fill_value=0) + 2 * (table["t"] == 11) + table["x"]
+    near(quick_estimate(table, origins=[10], horizon=1).effects, [1], 0.15)
+
+
+def test_a_growing_outcome_keeps_its_precision_beside_later_rows():
+    table = panel(range(25), 500)
+    growth = 0.5 - 0.3 * table["a"] + 0.1 * table["x"]
+    table["y"] = np.exp(growth.groupby(table["id"]).cumsum() - growth)
+    truth = np.exp(np.outer([0.505, 0.205], [1, 2, 3])).ravel()
+    near(quick_estimate(table).means, truth, truth / 20)
+
+
+def test_units_that_never_follow_a_plan_bring_a_warning():
+    table = panel(range(2), 1500)
+    table["a"] *= table["x"] > 0
+    roles = {"unit": "id", "time": "t", "treatments": "a", "outcomes": "y", "covariates": "x"}
+    with pytest.warns(UserWarning, match="stand for [45].% of the population"):
+        ctfast.estimate(table, **roles, plans={"on": {"a": 1}}, horizon=1, epochs=1, folds=2)
+
+
+def test_no_case_among_the_followers_leaves_room_for_some():
+    table = followed(400).query("t > 0 or event == 0")
+    result = quick_estimate(table, **OF_COHORT, plans={"never": {"a": 0}})
+    first = result.means.query("outcome == 'event' and step == 1").iloc[0]
+    assert first["low"] == 0
+    assert 3 < first["high"] * result.support["effective"][0] < 6
+
+
+def test_a_shift_does_not_pile_doses_on_a_bound_that_no_one_has():
+    table = panel(range(2), 2000)
+    table["a"] = np.random.default_rng(1).random(len(table))
+    table["y"] = table["a"].shift(fill_value=0) + table["x"] / 10
+    plans = NATURAL | {"more": {"a": "a + 0.4"}}
+    near(quick_estimate(table, plans=plans, horizon=1, valid={"a": (0, 1)}).effects, [0.24], 0.02)
+
+
+def test_one_long_unit_adds_no_origins_to_the_others():
+    table = pd.concat([panel(range(4), 60), panel(range(30), 1).assign(id=99)])
+    support = quick_estimate(table, plans=NATURAL, origins="all", horizon=2).support
+    assert support["followers"].tolist() == [2 * 61] * 2
+    assert support["effective"].max() <= 61

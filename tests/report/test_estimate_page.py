@@ -29,8 +29,8 @@ def test_the_page_states_the_estimand_and_keeps_text_as_text(tmp_path):
     assert "<script" not in page
     for words in (
         "beside “&lt;script&gt;$x^$”",
-        "cumulative risk of event, other, each with the others as competing events, and the mean "
-        "of y among those still at risk over 3 steps",
+        "over 3 steps, we estimated the cumulative risk of event and other (as competing events), "
+        "and the mean of y among those still at risk, had every unit",
         "150 units, each from its first row, with survey weights, within subgroups of v",
         "90% confidence intervals come from the influence function, summed within 15 clusters",
         "its interval is not to be trusted",
