@@ -153,7 +153,7 @@ def _bias(estimates: np.ndarray, truth: np.ndarray, step: int) -> Job:
 def robustness(run: Runner) -> None:
     """An estimate's bias when its outcome side, its weights or both cannot see the confounder."""
     rows = []
-    for name in ["fair overlap"] if run.tiny else ["fair overlap", "cohort", "linear"]:
+    for name in ["fair overlap"] if run.tiny else ["cohort", "fair overlap"]:
         runs = run(blinded, grid(case=[name], seed=_seeds(run, 40)))
         for side in ("outcomes", "weights", "both"):
             found = _stacked(runs, side), true_effects(CASES[name])
