@@ -19,6 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--picture", type=Path, default=Path("length.png"), help="where to draw the scaling runs"
     )
     parser.addoption("--icu", type=Path, help="real ICU stays, in place of a made-up table")
+    parser.addoption("--against", help="a commit to build, and to time this tree beside")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -31,7 +32,7 @@ def compiler(request: pytest.FixtureRequest) -> str | None:
     return "inductor" if request.config.getoption("thorough", False) else None
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def races() -> list[object]:
     """The lines of the table."""
     return _RACES

@@ -1,7 +1,15 @@
 """The operations that the model's definition needs; recomputation and padding do not count."""
 
+from functools import partial
+from operator import matmul
+
+import torch
+
+from bench.timing import seconds
 from ctfast.nn.config import Config
 from ctfast.nn.series import Streams
+
+_SIDE = 1536
 
 
 def attention_flops(queries: int, keys: int, width: int) -> int:
@@ -22,3 +30,27 @@ def step_flops(config: Config, streams: Streams) -> int:
         )
         forward += config.layers * block + embedding + 2 * d * config.representation * length
     return 4 * forward
+
+
+def advance_flops(config: Config, seen: int, steps: int, covariates: bool) -> int:
+    """One future's trunk over that many steps, after a history of `seen`."""
+    d = config.hidden
+    n = len(config.widths)
+    readers = n if covariates else 2
+    keys = sum(n * seen + readers * (step + 1) for step in range(steps))
+    block = readers * (steps * 2 * (3 * n + 8) * d * d + 4 * d * keys)
+    ends = 2 * d * (sum(config.widths[:readers]) + config.representation)
+    return config.layers * block + steps * ends
+
+
+def peak_flops() -> float:
+    """A second's worth, in the fastest of some large matrix products by torch and by NumPy."""
+    square = torch.randn(_SIDE, _SIDE)
+    matrices = (square, square.numpy())
+    times = [seconds(partial(matmul, x, x)) for x in matrices for _ in range(8)]
+    return 2 * _SIDE**3 / min(times)
+
+
+def share_of_peak(flops: float, time: float) -> str:
+    peak = peak_flops()
+    return f"{flops / time / 1e9:.0f} GFLOP/s, {flops / time / peak:.0%} of {peak / 1e9:.0f}"

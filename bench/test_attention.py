@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 import ctfast
+from bench.flops import attention_flops, share_of_peak
 from bench.peers import Peer
-from bench.timing import Race
+from bench.timing import Race, largest_difference
 from ctfast.backends.seam import Dropout, Mask
 
 
@@ -41,4 +42,25 @@ def test_attention(benchmark: Any, races: list[Race], compiler: str | None) -> N
         peers["compiled"] = torch.compile(reference, backend=compiler, fullgraph=True)
     jobs: dict[str, Any] = {name: partial(both_ways, attend) for name, attend in peers.items()}
     race.run(benchmark, lambda: both_ways(fused), jobs, rounds=7, repeats=5)
+    races.append(race)
+
+
+def test_far_attention(benchmark: Any, races: list[Race]) -> None:
+    """Beside PyTorch's own on 16,384 steps. That has no tables, and so is a bound: ours are 0."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 4, 16_384, 16, requires_grad=True) for _ in range(3)]
+    tables = torch.zeros(2, 31, 16)
+    grad = torch.randn_like(inputs[0])
+
+    def ours() -> Tensor:
+        return torch.cat(torch.autograd.grad(ctfast.attention(*inputs, *tables), inputs, grad))
+
+    def theirs() -> Tensor:
+        q, k, v = inputs
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return torch.cat(torch.autograd.grad(out, inputs, grad))
+
+    race = Race("attention, 2 × 16,384", largest_difference(ours(), theirs()), tolerance=1e-4)
+    race.run(benchmark, ours, {"PyTorch's": theirs}, rounds=3, repeats=1, warm=False)
+    race.notes.append(share_of_peak(3 * 2 * attention_flops(16_384, 16_384, 64), race.median))
     races.append(race)

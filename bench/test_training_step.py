@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 import torch
 
-from bench.flops import step_flops
+from bench.flops import share_of_peak, step_flops
 from bench.peers import Peer
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
 from bench.tables import fit_icu_shape, random_table
@@ -19,7 +19,6 @@ TARGETS = {
     "icu": {"reference": 20, "compiled": 12},
     "long": {"reference": 30},
 }
-_PRODUCT = 1536  # the side of the matrices whose product gives the machine's rate
 
 
 def stepper(name: str, backend: Backend) -> Job:
@@ -37,16 +36,12 @@ def loss_difference(name: str, *backends: Backend) -> float:
 @pytest.mark.parametrize("name", TARGETS)
 def test_training_step(benchmark: Any, races: list[Race], compiler: str | None, name: str) -> None:
     race = Race(f"step, {name}", loss_difference(name, Cpu(), Reference()), tolerance=1e-4)
-    square = torch.randn(_PRODUCT, _PRODUCT)
-    peers = {"reference": stepper(name, Peer()), "product": lambda: square @ square}
+    peers = {"reference": stepper(name, Peer())}
     if compiler:
         peers["compiled"] = stepper(name, Peer(compiler))
     race.run(benchmark, stepper(name, Cpu()), peers, rounds=7, repeats=5)
-    rate = step_flops(SHAPES[name].config, random_batch(SHAPES[name]).streams) / race.median
-    machine = 2 * _PRODUCT**3 / min(race.peers.pop("product"))
-    race.notes.append(
-        f"{rate / 1e9:.0f} GFLOP/s, {rate / machine:.0%} of a matrix product's {machine / 1e9:.0f}"
-    )
+    flops = step_flops(SHAPES[name].config, random_batch(SHAPES[name]).streams)
+    race.notes.append(share_of_peak(flops, race.median))
     races.append(race)
     assert all(race.ratio(peer) >= TARGETS[name].get(peer, 1) for peer in race.peers)
 

@@ -7,6 +7,7 @@
 #include "bucketing.h"
 #include "buffers.h"
 #include "checks.h"
+#include "future_bindings.h"
 #include "head_checks.h"
 #include "variants.h"
 
@@ -16,11 +17,6 @@ namespace ctfast {
 namespace {
 
 using Arrays = std::vector<Array>;
-
-int checked(int threads) {
-  require(threads >= 1 && threads <= 4096, "threads must be from 1 to 4096");
-  return threads;
-}
 
 // What a forward pass leaves for its backward pass.
 struct Tape {
@@ -36,14 +32,16 @@ struct Tape {
 struct Batch {
   Batch(const Layout& layout, const Array& weights, const Arrays& streams, const Array& statics,
         const Array& lengths, const Array& splits, const Noise& noise, int threads)
-      : layout(layout), arrays(streams), call{this->layout,
-                                              input("weights", weights, {layout.size}),
-                                              0,
-                                              0,
-                                              nullptr,
-                                              nullptr,
-                                              noise,
-                                              checked(threads)} {
+      : layout(layout),
+        arrays(streams),
+        call{this->layout,
+             input("weights", weights, {layout.size}),
+             0,
+             0,
+             nullptr,
+             nullptr,
+             noise,
+             checked_threads(threads)} {
     require(std::ssize(streams) == layout.streams, "there must be one input for each stream");
     input("a stream", streams[0], {kAny, kAny, kAny});
     call.batch = streams[0].shape(0);
@@ -93,19 +91,6 @@ std::unique_ptr<Tape> stack_forward(const Variant& variant, const Batch& batch, 
   return tape;
 }
 
-void head(const Variant& variant, const Array& weights, Index hidden, const Array& phi,
-          const Array& extra, const Array& out) {
-  float* results = output("out", out, {kAny, kAny});
-  const Index rows = out.shape(0);
-  const float *from = input("phi", phi, {rows, kAny}),
-              *beside = input("extra", extra, {rows, kAny});
-  HeadCall call{checked_head(weights, phi.shape(1) + extra.shape(1), hidden, out.shape(1)), rows,
-                phi.shape(1), from, results};
-  call.term.extra = beside;
-  const py::gil_scoped_release unlocked;
-  variant.head(call);
-}
-
 void unroll(const Variant& variant, const PlanHeadArrays& head, const Array& phi,
             const Array& values, const Array& plans, const Array& out, int threads) {
   UnrollCall call{};
@@ -116,7 +101,7 @@ void unroll(const Variant& variant, const PlanHeadArrays& head, const Array& phi
   call.values = input("values", values, {call.rows, kAny});
   call.head = checked_plan_head(head, phi.shape(1), values.shape(1), plans.shape(2));
   call.out = output("out", out, {call.rows, call.horizon, call.head.read.outputs});
-  call.threads = checked(threads);
+  call.threads = checked_threads(threads);
   const py::gil_scoped_release unlocked;
   variant.unroll(call);
 }
@@ -164,47 +149,9 @@ void stack_backward(const Tape& tape, const Array& weights, const Array& phi_gra
                        tape.lengths.data(),
                        tape.splits.data(),
                        tape.noise,
-                       checked(threads)};
+                       checked_threads(threads)};
   const py::gil_scoped_release unlocked;
   tape.variant.stack_backward(call, io);
-}
-
-void advance(const Variant& variant, const Layout& layout, const Array& weights,
-             const Array& memory, const Array& statics, const Array& unit, const Array& seen,
-             const Array& split, const Array& own, Index taken, const Arrays& inputs,
-             const Array& phi, int threads) {
-  const float* shared = input("memory", memory, {kAny, layout.cached(), kAny});
-  float* steps = output("own", own, {kAny, kAny, layout.cached()});
-  const Index units = memory.shape(0), capacity = memory.shape(2), branches = own.shape(0),
-              room = own.shape(1);
-  require(capacity % kMaxLanes == 0, "memory must hold a multiple of 16 steps");
-  require(capacity + room <= kMostSteps, "too many steps");
-  require(taken >= 0 && taken < room, "the branches have no room for another step");
-  require(std::ssize(inputs) >= 2 && std::ssize(inputs) <= layout.streams,
-          "there must be one input for each stream, covariates aside");
-  const std::int64_t* seen_steps = counts("seen", seen, branches, capacity);
-  const bool covariates = std::ssize(inputs) > kCovariates;
-  AdvanceCall call{.layout = layout,
-                   .weights = input("weights", weights, {layout.size}),
-                   .memory = shared,
-                   .statics = input("static", statics, {units, layout.embed_static.inputs}),
-                   .capacity = capacity,
-                   .branches = branches,
-                   .unit = counts("unit", unit, branches, units - 1),
-                   .seen = seen_steps,
-                   .split = counts("split", split, branches,
-                                   [&](Index i) { return seen_steps[i] + taken + covariates; }),
-                   .own = steps,
-                   .room = room,
-                   .taken = taken,
-                   .inputs = {},
-                   .phi = output("phi", phi, {branches, layout.phi.outputs}),
-                   .threads = checked(threads)};
-  for (Index a = 0; a < std::ssize(inputs); ++a) {
-    call.inputs[a] = input("a stream", inputs[a], {branches, layout.embed[a].inputs});
-  }
-  const py::gil_scoped_release unlocked;
-  variant.advance(call);
 }
 
 // `tensors` stacks q, k, v and the result. For the backward pass, `grads` stacks the gradients of
@@ -237,7 +184,7 @@ void attention(const Variant& variant, const Array& tensors, const Array& lse, c
                            .out = data + 3 * size,
                            .lse = output("lse", lse, {batch, heads, stride}),
                            .noise = noise,
-                           .threads = checked(threads)};
+                           .threads = checked_threads(threads)};
   if (!grads) {
     const py::gil_scoped_release unlocked;
     return variant.attention_forward(call);
@@ -264,7 +211,7 @@ void adam_ema(const Variant& variant, const Array& weights, const Array& grad, c
                       .update = update,
                       .rate = rate,
                       .decay = decay,
-                      .threads = checked(threads)};
+                      .threads = checked_threads(threads)};
   const py::gil_scoped_release unlocked;
   variant.adam_ema(call);
 }
@@ -310,13 +257,12 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<const Layout&, const Array&, const Arrays&, const Array&, const Array&,
                     const Array&, const Noise&, int>());
   py::class_<Tape>(module, "Tape").def("backward", ctfast::stack_backward);
-  py::class_<Variant>(module, "Variant")
-      .def_readonly("name", &Variant::name)
+  py::class_<Variant> variant(module, "Variant");
+  bind_futures(module, variant);
+  variant.def_readonly("name", &Variant::name)
       .def("stack", ctfast::stack_forward)
       .def("objective", ctfast::objective)
-      .def("head", ctfast::head)
       .def("unroll", ctfast::unroll)
-      .def("advance", ctfast::advance)
       .def("attention", ctfast::attention)
       .def("adam_ema", ctfast::adam_ema);
   module.def("variants", supported_variants, py::return_value_policy::reference);

@@ -48,9 +48,15 @@ const Element* input(const char* name, const Array& array, Shape shape) {
   return static_cast<const Element*>(array.data());
 }
 
-inline float* output(const char* name, Array array, Shape shape) {
-  input(name, array, shape);
-  return static_cast<float*>(array.mutable_data());
+template <class Element = float>
+Element* output(const char* name, Array array, Shape shape) {
+  input<Element>(name, array, shape);
+  return static_cast<Element*>(array.mutable_data());
+}
+
+inline int checked_threads(int threads) {
+  require(threads >= 1 && threads <= 4096, "threads must be from 1 to 4096");
+  return threads;
 }
 
 // `size` integers, the i-th from 0 to most(i).

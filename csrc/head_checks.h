@@ -11,10 +11,10 @@ namespace ctfast {
 
 using MaybeArray = std::optional<Array>;
 
-// A head's weights and hidden width, then the groups, extra inputs, labels, row weights, factor and
-// gradient.
+// A head's weights and hidden width, then the groups, extra inputs, labels, row weights and factor;
+// whether it is detached; and its gradient.
 using TermArrays = std::tuple<Array, Index, std::vector<Index>, MaybeArray, MaybeArray, MaybeArray,
-                              float, MaybeArray>;
+                              float, bool, MaybeArray>;
 
 inline Term checked_head(const Array& weights, Index inputs, Index hidden, Index outputs) {
   for (Index width : {inputs, hidden, outputs}) {
@@ -29,7 +29,8 @@ inline Term checked_head(const Array& weights, Index inputs, Index hidden, Index
 }
 
 inline Term checked_term(const StackCall& call, const TermArrays& arrays) {
-  const auto& [weights, hidden, groups, extra, labels, row_weights, factor, grad] = arrays;
+  const auto& [weights, hidden, groups, extra, labels, row_weights, factor, detached, grad] =
+      arrays;
   Index outputs = 0;
   for (Index size : groups) {
     require(size >= 0 && size <= 1 << 20, "a group's size must be from 0 to 2^20");
@@ -41,6 +42,7 @@ inline Term checked_term(const StackCall& call, const TermArrays& arrays) {
   term.extra = beside;
   term.groups = groups;
   term.factor = factor;
+  term.detached = detached;
   if (labels) term.labels = input("labels", *labels, {call.batch, call.steps, std::ssize(groups)});
   if (row_weights) term.row_weights = input("row weights", *row_weights, {call.batch, call.steps});
   if (grad) term.weights_grad = output("a head's gradient", *grad, {term.size()});

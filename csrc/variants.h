@@ -7,6 +7,8 @@
 #include <optional>
 #include <vector>
 
+#include "chain.h"
+#include "columns.h"
 #include "layout.h"
 
 namespace ctfast {
@@ -59,15 +61,8 @@ struct Term {
   const float* labels;        // [batch, steps, groups], or null for the uniform distribution
   const float* row_weights;   // [batch, steps], or null for 1
   float factor;
+  bool detached;        // whether the trunk learns nothing from it
   float* weights_grad;  // or null
-};
-
-// A head's results alone. Only the term's weights and `extra` are read.
-struct HeadCall {
-  Term term;
-  Index rows, phi_width;
-  const float* phi;  // [rows, phi_width]
-  float* out;        // [rows, outputs]
 };
 
 // How the plan head treats an outcome. The last two are 0 or 1. See ctfast/nn/plan_head.py.
@@ -116,20 +111,72 @@ struct Objective {
   float* weights_grad;  // the trunk's, or null
 };
 
-// One step for many branches. A branch sees the first `seen` steps of its unit's memory, then its
-// own. Its first `split` steps, those of the memory included, have covariates.
-struct AdvanceCall {
+// Futures that each see the first `seen` steps of one unit's memory, and then their own.
+struct Origins {
   const Layout& layout;
   const float* weights;
   const float* memory;   // [units, layout.cached(), capacity]
   const float* statics;  // [units, static width]
-  Index capacity, branches;
-  const std::int64_t *unit, *seen, *split;       // [branches]
-  float* own;                                    // [branches, room, layout.cached()]
+  Index capacity, futures;
+  const std::int64_t *unit, *seen;  // [futures]
+};
+
+// One step. A future's first `split` steps, those of the memory included, have covariates.
+struct AdvanceCall {
+  Origins origins;
+  const std::int64_t* split;
+  float* own;                                    // [futures, room, layout.cached()]
   Index room, taken;                             // this step is written to own[:, taken]
-  std::array<const float*, kMaxStreams> inputs;  // [branches, width]; covariates may be null
-  float* phi;                                    // [branches, representation]
+  std::array<const float*, kMaxStreams> inputs;  // [futures, width]; covariates may be null
+  float* phi;                                    // [futures, representation]
   int threads;
+};
+
+// See Rollout in ctfast/backends/seam.py.
+struct RolloutCall {
+  Origins origins;
+  Term head;
+  const std::vector<Outcome>& outcomes;
+  Index horizon;
+  const float* phi;     // [futures, representation]
+  const double* level;  // [futures, outcomes]
+  const float* plans;   // [futures, horizon, width]
+  double* out;          // [futures, horizon, outcomes]
+  int threads;
+};
+
+// See Simulation in ctfast/backends/seam.py. Each of the origins' futures is a query.
+struct SimulateCall {
+  Origins origins;
+  Term head;
+  const Columns& columns;
+  const Chain& chain;
+  const float* weights;  // the chain's
+  Index regressors;
+  const float* lines;  // [outcomes and covariates, regressors], or null
+  const float* odds;   // [outcomes, regressors and static inputs], or null
+  Index draws, horizon;
+  const float* phi;           // [queries, representation]
+  const double* values;       // [queries, columns]
+  const std::uint32_t* keys;  // [queries, draws]
+  const double* plans;        // [queries, horizon, treatments]
+  const std::int64_t* rule;   // the same shape
+  const std::vector<Rule>& rules;
+  double *means, *drawn;  // [queries, draws, horizon, outcomes]
+  double* trace;          // [queries, draws, horizon, columns], or null
+  int threads;
+};
+
+// The chain's losses or, given their gradient, the backward pass. See ctfast/nn/chain.py.
+struct ChainCall {
+  const Chain& chain;
+  const float* weights;
+  Index rows;
+  const float *context, *inputs, *values, *anchors, *tops;  // [rows, width]
+  int threads;
+  float *losses = nullptr, *discrete = nullptr;  // [links, rows]
+  const float* losses_grad = nullptr;
+  float *weights_grad = nullptr, *context_grad = nullptr;
 };
 
 // Attention alone. Tensors are [batch, heads, width, stride], and 0 past a sequence's count.
@@ -162,9 +209,11 @@ struct Variant {
   void (*stack_forward)(const StackCall&, const StackInputs&, const StackForward&);
   void (*stack_backward)(const StackCall&, const StackBackward&);
   void (*objective)(const StackCall&, const StackInputs&, const Objective&);
-  void (*head)(const HeadCall&);
   void (*unroll)(const UnrollCall&);
   void (*advance)(const AdvanceCall&);
+  void (*roll_out)(const RolloutCall&);
+  void (*simulate)(const SimulateCall&);
+  void (*chain_losses)(const ChainCall&);
   void (*attention_forward)(const AttentionCall&);
   void (*attention_backward)(const AttentionCall&, const AttentionGrads&);
   void (*adam_ema)(const AdamCall&);

@@ -13,6 +13,7 @@ _MOVED = {
     "encodings": "nn.encodings",
     "errors": "base.errors",
     "fitted": "artifact.migrations",
+    "table.features": "nn.features",
 }
 
 

@@ -5,58 +5,84 @@
 
 namespace ctfast::CTFAST_VARIANT {
 
-inline void advance(const AdvanceCall& call) {
-  const Layout& layout = call.layout;
-  // A register tile of branches for each task, or fewer where that gives more threads a task.
-  const Index group = std::min(
-      3 * kLanes, round_up(call.branches / call.threads + (call.branches < call.threads), kLanes));
-  const Index groups = round_up(call.branches, group) / group;
-  const Schedule schedule(groups, 1, call.threads);
-  Scratch<ReversedTable> tables(2, layout);
-  tables[0].fill(layout, call.weights + layout.key_table);
-  tables[1].fill(layout, call.weights + layout.value_table);
-  Scratch<Activations> activations(schedule.slots(), layout, group, false);
-  Scratch<Decoder> decoders(call.threads, call);
+// A whole tile of branches, or fewer where that gives more threads a task.
+inline Index tile_for(Index branches, int threads) {
+  return std::min(kTile, round_up(std::max<Index>(branches / threads, 1), kLanes));
+}
 
-  schedule.run([&](Index task, int slot, Team team) {
-    const Activations& saved = activations[slot];
-    const Index first = task * group, count = std::min(group, call.branches - first);
-    const Index covariates = call.inputs[kCovariates] ? count : 0;
-    const Pass pass{layout, call.weights, saved, {count, count, covariates}, {}, 0, team};
-    auto has_covariates = [&](Index i) {
-      return i < covariates && call.split[first + i] > call.seen[first + i] + call.taken;
-    };
-    for (Index i = 0; i < group; ++i) saved.has_covariates[i] = has_covariates(i);
-    for (Index a = 0; a < layout.streams; ++a) {
-      const Index width = layout.embed[a].inputs;
-      to_columns(saved.inputs[a], width, pass.columns[a], [&](Index i) {
-        return a != kCovariates || has_covariates(i) ? call.inputs[a] + (first + i) * width
-                                                     : nullptr;
-      });
-    }
+// The tables of a call, which all its workers read.
+struct Tables {
+  explicit Tables(const Origins& origins) : both(2, origins.layout) {
+    both[0].fill(origins.layout, origins.weights + origins.layout.key_table);
+    both[1].fill(origins.layout, origins.weights + origins.layout.value_table);
+  }
+
+  Scratch<ReversedTable> both;
+};
+
+// One worker's memory for advancing a tile of branches.
+struct Stepper {
+  Stepper(Arena& arena, const Origins& origins)
+      : origins(origins), saved(arena, origins.layout, kTile, false), decoder(arena, origins) {}
+
+  // Fills saved.phi from saved.inputs. With `covariates` false, that stream is not read.
+  template <class Own>
+  void advance(Tables& tables, const Tile& tile, bool covariates, const Own& own) {
+    const Layout& layout = origins.layout;
+    const Index count = tile.count;
+    const Pass pass{layout, origins.weights, saved, {count, count, covariates ? count : 0}, {},
+                    0,      Team{1}};
+    for (Index i = 0; i < kTile; ++i) saved.has_covariates[i] = i < count && tile.has_covariates(i);
     const Index statics = layout.embed_static.inputs;
     to_columns(saved.statics, statics, count,
-               [&](Index i) { return call.statics + call.unit[first + i] * statics; });
+               [&](Index i) { return origins.statics + tile.unit[i] * statics; });
+    decoder.start(tile, tables.both[0], tables.both[1]);
 
-    auto attend = [&](const Site& site, int worker) {
+    auto attend = [&](const Site& site, int) {
       const Stream reader = saved.stream(site.layer, site.reader),
                    source = saved.stream(site.layer, site.source);
       const Index row = site.head * layout.head_width();
-      decoders[worker].attend(tables[0], tables[1], site, first, pass.columns[site.reader],
-                              reader.query(site.reader, site.source).from_row(row),
-                              source.key(site.reader).from_row(row),
-                              source.value(site.reader).from_row(row),
-                              reader.out(site.source).from_row(row));
+      decoder.attend(site, own, pass.columns[site.reader],
+                     reader.query(site.reader, site.source).from_row(row),
+                     source.key(site.reader).from_row(row), source.value(site.reader).from_row(row),
+                     reader.out(site.source).from_row(row));
     };
     auto remember = [&](Index layer, Index a) {
-      const Index rows = 2 * layout.streams * layout.hidden;
-      const Rows from = saved.stream(layer, a).key(0);
-      for (Index i = 0; i < pass.columns[a]; ++i) {
-        float* step = call.own + ((first + i) * call.room + call.taken) * layout.cached();
-        to_records(step + (layer * layout.streams + a) * rows, rows, 1, from.from_column(i));
-      }
+      own.keep(layer, a, saved.stream(layer, a).key(0), pass.columns[a]);
     };
     trunk_forward(pass, attend, remember);
+  }
+
+  const Origins& origins;
+  Activations saved;
+  Decoder decoder;
+};
+
+inline void advance(const AdvanceCall& call) {
+  const Origins& origins = call.origins;
+  const Layout& layout = origins.layout;
+  const Index group = tile_for(origins.futures, call.threads);
+  const Schedule schedule(round_up(origins.futures, group) / group, 1, call.threads);
+  Tables tables(origins);
+  Scratch<Stepper> steppers(schedule.slots(), origins);
+
+  schedule.run([&](Index task, int slot, Team) {
+    const Activations& saved = steppers[slot].saved;
+    const Index first = task * group, count = std::min(group, origins.futures - first);
+    const Tile tile{origins.unit + first, origins.seen + first, call.split + first, count,
+                    call.taken};
+    for (Index a = 0; a < layout.streams && call.inputs[a]; ++a) {
+      const Index width = layout.embed[a].inputs;
+      to_columns(saved.inputs[a], width, count, [&](Index i) {
+        return a != kCovariates || tile.has_covariates(i) ? call.inputs[a] + (first + i) * width
+                                                          : nullptr;
+      });
+    }
+    auto record = [&](Index i, Index step) {
+      return call.own + ((first + i) * call.room + step) * layout.cached();
+    };
+    const OwnRecords<decltype(record)> own{layout, call.taken, record};
+    steppers[slot].advance(tables, tile, call.inputs[kCovariates], own);
     to_records(call.phi + first * layout.phi.outputs, layout.phi.outputs, count, saved.phi);
   });
 }

@@ -2,15 +2,12 @@
 // softmax. Scores are in units of log 2, and only one chunk of them exists at a time.
 #pragma once
 
-#include <limits>
+#include <type_traits>
 
 #include "attention_tiles.h"
 #include "linear.h"
 
 namespace ctfast::CTFAST_VARIANT {
-
-constexpr float kHidden = -std::numeric_limits<float>::infinity();
-constexpr float kLowest = std::numeric_limits<float>::lowest();
 
 struct HeadGrads {
   Rows out, q, k, v;
@@ -23,8 +20,10 @@ class alignas(64) Attention {
   Attention(Arena& arena, Index width, Index steps)
       : keys_(arena, width, steps),
         values_(arena, width, steps),
-        far_dk_(arena.rows(width, stride_for(steps))),
-        far_dv_(arena.rows(width, stride_for(steps))),
+        far_dk_(arena.rows(round_up(steps, kLanes), round_up(width, kLanes))),
+        far_dv_(arena.rows(round_up(steps, kLanes), round_up(width, kLanes))),
+        q_by_query_(arena.rows(kBlock, round_up(width, kLanes))),
+        dout_by_query_(arena.rows(kBlock, round_up(width, kLanes))),
         q_(block(arena, width)),
         dout_(block(arena, width)),
         p_(block(arena, kChunk)),
@@ -36,20 +35,15 @@ class alignas(64) Attention {
     for (Index first = 0; first < head.queries; first += kBlock) {
       const Index columns = start_block(head, first);
       const Rows out = head.out.from_column(first);
-      Vec top[kBlock / kLanes], total[kBlock / kLanes] = {};
-      std::ranges::fill(top, splat(kLowest));
+      std::ranges::fill(top_, splat(kLowest));
+      std::ranges::fill(total_, Vec{});
       clear(out, width_, columns);
       each_chunk(positions, head.keys, first, std::min(first + kBlock, head.queries),
-                 [&](auto chunk) {
-                   for (Index t = 0; t < columns; t += kLanes) {
-                     forward_tile(chunk, head.dropout, first + t, t, out.from_column(t),
-                                  top[t / kLanes], total[t / kLanes]);
-                   }
-                 });
+                 [&](auto chunk) { forward_chunk(chunk, head.dropout, first, columns, out); });
       for (Index t = 0; t < columns; t += kLanes) {
-        const Vec sum = total[t / kLanes], scale = only(sum != 0.0f, head.dropout.scale / sum);
+        const Vec sum = total_[t / kLanes], scale = only(sum != 0.0f, head.dropout.scale / sum);
         for (Index f = 0; f < width_; ++f) store(out[f] + t, load(out[f] + t) * scale);
-        store(head.lse + first + t, top[t / kLanes] + log2(max(splat(1.0f), sum)));
+        store(head.lse + first + t, top_[t / kLanes] + log2(max(splat(1.0f), sum)));
       }
     }
   }
@@ -60,30 +54,36 @@ class alignas(64) Attention {
     const Index keys = std::min(head.keys, head.queries);
     clear(grads.q, width_, head.queries);
     for (Rows dx : {grads.k, grads.v}) clear(dx, width_, head.keys);
-    for (Rows dx : {far_dk_, far_dv_}) clear(dx, width_, keys);
+    const Index far_keys = std::min(keys, head.queries - positions.max_distance);
+    for (Rows dx : {far_dk_, far_dv_}) clear(dx, round_up(far_keys, kLanes), width_);
 
     for (Index first = 0; first < head.queries; first += kBlock) {
       const Index columns = start_block(head, first);
-      Vec delta[kBlock / kLanes] = {};
-      for (Index f = 0; f < width_; ++f) {
-        for (Index t = 0; t < columns; t += kLanes) {
+      for (Index t = 0; t < columns; t += kLanes) {
+        Vec delta{};
+        for (Index f = 0; f < width_; ++f) {
           const Vec dout = load(grads.out[f] + first + t);
-          delta[t / kLanes] += dout * load(head.out[f] + first + t);
+          delta += dout * load(head.out[f] + first + t);
           store(dout_[f] + kLanes + t, dout * head.dropout.scale);
         }
+        delta_[t / kLanes] = delta;
+        top_[t / kLanes] = load(head.lse + first + t);
       }
       for (Rows x : {q_, dout_}) clear_margins(x, width_, columns);
+      if (width_ % kLanes == 0) {
+        transpose(q_by_query_, inner(q_), width_, columns);
+        transpose(dout_by_query_, inner(dout_), width_, columns);
+      }
       each_chunk(positions, keys, first, std::min(first + kBlock, head.queries), [&](auto chunk) {
-        for (Index t = 0; t < columns; t += kLanes) {
-          backward_tile(chunk, head.dropout, first + t, t, load(head.lse + first + t),
-                        delta[t / kLanes], grads.q.from_column(first + t));
-        }
+        backward_chunk(chunk, head.dropout, first, columns, grads.q.from_column(first));
         backward_sources(chunk, first, columns, grads);
       });
     }
+    assign(grads.q, width_, head.queries,
+           [dq = grads.q, scale = scale_](Index f, Index t) { return load(dq[f] + t) * scale; });
     const Index last_row = positions.max_distance * width_;
-    add_far(far_dk_, keys, grads.k, grads.key_table + last_row);
-    add_far(far_dv_, keys, grads.v, grads.value_table + last_row);
+    add_far(far_dk_, far_keys, grads.k, grads.key_table + last_row);
+    add_far(far_dv_, far_keys, grads.v, grads.value_table + last_row);
   }
 
  private:
@@ -91,7 +91,9 @@ class alignas(64) Attention {
   static Rows block(Arena& arena, Index rows) {
     return {arena.floats(rows * (kBlock + kLanes) + kLanes), kBlock + kLanes};
   }
-  static Rows inner(Rows x) { return x.from_column(kLanes); }
+  // With their stride as a constant, which saves the kernels their registers.
+  static Rows inner_stride(Rows x) { return {x.data, kBlock + kLanes}; }
+  static Rows inner(Rows x) { return inner_stride(x.from_column(kLanes)); }
   static void clear_margins(Rows x, Index rows, Index columns) {
     clear(x, rows, kLanes);
     clear(inner(x).from_column(columns), rows, kLanes);
@@ -104,96 +106,172 @@ class alignas(64) Attention {
     values_.fill(head.v, positions.values, positions, head);
   }
 
-  // Scales the block's queries, and returns their number in whole vectors.
-  Index start_block(const Head& head, Index first) const {
+  // Scales and hashes the block's queries, and returns their number in whole vectors.
+  Index start_block(const Head& head, Index first) {
     const Index columns = std::min(kBlock, round_up(head.queries - first, kLanes));
     const Rows q = head.q.from_column(first);
     const float scale = scale_ * kLog2E;
     assign(inner(q_), width_, columns, [=](Index f, Index t) { return load(q[f] + t) * scale; });
+    for (Index t = 0; head.dropout.on && t < columns; t += kLanes) {
+      hashes_[t / kLanes] = head.dropout.rows_from(first + t);
+    }
     return columns;
   }
 
-  // One chunk for the vector of queries from i, which is column t of its block.
+  // Calls body(i, t, rows) for the vector of queries from i, which is column t of its block, if it
+  // sees any rows. A chunk goes stage by stage, since one vector's stages would wait for each
+  // other.
+  template <class Chunk, class Body>
+  static void each_vector(const Chunk& chunk, Index first, Index columns, Body body) {
+    for (Index t = 0; t < columns; t += kLanes) {
+      const Span rows = chunk.seen_by_any(first + t);
+      if (rows.begin < rows.end) body(first + t, t, rows);
+    }
+  }
+
+  // Calls finish(n, weight, kept) with 2^(score - top_), before and after dropout.
+  template <class Chunk, class Finish>
+  void each_weight(const Chunk& chunk, const Dropout dropout, Index i, Index t, Span rows,
+                   Finish finish) const {
+    const Rows p = inner(p_).from_column(t);
+    const Bits queries = hashes_[t / kLanes];
+    if (!dropout.on) {
+      return exponentials(p, rows, top_[t / kLanes],
+                          [&](Index n, Vec weight) { finish(n, weight, weight); });
+    }
+    exponentials(p, rows, top_[t / kLanes], [&](Index n, Vec weight) {
+      finish(n, weight, only(dropout.keeps(queries, chunk.column(dropout, i, n)), weight));
+    });
+  }
+
+  // Whether every query of the block sees every key of the chunk, so that its products are plain.
+  static bool is_whole(const Far& chunk, Index first, Index columns) {
+    return chunk.seen_by_all(first).end == chunk.size &&
+           chunk.seen_by_all(first + columns - kLanes).begin == 0;
+  }
+
+  // Chunk::blend for the whole block. fade(t) gives a vector's factor.
+  template <class Chunk, class Fade>
+  CTFAST_KERNEL static void blend(const Chunk chunk, const Source source, Index first,
+                                  Index columns, Rows weights, Rows to, Fade fade) {
+    if constexpr (std::is_same_v<Chunk, Far>) {
+      if (is_whole(chunk, first, columns)) {
+        return product(source.far.data + chunk.begin, source.far.stride, 1, source.width,
+                       chunk.size, weights, columns, [=](Index f, Index t, Vec x) {
+                         store(to[f] + t, load(to[f] + t) * fade(t) + x);
+                       });
+      }
+    }
+    weights = inner_stride(weights);
+    each_vector(chunk, first, columns, [&](Index i, Index t, Span rows) {
+      chunk.blend(source, i, rows, weights.from_column(t), to.from_column(t), fade(t));
+    });
+  }
+
+  // Chunk::score for the whole block.
   template <class Chunk>
-  CTFAST_KERNEL void forward_tile(const Chunk chunk, const Dropout& dropout, Index i, Index t,
-                                  Rows out, Vec& top, Vec& total) const {
-    const Index rows = chunk.rows_seen_from(i);
-    if (rows == 0) return;
-    const Rows p{p_.data, kLanes};
-    Vec new_top = top;
-    score(chunk, keys_, i, rows, inner(q_).from_column(t), [&](Index n, Vec s) {
-      s = chunk.visible(i, n) ? s : splat(kHidden);
-      new_top = max(s, new_top);
-      store(p[n], s);
+  CTFAST_KERNEL static void score(const Chunk chunk, const Source source, Index first,
+                                  Index columns, Rows x, Rows to) {
+    if constexpr (std::is_same_v<Chunk, Far>) {
+      if (is_whole(chunk, first, columns)) {
+        return product(source.far.data + chunk.begin, 1, source.far.stride, chunk.size,
+                       source.width, x, columns,
+                       [=](Index n, Index t, Vec s) { store(to[n] + t, s); });
+      }
+    }
+    x = inner_stride(x);
+    to = inner_stride(to);
+    each_vector(chunk, first, columns, [&](Index i, Index t, Span rows) {
+      chunk.score(source, i, rows, x.from_column(t), [&](Index n, Vec s) { store(to[n] + t, s); });
     });
-    const Vec fade = exp2(top - new_top);
-    const Bits queries = dropout.rows_from(i);
-    Vec sum = total * fade;
-    exponentials(p, rows, new_top, [&](Index n, Vec weight) {
-      sum += weight;
-      store(p[n], dropout.on ? only(dropout.keeps(queries, chunk.column(dropout, i, n)), weight)
-                             : weight);
+  }
+
+  template <class Chunk>
+  CTFAST_KERNEL void forward_chunk(const Chunk chunk, const Dropout dropout, Index first,
+                                   Index columns, Rows out) {
+    const Rows p = inner(p_);
+    Vec fade[kBlock / kLanes];
+    score(chunk, keys_, first, columns, inner(q_), p);
+    each_vector(chunk, first, columns,
+                [&](Index i, Index t, Span) { hide(chunk, i, p.from_column(t)); });
+    each_vector(chunk, first, columns, [&](Index, Index t, Span rows) {
+      const Vec before = top_[t / kLanes];
+      top_[t / kLanes] = largest(p.from_column(t), rows, before);
+      fade[t / kLanes] = exp2(before - top_[t / kLanes]);
     });
-    top = new_top;
-    total = sum;
-    blend(chunk, values_, i, rows, p,
-          [&](Index f, Vec x) { store(out[f], load(out[f]) * fade + x); });
+    each_vector(chunk, first, columns, [&](Index i, Index t, Span rows) {
+      Vec sum = total_[t / kLanes] * fade[t / kLanes];
+      each_weight(chunk, dropout, i, t, rows, [&](Index n, Vec weight, Vec kept) {
+        sum += weight;
+        store(p[n] + t, kept);
+      });
+      total_[t / kLanes] = sum;
+    });
+    blend(chunk, values_, first, columns, p, out, [&](Index t) { return fade[t / kLanes]; });
   }
 
   // Leaves the kept probabilities in p_ and the scores' gradients in ds_, and adds to dq.
   template <class Chunk>
-  CTFAST_KERNEL void backward_tile(const Chunk chunk, const Dropout& dropout, Index i, Index t,
-                                   Vec lse, Vec delta, Rows dq) const {
-    const Index rows = chunk.rows_seen_from(i);
-    const Rows p = inner(p_).from_column(t), ds = inner(ds_).from_column(t);
-    for (Rows x : {p, ds}) clear(x.from_row(rows), chunk.size - rows, kLanes);
-    if (rows == 0) return;
-    score(chunk, keys_, i, rows, inner(q_).from_column(t), [&](Index n, Vec s) { store(p[n], s); });
-    score(chunk, values_, i, rows, inner(dout_).from_column(t),
-          [&](Index n, Vec dp) { store(ds[n], dp); });
-    const Bits queries = dropout.rows_from(i);
-    exponentials(p, rows, lse, [&](Index n, Vec weight) {
-      weight = only(chunk.visible(i, n), weight);
-      const Vec kept =
-          dropout.on ? only(dropout.keeps(queries, chunk.column(dropout, i, n)), weight) : weight;
-      store(p[n], kept);
-      store(ds[n], kept * load(ds[n]) - weight * delta);
+  CTFAST_KERNEL void backward_chunk(const Chunk chunk, const Dropout dropout, Index first,
+                                    Index columns, Rows dq) const {
+    const Rows p = inner(p_), ds = inner(ds_);
+    score(chunk, keys_, first, columns, inner(q_), p);
+    score(chunk, values_, first, columns, inner(dout_), ds);
+    for (Index t = 0; t < columns; t += kLanes) {
+      const Span rows = chunk.seen_by_any(first + t);
+      hide(chunk, first + t, p.from_column(t));
+      for (Rows x : {p.from_column(t), ds.from_column(t)}) {
+        clear(x, rows.begin, kLanes);
+        clear(x.from_row(rows.end), chunk.padded() - rows.end, kLanes);
+      }
+    }
+    each_vector(chunk, first, columns, [&](Index i, Index t, Span rows) {
+      const Vec delta = delta_[t / kLanes];
+      each_weight(chunk, dropout, i, t, rows, [&](Index n, Vec weight, Vec kept) {
+        store(p[n] + t, kept);
+        store(ds[n] + t, kept * load(ds[n] + t) - weight * delta);
+      });
     });
-    const float scale = scale_;
-    blend(chunk, keys_, i, rows, ds,
-          [&](Index f, Vec x) { store(dq[f], load(dq[f]) + x * scale); });
+    blend(chunk, keys_, first, columns, ds, dq, [](Index) { return splat(1); });
   }
 
-  // Calls add(n, rows, t) for groups of a chunk's rows, whose cells are all 0 before column t.
-  template <class Chunk, class Add>
-  static void each_group(const Chunk& chunk, Index first, Index columns, Add add) {
-    constexpr Index kGroup = 12;  // whole register tiles, whichever side of add_dots they are on
-    for (Index n = 0; n < chunk.size; n += kGroup) {
+  // to[n][f] += scale * (the sum over the block's queries of weights[n] * x[f]).
+  template <class Chunk>
+  void add_rows(const Chunk& chunk, Index first, Index columns, Rows weights, Rows x, Rows by_query,
+                float scale, Rows to) const {
+    // Whole register tiles. The cells of a group of rows are all 0 before column t.
+    const Index group = width_ == kLanes ? 8 : 12;
+    for (Index n = 0, rows; n < chunk.size; n += rows) {
       const Index t = std::max<Index>(chunk.first_query(n) - first, 0) / kLanes * kLanes;
-      if (t < columns) add(n, std::min(kGroup, chunk.size - n), t);
+      rows = chunk.first_query(chunk.size) <= first ? chunk.size : std::min(group, chunk.size - n);
+      if (t >= columns) return;
+      const Rows own = weights.from_row(n).from_column(t);
+      if (width_ % kLanes == 0) {
+        add_products(to.from_row(n), own, rows, by_query.from_row(t), width_, columns - t, scale);
+      } else {
+        add_dots(to.from_row(n), own, rows, x.from_column(t), width_, columns - t, scale);
+      }
     }
   }
 
   // The queries in q_ carry a factor of log2(e), hence kLn2 wherever they enter a gradient.
+  template <class Chunk>
+  void add_both(const Chunk& chunk, Index first, Index columns, Rows of_keys,
+                Rows of_values) const {
+    add_rows(chunk, first, columns, inner(ds_), inner(q_), q_by_query_, kLn2,
+             of_keys.from_row(chunk.begin));
+    add_rows(chunk, first, columns, inner(p_), inner(dout_), dout_by_query_, 1.0f,
+             of_values.from_row(chunk.begin));
+  }
+
   void backward_sources(const Far& chunk, Index first, Index columns, const HeadGrads&) const {
-    each_group(chunk, first, columns, [&](Index n, Index rows, Index t) {
-      add_dots(far_dk_.from_column(chunk.begin + n), inner(q_).from_column(t), width_,
-               inner(ds_).from_row(n).from_column(t), rows, columns - t, kLn2);
-      add_dots(far_dv_.from_column(chunk.begin + n), inner(dout_).from_column(t), width_,
-               inner(p_).from_row(n).from_column(t), rows, columns - t);
-    });
+    add_both(chunk, first, columns, far_dk_, far_dv_);
   }
 
   void backward_sources(const Band& chunk, Index first, Index columns,
                         const HeadGrads& grads) const {
-    each_group(chunk, first, columns, [&](Index n, Index rows, Index t) {
-      const Index row = (chunk.begin + n) * width_;
-      add_dots({grads.key_table + row, width_}, inner(ds_).from_row(n).from_column(t), rows,
-               inner(q_).from_column(t), width_, columns - t, kLn2);
-      add_dots({grads.value_table + row, width_}, inner(p_).from_row(n).from_column(t), rows,
-               inner(dout_).from_column(t), width_, columns - t);
-    });
-    for (Rows x : {p_, ds_}) clear_margins(x, chunk.size, columns);
+    add_both(chunk, first, columns, {grads.key_table, width_}, {grads.value_table, width_});
+    for (Rows x : {p_, ds_}) clear_margins(x, chunk.padded(), columns);
     add_diagonals(chunk, first, columns, inner(ds_), inner(q_), kLn2, grads.k);
     add_diagonals(chunk, first, columns, inner(p_), inner(dout_), 1.0f, grads.v);
   }
@@ -202,33 +280,48 @@ class alignas(64) Attention {
   // Here keys fill the lanes, and the margins stand in for the queries outside the block.
   CTFAST_KERNEL void add_diagonals(const Band chunk, Index first, Index columns, Rows weights,
                                    Rows x, float scale, Rows to) const {
+    const Index width = width_;
     const Index lowest = std::max<Index>(first - chunk.begin - chunk.size + 1, 0) / kLanes * kLanes;
+    weights = inner_stride(weights);
+    x = inner_stride(x);
     for (Index j = lowest; j < std::min(chunk.keys, first + columns - chunk.begin); j += kLanes) {
       const Index t = j + chunk.begin - first;  // the column of row 0's query
-      const Index begin = std::max<Index>(1 - kLanes - t, 0),
-                  end = std::min(chunk.size, columns - t);
-      in_groups<8>(width_, [&]<int Size>(Index f) {
-        Vec sum[Size] = {};
-        for (Index n = begin; n < end; ++n) {
-          const Vec weight = load(weights[n] + t + n);
+      const Index end = std::min(chunk.size, columns - t);
+      for (Index n = std::max<Index>(-kLanes - t, 0); n < end; n += kWindows) {
+        Vec weight[kWindows];
 #pragma GCC unroll 8
-          for (int k = 0; k < Size; ++k) sum[k] += weight * load(x[f + k] + t + n);
+        for (int k = 0; k < kWindows; ++k) weight[k] = load(weights[n + k] + t + n + k) * scale;
+        for (Index f = 0; f < width; ++f) {
+          Vec sum[] = {load(to[f] + j), Vec{}};
+          each_window<1>(x[f] + t + n, [&](int k, Vec y) { sum[k % 2] += weight[k] * y; });
+          store(to[f] + j, sum[0] + sum[1]);
         }
-#pragma GCC unroll 8
-        for (int k = 0; k < Size; ++k) store(to[f + k] + j, load(to[f + k] + j) + sum[k] * scale);
-      });
+      }
     }
   }
 
   // Beyond the band a key and the table's last row enter as one sum, so they share a gradient.
-  void add_far(Rows far, Index keys, Rows to, float* last_row) const {
-    add_row_sums(last_row, width_, keys, [=](Index f, Index j) { return load(far[f] + j); });
-    assign(to, width_, keys, [=](Index f, Index j) { return load(to[f] + j) + load(far[f] + j); });
+  CTFAST_KERNEL void add_far(Rows far, Index keys, Rows to, float* last_row) const {
+    for (Index f = 0; f < width_; f += kLanes) {
+      const Index features = std::min(kLanes, width_ - f);
+      Vec total{};
+      for (Index j = 0; j < keys; j += kLanes) {
+        Vec x[kLanes];
+        for (int k = 0; k < kLanes; ++k) total += x[k] = load(far[j + k] + f);
+        transpose(x);
+        for (Index k = 0; k < features; ++k) store(to[f + k] + j, load(to[f + k] + j) + x[k]);
+      }
+      for (Index k = 0; k < features; ++k) last_row[f + k] += total[k];
+    }
   }
 
   Source keys_, values_;
-  Rows far_dk_, far_dv_;
+  Rows far_dk_, far_dv_;             // [keys][width]
+  Rows q_by_query_, dout_by_query_;  // [queries][width], if the width fills whole vectors
   Rows q_, dout_, p_, ds_;
+  // For each vector of the block's queries. In the backward pass top_ holds their `lse`.
+  Vec top_[kBlock / kLanes], total_[kBlock / kLanes], delta_[kBlock / kLanes];
+  Bits hashes_[kBlock / kLanes];
   Index width_ = 0;
   float scale_ = 1;
 };

@@ -10,7 +10,7 @@ namespace ctfast::CTFAST_VARIANT {
 template <class Body>
 void each_batch_head(const AttentionCall& call, Body body) {
   const Positions positions(call.key_table, call.value_table, call.width, call.max_distance,
-                            call.context);
+                            call.context, call.stride);
   const Masks masks(call.noise, call.stride);
   Scratch<Attention> scratch(call.threads, call.width, call.stride);
   Schedule(call.batch * call.heads, 1, call.threads).run([&](Index task, int slot, Team) {

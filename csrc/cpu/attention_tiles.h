@@ -2,43 +2,64 @@
 // distance within the band or one key beyond it.
 #pragma once
 
+#include <limits>
+
 #include "dropout.h"
 #include "simd.h"
 
 namespace ctfast::CTFAST_VARIANT {
 
+constexpr float kHidden = -std::numeric_limits<float>::infinity();
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+
 // The backward pass holds two tiles of kChunk by kBlock scores: 20 KiB with margins, within L1.
 constexpr Index kBlock = 64, kChunk = 32;
 
-// A relative-position table, both ways round, so that either loop reads it in order.
+// A relative-position table, as the band reads it: [width][distances][kCopies]. Only AVX-512 can
+// broadcast an operand for free, so the others keep a whole vector of each entry.
 struct Table {
-  const float* by_distance;  // [max_distance + 1][width]
-  const float* by_feature;   // [width][max_distance + 1]
+  static constexpr Index kCopies = kLanes == 16 ? 1 : kLanes;
+
+  const float* row(Index f, Index distance) const { return entries[f] + distance * kCopies; }
+  static Vec at(const float* row, Index k) {
+    return kCopies == 1 ? splat(row[k]) : load(row + k * kCopies);
+  }
+
+  Rows entries;
+  const float* last;  // [width]: the row for all distances beyond the band
 };
 
 // What all the heads of a call share.
 class Positions {
-  Buffer transposed_;
+  Index distances_;
+  Buffer buffer_;
 
  public:
   Positions(const float* key_table, const float* value_table, Index width, Index max_distance,
-            Index context)
-      : transposed_(2 * width * (max_distance + 1)),
+            Index context, Index steps)
+      : distances_(round_up(std::min(max_distance, steps), kWindows)),
+        buffer_(2 * width * stride()),
         width(width),
         max_distance(max_distance),
         context(context),
-        keys(transpose(key_table, transposed_.data())),
-        values(transpose(value_table, transposed_.data() + width * (max_distance + 1))) {}
+        keys(arrange(key_table, 0)),
+        values(arrange(value_table, width)) {}
 
   Index width, max_distance, context;
   Table keys, values;
 
  private:
-  Table transpose(const float* table, float* to) const {
-    for (Index r = 0; r <= max_distance; ++r) {
-      for (Index f = 0; f < width; ++f) to[f * (max_distance + 1) + r] = table[r * width + f];
+  Index stride() const { return stride_for(distances_ * Table::kCopies); }
+
+  Table arrange(const float* table, Index first_row) const {
+    const Rows to = Rows{buffer_.data(), stride()}.from_row(first_row);
+    for (Index f = 0; f < width; ++f) {
+      for (Index r = 0; r < distances_; ++r) {
+        const float entry = table[std::min(r, max_distance) * width + f];
+        std::fill_n(to[f] + r * Table::kCopies, Table::kCopies, entry);
+      }
     }
-    return {table, to};
+    return {to, table + max_distance * width};
   }
 };
 
@@ -52,67 +73,101 @@ struct Head {
 
 // A head's keys or values, copied so that they can be read at any distance from any query.
 struct Source {
+  static constexpr Index kMargin = kMaxLanes;
+
   Source(Arena& arena, Index width, Index steps)
-      : near(arena.rows(width, stride_for(steps + kLanes))),
+      : near(arena.rows(width, stride_for(steps + kMargin)).from_column(arena.data ? kMargin : 0)),
         far(arena.rows(width, stride_for(steps))) {}
 
   void fill(Rows from, Table with, const Positions& positions, const Head& head) {
     table = with;
     width = positions.width;
-    distances = positions.max_distance + 1;
     const Index queries = head.queries, keys = std::min(head.keys, queries);
     const Index far_keys = std::min(keys, queries - positions.max_distance);
-    const float* last = with.by_distance + positions.max_distance * width;
     for (Index f = 0; f < width; ++f) {
       const float* x = from[f];
       float *to_near = near[f], *to_far = far[f];
-      const Vec position = splat(last[f]);
-      store(to_near, Vec{});
+      const Vec position = splat(with.last[f]);
+      for (Index j = -kMargin; j < 0; j += kLanes) store(to_near + j, Vec{});
       Index j = 0;
       for (; j < far_keys; j += kLanes) store(to_far + j, load(x + j) + position);
-      for (j = 0; j < keys; j += kLanes) store(to_near + kLanes + j, load(x + j));
-      for (; j < queries; j += kLanes) store(to_near + kLanes + j, Vec{});
+      for (j = 0; j < keys; j += kLanes) store(to_near + j, load(x + j));
+      for (; j < queries; j += kLanes) store(to_near + j, Vec{});
     }
   }
 
-  Rows near;  // after a margin of kLanes zeros
+  Rows near;  // after a margin of zeros
   Rows far;   // with the table's last row added
   Table table{};
-  Index width = 0, distances = 0;
+  Index width = 0;
 };
 
-// Walks through a Source, a feature or a row at a time.
-struct Cursor {
-  const float *data, *table;
-  Index data_step, table_step;
-
-  void advance() {
-    data += data_step;
-    table += table_step;
+// Some of a chunk's rows.
+struct Span {
+  // Those from `begin` to `end`, among `size`.
+  static Span of(Index begin, Index end, Index size) {
+    end = std::clamp<Index>(end, 0, size);
+    return {std::clamp<Index>(begin, 0, end), end};
   }
+
+  Index begin, end;
 };
 
-// Row n is the distance begin + n. For the queries from i, its keys are one load at i - distance.
+// Each kind of chunk says which of its rows any of the queries from i sees, and which all of them
+// see. It also has two products for those queries:
+//   score: finish(n, the sum over f of x[f] * source(n, f)). A row may be finished twice.
+//   blend: to[f] = to[f] * fade + the sum over n of weights[n] * source(n, f).
+
+// Row n is the distance begin + n. For the queries from i, its keys are those from i - distance.
+// Rows go kWindows at a time, so a few past the chunk's size may be computed, and are then hidden.
 struct Band {
   Index begin, size, keys;
 
-  Index rows_seen_from(Index i) const { return std::clamp<Index>(i + kLanes - begin, 0, size); }
+  Span seen_by_any(Index i) const {
+    const Span rows = Span::of(i - begin - keys + 1, i + kLanes - begin, size);
+    if (rows.begin == rows.end) return {0, 0};
+    return {rows.begin / kWindows * kWindows, round_up(rows.end, kWindows)};
+  }
+  Span seen_by_all(Index i) const {
+    return Span::of(i + kLanes - begin - keys, i + 1 - begin, size);
+  }
+  Index padded() const { return round_up(size, kWindows); }
   Index first_query(Index n) const { return begin + n; }
-  Ints visible(Index i, Index n) const { return within(i - begin - n, keys); }
+  Ints visible(Index i, Index n) const { return n < size ? within(i - begin - n, keys) : Ints{}; }
   Bits column(const Dropout& dropout, Index i, Index n) const {
     return dropout.columns_from(i - begin - n);
   }
-  Cursor by_feature(const Source& from, Index i, Index n) const {
-    return {from.near.data + kLanes + i - begin - n, from.table.by_feature + begin + n,
-            from.near.stride, from.distances};
+
+  template <class Finish>
+  CTFAST_INLINE void score(const Source& source, Index i, Span rows, Rows x, Finish finish) const {
+    for (Index n = rows.begin; n < rows.end; n += kWindows) {
+      Vec sum[kWindows] = {};
+      for (Index f = 0; f < source.width; ++f) {
+        const Vec feature = load(x[f]);
+        const float* table = source.table.row(f, begin + n);
+        each_window<-1>(source.near[f] + i - begin - n,
+                        [&](int k, Vec key) { sum[k] += feature * (key + Table::at(table, k)); });
+      }
+#pragma GCC unroll 8
+      for (int k = 0; k < kWindows; ++k) finish(n + k, sum[k]);
+    }
   }
-  static Vec row(const Cursor& at, Index n) { return load(at.data - n) + at.table[n]; }
-  Cursor by_row(const Source& from, Index i, Index f) const {
-    return {from.near[f] + kLanes + i - begin, from.table.by_distance + begin * from.width + f, -1,
-            from.width};
-  }
-  static Vec feature(const Source& from, const Cursor& at, Index f) {
-    return load(at.data + f * from.near.stride) + at.table[f];
+
+  CTFAST_INLINE void blend(const Source& source, Index i, Span rows, Rows weights, Rows to,
+                           Vec fade) const {
+    for (Index n = rows.begin; n < rows.end; n += kWindows, fade = splat(1)) {
+      Vec weight[kWindows];
+#pragma GCC unroll 8
+      for (int k = 0; k < kWindows; ++k) weight[k] = load(weights[n + k]);
+      for (Index f = 0; f < source.width; ++f) {
+        Vec sum[] = {load(to[f]) * fade, Vec{}};
+        const float* table = source.table.row(f, begin + n);
+        each_window<-1>(source.near[f] + i - begin - n, [&](int k, Vec value) {
+          sum[k % 2] += weight[k] * (value + Table::at(table, k));
+        });
+        store(to[f], sum[0] + sum[1]);
+      }
+    }
   }
 };
 
@@ -120,23 +175,58 @@ struct Band {
 struct Far {
   Index begin, size, max_distance, context;
 
-  Index rows_seen_from(Index i) const {
-    return std::clamp<Index>(i + kLanes - max_distance - begin, 0, size);
+  Span seen_by_any(Index i) const {
+    return Span::of(i - context + 1 - begin, i + kLanes - max_distance - begin, size);
   }
+  Span seen_by_all(Index i) const {
+    return Span::of(i + kLanes - context - begin, i + 1 - max_distance - begin, size);
+  }
+  Index padded() const { return size; }
   Index first_query(Index n) const { return begin + n + max_distance; }
   Ints visible(Index i, Index n) const {
     return within(i - first_query(n), context - max_distance);
   }
   Bits column(const Dropout& dropout, Index, Index n) const { return dropout.column(begin + n); }
-  Cursor by_feature(const Source& from, Index, Index n) const {
-    return {from.far.data + begin + n, nullptr, from.far.stride, 0};
+
+  template <class Finish>
+  CTFAST_INLINE void score(const Source& source, Index, Span rows, Rows x, Finish finish) const {
+    auto group = [&]<int Size>(Index n) {
+      Vec sum[Size] = {};
+      for (Index f = 0; f < source.width; ++f) {
+        const Vec feature = load(x[f]);
+        const float* keys = source.far[f] + begin + n;
+#pragma GCC unroll 8
+        for (int k = 0; k < Size; ++k) sum[k] += feature * keys[k];
+      }
+#pragma GCC unroll 8
+      for (int k = 0; k < Size; ++k) finish(n + k, sum[k]);
+    };
+    // Small groups wait on their own sums, so the last one overlaps its neighbour instead.
+    auto [n, end] = rows;
+    if (end - rows.begin >= 8) {
+      for (; n + 4 < end; n += 8) group.template operator()<8>(std::min(n, end - 8));
+    }
+    if (end - rows.begin >= 4) {
+      for (; n + 1 < end; n += 4) group.template operator()<4>(std::min(n, end - 4));
+    }
+    for (; n < end; ++n) group.template operator()<1>(n);
   }
-  static Vec row(const Cursor& at, Index n) { return splat(at.data[n]); }
-  Cursor by_row(const Source& from, Index, Index f) const {
-    return {from.far[f] + begin, nullptr, 1, 0};
-  }
-  static Vec feature(const Source& from, const Cursor& at, Index f) {
-    return splat(at.data[f * from.far.stride]);
+
+  CTFAST_INLINE void blend(const Source& source, Index, Span rows, Rows weights, Rows to,
+                           Vec fade) const {
+    in_groups<8>(source.width, [&]<int Size>(Index f) {
+      Vec sum[Size];
+#pragma GCC unroll 8
+      for (int k = 0; k < Size; ++k) sum[k] = load(to[f + k]) * fade;
+      const Rows values = source.far.from_row(f).from_column(begin);
+      for (Index n = rows.begin; n < rows.end; ++n) {
+        const Vec weight = load(weights[n]);
+#pragma GCC unroll 8
+        for (int k = 0; k < Size; ++k) sum[k] += weight * values[k][n];
+      }
+#pragma GCC unroll 8
+      for (int k = 0; k < Size; ++k) store(to[f + k], sum[k]);
+    });
   }
 };
 
@@ -152,59 +242,40 @@ void each_chunk(const Positions& positions, Index keys, Index first, Index last,
   }
 }
 
-// finish(n, the sum over f of x[f] * source(n, f)), for n < rows and the queries from i.
-// A row may be finished twice.
-template <class Chunk, class Finish>
-CTFAST_INLINE void score(const Chunk& chunk, const Source& source, Index i, Index rows, Rows x,
-                         Finish finish) {
-  auto group = [&]<int Size>(Index n) {
-    Vec sum[Size] = {};
-    Cursor at = chunk.by_feature(source, i, n);
-    for (Index f = 0; f < source.width; ++f, at.advance()) {
-      const Vec feature = load(x[f]);
-#pragma GCC unroll 8
-      for (int k = 0; k < Size; ++k) sum[k] += feature * Chunk::row(at, k);
-    }
-#pragma GCC unroll 8
-    for (int k = 0; k < Size; ++k) finish(n + k, sum[k]);
-  };
-  // Small groups wait on their own sums, so the last one overlaps its neighbour instead.
-  Index n = 0;
-  if (rows >= 8) {
-    for (; n + 4 < rows; n += 8) group.template operator()<8>(std::min(n, rows - 8));
-  }
-  if (rows >= 4) {
-    for (; n + 1 < rows; n += 4) group.template operator()<4>(std::min(n, rows - 4));
-  }
-  for (; n < rows; ++n) group.template operator()<1>(n);
-}
-
-// finish(f, the sum over n < rows of weights[n] * source(n, f)), for the queries from i.
-template <class Chunk, class Finish>
-CTFAST_INLINE void blend(const Chunk& chunk, const Source& source, Index i, Index rows,
-                         Rows weights, Finish finish) {
-  in_groups<8>(source.width, [&]<int Size>(Index f) {
-    Vec sum[Size] = {};
-    Cursor at = chunk.by_row(source, i, f);
-    for (Index n = 0; n < rows; ++n, at.advance()) {
-      const Vec weight = load(weights[n]);
-#pragma GCC unroll 8
-      for (int k = 0; k < Size; ++k) sum[k] += weight * Chunk::feature(source, at, k);
-    }
-#pragma GCC unroll 8
-    for (int k = 0; k < Size; ++k) finish(f + k, sum[k]);
-  });
-}
-
-// finish(n, 2^(scores[n] - shift)), for n < rows. Four at a time, since each is one long chain.
+// finish(n, 2^(scores[n] - shift)), for those rows. Four at a time, since each is one long chain.
 template <class Finish>
-CTFAST_INLINE void exponentials(Rows scores, Index rows, Vec shift, Finish finish) {
-  in_groups<4>(rows, [&]<int Size>(Index n) {
+CTFAST_INLINE void exponentials(Rows scores, Span rows, Vec shift, Finish finish) {
+  auto group = [&]<int Size>(Index n) {
     Vec x[Size];
     for (int k = 0; k < Size; ++k) x[k] = load(scores[n + k]) - shift;
     exp2(x);
     for (int k = 0; k < Size; ++k) finish(n + k, x[k]);
-  });
+  };
+  in_groups<4>(rows.end, group, rows.begin);
+}
+
+// Sets the scores that the queries from i must not see. Only rows at the edges have any.
+template <class Chunk>
+CTFAST_INLINE void hide(const Chunk& chunk, Index i, Rows scores) {
+  const Span any = chunk.seen_by_any(i), all = chunk.seen_by_all(i);
+  auto edge = [&](Index begin, Index end) {
+    for (Index n = begin; n < end; ++n) {
+      store(scores[n], chunk.visible(i, n) ? load(scores[n]) : splat(kHidden));
+    }
+  };
+  edge(any.begin, std::max(all.begin, any.begin));
+  edge(std::max(all.end, any.begin), any.end);
+}
+
+// The largest of `top` and of those rows.
+CTFAST_INLINE Vec largest(Rows scores, Span rows, Vec top) {
+  auto group = [&]<int Size>(Index n) {
+    Vec own = load(scores[n]);
+    for (int k = 1; k < Size; ++k) own = max(load(scores[n + k]), own);
+    top = max(own, top);
+  };
+  in_groups<4>(rows.end, group, rows.begin);
+  return top;
 }
 
 }  // namespace ctfast::CTFAST_VARIANT

@@ -2,8 +2,10 @@
 // and origin read it together. For a branch that is alone in that, its keys fill the lanes instead.
 #pragma once
 
+#include <span>
+
 #include "attention.h"
-#include "trunk.h"
+#include "own_steps.h"
 
 namespace ctfast::CTFAST_VARIANT {
 
@@ -31,51 +33,84 @@ struct ReversedTable {
   Rows rows;
 };
 
+// A register tile of branches: the most that advance together.
+constexpr Index kTile = 3 * kLanes;
+
+// Some such branches. Their first `split` steps have covariates.
+struct Tile {
+  bool has_covariates(Index i) const { return split[i] > seen[i] + taken; }
+
+  const std::int64_t *unit, *seen, *split;
+  Index count, taken;
+};
+
 // One worker's scratch memory, and attention for one vector of branches at a time.
 class alignas(64) Decoder {
+  static constexpr int kSteps = 4;  // of the branches' own, which are read at once
+
  public:
-  Decoder(Arena& arena, const AdvanceCall& call)
-      : call_(call),
-        width_(call.layout.head_width()),
-        keys_(arena, width_, call.capacity),
-        values_(arena, width_, call.capacity),
+  Decoder(Arena& arena, const Origins& origins)
+      : origins_(origins),
+        layout_(origins.layout),
+        width_(layout_.head_width()),
+        keys_(arena, width_, origins.capacity),
+        values_(arena, width_, origins.capacity),
         q_(arena.rows(width_, kLanes)),
-        own_(arena.rows(2 * width_, kLanes)),
-        scores_(arena.rows(std::max<Index>(call.capacity, 1), kLanes)),
+        spare_(arena.rows(kSteps, 2 * width_ * kLanes)),
+        scores_(arena.rows(std::max<Index>(origins.capacity, 1), kLanes)),
         alone_(arena.floats(width_)) {
     keys_.width = values_.width = width_;
   }
 
-  // One head for `count` branches from `first`. q, and the new step's k and v, are [width][count].
-  void attend(const ReversedTable& keys, const ReversedTable& values, const Site& site, Index first,
-              Index count, Rows q, Rows k, Rows v, Rows out) {
-    const Layout& layout = call_.layout;
+  // Finds what each vector of these branches reads, which is the same for all heads.
+  void start(const Tile& tile, const ReversedTable& keys, const ReversedTable& values) {
+    taken_ = tile.taken;
+    key_table_ = &keys;
+    value_table_ = &values;
+    for (const bool covariates : {false, true}) {
+      for (Index t = 0; t < tile.count; t += kLanes) {
+        Reach& reach = reaches_[covariates][t / kLanes];
+        reach.runs = reach.most = 0;
+        reach.steps = Ints{};
+        for (Index lane = 0, i = t; lane < kLanes && i < tile.count; ++lane, ++i) {
+          const Index seen = tile.seen[i], now = seen + tile.taken;
+          const Index present = covariates ? tile.split[i] : now + 1;
+          const History history{tile.unit[i], std::max<Index>(now - layout_.context + 1, 0),
+                                std::min(seen, present), now};
+          if (!lane || history != reach.run[reach.runs - 1].history) {
+            reach.run[reach.runs++] = {history, lane, 0};
+          }
+          ++reach.run[reach.runs - 1].lanes;
+          reach.steps[lane] = present - seen;
+          reach.most = std::max(reach.most, present - seen);
+        }
+      }
+    }
+  }
+
+  // One head for `count` branches. q, and the new step's k and v, are [width][count].
+  template <class Own>
+  void attend(const Site& site, const Own& own, Index count, Rows q, Rows k, Rows v, Rows out) {
     const float scale = kLog2E / std::sqrt(static_cast<float>(width_));
-    row_ = ((site.layer * layout.streams + site.source) * layout.streams + site.reader) * 2 *
-               layout.hidden +
-           site.head * width_;
-    covariates_ = site.source == kCovariates;
+    const History* placed = nullptr;
     for (Index t = 0; t < count; t += kLanes) {
-      const Index branch = first + t, lanes = std::min(kLanes, count - t);
+      const Reach& reach = reaches_[site.source == kCovariates][t / kLanes];
       out_ = out.from_column(t);
       top_ = splat(kLowest);
       total_ = Vec{};
       clear(out_, width_, kLanes);
       for (Index f = 0; f < width_; ++f) store(q_[f], load(q[f] + t) * scale);
-      for (Index lane = 0, end; lane < lanes; lane = end) {
-        const History history = history_of(branch + lane);
-        for (end = lane + 1; end < lanes && history_of(branch + end) == history;) ++end;
+      for (const auto& [history, first, lanes] : std::span(reach.run, reach.runs)) {
         if (history.begin >= history.end) continue;
-        place(history, keys, values);
-        if (end - lane > 1) {
-          read_together(history, within(-lane, end - lane));
+        if (!placed || *placed != history) place(history, cached_row(layout_, site));
+        placed = &history;
+        if (lanes > 1) {
+          read_together(history, within(-first, lanes));
         } else {
-          read_alone(history, lane);
+          read_alone(history, first);
         }
       }
-      read_own(branch, lanes, k.from_column(t), v.from_column(t));
-      const Vec inverse = only(total_ != 0.0f, 1.0f / total_);
-      for (Index f = 0; f < width_; ++f) store(out_[f], load(out_[f]) * inverse);
+      read_own(own, {site, t, k.from_column(t), v.from_column(t)}, reach);
     }
   }
 
@@ -86,25 +121,24 @@ class alignas(64) Decoder {
     bool operator==(const History&) const = default;
   };
 
-  // How many steps of a branch, its history's included, the source stream has.
-  Index present(Index branch) const {
-    return covariates_ ? call_.split[branch] : call_.seen[branch] + call_.taken + 1;
-  }
-
-  History history_of(Index branch) const {
-    const Index seen = call_.seen[branch], now = seen + call_.taken;
-    return {call_.unit[branch], std::max<Index>(now - call_.layout.context + 1, 0),
-            std::min(seen, present(branch)), now};
-  }
+  // What a vector of branches reads of a stream.
+  struct Reach {
+    struct {
+      History history;
+      Index first, lanes;
+    } run[kLanes];
+    Index runs;
+    Ints steps;  // how many of its own each has, and the most of those
+    Index most;
+  };
 
   // Adds the tables to a history's keys and values. Those around it in its vectors are finite.
-  CTFAST_KERNEL void place(const History history, const ReversedTable& keys,
-                           const ReversedTable& values) const {
-    const float* cached =
-        call_.memory + (history.unit * call_.layout.cached() + row_) * call_.capacity;
-    const Index stride = call_.capacity, to_values = call_.layout.hidden * stride;
+  CTFAST_KERNEL void place(const History history, Index row) const {
+    const Index stride = origins_.capacity, to_values = layout_.hidden * stride;
+    const float* cached = origins_.memory + (history.unit * layout_.cached() + row) * stride;
     for (Index j = history.begin / kLanes * kLanes; j < history.end; j += kLanes) {
-      const Rows key_table = keys.at(history.now - j), value_table = values.at(history.now - j);
+      const Rows key_table = key_table_->at(history.now - j),
+                 value_table = value_table_->at(history.now - j);
       for (Index f = 0; f < width_; ++f) {
         store(keys_.far[f] + j, load(cached + f * stride + j) + load(key_table[f]));
         store(values_.far[f] + j, load(cached + to_values + f * stride + j) + load(value_table[f]));
@@ -115,18 +149,18 @@ class alignas(64) Decoder {
   // Starts the softmax of some lanes.
   CTFAST_KERNEL void read_together(const History history, Ints lanes) {
     const Far keys{history.begin, history.end - history.begin, 0, 0};
+    const Span rows{0, keys.size};
     const Rows scores = scores_, out = out_;
     Vec top = splat(kLowest), total{};
-    score(keys, keys_, 0, keys.size, q_, [&](Index n, Vec s) {
+    keys.score(keys_, 0, rows, q_, [&](Index n, Vec s) {
       top = max(s, top);
       store(scores[n], s);
     });
-    exponentials(scores, keys.size, top, [&](Index n, Vec weight) {
+    exponentials(scores, rows, top, [&](Index n, Vec weight) {
       total += weight;
-      store(scores[n], weight);
+      store(scores[n], only(lanes, weight));
     });
-    blend(keys, values_, 0, keys.size, scores,
-          [&](Index f, Vec x) { store(out[f], lanes ? x : load(out[f])); });
+    keys.blend(values_, 0, rows, scores, out, splat(1));
     top_ = lanes ? top : top_;
     total_ = lanes ? total : total_;
   }
@@ -157,57 +191,61 @@ class alignas(64) Decoder {
     total_[lane] = across(total, [](Vec a, Vec b) { return a + b; })[0];
   }
 
-  // Goes on with the softmax over the branches' own steps, of which k and v are the newest.
-  CTFAST_KERNEL void read_own(Index first, Index lanes, Rows k, Rows v) {
-    const Layout& layout = call_.layout;
-    Ints steps{};
-    Index most = 0;
-    for (Index lane = 0; lane < lanes; ++lane) {
-      steps[lane] = present(first + lane) - call_.seen[first + lane];
-      most = std::max<Index>(most, steps[lane]);
-    }
-    for (Index step = most - 1; step >= 0 && call_.taken - step < layout.context; --step) {
-      const Ints has = steps > static_cast<std::int32_t>(step);
-      if (step < call_.taken) {
-        k = own_;
-        v = own_.from_row(width_);
-        for (Index lane = 0; lane < kLanes; ++lane) {
-          // A lane without this step gets a copy of some finite floats, and then weight 0.
-          const float* from =
-              has[lane] ? call_.own + ((first + lane) * call_.room + step) * layout.cached() + row_
-                        : call_.weights;
-          // Steps lie a page or so apart, where the processor does not look ahead by itself.
-          const float* next = has[lane] && step ? from - layout.cached() : from;
-          __builtin_prefetch(next);
-          __builtin_prefetch(next + layout.hidden);
-          for (Index f = 0; f < width_; ++f) {
-            k[f][lane] = from[f];
-            v[f][lane] = from[layout.hidden + f];
+  // Goes on with the softmax over the branches' own steps, and finishes it.
+  template <class Own>
+  CTFAST_KERNEL void read_own(const Own& own, const Newest newest, const Reach& reach) {
+    const Index width = width_, first = std::max<Index>(taken_ - layout_.context + 1, 0);
+    const Rows q = q_, out = out_;
+    Vec top = top_, total = total_;
+    in_groups<kSteps>(
+        reach.most,
+        [&]<int Size>(Index step) {
+          const float *kept[Size], *positions[Size];
+          Vec s[Size + 1] = {};
+          for (int n = 0; n < Size; ++n) {
+            kept[n] = own.read(newest, step + n, reach.steps > std::int32_t(step + n), spare_[n]);
+            positions[n] =
+                origins_.weights + std::min(taken_ - step - n, layout_.max_distance) * width;
           }
-        }
-      }
-      const Index row = std::min(call_.taken - step, layout.max_distance) * width_;
-      const float *key_row = call_.weights + layout.key_table + row,
-                  *value_row = call_.weights + layout.value_table + row;
-      Vec s{};
-      for (Index f = 0; f < width_; ++f) s += load(q_[f]) * (load(k[f]) + key_row[f]);
-      s = has ? s : splat(kHidden);
-      const Vec top = max(s, top_), fade = exp2(top_ - top), weight = exp2(s - top);
-      for (Index f = 0; f < width_; ++f)
-        store(out_[f], load(out_[f]) * fade + weight * (load(v[f]) + value_row[f]));
-      top_ = top;
-      total_ = total_ * fade + weight;
-    }
+          const Index keys = layout_.key_table, values = layout_.value_table;
+          for (Index f = 0; f < width; ++f) {
+            const Vec query = load(q[f]);
+            for (int n = 0; n < Size; ++n)
+              s[n] += query * (load(kept[n] + f * kLanes) + positions[n][keys + f]);
+          }
+          s[Size] = top;  // so that the factor by which the sums fade is one more weight
+          for (int n = 0; n < Size; ++n) {
+            s[n] = reach.steps > std::int32_t(step + n) ? s[n] : splat(kHidden);
+            top = max(s[n], top);
+          }
+          for (Vec& x : s) x -= top;
+          exp2(s);
+          total *= s[Size];
+          for (int n = 0; n < Size; ++n) total += s[n];
+          for (Index f = 0; f < width; ++f) {
+            Vec sum = load(out[f]) * s[Size];
+            for (int n = 0; n < Size; ++n) {
+              sum += s[n] * (load(kept[n] + (width + f) * kLanes) + positions[n][values + f]);
+            }
+            store(out[f], sum);
+          }
+        },
+        first);
+    const Vec inverse = only(total != 0.0f, 1.0f / total);
+    for (Index f = 0; f < width; ++f) store(out[f], load(out[f]) * inverse);
   }
 
-  const AdvanceCall& call_;
+  const Origins& origins_;
+  const Layout& layout_;
   Index width_;
   Source keys_, values_;
-  Rows q_, own_, scores_;
+  Rows q_, spare_, scores_;
   float* alone_;
+  // Of the tile at hand.
+  Index taken_ = 0;
+  const ReversedTable *key_table_ = nullptr, *value_table_ = nullptr;
+  Reach reaches_[2][kTile / kLanes];  // for the other streams, and for the covariates
   // Of the vector of branches at hand.
-  Index row_ = 0;
-  bool covariates_ = false;
   Rows out_{};
   Vec top_{}, total_{};
 };

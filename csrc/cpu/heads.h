@@ -8,33 +8,44 @@
 
 namespace ctfast::CTFAST_VARIANT {
 
+// One worker's scratch memory for a head's results.
+struct Predictor {
+  Predictor(Arena& arena, const Term& term, Index columns)
+      : term(term),
+        in(arena.rows(term.hidden.inputs, stride_for(columns))),
+        hidden(arena.rows(term.hidden.outputs, stride_for(columns))),
+        out(arena.rows(term.out.outputs, stride_for(columns))) {}
+
+  // From `in`, which holds the representation and any extra inputs, to `out`.
+  void forward(Index count) const {
+    linear_forward(term.weights, term.hidden, in, hidden, count, Elu{});
+    linear_forward(term.weights, term.out, hidden, out, count);
+  }
+
+  const Term& term;
+  Rows in, hidden, out;
+};
+
 // One worker's scratch memory for one term of an objective.
 class Scorer {
  public:
   Scorer(Arena& arena, const Term& term, Index phi_width, Index steps)
       : term_(term),
         phi_width_(phi_width),
-        in_(arena.rows(term.hidden.inputs, stride_for(steps))),
-        hidden_(arena.rows(term.hidden.outputs, stride_for(steps))),
+        head_(arena, term, steps),
         hidden_grad_(arena.rows(term.hidden.outputs, stride_for(steps))),
-        out_(arena.rows(term.out.outputs, stride_for(steps))),
         labels_(arena.rows(std::ssize(term.groups), stride_for(steps))),
         row_weights_(arena.rows(1, stride_for(steps))) {}
-
-  // The results of `count` rows from `first`.
-  void apply(const HeadCall& call, Index first, Index count) const {
-    to_columns(in_, phi_width_, count,
-               [&](Index t) { return call.phi + (first + t) * phi_width_; });
-    forward(first, count);
-    to_records(call.out + first * term_.out.outputs, term_.out.outputs, count, out_);
-  }
 
   // The loss of `count` steps from `first`, an index into [batch, steps]. Adds the gradient of
   // factor * loss to `phi_grad` and to `weights_grad`, where those are not null.
   float score(Rows phi, Index first, Index count, const bool* scored, Rows phi_grad,
               float* weights_grad) const {
     const Index groups = std::ssize(term_.groups);
-    assign(in_, phi_width_, count, [=](Index f, Index t) { return load(phi[f] + t); });
+    const Index extra = term_.hidden.inputs - phi_width_;
+    copy(head_.in, phi, phi_width_, count);
+    to_columns(head_.in.from_row(phi_width_), extra, count,
+               [&](Index t) { return term_.extra + (first + t) * extra; });
     // A step that is not scored is treated as a label that was not measured.
     for (Index t = 0; t < round_up(count, kLanes); ++t) {
       const bool counts = t < count && scored[first + t];
@@ -45,18 +56,18 @@ class Scorer {
                                        : 0.5f;
       }
     }
-    forward(first, count);
+    head_.forward(count);
     const float loss = losses(count);
     if (!phi_grad.data && !weights_grad) return loss;
 
     linear_input_backward(
-        term_.weights, term_.out, out_, hidden_grad_, count,
-        [y = hidden_](Index f, Index t, Vec dy) { return Elu::backward(load(y[f] + t), dy); });
+        term_.weights, term_.out, head_.out, hidden_grad_, count,
+        [y = head_.hidden](Index f, Index t, Vec dy) { return Elu::backward(load(y[f] + t), dy); });
     if (weights_grad) {
-      linear_weights_backward(weights_grad, term_.out, hidden_, out_, count);
-      linear_weights_backward(weights_grad, term_.hidden, in_, hidden_grad_, count);
+      linear_weights_backward(weights_grad, term_.out, head_.hidden, head_.out, count);
+      linear_weights_backward(weights_grad, term_.hidden, head_.in, hidden_grad_, count);
     }
-    if (phi_grad.data) {
+    if (phi_grad.data && !term_.detached) {
       product(term_.weights + term_.hidden.weight, 1, term_.hidden.inputs, phi_width_,
               term_.hidden.outputs, hidden_grad_, count,
               [=](Index f, Index t, Vec x) { store(phi_grad[f] + t, load(phi_grad[f] + t) + x); });
@@ -65,21 +76,10 @@ class Scorer {
   }
 
  private:
-  // From the representation in in_ to out_.
-  void forward(Index first, Index count) const {
-    const Index extra = term_.hidden.inputs - phi_width_;
-    if (extra > 0) {
-      to_columns(in_.from_row(phi_width_), extra, count,
-                 [&](Index t) { return term_.extra + (first + t) * extra; });
-    }
-    linear_forward(term_.weights, term_.hidden, in_, hidden_, count, Elu{});
-    linear_forward(term_.weights, term_.out, hidden_, out_, count);
-  }
-
-  // Sums the loss, and replaces out_ by its gradient.
+  // Sums the loss, and replaces the results by their gradient.
   CTFAST_KERNEL float losses(Index count) const {
     Vec total{};
-    Rows z = out_;
+    Rows z = head_.out;
     for (Index g = 0; g < std::ssize(term_.groups); ++g) {
       const Index size = term_.groups[g];
       for (Index t = 0; t < count; t += kLanes) {
@@ -129,16 +129,8 @@ class Scorer {
 
   const Term& term_;
   Index phi_width_;
-  Rows in_, hidden_, hidden_grad_, out_, labels_, row_weights_;
+  Predictor head_;
+  Rows hidden_grad_, labels_, row_weights_;
 };
-
-inline void head(const HeadCall& call) {
-  constexpr Index kRows = 96;
-  [[maybe_unused]] const FlushDenormals flush;
-  Scratch<Scorer> scorer(1, call.term, call.phi_width, std::min(call.rows, kRows));
-  for (Index first = 0; first < call.rows; first += kRows) {
-    scorer[0].apply(call, first, std::min(kRows, call.rows - first));
-  }
-}
 
 }  // namespace ctfast::CTFAST_VARIANT

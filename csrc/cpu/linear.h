@@ -14,31 +14,26 @@ template <class Finish>
 CTFAST_KERNEL void product(const float* weight, Index down, Index along, Index rows, Index depth,
                            Rows x, Index columns, Finish finish) {
   in_groups<3>(round_up(columns, kLanes) / kLanes, [&]<int Vectors>(Index vector) {
+    constexpr int kHeight = Vectors == 1 ? 8 : std::max(Vectors == 2 ? 6 : 0, kTileRows);
     const Index t = vector * kLanes;
-    in_groups < Vectors == 1
-        ? 8
-        : Vectors == 2 && kTileRows<6 ? 6 : kTileRows>(
-                              rows,
-                              [&]<int Height>(Index m) {
-                                Vec sum[Height][Vectors] = {};
-                                const float *w = weight + m * down, *in = x.data + t;
-                                for (Index k = 0; k < depth; ++k) {
+    in_groups<kHeight>(rows, [&]<int Height>(Index m) {
+      Vec sum[Height][Vectors] = {};
+      const float *w = weight + m * down, *in = x.data + t;
+      for (Index k = 0; k < depth; ++k) {
 #pragma GCC unroll 8
-                                  for (int i = 0; i < Height; ++i) {
+        for (int i = 0; i < Height; ++i) {
 #pragma GCC unroll 8
-                                    for (int j = 0; j < Vectors; ++j) {
-                                      sum[i][j] += w[i * down + k * along] *
-                                                   load(in + k * x.stride + j * kLanes);
-                                    }
-                                  }
-                                }
+          for (int j = 0; j < Vectors; ++j) {
+            sum[i][j] += w[i * down + k * along] * load(in + k * x.stride + j * kLanes);
+          }
+        }
+      }
 #pragma GCC unroll 8
-                                for (int i = 0; i < Height; ++i) {
+      for (int i = 0; i < Height; ++i) {
 #pragma GCC unroll 8
-                                  for (int j = 0; j < Vectors; ++j)
-                                    finish(m + i, t + j * kLanes, sum[i][j]);
-                                }
-                              });
+        for (int j = 0; j < Vectors; ++j) finish(m + i, t + j * kLanes, sum[i][j]);
+      }
+    });
   });
 }
 
@@ -61,6 +56,13 @@ CTFAST_KERNEL inline void add_dots(Rows to, Rows a, Index a_rows, Rows b, Index 
   });
 }
 
+// The same, for `b` already transposed. Its rows fill the lanes, so no sum goes across them.
+inline void add_products(Rows to, Rows a, Index a_rows, Rows transposed, Index b_rows,
+                         Index columns, float scale = 1.0f) {
+  product(a.data, a.stride, 1, a_rows, columns, transposed, b_rows,
+          [=](Index m, Index k, Vec sum) { store(to[m] + k, load(to[m] + k) + sum * scale); });
+}
+
 struct Unchanged {
   Vec operator()(Index, Index, Vec x) const { return x; }
 };
@@ -77,7 +79,20 @@ void linear_forward(const float* weights, const Linear& map, Rows x, Rows y, Ind
 // Adds to the gradients of W and b.
 inline void linear_weights_backward(float* grads, const Linear& map, Rows x, Rows dy,
                                     Index columns) {
-  add_dots({grads + map.weight, map.inputs}, dy, map.outputs, x, map.inputs, columns);
+  constexpr Index kColumns = 64, kInputs = 3 * kLanes;
+  const Rows to{grads + map.weight, map.inputs};
+  const Index whole = map.inputs / kLanes * kLanes;
+  alignas(64) float piece[kColumns * kInputs];
+  for (Index k = 0, inputs; k < whole; k += inputs) {
+    inputs = whole - k == 4 * kLanes ? 2 * kLanes : std::min(kInputs, whole - k);
+    for (Index t = 0; t < columns; t += kColumns) {
+      const Index count = std::min(kColumns, columns - t);
+      transpose({piece, kInputs}, x.from_row(k).from_column(t), inputs, count);
+      add_products(to.from_column(k), dy.from_column(t), map.outputs, {piece, kInputs}, inputs,
+                   count);
+    }
+  }
+  add_dots(to.from_column(whole), dy, map.outputs, x.from_row(whole), map.inputs - whole, columns);
   add_row_sums(grads + map.bias, map.outputs, columns,
                [=](Index m, Index t) { return load(dy[m] + t); });
 }

@@ -28,7 +28,8 @@ inline void objective(const StackCall& call, const StackInputs& inputs,
   // A part's own sums are the losses, then each term's gradient, then the plan head's.
   std::vector<Index> offsets{losses};
   for (const Term& term : objective.terms) offsets.push_back(offsets.back() + term.size());
-  const Parts parts(call, backward, offsets.back() + (regression ? regression->head.size() : 0));
+  const Parts parts(call.batch, call.threads, backward ? &layout : nullptr,
+                    offsets.back() + (regression ? regression->head.size() : 0));
   const Schedule schedule(parts.count, call.steps, call.threads);
   Stack stack(call);
   Scratch<Activations> activations(schedule.slots(), layout, call.steps, backward);
@@ -36,7 +37,7 @@ inline void objective(const StackCall& call, const StackInputs& inputs,
   Scratch<Scorers> scorers(schedule.slots(), objective, layout, call.steps);
 
   schedule.run([&](Index part, int slot, Team team) {
-    parts.each_sequence(part, [&](Index b) {
+    parts.each_item(part, [&](Index b) {
       const Pass pass = stack.pass(activations[slot], b, team);
       const Index length = pass.columns[0];
       const Rows phi_grad = backward ? gradients[slot].ends : Rows{};
@@ -56,7 +57,10 @@ inline void objective(const StackCall& call, const StackInputs& inputs,
     });
   });
 
-  if (backward) parts.total(parts.trunk(0), layout.size, objective.weights_grad);
+  if (backward) {
+    parts.total(parts.trunk(0), layout.size, objective.weights_grad);
+    stack.folded.unfold(objective.weights_grad);
+  }
   parts.total(parts.own(0), losses, objective.losses);
   if (regression && backward) {
     parts.total(parts.own(0) + offsets.back(), regression->head.size(), regression->weights_grad);

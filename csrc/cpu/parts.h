@@ -1,4 +1,4 @@
-// Sums over a batch in a fixed order. Sequences are dealt into parts that depend on the shapes
+// Sums over a batch in a fixed order. Its items are dealt into parts that depend on the shapes
 // alone, never on the threads. Each part has its own sums, and in it each head those of the tables.
 #pragma once
 
@@ -7,22 +7,31 @@
 namespace ctfast::CTFAST_VARIANT {
 
 class Parts {
-  static constexpr Index kMostParts = 32, kMostFloats = 1 << 26;
+  static constexpr Index kMostFloats = 1 << 26;
 
-  const StackCall& call_;
+  // A part is the most that one thread takes. Large sums are slow to clear and add, so they get
+  // fewer.
+  static Index most_parts(Index floats) {
+    return std::min(floats <= 1 << 16 ? Index{64} : 32, kMostFloats / std::max<Index>(floats, 1));
+  }
+
+  const Index items_;
+  const int threads_;
+  const Layout* layout_;
   const Index sites_, tables_, own_, trunk_, stride_;
 
  public:
-  // A part holds `own` floats for the caller and, if `with_trunk`, the trunk's gradient.
-  Parts(const StackCall& call, bool with_trunk, Index own)
-      : call_(call),
-        sites_(with_trunk ? call.layout.streams * call.layout.streams * call.layout.heads : 0),
-        tables_(2 * call.layout.table_size()),
+  // A part holds `own` floats for the caller and, with a `layout`, the trunk's gradient.
+  Parts(Index items, int threads, const Layout* layout, Index own)
+      : items_(items),
+        threads_(threads),
+        layout_(layout),
+        sites_(layout ? layout->streams * layout->streams * layout->heads : 0),
+        tables_(layout ? 2 * layout->table_size() : 0),
         own_(round_up(own, kMaxLanes)),
-        trunk_(with_trunk ? call.layout.size : 0),
+        trunk_(layout ? layout->size : 0),
         stride_(round_up(own_ + trunk_ + sites_ * tables_, kMaxLanes)),
-        count(std::max<Index>(
-            1, std::min({call.batch, kMostParts, kMostFloats / std::max<Index>(stride_, 1)}))),
+        count(std::max<Index>(1, std::min(items, most_parts(stride_)))),
         buffer_(count * stride_) {}
 
   float* own(Index part) const { return buffer_.data() + part * stride_; }
@@ -30,21 +39,21 @@ class Parts {
   // The key table's gradient, then the value table's, as they lie in the flat buffer.
   float* tables(Index part, Index site) const { return trunk(part) + trunk_ + site * tables_; }
 
-  // Starts a part's sums at 0, and calls body(sequence) for each of its sequences.
+  // Starts a part's sums at 0, and calls body(item) for each of its items.
   template <class Body>
-  void each_sequence(Index part, Body body) const {
+  void each_item(Index part, Body body) const {
     std::fill_n(own(part), stride_, 0.0f);
-    for (Index b = part; b < call_.batch; b += count) body(b);
+    for (Index b = part; b < items_; b += count) body(b);
     for (Index site = 0; site < sites_; ++site) {
-      float* to = trunk(part) + call_.layout.key_table;
+      float* to = trunk(part) + layout_->key_table;
       for (Index i = 0; i < tables_; ++i) to[i] += tables(part, site)[i];
     }
   }
 
   // Adds up `size` floats over the parts. `first` is their place in part 0.
   void total(const float* first, Index size, float* to) const {
-    constexpr Index kSlice = 4096;
-    Team{call_.threads}.each(round_up(size, kSlice) / kSlice, [&](Index slice, int) {
+    constexpr Index kSlice = 1024;
+    Team{threads_}.each(round_up(size, kSlice) / kSlice, [&](Index slice, int) {
       const Index begin = slice * kSlice, end = std::min(begin + kSlice, size);
       std::copy(first + begin, first + end, to + begin);
       for (Index part = 1; part < count; ++part) {

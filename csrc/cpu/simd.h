@@ -6,6 +6,10 @@
 #include <cstdint>
 #include <utility>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include "../variants.h"
 
 #define CTFAST_INLINE [[gnu::always_inline]] inline
@@ -101,6 +105,27 @@ CTFAST_INLINE Vec softplus(Vec x) {
   return max(Vec{}, x) + log2(1.0f + exp2(max(x, -x) * -kLog2E)) * kLn2;
 }
 
+CTFAST_INLINE Vec clamp(Vec x, float bound) { return -max(splat(-bound), -max(splat(-bound), x)); }
+
+// These three are right to an absolute 1e-7 near 0, and otherwise to a relative one.
+CTFAST_INLINE Vec sinh(Vec x) {
+  const Vec grown = exp2(x * kLog2E);
+  return 0.5f * (grown - 1.0f / grown);
+}
+
+CTFAST_INLINE Vec asinh(Vec x) {
+  const Vec size = log2(max(x, -x) + sqrt(x * x + 1.0f)) * kLn2;
+  return x < 0.0f ? -size : size;
+}
+
+// cos(2 pi x) for x in [0, 1], by the series of the sine within a quarter turn.
+CTFAST_INLINE Vec cos_of_turns(Vec x) {
+  const Vec angle = (max(x - 0.5f, 0.5f - x) - 0.25f) * 6.28318531f, square = angle * angle;
+  Vec sum = splat(1.0f);
+  for (int k = 6; k >= 1; --k) sum = 1.0f - sum * square * (1.0f / (2 * k * (2 * k + 1)));
+  return angle * sum;
+}
+
 // Lane i of the result is lane Pick(i) of a and b laid end to end.
 template <auto Pick>
 CTFAST_INLINE Vec shuffle(Vec a, Vec b) {
@@ -122,6 +147,45 @@ constexpr int partner(int lane) {
 template <int First, int Second>
 constexpr int pairs(int lane) {
   return (lane & ~3) + (lane & 1 ? Second : First) + (lane & 2 ? kLanes : 0);
+}
+
+// Calls visit(k, load(from + Sign * k)) for k < kWindows. It may read one float further.
+constexpr int kWindows = std::min<int>(kLanes, 8);
+template <int Sign, class Visit>
+CTFAST_INLINE void each_window(const float* from, Visit visit) {
+#if CTFAST_LANES == 8 && defined(__AVX2__)
+  // An unaligned load costs two, so the vectors between two aligned ones are shuffled from those.
+#pragma GCC unroll 2
+  for (int k = 0; k < 8; k += 4) {
+    const __m256i near = __m256i(load(from + Sign * k)), far = __m256i(load(from + Sign * (k + 4)));
+    const __m256i low = Sign > 0 ? near : far, high = Sign > 0 ? far : near;
+    visit(k, Vec(near));
+    visit(k + 1, Vec(_mm256_alignr_epi8(high, low, Sign > 0 ? 4 : 12)));
+    visit(k + 2, Vec(_mm256_alignr_epi8(high, low, 8)));
+    visit(k + 3, Vec(_mm256_alignr_epi8(high, low, Sign > 0 ? 12 : 4)));
+  }
+#else
+#pragma GCC unroll 8
+  for (int k = 0; k < kWindows; ++k) visit(k, load(from + Sign * k));
+#endif
+}
+
+// Blocks of Size lanes from a and b in turn: their even ones, or their odd ones.
+template <int Size, bool Odd>
+constexpr int alternate(int lane) {
+  return (lane & ~Size) + (Odd ? Size : 0) + (lane & Size ? kLanes : 0);
+}
+
+template <int Size = kLanes / 2>
+CTFAST_INLINE void transpose(Vec (&x)[kLanes]) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & Size) continue;
+    const Vec a = x[i], b = x[i + Size];
+    x[i] = shuffle<alternate<Size, false>>(a, b);
+    x[i + Size] = shuffle<alternate<Size, true>>(a, b);
+  }
+  if constexpr (Size > 1) transpose<Size / 2>(x);
 }
 
 // The sums over the lanes of four vectors.
@@ -156,7 +220,7 @@ CTFAST_INLINE Vec across(Vec x, Combine combine) {
 template <int Most, class Body>
 CTFAST_INLINE void in_groups(Index count, Body body, Index first = 0) {
   for (; first + Most <= count; first += Most) body.template operator()<Most>(first);
-  if constexpr (Most > 1) in_groups<(Most + 1) / 2>(count, body, first);
+  if constexpr (Most > 1) in_groups<Most == 6 ? 4 : (Most + 1) / 2>(count, body, first);
 }
 
 constexpr Index round_up(Index count, Index unit) { return (count + unit - 1) / unit * unit; }
@@ -189,6 +253,24 @@ CTFAST_INLINE void assign(Rows to, Index rows, Index columns, Value value) {
 
 inline void clear(Rows to, Index rows, Index columns) {
   assign(to, rows, columns, [](Index, Index) { return Vec{}; });
+}
+
+inline void copy(Rows to, Rows from, Index rows, Index columns) {
+  assign(to, rows, columns, [=](Index row, Index column) { return load(from[row] + column); });
+}
+
+// to[column][row] = from[row][column], in whole vectors both ways.
+inline void transpose(Rows to, Rows from, Index rows, Index columns) {
+  for (Index row = 0; row < rows; row += kLanes) {
+    for (Index column = 0; column < columns; column += kLanes) {
+      Vec x[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) x[i] = load(from[row + i] + column);
+      transpose(x);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(to[column + i] + row, x[i]);
+    }
+  }
 }
 
 // to[row] += the sum of value(row, column) over the columns.

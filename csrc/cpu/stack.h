@@ -26,8 +26,9 @@ struct Stack {
         layout(call.layout),
         offsets(tape_offsets(call)),
         positions(call.weights + layout.key_table, call.weights + layout.value_table,
-                  layout.head_width(), layout.max_distance, layout.context),
+                  layout.head_width(), layout.max_distance, layout.context, call.steps),
         masks(call.noise, std::max(call.steps, 4 * layout.hidden)),
+        folded(layout, call.weights),
         attention(call.threads, layout.head_width(), call.steps) {}
 
   Activations taped(float* tape, Index b) const {
@@ -37,7 +38,7 @@ struct Stack {
 
   Pass pass(const Activations& saved, Index b, Team team) const {
     const Index length = call.lengths[b], split = layout.streams > kCovariates ? call.splits[b] : 0;
-    return {layout, call.weights, saved, {length, length, split}, masks.dropout, b, team};
+    return {layout, call.weights, saved, {length, length, split}, masks.dropout, b, team, &folded};
   }
 
   Head head(const Pass& pass, const Site& site) const {
@@ -106,6 +107,7 @@ struct Stack {
   const std::vector<Index> offsets;
   const Positions positions;
   const Masks masks;
+  const Folded folded;
   Scratch<Attention> attention;
 };
 
@@ -156,21 +158,24 @@ inline void inputs_backward(const Stack& stack, const Pass& pass, const Gradient
 
 inline void stack_backward(const StackCall& call, const StackBackward& io) {
   const Layout& layout = call.layout;
-  const Parts parts(call, true, 0);
+  const Parts parts(call.batch, call.threads, &layout, 0);
   const Schedule schedule(parts.count, call.steps, call.threads);
   Stack stack(call);
   Scratch<Gradients> gradients(schedule.slots(), layout, call.steps);
+  const bool of_inputs = std::ranges::any_of(io.input_grads, [](float* x) { return x != nullptr; });
 
   schedule.run([&](Index part, int slot, Team team) {
-    parts.each_sequence(part, [&](Index b) {
+    parts.each_item(part, [&](Index b) {
       const Activations saved = stack.taped(io.tape, b);
-      const Pass pass = stack.pass(saved, b, team);
+      Pass pass = stack.pass(saved, b, team);
+      if (of_inputs) pass.folded = nullptr;
       stack.read(io.phi_grad, layout.phi.outputs, b, pass.columns[0], gradients[slot].ends);
       stack.backward(pass, gradients[slot], parts, part);
       inputs_backward(stack, pass, gradients[slot], io);
     });
   });
   parts.total(parts.trunk(0), layout.size, io.weights_grad);
+  if (!of_inputs) stack.folded.unfold(io.weights_grad);
 }
 
 }  // namespace ctfast::CTFAST_VARIANT

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dropout.h"
+#include "folded.h"
 #include "linear.h"
 #include "norm.h"
 #include "team.h"
@@ -102,6 +103,9 @@ struct Pass {
   Dropout dropout;
   Index sequence;
   Team team;
+  const Folded* folded = nullptr;
+
+  bool is_folded(Index layer, Index a) const { return layer == 0 && folded && folded->has(a); }
 
   // A stream has a dropout site for each stream that it reads, then two in its feed-forward net.
   Dropout dropout_at(Index layer, Index a, Index place, Index head = 0) const {
@@ -188,10 +192,14 @@ void trunk_forward(const Pass& pass, Attend attend, Projected projected) {
   for (Index layer = 0; layer < layout.layers; ++layer) {
     pass.each_stream([&](Index a, Index t, Index count) {
       const Rows x = saved.x(layer, a).from_column(t);
-      if (layer == 0)
-        linear_forward(pass.weights, layout.embed[a], saved.inputs[a].from_column(t), x, count);
-      linear_forward(pass.weights, layout.block(layer, a).project, x,
-                     saved.stream(layer, a).own.from_column(t), count);
+      const Rows inputs = saved.inputs[a].from_column(t),
+                 own = saved.stream(layer, a).own.from_column(t);
+      if (layer == 0) linear_forward(pass.weights, layout.embed[a], inputs, x, count);
+      if (pass.is_folded(layer, a)) {
+        linear_forward(pass.folded->weights(a), pass.folded->map(a), inputs, own, count);
+      } else {
+        linear_forward(pass.weights, layout.block(layer, a).project, x, own, count);
+      }
     });
     for (Index a = 0; a < layout.streams; ++a) projected(layer, a);
     pass.each_head(layer, false, attend);

@@ -88,7 +88,8 @@ inline void feed_forward_backward(const Pass& pass, const StreamGrads& grads, fl
 }
 
 // Takes the representation's gradient from grads.ends and adds to weights_grad. Leaves the
-// gradients of the embeddings in each stream's `x`, and in the first stream's `statics`.
+// gradients of the embeddings in each stream's `x` unless it is folded, and in the first stream's
+// `statics`.
 template <class AttendBackward>
 void trunk_backward(const Pass& pass, const Gradients& grads, float* weights_grad,
                     AttendBackward attend_backward) {
@@ -120,11 +121,15 @@ void trunk_backward(const Pass& pass, const Gradients& grads, float* weights_gra
       const Linear& project = layout.block(layer, a).project;
       const StreamGrads& mine = grads.streams[a];
       const Rows dx = mine.x.from_column(t), dy = mine.own.from_column(t);
+      const Rows inputs = saved.inputs[a].from_column(t), residual = mine.out(a).from_column(t);
+      if (pass.is_folded(layer, a)) {
+        linear_weights_backward(weights_grad, pass.folded->gradient_map(a), inputs, dy, count);
+        linear_weights_backward(weights_grad, layout.embed[a], inputs, residual, count);
+        return;
+      }
       linear_weights_backward(weights_grad, project, saved.x(layer, a).from_column(t), dy, count);
-      linear_input_backward(pass.weights, project, dy, dx, count, Plus{mine.out(a).from_column(t)});
-      if (layer > 0) return;
-      linear_weights_backward(weights_grad, layout.embed[a], saved.inputs[a].from_column(t), dx,
-                              count);
+      linear_input_backward(pass.weights, project, dy, dx, count, Plus{residual});
+      if (layer == 0) linear_weights_backward(weights_grad, layout.embed[a], inputs, dx, count);
     });
   }
 

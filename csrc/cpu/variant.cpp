@@ -2,7 +2,10 @@
 #include "adam_ema.h"
 #include "advance.h"
 #include "attention_batch.h"
+#include "chain_losses.h"
 #include "objective.h"
+#include "roll_out.h"
+#include "simulate.h"
 
 #define CTFAST_QUOTE(name) #name
 #define CTFAST_NAME(name) CTFAST_QUOTE(name)
@@ -14,9 +17,11 @@ extern const Variant variant{.name = CTFAST_NAME(CTFAST_VARIANT),
                              .stack_forward = stack_forward,
                              .stack_backward = stack_backward,
                              .objective = objective,
-                             .head = head,
                              .unroll = unroll,
                              .advance = advance,
+                             .roll_out = roll_out,
+                             .simulate = simulate,
+                             .chain_losses = chain_losses,
                              .attention_forward = attention_forward,
                              .attention_backward = attention_backward,
                              .adam_ema = adam_ema};

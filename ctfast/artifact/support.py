@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
+from ctfast.nn.features import Treatment
 from ctfast.nn.probe import Probe
-from ctfast.table.features import Treatment
 from ctfast.table.schema import Schema
 
 _RARE = 0.02  # of an equal share among a treatment's classes: 1% for a binary one

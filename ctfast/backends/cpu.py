@@ -1,7 +1,7 @@
 """The C++ backend: hands tensors to ctfast._native and ties its backward passes into autograd."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ctfast.backends import described
 from ctfast.backends.native import Native, native
 from ctfast.backends.seam import (
     Branches,
@@ -19,11 +20,15 @@ from ctfast.backends.seam import (
     Optimiser,
     Regression,
     Rollout,
+    Simulated,
+    Simulation,
+    Start,
     Term,
 )
 from ctfast.base.errors import InputError
+from ctfast.nn.chain import Chain, Examples
 from ctfast.nn.config import Config
-from ctfast.nn.encodings import decode
+from ctfast.nn.joint import JointHead
 from ctfast.nn.plan_head import PlanHead, state_width
 from ctfast.nn.series import Streams
 
@@ -65,7 +70,8 @@ def _batch(config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | N
 
 def _term(config: Config, term: Term, grad: np.ndarray | None) -> tuple:
     rows = (None if x is None else _array(x) for x in (term.extra, term.labels, term.weights))
-    return _array(term.head), config.head_hidden, term.groups, *rows, float(term.factor), grad
+    head = _array(term.head), config.head_hidden, term.groups
+    return *head, *rows, float(term.factor), term.detached, grad
 
 
 def _plan_head(config: Config, head: PlanHead) -> tuple:
@@ -78,9 +84,46 @@ def _regression(config: Config, regression: Regression, grad: np.ndarray | None)
     return _plan_head(config, head), *(None if x is None else _array(x) for x in tensors), grad
 
 
-def _network(config: Config, trunk: Tensor, cache: Cache) -> tuple:
-    """The arguments of `advance` that all branches share."""
-    return _layout(config), _array(trunk), _array(cache.memory), _array(cache.static)
+def _origins(
+    config: Config, trunk: Tensor, cache: Cache, row: np.ndarray, seen: np.ndarray
+) -> tuple:
+    """What futures start from."""
+    return _layout(config), _array(trunk), _array(cache.memory), _array(cache.static), row, seen
+
+
+def _from_start(config: Config, trunk: Tensor, head: Tensor, start: Start) -> tuple:
+    """The same, and the outcome head."""
+    origins = _origins(config, trunk, start.cache, start.row, start.seen)
+    return origins, _array(head), config.head_hidden
+
+
+def _joint(head: JointHead) -> tuple:
+    regressions = (_array(x.weights) if x else None for x in (head.lines, head.odds))
+    chain = described.chain(head.chain)
+    return described.columns(head.columns), chain, _array(head.weights), *regressions
+
+
+class _ChainLosses(torch.autograd.Function):
+    """The backward pass computes the forward one again, a few rows at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, kernels: Any, chain: Chain, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*tensors)
+        ctx.run = partial(kernels.chain_losses, described.chain(chain))
+        weights, *rows = map(_array, tensors)
+        losses, discrete = (_empty(len(chain.links), len(rows[0])) for _ in range(2))
+        ctx.run(weights, rows, None, losses.numpy(), discrete.numpy(), torch.get_num_threads())
+        ctx.mark_non_differentiable(discrete)
+        return losses, discrete
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, losses_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        weights, *rows = map(_array, ctx.saved_tensors)
+        grads = _empty(*weights.shape), _empty(*rows[0].shape)
+        results = (x.numpy() for x in grads)
+        ctx.run(weights, rows, _array(losses_grad), *results, torch.get_num_threads())
+        return None, None, *grads, *[None] * (len(rows) - 1)
 
 
 class _Represent(torch.autograd.Function):
@@ -181,32 +224,46 @@ class Cpu(Native):
         self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
     ) -> Tensor:
         phi = np.empty((branches.unit.shape[0], config.representation), np.float32)
-        network = _network(config, trunk, branches.cache)
-        places = map(_array, (branches.unit, branches.seen, branches.split))
+        places = map(_array, (branches.unit, branches.seen))
+        origins = _origins(config, trunk, branches.cache, *places)
         step = branches.own.numpy(), branches.taken, [_array(x) for x in inputs]
-        self._kernels.advance(*network, *places, *step, phi, torch.get_num_threads())
+        self._kernels.advance(origins, _array(branches.split), *step, phi, torch.get_num_threads())
         return torch.from_numpy(phi)
 
     def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
-        """In NumPy throughout: a small rollout's time would otherwise go on handling tensors."""
-        count, horizon, _ = rollout.plans.shape
-        start = rollout.start
-        threads = torch.get_num_threads()
-        network = _network(config, trunk, start.cache)
-        own = np.empty((count, horizon - 1, config.cached), np.float32)
-        branches = start.row, start.seen, start.seen, own
-        weights = _array(head)
-        phi = _array(start.phi).copy()
-        results = np.empty((count, config.targets), np.float32)
-        level = rollout.level
-        levels = np.empty((count, horizon, config.targets))
-        for step, treatments in enumerate(rollout.plans.transpose(1, 0, 2).copy()):
-            self._kernels.head(weights, config.head_hidden, phi, treatments, results)
-            level, inputs = decode(rollout.outcomes, results, level)
-            levels[:, step] = level
-            if step + 1 < horizon:
-                self._kernels.advance(*network, *branches, step, (treatments, inputs), phi, threads)
+        levels = np.empty((*rollout.plans.shape[:2], config.targets))
+        self._kernels.roll_out(
+            *_from_start(config, trunk, head, rollout.start),
+            described.outcomes(rollout.outcomes),
+            _array(rollout.start.phi),
+            *map(np.ascontiguousarray, (rollout.level, rollout.plans)),
+            levels,
+            torch.get_num_threads(),
+        )
         return levels
+
+    def simulate(
+        self, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
+    ) -> Simulated:
+        columns = simulation.head.columns
+        shape = (*simulation.keys.shape, simulation.plans.shape[1])
+        trace = np.empty((*shape, len(columns.names))) if simulation.traced else None
+        means, drawn = np.empty((2, *shape, config.targets))
+        rules = [described.rule(x, columns) for x in simulation.rules]
+        self._kernels.simulate(
+            *_from_start(config, trunk, head, simulation.start),
+            _joint(simulation.head),
+            _array(simulation.start.phi),
+            simulation.values,
+            simulation.keys,
+            (simulation.plans, simulation.rule, rules),
+            (means, drawn, trace),
+            torch.get_num_threads(),
+        )
+        return Simulated(means, drawn, trace)
+
+    def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
+        return _ChainLosses.apply(self._kernels, chain, weights, *rows)
 
     def unroll(
         self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray

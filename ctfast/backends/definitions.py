@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ctfast.backends.engine import Engine, Tips
 from ctfast.backends.seam import Backend, Objective, Regression, Rollout
+from ctfast.nn.chain import Chain, Examples
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import Outcome, decode
 from ctfast.nn.heads import Head, group_loss
@@ -42,6 +43,13 @@ def roll_out(
         levels.append(level)
     level, _ = decode(rollout.outcomes, engine.predict(tips.phi, last), level)
     return torch.stack([*levels, level], 1).cpu().numpy()
+
+
+def chain_losses(
+    backend: Backend, chain: Chain, weights: Tensor, rows: Examples
+) -> tuple[Tensor, Tensor]:
+    """Backend.chain_losses."""
+    return chain.losses(weights, rows)
 
 
 def regress(
@@ -99,7 +107,8 @@ def differentiate(
     losses = []
     shares = []
     for term, flat in zip(objective.terms, heads, strict=True):
-        inputs = (phi,) if term.extra is None else (phi, term.extra)
+        read = phi.detach() if term.detached else phi
+        inputs = (read,) if term.extra is None else (read, term.extra)
         results = Head.of(flat, sum(x.shape[-1] for x in inputs), config.head_hidden)(*inputs)
         loss = group_loss(results, term.groups, term.labels, objective.scored, term.weights)
         losses.append(loss[None])

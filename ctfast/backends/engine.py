@@ -63,9 +63,8 @@ class Tips:
         chosen = self.engine.tensor(index)
         return Tips(self.engine, _with_room(self.branches).select(chosen), self.phi[chosen])
 
-    def overwrite(self, rows: np.ndarray, sources: np.ndarray) -> None:
+    def overwrite(self, to: Tensor, of: Tensor) -> None:
         """Makes some futures copies of others from the same origins, and moves none of the rest."""
-        to, of = map(self.engine.tensor, (rows, sources))
         own = self.branches.own[:, : self.branches.taken]
         own[to] = own[of]
         self.phi[to] = self.phi[of]

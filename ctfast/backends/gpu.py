@@ -11,9 +11,10 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from ctfast.backends.definitions import differentiate, roll_out
+from ctfast.backends.definitions import chain_losses, differentiate, roll_out
 from ctfast.backends.native import Native
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Objective, Optimiser
+from ctfast.backends.simulation import simulate
 from ctfast.base.errors import BackendError, InputError
 from ctfast.kernels.adam_ema import adam_ema
 from ctfast.kernels.attention import Attention, attention_forward
@@ -157,6 +158,8 @@ class Triton(Native):
             return differentiate(self, config, trunk, streams, objective, unroll)
 
     roll_out = roll_out
+    simulate = simulate
+    chain_losses = chain_losses
 
     def unroll(
         self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray

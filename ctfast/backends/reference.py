@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctfast.backends import definitions
+from ctfast.backends import definitions, simulation
 from ctfast.backends.equations import Recalled, Trunk, attend, out_of_reach
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser
 from ctfast.base.hashing import absorb, keep_mask
@@ -82,6 +82,8 @@ class Reference:
 
     differentiate = definitions.differentiate
     roll_out = definitions.roll_out
+    simulate = simulation.simulate
+    chain_losses = definitions.chain_losses
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         batch, steps, _ = streams.values[0].shape

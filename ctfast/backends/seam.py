@@ -1,15 +1,18 @@
 """What the network asks of a backend, and the arrays and frozen records that pass to it."""
 
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ctfast.nn.chain import Chain, Examples
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import Outcome
+from ctfast.nn.joint import JointHead
 from ctfast.nn.plan_head import PlanHead
+from ctfast.nn.rules import TextRule
 from ctfast.nn.series import Streams
 
 CACHE_UNIT = 16  # a cache has room for a multiple of this many steps: the widest CPU vector
@@ -32,6 +35,7 @@ class Term:
     factor: Tensor | float = 1.0  # its weight in the gradients
     learns: bool = False  # whether the head's gradient is wanted
     weights: Tensor | None = None  # [batch, steps]: each row's weight in the loss; None means 1
+    detached: bool = False  # whether the trunk learns nothing from it
 
 
 @dataclass(frozen=True)
@@ -131,6 +135,28 @@ class Rollout:
 
 
 @dataclass(frozen=True)
+class Simulation:
+    """Queries whose futures are to be drawn. Arrays have a row for each query."""
+
+    head: JointHead
+    start: Start
+    values: np.ndarray  # [queries, columns], float64: at the origins, as Columns.names has them
+    keys: np.ndarray  # [queries, draws], uint32: they settle each draw's random numbers
+    plans: np.ndarray  # [queries, horizon, treatments], float64; NaN if natural, or under a rule
+    rule: np.ndarray  # the same shape, int64: an index into `rules`, or -1
+    rules: tuple[TextRule, ...]
+    traced: bool  # whether every column's values are wanted
+
+
+class Simulated(NamedTuple):
+    """Each is float64 [queries, draws, horizon, width]."""
+
+    means: np.ndarray  # of the outcomes, given the draw so far
+    drawn: np.ndarray  # the outcomes themselves
+    trace: np.ndarray | None  # all columns, as last measured
+
+
+@dataclass(frozen=True)
 class Mask:
     """Query i reads the keys j <= i with j < keys and i - j < context."""
 
@@ -184,6 +210,15 @@ class Backend(Protocol):
     def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
         """The outcomes, [futures, horizon, outcomes]. definitions.roll_out defines this in terms
         of `advance`; a backend may fuse it."""
+
+    def simulate(
+        self, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
+    ) -> Simulated:
+        """Whole sampled futures. simulation.py defines this in terms of `advance`; a backend may
+        fuse it."""
+
+    def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
+        """Chain.losses. The first result is differentiable in the weights and the context."""
 
     def unroll(
         self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray

@@ -1,12 +1,14 @@
 """The standard check of a g-formula: the records' own way of treating, simulated."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from ctfast.checks.follow_up import FollowUp
 from ctfast.checks.followed import Followed
 from ctfast.methods import Ability, Sampling, require
-from ctfast.methods.protocol import Stretch
+from ctfast.methods.protocol import Answers
 from ctfast.nn.series import ranges
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.risks import event_columns, risks_of
@@ -47,17 +49,21 @@ def _risk_table(origins: Followed, risks: np.ndarray) -> pd.DataFrame:
     return _table(events, at_risk, follow_up.risks(len(risks)).T, risks.T)
 
 
-def _simulated(schema: Schema, name: str, networks: tuple[Stretch, ...]) -> np.ndarray:
+def _simulated(schema: Schema, name: str, networks: list[Answers], ahead: int) -> np.ndarray:
     """One column at one step, [origins, draws]. Covariates are those of the draws that go on,
     which are repeated so that every origin still has as many."""
     if name in schema.final:  # the hazard itself, which is what `predict` gives
-        return np.hstack([x.mean[..., schema.roles.outcomes.index(name)] for x in networks])
-    origins = len(networks[0].mean)
-    snapshots = [x.snapshot for x in networks if x.snapshot]
-    values = np.hstack([x.values[name].reshape(origins, -1) for x in snapshots])
+        return np.hstack(
+            [x.mean[:, ahead, schema.roles.outcomes.index(name), None] for x in networks]
+        )
+
+    def traced(column: str) -> np.ndarray:
+        return np.hstack([x.trace[column][..., ahead] for x in networks if x.trace])
+
+    values = traced(name)
     if name not in schema.roles.covariates or not schema.final:
         return values
-    ended = np.hstack([x.matrix(schema.final).any(1).reshape(origins, -1) for x in snapshots])
+    ended = np.any([traced(final) for final in schema.final], 0)
     going_on_first = np.argsort(ended, 1, kind="stable")
     repeated = np.arange(ended.shape[1]) % np.maximum((~ended).sum(1, keepdims=True), 1)
     return np.take_along_axis(values, np.take_along_axis(going_on_first, repeated, 1), 1)
@@ -78,9 +84,8 @@ def _by_drawing(
     for chunk in ensemble.chunks(*asked, horizon, sampling.draws, progress):
         unit = origins.unit[chunk.which]
         natural = Courses(np.tile(unplanned, (len(unit), 1, 1)))
-        means = []
-        for ahead, networks in enumerate(ensemble.follow(chunk, natural, sampling)):
-            means.append(np.mean([x.mean for x in networks], 0))
+        networks = ensemble.follow(chunk, natural, replace(sampling, traced=True))
+        for ahead in range(horizon):
             step = origins.step[chunk.which] + ahead + 1
             stays = np.flatnonzero(step < histories.series.lengths[unit])
             rows = histories.series.starts[unit[stays]] + step[stays]
@@ -89,12 +94,13 @@ def _by_drawing(
             unseen |= dict.fromkeys(roles.covariates, histories.closing[rows])
             for k, (_, name, code) in enumerate(variables):
                 seen = ~unseen[name] if name in unseen else slice(None)
-                sides = observed[name][seen], _simulated(schema, name, networks)[stays[seen]]
+                sides = observed[name][seen], _simulated(schema, name, networks, ahead)[stays[seen]]
                 for side, values in enumerate(sides):
                     values = values[~np.isnan(values)]
                     counts[side, k, ahead] += len(values)
                     totals[side, k, ahead] += (values if code is None else values == code).sum()
-        risks += risks_of(np.concatenate(means, 1)[..., event_columns(roles)]).sum(0)
+        means = np.mean([x.mean for x in networks], 0)
+        risks += risks_of(means[..., event_columns(roles)]).sum(0)
     labels = [label for label, _, _ in variables]
     table = _table(labels, counts[0], *(totals / np.where(counts > 0, counts, np.nan)))
     if not roles.events:

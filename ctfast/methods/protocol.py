@@ -1,6 +1,6 @@
 """What a method supplies. The layers above know a method through these protocols alone."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -48,6 +48,7 @@ class Sampling:
     seed: int = 0
     interval: float | None = None  # with one, answers have bounds
     hazards: bool = False  # whether events are answered as hazards, and not as risks
+    traced: bool = False  # whether answers have every column's drawn values
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,12 @@ class Snapshot:
         return np.array([self.values[name] for name in names]).T
 
 
-class Stretch(NamedTuple):
-    """Consecutive steps of one network's answers. The last two are for a method that draws."""
+class Answers(NamedTuple):
+    """One network's. The last two are for a method that draws."""
 
     mean: np.ndarray  # [queries, steps, outcomes], among the futures that have not ended
     drawn: np.ndarray | None = None  # [queries, draws, steps, outcomes]
-    snapshot: Snapshot | None = None  # after those steps; a query's draws lie side by side
+    trace: dict[str, np.ndarray] | None = None  # each column's values: [queries, draws, steps]
 
 
 class Futures(Protocol):
@@ -98,8 +99,8 @@ class Predictor(Protocol):
 
     def follow(
         self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
-    ) -> Iterator[Stretch]:
-        """Those futures under whole courses: in one stretch, or with draws in one for each step."""
+    ) -> Answers:
+        """Those futures under whole courses."""
 
 
 class Method(Protocol):

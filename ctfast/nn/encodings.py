@@ -17,7 +17,7 @@ _BOUND = 30.0  # of an input, in standard deviations; keeps a wild value finite 
 
 
 def library_of(x: Array) -> Any:
-    return np if isinstance(x, np.ndarray) else torch
+    return torch if isinstance(x, torch.Tensor) else np
 
 
 def _joined(parts: list[Array]) -> Array:
@@ -183,6 +183,11 @@ class Outcome:
     @property
     def width(self) -> int:
         return self.encoding.width + self.gaps + self.late
+
+    @property
+    def final(self) -> bool:
+        """Whether a 1 in it ends a unit."""
+        return isinstance(self.encoding, Binary) and self.encoding.final
 
     @property
     def usual(self) -> float:

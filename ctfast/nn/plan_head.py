@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.nn.config import Config
-from ctfast.nn.encodings import Binary, Change, Outcome, Relative
+from ctfast.nn.encodings import Change, Outcome, Relative
 from ctfast.nn.layout import Part, linear_shapes
 
 # Far past any real value. They keep a rollout finite at any horizon, even if the cell is unstable.
@@ -52,8 +52,7 @@ def _form(outcome: Outcome) -> Form:
     growth = 0.0
     if isinstance(encoding, Relative) and outcome.nonnegative:
         growth = encoding.usual_change
-    final = isinstance(encoding, Binary) and encoding.final
-    return Form(isinstance(encoding, Change), growth, encoding.logits, final)
+    return Form(isinstance(encoding, Change), growth, encoding.logits, outcome.final)
 
 
 def forms_of(outcomes: tuple[Outcome, ...]) -> Tensor:

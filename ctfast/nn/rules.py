@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
+from ctfast.nn.encodings import Array, library_of
 
 SIGNS = {
     "<=": operator.le,
@@ -25,9 +25,9 @@ class Comparison:
     sign: str
     bound: float
 
-    def holds(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+    def holds(self, values: Mapping[str, Array]) -> Array:
         column = values[self.column]
-        return SIGNS[self.sign](column, self.bound) & ~np.isnan(column)
+        return SIGNS[self.sign](column, self.bound) & ~library_of(column).isnan(column)
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,13 @@ class TextRule:
     choices: tuple[float, ...]  # doses or level codes; NaN leaves it to the natural course
     conditions: tuple[tuple[tuple[Comparison, ...], ...], ...] = ()  # each an "or" of "and"s
 
-    def choose(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+    def choose(self, values: Mapping[str, Array]) -> Array:
         """The treatment of each future, from each column's values in those futures."""
-        chosen = np.full(len(next(iter(values.values()))), self.choices[-1])
+        column = next(iter(values.values()))
+        library = library_of(column)
+        chosen = library.full_like(column, self.choices[-1], dtype=library.float64)
         for choice, condition in zip(self.choices[-2::-1], self.conditions[::-1], strict=True):
             for comparisons in condition:
-                chosen[np.all([x.holds(values) for x in comparisons], axis=0)] = choice
+                holds = library.stack([x.holds(values) for x in comparisons]).all(0)
+                chosen = library.where(holds, choice, chosen)
         return chosen

@@ -14,7 +14,7 @@ from ctfast.backends.seam import Backend
 from ctfast.base import limits
 from ctfast.base.errors import InputError, real, whole
 from ctfast.methods import require
-from ctfast.methods.protocol import Ability, Futures, Method, Predictor, Sampling, Stretch
+from ctfast.methods.protocol import Ability, Answers, Futures, Method, Predictor, Sampling
 from ctfast.nn.layout import layout_of
 from ctfast.rollout.origins import Chunk, Source
 from ctfast.rollout.risks import event_columns, exclusive, risks_of
@@ -111,10 +111,8 @@ class Ensemble:
         pairs = zip(self.predictors, chunk.starts, strict=True)
         return [x.futures(start, chunk.snapshot, room, sampling) for x, start in pairs]
 
-    def follow(
-        self, chunk: Chunk, courses: Courses, sampling: Sampling
-    ) -> Iterator[tuple[Stretch, ...]]:
-        """Stretch by stretch, each network's answers."""
+    def follow(self, chunk: Chunk, courses: Courses, sampling: Sampling) -> list[Answers]:
+        """Each network's answers."""
         if shifts := [rule.text for rule in courses.rules if isinstance(rule, Shift)]:
             raise InputError(
                 f"a model cannot answer a shift such as {shifts[0]!r}; give doses, or use "
@@ -123,24 +121,20 @@ class Ensemble:
         if courses.rules:
             require(self.method, Ability.RULES, "a rule, or the natural course,")
         pairs = zip(self.predictors, chunk.starts, strict=True)
-        followers = [x.follow(start, chunk.snapshot, courses, sampling) for x, start in pairs]
-        return zip(*followers, strict=True)
+        return [x.follow(start, chunk.snapshot, courses, sampling) for x, start in pairs]
 
     def answer(self, chunk: Chunk, courses: Courses, sampling: Sampling) -> np.ndarray:
         """[queries, horizon, outcomes]; with an interval, [..., outcomes, 3]. An outcome that is
         0 or 1 has NaN for its bounds."""
         schema = self.method.schema
-        found = []
-        for networks in self.follow(chunk, courses, sampling):
-            means = [x.mean for x in networks]
-            answers = means[0] if len(means) == 1 else np.mean(means, 0)
-            if sampling.interval and self.draws:
-                # At these positions a further draw falls inside with just the stated probability.
-                tails = (1 - sampling.interval) / 2, (1 + sampling.interval) / 2
-                drawn = np.concatenate([x.drawn for x in networks], 1)
-                answers = np.stack([answers, *np.quantile(drawn, tails, 1, method="weibull")], -1)
-            found.append(answers)
-        answers = found[0] if len(found) == 1 else np.concatenate(found, 1)
+        networks = self.follow(chunk, courses, sampling)
+        means = [x.mean for x in networks]
+        answers = means[0] if len(means) == 1 else np.mean(means, 0)
+        if sampling.interval and self.draws:
+            # At these positions a further draw falls inside with just the stated probability.
+            tails = (1 - sampling.interval) / 2, (1 + sampling.interval) / 2
+            drawn = np.concatenate([x.drawn for x in networks], 1)
+            answers = np.stack([answers, *np.quantile(drawn, tails, 1, method="weibull")], -1)
         if sampling.interval and not self.draws:
             answers = self.calibration.with_bounds(schema, answers, sampling.interval)
         if sampling.interval and any(schema.outcome_groups):

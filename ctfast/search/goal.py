@@ -10,8 +10,8 @@ import numpy as np
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing, one_of, real
+from ctfast.nn.features import Treatment
 from ctfast.table import cells
-from ctfast.table.features import Treatment
 from ctfast.table.roles import Ranges, checked_range
 from ctfast.table.schema import Schema, planned_values
 

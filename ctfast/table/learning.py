@@ -9,13 +9,13 @@ from ctfast.base import limits
 from ctfast.base.errors import InputError, listing
 from ctfast.base.notices import warn
 from ctfast.nn.encodings import ENCODINGS, Binary, Outcome, choose_encoding
+from ctfast.nn.features import Feature, Treatment
+from ctfast.nn.grid import few_values, tick_of
 from ctfast.table import cells
 from ctfast.table.binning import bin_clock, binned
 from ctfast.table.calendars import infer_clock
 from ctfast.table.clock import Clock
-from ctfast.table.features import Feature, Treatment
 from ctfast.table.files import Table
-from ctfast.table.grid import few_values, tick_of
 from ctfast.table.records import Records, carried_forward, delayed, place
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels, Rows, parse_rows, read_table

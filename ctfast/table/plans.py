@@ -9,9 +9,9 @@ import numpy as np
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing, whole
 from ctfast.base.notices import warn
+from ctfast.nn.features import Treatment
 from ctfast.table import cells
 from ctfast.table.cells import Column, Where
-from ctfast.table.features import Treatment
 from ctfast.table.files import Table, read_columns
 from ctfast.table.names import Wanted
 from ctfast.table.records import Timeline

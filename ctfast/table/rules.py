@@ -13,9 +13,9 @@ import numpy as np
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError
+from ctfast.nn.features import Treatment
 from ctfast.nn.rules import SIGNS, Comparison, TextRule
 from ctfast.table import cells
-from ctfast.table.features import Treatment
 from ctfast.table.names import locate
 from ctfast.table.rule_state import RuleState, Values, compared
 from ctfast.table.schema import Schema, planned_values

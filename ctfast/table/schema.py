@@ -10,13 +10,14 @@ import pandas as pd
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing
+from ctfast.nn.columns import Columns
 from ctfast.nn.config import Config
-from ctfast.nn.encodings import Binary, Outcome
+from ctfast.nn.encodings import Outcome
+from ctfast.nn.features import Feature, Treatment
 from ctfast.nn.series import Series, Targets
 from ctfast.table import cells
 from ctfast.table.binning import binned
 from ctfast.table.clock import Clock
-from ctfast.table.features import Feature, Treatment
 from ctfast.table.files import Table
 from ctfast.table.records import Records, Timeline, carried_forward, delayed, place
 from ctfast.table.roles import Roles
@@ -101,6 +102,11 @@ class Schema:
     dotted: tuple[str, ...] = ()  # the columns in which training had points between thousands
 
     @cached_property
+    def columns(self) -> Columns:
+        counter = self.roles.own_name("step")
+        return Columns(self.treatments, self.outcomes, self.covariates, self.static, counter)
+
+    @cached_property
     def levels(self) -> Levels:
         features = {f.name: f.levels for f in self.covariates + self.static if f.levels is not None}
         return features | {t.name: t.levels for t in self.treatments if t.levels}
@@ -134,8 +140,7 @@ class Schema:
     @cached_property
     def final(self) -> list[str]:
         """The outcomes that end a unit's rows, such as death."""
-        encodings = {y.name: y.encoding for y in self.outcomes}
-        return [name for name, x in encodings.items() if isinstance(x, Binary) and x.final]
+        return [y.name for y in self.outcomes if y.final]
 
     @property
     def undeclared(self) -> list[str]:

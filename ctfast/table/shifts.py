@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctfast.base.errors import InputError
+from ctfast.nn.features import Treatment
 from ctfast.table import cells
-from ctfast.table.features import Treatment
 from ctfast.table.names import fold
 from ctfast.table.rule_state import Values
 from ctfast.table.schema import Schema

@@ -12,12 +12,13 @@ from tables import PLANS, clinic, quick_fit, same
 
 import ctfast
 from bench.accuracy.simulators import feedback as systems
+from ctfast.backends.simulation import survivors
 from ctfast.base.hashing import absorb
-from ctfast.methods.gformula.chain import Chain, Draw, Link
-from ctfast.methods.gformula.futures import survivors
+from ctfast.nn.chain import Chain, Examples, Link
+from ctfast.nn.draws import Draw
+from ctfast.nn.grid import cell_of, on_grid
 from ctfast.nn.rules import Comparison, TextRule
 from ctfast.rollout import origins
-from ctfast.table.grid import cell_of, on_grid
 from ctfast.table.rules import read_rule
 
 LINEAR = systems.SYSTEMS["linear"]
@@ -34,11 +35,11 @@ def test_draws_follow_the_likelihood_that_is_trained():
     """A class, then a number that depends on it and may be absent."""
     chain, count = Chain(2, (Link(3, 3, False), Link(1, 0, True))), 200_000
     flat, context = 3 * chain.initial(torch.Generator().manual_seed(0)), torch.tensor([[0.2, -0.1]])
-    keys = absorb(np.arange(count, dtype=np.uint32), 0)
-    draw = Draw(chain, chain.part.views(flat), context.expand(count, -1), keys)
-    classes, _ = draw.sample(None)
-    draw.settle(np.eye(3)[classes])
-    numbers, present = draw.sample(np.full(count, 0.5))
+    keys = absorb(torch.arange(count), 0)
+    draw = Draw(chain, flat, context.expand(count, -1), keys)
+    classes = draw.sample(torch.zeros(count))[0].numpy()
+    draw.settle(torch.eye(3)[classes])
+    numbers, present = (x.numpy() for x in draw.sample(torch.full((count,), 0.5)))
 
     grid = torch.cat([torch.tensor([torch.nan]), torch.linspace(-40, 40, 16_001)])
     for code in range(3):
@@ -46,7 +47,9 @@ def test_draws_follow_the_likelihood_that_is_trained():
         values = torch.stack([torch.full_like(grid, code), grid])
         anchors = torch.full_like(values, 0.5)
         seen = context.T.expand(-1, len(grid))
-        losses, _ = chain.losses(flat, seen, inputs, values, anchors, values[:0])
+        losses, _ = chain.losses(
+            flat, Examples(seen.T, inputs.T, values.T, anchors.T, values[:0].T)
+        )
         chances, mine = (-losses.sum(0)).exp().numpy(), classes == code
         assert np.mean(mine & ~present) == pytest.approx(chances[0], abs=0.004)
         for bound in (-1, 1, 2, 39):
@@ -58,14 +61,15 @@ def test_draws_follow_the_likelihood_that_is_trained():
 def test_rounded_draws_follow_the_likelihood_that_is_trained(values, tick):
     chain, count = Chain(2, (Link(1, 0, False, rounded=True),)), 200_000
     flat, context = 3 * chain.initial(torch.Generator().manual_seed(0)), torch.tensor([[0.2, -0.1]])
-    keys = absorb(np.arange(count, dtype=np.uint32), 0)
-    draw = Draw(chain, chain.part.views(flat), context.expand(count, -1), keys)
-    drawn = on_grid(draw.sample(np.zeros(count))[0], values, tick)
+    keys = absorb(torch.arange(count), 0)
+    draw = Draw(chain, flat, context.expand(count, -1), keys)
+    drawn = on_grid(draw.sample(torch.zeros(count))[0].double().numpy(), values, tick)
 
     grid = np.array(values or [*1.5 * np.arange(-30, 30), 1.5e9])
     bottoms, tops = (torch.tensor(end[None]).float() for end in cell_of(grid, values, tick))
     seen, nothing = context.T.expand(-1, len(grid)), torch.zeros_like(tops)
-    losses = chain.losses(flat.requires_grad_(), seen, nothing, bottoms, nothing, tops)[0][0]
+    examples = Examples(seen.T, nothing.T, bottoms.T, nothing.T, tops.T)
+    losses = chain.losses(flat.requires_grad_(), examples)[0][0]
     shares = (drawn[:, None] == grid).mean(0)
     assert shares.max() < 0.9
     np.testing.assert_allclose(shares, (-losses.detach()).exp(), atol=0.004)
@@ -199,10 +203,10 @@ def test_a_rule_in_text_in_a_table_and_as_a_function_agree(sampler, table, text,
     plans = [{"p": PLANS["on"] | {"vent": rule}} for rule in (function, text, 0, 1)]
     plans.append(pd.DataFrame(plans[1]["p"] | {"plan": "p", "step": [1, 2, 3]}))
     want, written, off, on, listed = (sampler.predict(table, x, 3, draws=3) for x in plans)
-    assert written.equals(want)
-    assert listed.equals(want)
-    assert not want.equals(off)
-    assert not want.equals(on)
+    same(written, want)  # a function is called between steps, and text runs in the kernel
+    assert listed.equals(written)
+    assert not written.equals(off)
+    assert not written.equals(on)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +257,7 @@ def test_an_ensemble_answers_with_the_mean_of_its_networks(model, table):
 
 
 def test_a_draw_that_ends_goes_on_as_the_next_survivor_of_its_query():
-    ended = np.array([[1, 0, 1, 1], [1, 1, 1, 1], [0, 1, 0, 1]], bool)
+    ended = torch.tensor([[1, 0, 1, 1], [1, 1, 1, 1], [0, 1, 0, 1]]).bool()
     assert survivors(ended).tolist() == [1, 1, 1, 1, 4, 5, 6, 7, 8, 10, 10, 8]
 
 

@@ -1,5 +1,7 @@
 """Every method's hazards are calibrated, and risks come near a cohort's true ones."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,7 @@ from tables import followed, followed_fit
 import ctfast
 from bench.accuracy.risks import POLICIES, mean_risks
 from bench.accuracy.simulators.cohort import ROLES, Cohort
-from ctfast.methods.gformula.futures import Draws
+from ctfast.methods.gformula.futures import Sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:nothing follows a 1")
 
@@ -34,20 +36,13 @@ def test_a_steady_hazard_is_learned_at_every_step(method):
     np.testing.assert_allclose(hazards, table.query("t > 0")["dead"].mean(), atol=0.012)
 
 
-def test_a_future_never_draws_two_events_at_once(monkeypatch):
-    drawn = []
-    draw_step = Draws.draw_step
-
-    def remembered(self, planned):
-        step = draw_step(self, planned)
-        drawn.append(step.answers.drawn.reshape(-1, 2))
-        return step
-
+def test_a_future_never_draws_two_events_at_once():
     model = followed_fit(followed(), outcomes=None, method="g-computation")
-    monkeypatch.setattr(Draws, "draw_step", remembered)
-    model.predict(followed(20), {"on": {"a": 1}}, 3, origins="first")
-    assert (np.vstack(drawn).mean(0) > 0.03).all()
-    assert np.vstack(drawn).sum(1).max() == 1
+    with patch.object(Sampler, "follow", autospec=True, side_effect=Sampler.follow) as follow:
+        model.predict(followed(20), {"on": {"a": 1}}, 3, origins="first")
+    drawn = Sampler.follow(*follow.call_args.args).drawn.reshape(-1, 2)
+    assert (drawn.mean(0) > 0.03).all()
+    assert drawn.sum(1).max() == 1
 
 
 def test_few_draws_give_the_risks_of_many():

@@ -12,7 +12,7 @@ from tables import PLANS, quick_fit, same
 
 import ctfast
 from ctfast.methods import METHODS
-from ctfast.methods.protocol import Ability, Method, Stretch
+from ctfast.methods.protocol import Ability, Answers, Method
 from ctfast.nn.layout import Part, linear_shapes
 
 
@@ -33,7 +33,7 @@ class Drifting:
 
     def follow(self, start, snapshot, courses, sampling):
         rises = self.rise * courses.values[..., :1].cumsum(1)
-        yield Stretch(snapshot.matrix(self.names)[:, None] + rises)
+        return Answers(snapshot.matrix(self.names)[:, None] + rises)
 
     def select(self, index):
         return replace(self, level=self.level[index])

@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from tables import clinic, quick_fit
+from tables import clinic, quick_fit, same
 
 import ctfast
-from ctfast.table.grid import on_grid, tick_of
+from ctfast.nn.grid import on_grid, tick_of
 
 
 def fit(table, **options):
@@ -109,8 +109,8 @@ def test_a_function_may_use_the_tables_own_words(function, text):
         model.predict(table, {"r": {"vent": rule}}, 2, draws=2)
         for rule in (function, f"1 if {text} else 0", 0)
     )
-    assert got.equals(want)
-    assert not got.equals(never)
+    same(got, want)
+    assert not want.equals(never)
 
 
 def test_a_function_for_one_unit_is_told_of_arrays(sampler, table):

@@ -10,7 +10,7 @@ from tables import PLANS, ROLES, quick_fit, same
 
 import ctfast
 from ctfast.nn.encodings import ENCODINGS
-from ctfast.table.features import Treatment
+from ctfast.nn.features import Treatment
 from ctfast.table.learning import read_training_table
 from ctfast.table.roles import Roles
 

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from ctfast.backends.engine import Engine
 from ctfast.methods.gformula.futures import Sampler
-from ctfast.methods.gformula.line import Lines, fit_lines, lines_shape
-from ctfast.methods.gformula.links import JointTargets, chain_of, joint_targets
+from ctfast.methods.gformula.line import fit_lines
+from ctfast.methods.gformula.links import JointTargets, joint_targets
 from ctfast.methods.gformula.objective import JointLearner
-from ctfast.methods.gformula.odds import Odds, fit_odds
+from ctfast.methods.gformula.odds import fit_odds
 from ctfast.methods.protocol import Ability, Constants, Method
 from ctfast.methods.step import Total
 from ctfast.nn.config import Config
+from ctfast.nn.joint import JointHead, Lines, Odds, lines_shape
 from ctfast.nn.series import Batch, Series
 from ctfast.table.records import Records
 from ctfast.table.schema import Schema
@@ -32,9 +33,9 @@ class GComputation(Method):
         self.schema = schema
         self.config = config
         self.step_floats = config.cached
-        self.chain = chain_of(schema, config)
+        self.chain = schema.columns.chain(config.representation)
         self.heads = self.chain.part
-        self.constants = {"lines": lines_shape(schema), "odds": Odds.shape(schema)}
+        self.constants = {"lines": lines_shape(schema.columns), "odds": Odds.shape(schema.columns)}
 
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         flat = self.chain.initial(generator)
@@ -50,7 +51,7 @@ class GComputation(Method):
     ) -> Constants:
         fitted = {"odds": fit_odds(self.schema, batches, on, total)}
         if first is None or "lines" in first:  # later networks have lines only where the first has
-            flat = Lines(self.schema, torch.zeros(self.constants["lines"], device=on))
+            flat = Lines(self.schema.columns, torch.zeros(self.constants["lines"], device=on))
             like = first["lines"] if first else None
             fitted["lines"] = fit_lines(flat, self.chain, batches, total, like)
         return {name: weights for name, weights in fitted.items() if weights is not None}
@@ -61,10 +62,16 @@ class GComputation(Method):
         return {"lines": [column.name for column, weights in rows if weights.any()]}
 
     def _lines(self, constants: Constants, device: torch.device) -> Lines | None:
-        return Lines(self.schema, constants["lines"].to(device)) if "lines" in constants else None
+        return (
+            Lines(self.schema.columns, constants["lines"].to(device))
+            if "lines" in constants
+            else None
+        )
 
     def _odds(self, constants: Constants, device: torch.device) -> Odds | None:
-        return Odds(self.schema, constants["odds"].to(device)) if "odds" in constants else None
+        return (
+            Odds(self.schema.columns, constants["odds"].to(device)) if "odds" in constants else None
+        )
 
     def learner(
         self, settings: dict[str, Any], constants: Constants, on: torch.device
@@ -83,6 +90,5 @@ class GComputation(Method):
     ) -> Sampler:
         lines = self._lines(constants, engine.device)
         odds = self._odds(constants, engine.device)
-        return Sampler(
-            self.schema, engine, self.chain, self.heads.views(heads), lines, odds, member
-        )
+        head = JointHead(self.schema.columns, self.chain, heads, lines, odds)
+        return Sampler(self.schema, engine, head, member)

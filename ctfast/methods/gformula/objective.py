@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from ctfast.methods.gformula.chain import Chain
-from ctfast.methods.gformula.line import Lines
-from ctfast.methods.gformula.links import remembered
-from ctfast.methods.gformula.odds import Odds, odds_decays
+from ctfast.methods.gformula.odds import odds_decays
 from ctfast.methods.protocol import weight_power
 from ctfast.methods.step import Scalars, Trainer
+from ctfast.nn.chain import Chain, Examples
 from ctfast.nn.config import Config
 from ctfast.nn.heads import group_loss, open_backbone
+from ctfast.nn.joint import Lines, Odds
 from ctfast.nn.series import Batch
 from ctfast.table.schema import Schema
 
@@ -19,9 +18,9 @@ _HEAVIEST = 20.0  # inverse propensity; a treatment with a chance below 5% weigh
 _COVARIATES = 2  # however many there are, they weigh as much in the loss as this many
 
 
-def _as_columns(*parts: Tensor) -> Tensor:
-    """Some [batch, steps, width] tensors as one [all widths, batch * steps]."""
-    return torch.cat([x.flatten(0, 1).T for x in parts])
+def _as_rows(*parts: Tensor) -> Tensor:
+    """Some [batch, steps, width] tensors as one [batch * steps, all widths]."""
+    return torch.cat(parts, -1).flatten(0, 1)
 
 
 def _inverse_propensities(trainer: Trainer, surprise: Tensor, scored: Tensor) -> Tensor:
@@ -51,7 +50,7 @@ class JointLearner:
         self._lines = lines
         self._odds = odds
         self._decays = odds_decays(schema, config).to(on)
-        self._remembered = torch.tensor(remembered(schema), dtype=torch.int64, device=on)
+        self._remembered = torch.tensor(schema.columns.remembered, dtype=torch.int64, device=on)
 
     def _losses(
         self, trainer: Trainer, weights: tuple[Tensor, ...], batch: Batch, scalars: Scalars | None
@@ -76,16 +75,16 @@ class JointLearner:
 
         # Every link is scored on the records' value, given the records' values of those before it.
         covariates = [x.index_select(-1, self._remembered) for x in streams[2:]]
-        by_link, surprise = self._chain.losses(
-            joint,
-            context=_as_columns(phi, streams[0], *covariates),
-            inputs=_as_columns(batch.treatments, targets.next_outcomes, targets.next_covariates),
-            values=_as_columns(targets.values),
-            anchors=_as_columns(targets.dose_anchors, means.detach(), covariate_anchors),
-            tops=_as_columns(targets.tops),
+        examples = Examples(
+            context=_as_rows(phi, streams[0], *covariates),
+            inputs=_as_rows(batch.treatments, targets.next_outcomes, targets.next_covariates),
+            values=_as_rows(targets.values),
+            anchors=_as_rows(targets.dose_anchors, means.detach(), covariate_anchors),
+            tops=_as_rows(targets.tops),
         )
+        by_link, surprise = trainer.backend.chain_losses(self._chain, joint, examples)
         link = torch.arange(len(by_link), device=by_link.device)[:, None]
-        by_link = by_link * (link < _as_columns(targets.reached))
+        by_link = by_link * (link < targets.reached.flatten())
         treatments = len(self._schema.treatments)
         others = len(self._schema.covariates)
         by_role = by_link.split([treatments, len(self._schema.outcomes), others])

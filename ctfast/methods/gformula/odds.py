@@ -1,4 +1,4 @@
-"""Logistic regressions of 0/1 outcomes on the last step, to which the network adds the rest.
+"""Fits logistic regressions of 0/1 outcomes on the last step, to which the network adds the rest.
 
 A rare 1 tells little, and a network alone fits its noise and understates what drives it. So its
 addition decays, and stays only where the records keep asking for it.
@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctfast.methods.gformula.line import Regressors
 from ctfast.methods.step import Total
 from ctfast.nn.config import Config
+from ctfast.nn.joint import Odds
 from ctfast.nn.layout import layout_of
 from ctfast.nn.series import Batch
 from ctfast.table.schema import Schema
@@ -23,35 +23,12 @@ _LONGEST = 2.0  # of one pass's change in a weight; from the mean, a full one ca
 _DECAY = 1.0  # each update shrinks a weight by this much, times the learning rate
 
 
-class Odds:
-    """A row of `weights` for each outcome, which is 0 for a number."""
-
-    def __init__(self, schema: Schema, weights: Tensor) -> None:
-        self.weights = weights
-        self._regressors = Regressors(schema, weights.device)
-
-    @staticmethod
-    def shape(schema: Schema) -> tuple[int, int]:
-        static = sum(feature.width for feature in schema.static)
-        return len(schema.outcomes), Regressors.count(schema) + static
-
-    def inputs(self, planned: Tensor, streams: tuple[Tensor, ...], static: Tensor) -> Tensor:
-        """`static` is [units, width], and the others may have an axis of steps too."""
-        x = self._regressors(planned, streams)
-        static = static if x.ndim == 2 else static[:, None].expand(-1, x.shape[1], -1)
-        return torch.cat([x, static], -1)
-
-    def __call__(self, planned: Tensor, streams: tuple[Tensor, ...], static: Tensor) -> Tensor:
-        """What to add to the outcome head's results."""
-        return F.linear(self.inputs(planned, streams, static), self.weights)
-
-
 def fit_odds(
     schema: Schema, batches: Iterable[Batch], on: torch.device, total: Total
 ) -> Tensor | None:
     """With a ridge penalty, from each outcome's usual logit. None if there is nothing to fit."""
     binary = [k for k, logits in enumerate(schema.outcome_groups) if logits]
-    odds = Odds(schema, torch.zeros(Odds.shape(schema), device=on))
+    odds = Odds(schema.columns, torch.zeros(Odds.shape(schema.columns), device=on))
     count = odds.weights.shape[1]
     if not binary or count > _MOST:
         return None

@@ -3,7 +3,7 @@ and sparse courses, and doses over the range that was given."""
 
 import numpy as np
 
-from ctfast.table.features import Treatment
+from ctfast.nn.features import Treatment
 from ctfast.table.schema import Schema
 
 _CONCENTRATION = 0.5  # of a course's own chances; below 1, many courses favour one class

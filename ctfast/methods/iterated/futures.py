@@ -1,6 +1,5 @@
 """The plan head's answers. They need no attention after the origin, and no draws."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 from ctfast.backends.engine import Engine
 from ctfast.backends.seam import Start
 from ctfast.methods.iterated.values import straighten
-from ctfast.methods.protocol import Sampling, Snapshot, Stretch
+from ctfast.methods.protocol import Answers, Sampling, Snapshot
 from ctfast.nn.plan_head import Cell, PlanHead
 from ctfast.table.plans import Courses
 from ctfast.table.schema import Schema
@@ -68,9 +67,9 @@ class Planner:
 
     def follow(
         self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
-    ) -> Iterator[Stretch]:
+    ) -> Answers:
         engine = self.engine
         plans = self.schema.treatment_inputs(courses.values.transpose(2, 0, 1))
         values = self._values(snapshot)
         results = engine.backend.unroll(engine.config, self.head, start.phi, values, plans)
-        yield Stretch(_levels(self.schema, results, snapshot.matrix(self.schema.roles.outcomes)))
+        return Answers(_levels(self.schema, results, snapshot.matrix(self.schema.roles.outcomes)))

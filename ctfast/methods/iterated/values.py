@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import Array, library_of
+from ctfast.nn.features import BEND
 from ctfast.nn.series import Streams
-from ctfast.table.features import BEND
 
 _FARTHEST = 6.0  # of a covariate, in standard deviations; a wild value pulls no harder
 

@@ -35,7 +35,8 @@ class Paper(Method):
         return self.schema.targets(records, series)
 
     def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Balancer:
-        return Balancer(self.schema.outcome_groups, settings["balancing"] == "reversal")
+        reversal = settings["balancing"] == "reversal"
+        return Balancer(self.schema.outcome_groups, reversal, balances=settings["alpha"] > 0)
 
     def predictor(
         self, engine: Engine, heads: Tensor, constants: Constants, member: int

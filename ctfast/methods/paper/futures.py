@@ -1,6 +1,5 @@
 """The paper's rollout: each predicted outcome is fed back as if it had been seen."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor
 from ctfast.backends.definitions import mean_step
 from ctfast.backends.engine import Engine, Tips
 from ctfast.backends.seam import Rollout, Start
-from ctfast.methods.protocol import Sampling, Snapshot, Stretch
+from ctfast.methods.protocol import Answers, Sampling, Snapshot
 from ctfast.nn.encodings import decode
 from ctfast.table.plans import Courses
 from ctfast.table.schema import Schema
@@ -52,10 +51,10 @@ class MeanPredictor:
 
     def follow(
         self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
-    ) -> Iterator[Stretch]:
+    ) -> Answers:
         engine = self.engine
         level = snapshot.matrix(self.schema.roles.outcomes)
         plans = self.schema.treatment_inputs(courses.values.transpose(2, 0, 1))
         rollout = Rollout(start, level, plans, self.schema.outcomes)
         means = engine.backend.roll_out(engine.config, engine.trunk, engine.outcome_head, rollout)
-        yield Stretch(means)
+        return Answers(means)

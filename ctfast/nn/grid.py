@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from ctfast.nn.encodings import Array, library_of
+
 _FEW = 8  # a column with no more values than this is simulated as taking only those
 _PARTS = 1000  # a tick is counted in thousandths, so that its multiples equal written decimals
 _FINEST = 0.05  # of the column's scale; on a finer grid, no value has over 2% of the draws
@@ -26,15 +28,21 @@ def _midpoints(values: tuple[float, ...]) -> np.ndarray:
     return np.add(values[1:], values[:-1]) / 2
 
 
-def nearest(values: tuple[float, ...], x: np.ndarray) -> np.ndarray:
+def _beside(x: Array, numbers: Array) -> Array:
+    """Those numbers, in the library and on the device of x."""
+    library = library_of(x)
+    return library.asarray(numbers, dtype=library.float64, device=x.device)
+
+
+def nearest(values: tuple[float, ...], x: Array) -> Array:
     """For each x, the index of the nearest of the rising `values`."""
-    return np.searchsorted(_midpoints(values), x)
+    return library_of(x).searchsorted(_beside(x, _midpoints(values)), x)
 
 
-def on_grid(x: np.ndarray, values: tuple[float, ...], tick: int) -> np.ndarray:
+def on_grid(x: Array, values: tuple[float, ...], tick: int) -> Array:
     if values:
-        return np.array(values)[nearest(values, x)]
-    return np.rint(x * _PARTS / tick) * tick / _PARTS if tick else x
+        return _beside(x, values)[nearest(values, x)]
+    return (x * _PARTS / tick).round() * tick / _PARTS if tick else x
 
 
 def cell_of(x: np.ndarray, values: tuple[float, ...], tick: int) -> tuple[np.ndarray, ...]:

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctfast.table.grid import few_values, on_grid, tick_of
+from ctfast.nn.encodings import Array, library_of
+from ctfast.nn.grid import few_values, on_grid, tick_of
 
 BEND = 3  # standard deviations; compression is nearly linear within them
 _BINS = 5  # quantile bins of a dose, for the classifier
 _LARGEST = 10  # of a number, in bends, before it is compressed
 
 
-def _one_hot(codes: np.ndarray, count: int) -> np.ndarray:
-    return codes[..., None] == np.arange(count)
+def _one_hot(codes: Array, count: int) -> Array:
+    return codes[..., None] == library_of(codes).arange(count, device=codes.device)
 
 
 def _lower_quantile(values: np.ndarray, share: float) -> float:
@@ -63,7 +64,7 @@ class Treatment:
     def classes(self) -> int:
         return max(self.logits, 2)
 
-    def inputs(self, values: np.ndarray) -> np.ndarray:
+    def inputs(self, values: Array) -> Array:
         if self.width > 1:
             return _one_hot(values, self.width)
         return (values if self.levels else (values - self.centre) / self.scale)[..., None]
@@ -131,21 +132,28 @@ class Feature:
     def width(self) -> int:
         return (1 if self.levels is None else len(self.levels)) + self.flagged
 
-    def compressed(self, values: np.ndarray) -> np.ndarray:
+    def compressed(self, values: Array) -> Array:
         """Logarithmic beyond the bend, and bounded."""
+        library = library_of(values)
         z = (values - self.centre) / (BEND * self.scale)
-        return BEND * np.arcsinh(z.clip(-_LARGEST, _LARGEST).astype(np.float32))
+        return BEND * library.asinh(
+            library.asarray(z.clip(-_LARGEST, _LARGEST), dtype=library.float32)
+        )
 
-    def expanded(self, inputs: np.ndarray) -> np.ndarray:
+    def expanded(self, inputs: Array) -> Array:
+        library = library_of(inputs)
         bound = float(np.arcsinh(_LARGEST))
-        z = np.sinh((inputs / BEND).clip(-bound, bound), dtype=float)
+        z = library.sinh(
+            library.asarray((inputs / BEND).clip(-bound, bound), dtype=library.float64)
+        )
         return self.centre + BEND * self.scale * z
 
-    def write(self, out: np.ndarray, values: np.ndarray, carried: np.ndarray) -> None:
+    def write(self, out: Array, values: Array, carried: Array) -> None:
         """Fills [steps, width]. Before the first measurement all but the flag is 0."""
+        library = library_of(out)
         if self.levels is None:
-            out[:, 0] = np.where(np.isnan(carried), 0, self.compressed(carried))
+            out[:, 0] = library.where(library.isnan(carried), 0, self.compressed(carried))
         else:
             out[:, : len(self.levels)] = _one_hot(carried, len(self.levels))
         if self.flagged:
-            out[:, -1] = np.isnan(values)
+            out[:, -1] = library.isnan(values)
