@@ -105,6 +105,7 @@ class Settings:
     ensemble: int = 1
     refits: int = 0
     start: str = "random"  # or "regression"
+    passes: int = 1  # through the trunk, that the paper's step takes even without balancing
 
     @staticmethod
     def of(
@@ -130,6 +131,8 @@ class Settings:
         chosen |= method.defaults
         if data and data.schema.final:
             chosen = method.event_defaults | chosen
+        if resumed:  # a checkpoint that does not say was begun with two
+            chosen["passes"] = 2
         chosen |= {name: resumed[name] for name in names if name in resumed}
         chosen |= {x: options[x] for x in names if options[x] is not None or x == "context"}
         chosen["method"] = method.name

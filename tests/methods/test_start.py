@@ -11,7 +11,20 @@ from bench.accuracy.simulators.feedback import PLANS, ROLES, SYSTEMS
 from ctfast.train import job
 from ctfast.train.settings import Settings
 
-EFFECT = [0.8, 0.2, -0.8, -1.79]  # in the linear system, from its equations
+
+def iterated_least_squares(table, names, steps):
+    """The effect of always against never, from regressions of each column on the last step."""
+    by_unit = table.groupby("unit")
+    table = table.assign(
+        before=by_unit["a"].shift(fill_value=0), change=by_unit["y"].diff().fillna(0)
+    )
+    following = table.groupby("unit")[names].shift(-1).dropna()
+    x = table.loc[following.index].assign(one=1)[[*names, "a", "one"]]
+    *on_state, on_treatment, _ = np.linalg.lstsq(x, following, rcond=None)[0]
+    states = [np.zeros(len(names))]
+    for _ in range(steps):
+        states.append(states[-1] @ on_state + on_treatment)
+    return np.array(states)[1:, names.index("y")]
 
 
 @pytest.fixture
@@ -34,7 +47,11 @@ def test_the_start_is_the_linear_g_formula(brief, idle, encoding, tmp_path):
     assert "kept a linear regression" in model._repr_html_()
     history = table[table["time"] < 2]
     effects = model.effect(history, PLANS, 4, baseline="never")
-    assert np.abs(effects["y"].to_numpy().reshape(-1, 4) - EFFECT).max() < 0.12
+    trained_on = table[model._fitted.held_out.kept[table["unit"]] > 0]
+    state = ["y", "x", "before", *names] + ["change"] * (encoding == "change")
+    want = iterated_least_squares(trained_on, state, 4)
+    errors = effects["y"].to_numpy().reshape(-1, 4) - want
+    assert np.abs(errors).max() < 0.025 * np.abs(want).max()  # the ridge takes 1% of each step
     model.save(tmp_path / "model")
     same(ctfast.load(tmp_path / "model").effect(history, PLANS, 4, baseline="never"), effects)
 

@@ -89,6 +89,8 @@ def test_a_checkpoint_of_each_format_version_resumes(version, tmp_path):
         options |= {"learning_rate": 0.004}
         options |= {"preset": "paper", "validation": 0.1, "representation": 4}
         options["head_hidden"] = resumed.settings["head_hidden"]
+    elif version < 4:  # they took the classifier's own pass, as any balancing still does
+        options["alpha"] = 1e-30
     same(resumed.training_log, quick_fit(FORMATS / "history.csv", **options).training_log)
 
 

@@ -164,3 +164,11 @@ def test_the_module_learns_in_a_plain_training_loop():
     assert F.mse_loss(out.next_outcome, y + a[..., :1]) < 0.1
     assert torch.equal(out.phi, network(a, y, static=static).phi)
     assert torch.equal(out.phi, torch.compile(network, backend="eager")(a, y, static=static).phi)
+
+
+def test_without_balancing_one_pass_trains_the_same_backbone(table):
+    one, two = (quick_fit(table, method="paper", alpha=alpha) for alpha in (0, 1e-30))
+    torch.testing.assert_close(*(x._fitted.networks[0].backbone for x in (one, two)))
+    losses = [x.training_log["classifier_loss"] for x in (one, two)]
+    assert 0 < (losses[0] - losses[1]).abs().max() < 0.05
+    assert losses[0].is_monotonic_decreasing

@@ -36,7 +36,8 @@ class Paper(Method):
 
     def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Balancer:
         reversal = settings["balancing"] == "reversal"
-        return Balancer(self.schema.outcome_groups, reversal, balances=settings["alpha"] > 0)
+        balances = settings["alpha"] > 0 or settings["passes"] == 2
+        return Balancer(self.schema.outcome_groups, reversal, balances)
 
     def predictor(
         self, engine: Engine, heads: Tensor, constants: Constants, member: int
