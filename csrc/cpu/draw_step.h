@@ -9,14 +9,7 @@
 namespace ctfast::CTFAST_VARIANT {
 
 // A row of doubles for each column, and in it one for each draw.
-struct Values {
-  double* data;
-  Index stride;
-
-  double* operator[](Index row) const { return data + row * stride; }
-  Values from_row(Index row) const { return {data + row * stride, stride}; }
-  Values from_column(Index column) const { return {data + column, stride}; }
-};
+using Values = Matrix<double>;
 
 struct DrawnStep {
   Index count;

@@ -232,14 +232,16 @@ constexpr Index stride_for(Index columns) {
 }
 
 // A matrix whose rows are features and whose columns, time steps or branches, fill the lanes.
-struct Rows {
-  float* data;
+template <class Element>
+struct Matrix {
+  Element* data;
   Index stride;
 
-  float* operator[](Index row) const { return data + row * stride; }
-  Rows from_row(Index row) const { return {data + row * stride, stride}; }
-  Rows from_column(Index column) const { return {data + column, stride}; }
+  Element* operator[](Index row) const { return data + row * stride; }
+  Matrix from_row(Index row) const { return {data + row * stride, stride}; }
+  Matrix from_column(Index column) const { return {data + column, stride}; }
 };
+using Rows = Matrix<float>;
 
 // to[row][column] = value(row, column), a vector at a time.
 template <class Value>
