@@ -26,6 +26,8 @@ THOROUGH = {
     "test_golden_training_steps[triton-sharp]",
     "test_golden_gradients[triton-sharp]",
     "test_golden_rollouts[triton-sharp]",
+    "test_golden_rollouts[triton-three_streams]",
+    "test_every_kernel_compiles_and_fits[sm_80-gpu-long:bfloat16]",
     "test_golden_outputs_and_losses[triton-sharp]",
     "test_every_kernel_compiles_and_fits[sm_80-tumour:float32]",
     "test_every_kernel_compiles_and_fits[sm_80-icu:float32]",

@@ -27,6 +27,7 @@ from ctfast.artifact.model_file import _checksum
 from ctfast.backends.cpu import Cpu
 from ctfast.backends.seam import Objective, Optimiser, Term
 from ctfast.cli import syntax
+from ctfast.nn.chain import Chain, Examples, Link
 from ctfast.nn.layout import layout_of
 
 SECONDS, GIGABYTES = 10, 2  # for one round, and for all
@@ -132,8 +133,9 @@ def recorded_calls():
         setattr(owner, name, lambda *x: calls.append((function, x)) or function(*x))
 
     for owner, names in {
-        native: "Layout Noise Batch bucket pack",
-        native.Variant: "stack objective head unroll advance attention adam_ema",
+        native: "Layout Noise Batch Chain bucket pack",
+        native.Variant: "stack objective unroll advance roll_out simulate chain_losses attention "
+        "adam_ema",
         native.Tape: "backward",
     }.items():
         for name in names.split():
@@ -154,7 +156,15 @@ def recorded_calls():
     ctfast.attention(q, q, q, torch.randn(3, 4), torch.randn(3, 4)).sum().backward()
     backend.adam_ema(Optimiser.of(torch.zeros(3)), torch.zeros(3), torch.ones(3))
     ctfast.load(FORMATS / "v1.safetensors").predict(history(), PLANS, 4)
-    assert len({id(function) for function, _ in calls}) == 13
+    sampler = ctfast.load(FORMATS / "v2-sampling.safetensors")
+    plans = {"rule": PLANS["on"] | {"vent": "1 if bp < 70 else natural"}}
+    sampler.predict(history(), plans, 3, draws=2)
+    sampler.search(history(), 2, minimise="bp", draws=1, supported=False, beam=1, best=1)
+    chain = Chain(1, (Link(1, 0, True, rounded=True), Link(2, 2, False)))
+    examples = Examples(*(torch.ones(3, width) for width in (1, 3, 2, 2, 1)))
+    losses, _ = backend.chain_losses(chain, chain.initial(None).requires_grad_(), examples)
+    losses.sum().backward()
+    assert len({id(function) for function, _ in calls}) == 16
     return calls[:]
 
 
