@@ -73,14 +73,19 @@ def _without_additions(groups: np.ndarray) -> np.ndarray:
 
 
 def linear(design: Design, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The coefficients, [columns, targets]. A row of weight 0 is not read."""
+    """The coefficients, [columns, ...], of targets that are [rows, targets] or [rows, sets,
+    targets]. Those of one set share their penalties. A row of weight 0 is not read."""
     used = weights > 0
     roots = np.sqrt(weights[used, None], dtype=float)
     x = design.x[used] * roots
-    y = targets[used] * roots
-    sums = _Sums(x.T @ x, x.T @ y, np.square(y).sum(0), weights.sum())
-    penalties = sums.best_penalties(design.groups, _without_additions(design.groups))
-    return sums.solve(penalties).astype(np.float32)
+    gram = x.T @ x
+    found = []
+    for own in targets.reshape(len(targets), -1, targets.shape[-1]).swapaxes(0, 1):
+        y = own[used] * roots
+        sums = _Sums(gram, x.T @ y, np.square(y).sum(0), weights.sum())
+        penalties = sums.best_penalties(design.groups, _without_additions(design.groups))
+        found.append(sums.solve(penalties))
+    return np.stack(found, 1, dtype=np.float32).reshape(-1, *targets.shape[1:])
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:

@@ -74,11 +74,16 @@ def _one_step_back(
     targets = np.stack([x[rows.following] for x in totals.values()], -1)
     targets[:, : rows.units.shape[1]] /= rows.units[..., None]
     reach = rows.reach(1 + len(next(iter(totals))))
-    found = []
-    for k in range(targets.shape[1]):
-        teaches = reach[:, k] if k < reach.shape[1] else reach.any(1)
-        found.append(linear(first.design, targets[:, k], weights * teaches))
-    return dict(zip(totals, np.stack(found, -1).swapaxes(0, 1), strict=True))
+    exposures = targets.shape[1] - reach.shape[1]
+    teaches = np.column_stack([reach, *[reach.any(1)] * exposures])
+    found = np.empty((first.design.x.shape[1], *targets.shape[1:]), np.float32)
+    left = np.ones(targets.shape[1], bool)
+    while left.any():  # the columns that learn from the same rows are fitted together
+        used = teaches[:, left.argmax()]
+        alike = (teaches == used[:, None]).all(0)
+        found[:, alike] = linear(first.design, targets[:, alike], weights * used)
+        left &= ~alike
+    return dict(zip(totals, found.transpose(2, 0, 1), strict=True))
 
 
 def _later(study: Study, step: _Step, coefficients: np.ndarray | None) -> np.ndarray:

@@ -49,11 +49,11 @@ def _error(
     influence: np.ndarray, doubt: np.ndarray, interval: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The standard error, and half the interval's width. One cluster alone gives NaN."""
-    from scipy.stats import t as student  # here, since it is slow to import
+    from scipy.special import stdtrit  # Student's quantile; here, since it is slow to import
 
     freedom = len(influence) - 1 or np.nan
     error = np.sqrt(np.square(influence).sum(0) * len(influence) / freedom + doubt**2)
-    return error, error * student.ppf((1 + interval) / 2, freedom)
+    return error, error * stdtrit(freedom, (1 + interval) / 2)
 
 
 def _mean(study: Study, means: Means, interval: float) -> Columns:
