@@ -1,4 +1,4 @@
-"""A system with feedback, fair overlap, and a hidden confounder of known strength.
+"""A random walk with feedback, fair overlap, and a hidden confounder of known strength.
 
 At each step a hidden u is 1 or -1. It moves the chance of treatment from g to g + u g (1 - g) / 2,
 so at equal history its mean among the treated is 1/2 above that among the untreated. It adds
