@@ -13,7 +13,7 @@ from ctfast.base import limits
 from ctfast.base.errors import whole
 from ctfast.base.notices import collected, warn
 from ctfast.population.analysis import Analysis
-from ctfast.population.regressors import DEPTH, Regressors, has_bends, network_answers
+from ctfast.population.regressors import DEPTH, Regressors, check_regressors, network_answers
 from ctfast.population.study import Sample, Study
 from ctfast.population.support import cautions
 from ctfast.result import Estimate
@@ -107,7 +107,7 @@ def read_study(table: Table, options: dict[str, Any]) -> tuple[Study, TrainingTa
         "first" if options["origins"] is None else options["origins"],
         options["by"],
     )
-    has_bends(study)
+    check_regressors(study)
     return study, data
 
 

@@ -47,6 +47,14 @@ def subgroups(
     return np.searchsorted(edges, values), [*names, "(not measured)"]
 
 
+def summed_within(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The sums of the rows of each group that there is."""
+    distinct, group = np.unique(groups, return_inverse=True)
+    sums = np.zeros((len(distinct), *values.shape[1:]))
+    np.add.at(sums, group, values)
+    return sums
+
+
 def mean_risks(question: Question, answers: np.ndarray) -> dict[Any, np.ndarray]:
     """Under each plan, the mean over its histories: [steps, events]."""
     risks = answers[..., event_columns(question.histories.schema.roles)]
@@ -81,8 +89,7 @@ def average_table(
     weights = survey[queries.unit]
     means = []
     for found in answers:
-        sums = np.zeros((len(cells), *found.shape[1:]))
-        np.add.at(sums, cell, (found[others] - found[base]) * weights[:, None, None])
+        sums = summed_within(cell, (found[others] - found[base]) * weights[:, None, None])
         means.append(sums / np.bincount(cell, weights)[:, None, None])
         weights = (survey * rng.exponential(size=len(survey)))[queries.unit]
     result, *refits = means

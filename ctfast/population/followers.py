@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ctfast.population.averages import summed_within
 from ctfast.population.study import Study
 from ctfast.population.weights import Weights
 
@@ -15,14 +16,6 @@ def shares(study: Study, origins: np.ndarray) -> np.ndarray:
     """Each of these origins' part in a mean."""
     weights = study.sample.weights[study.rows.unit[study.rows.origins[origins]]]
     return weights / weights.sum()
-
-
-def summed_within(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The sums of the rows of each group that there is."""
-    distinct, group = np.unique(groups, return_inverse=True)
-    sums = np.zeros((len(distinct), *values.shape[1:]))
-    np.add.at(sums, group, values)
-    return sums
 
 
 def effective(weights: np.ndarray) -> np.ndarray:
@@ -77,5 +70,5 @@ class Followers:
         outcomes[self._weighted == 0] = np.nan
         ones = (outcomes == 1).sum(0)
         measured = (~np.isnan(outcomes)).sum(0)
-        kinds = [self.study.is_event, np.array(self.study.schema.outcome_groups, bool)]
+        kinds = [self.study.is_event, self.study.is_binary]
         return np.select(kinds, [ones.cumsum(0), np.minimum(ones, measured - ones)], measured)

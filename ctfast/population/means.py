@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctfast.population.followers import FEWEST_EVENTS, Followers, shares, summed_within
+from ctfast.population.averages import summed_within
+from ctfast.population.followers import FEWEST_EVENTS, Followers, shares
 from ctfast.population.sequential import Terms
 from ctfast.population.study import Study
 from ctfast.population.weights import Weights
@@ -43,7 +44,7 @@ def _tidied(study: Study, values: np.ndarray, origins: np.ndarray) -> np.ndarray
     known = (~np.isnan(rows.outcomes)[paths] & (paths >= 0)[..., None]).any(0)
     for k in np.flatnonzero(study.is_event):
         values[known[:, k], k] = isotonic_regression(values[known[:, k], k]).x
-    binary = np.flatnonzero(study.schema.outcome_groups)
+    binary = np.flatnonzero(study.is_binary)
     values[:, binary] = values[:, binary].clip(0, 1)
     return np.where(known, values, np.nan)
 
@@ -67,7 +68,7 @@ def _weighted(study: Study, weights: Weights, origins: np.ndarray) -> np.ndarray
 
 def _doubt(followers: Followers) -> np.ndarray:
     """With no case among n, a chance may still be about 4 / n, which is twice this."""
-    binary = np.array(followers.study.schema.outcome_groups, bool)
+    binary = followers.study.is_binary
     rare = binary & (followers.telling < FEWEST_EVENTS)
     return rare * 2 / np.maximum(followers.effective, 4)[:, None]
 

@@ -49,7 +49,7 @@ def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
                 outcomes = ensemble.answer(chunk, courses, Sampling())[:, depths]
                 standard = (outcomes - rows.centres) / rows.scales / rows.units[which, None]
                 found[which] = standard.clip(-_FARTHEST, _FARTHEST)
-    binary = np.flatnonzero(study.schema.outcome_groups)
+    binary = np.flatnonzero(study.is_binary)
     chances = answers[:, :, 0, binary].clip(_RAREST, 1 - _RAREST)
     columns = np.dstack([answers.reshape(*answers.shape[:2], -1), np.log(chances / (1 - chances))])
     return (columns - columns[0].mean(0)) / np.maximum(columns[0].std(0), 0.01)
@@ -84,27 +84,27 @@ def _places(study: Study) -> np.ndarray:
     return np.column_stack([on_path, each]).astype(np.float32)
 
 
-def _check_size(study: Study, inputs: int, bends: int) -> None:
+def _widths(schema: Schema) -> tuple[int, int]:
+    """About how many plain columns there are, and how many bends: none in too wide a table."""
+    inputs = len(_owners(schema)) + 1
+    bends = inputs * (6 + 4 * sum(x.width for x in schema.treatments))
+    return inputs, bends if bends <= _MOST_BENDS else 0
+
+
+def check_regressors(study: Study) -> None:
+    """Refuses a study whose regressions would be too large."""
+    inputs, bends = _widths(study.schema)
     if inputs > limits.REGRESSORS:
         raise InputError(
             f"the columns and their levels make {inputs:,} inputs, and an estimate's limit is "
             f"{limits.REGRESSORS:,}; merge rare levels, or leave columns out"
         )
-    if (3 * inputs + bends) * len(study.rows.unit) * len(
-        study.assignments
-    ) > limits.REGRESSOR_FLOATS:
+    floats = (3 * inputs + bends) * len(study.rows.unit) * len(study.assignments)
+    if floats > limits.REGRESSOR_FLOATS:
         raise InputError(
             f"the regressions' inputs would pass the limit of {limits.REGRESSOR_FLOATS >> 28} GB; "
             "give fewer plans, origins, steps or columns"
         )
-
-
-def has_bends(study: Study) -> bool:
-    """Whether the table is narrow enough for them. One too large for any estimate is refused."""
-    inputs = len(_owners(study.schema)) + 1
-    bends = inputs * (6 + 4 * sum(x.width for x in study.schema.treatments))
-    _check_size(study, inputs, bends * (bends <= _MOST_BENDS))
-    return bends <= _MOST_BENDS
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,8 @@ class Regressors:
         history = Design.plain(state, is_first).beside(times)
         if answers is not None:
             history = history.beside(Design.of(NETWORK, answers[-1]))
-        if not has_bends(study):
+        _, bend_count = _widths(schema)
+        if not bend_count:
             return Regressors(study, history, places, None, answers)
         before = inputs(1)
         earlier = np.mean([inputs(lag) for lag in range(2, 6)], 0)

@@ -31,9 +31,10 @@ def exposed_inputs(study: Study) -> dict[int, int]:
     return found
 
 
-def _exposure(study: Study, terms: Terms, plan: int, origins: np.ndarray) -> np.ndarray:
+def _exposure(
+    study: Study, terms: Terms, exposed: dict[int, int], plan: int, origins: np.ndarray
+) -> np.ndarray:
     """[horizon, 1]: the plan's minus the baseline's, in the user's units of the treatment."""
-    exposed = exposed_inputs(study)
     column = len(study.is_event) + sorted(set(exposed.values())).index(exposed[plan])
     own, base = (terms.plug_in[k, origins, :, column] for k in (plan, study.baseline))
     scale = [x.scale for x in study.schema.treatments for _ in range(x.width)][exposed[plan]]
@@ -68,8 +69,9 @@ def sensitivity_table(
         name: sequential_terms(Regressors.of(study, None, name), None)
         for name in (*roles.covariates, *roles.static)
     }
-    binary = np.array(study.schema.outcome_groups, bool)
+    binary = study.is_binary
     deviations = _deviations(study)
+    exposed = exposed_inputs(study)
     parts = []
     for (plan, group), means in found.items():
         if plan == study.baseline:
@@ -84,7 +86,7 @@ def sensitivity_table(
         ):
             converted = np.exp((_LOG_RATIO * gap / deviations).clip(-99, 99))
             columns[name] = _e_value(np.where(binary, factor, converted))
-        exposure = _exposure(study, terms, plan, origins)
+        exposure = _exposure(study, terms, exposed, plan, origins)
         divisor = np.where(np.abs(exposure) > 0, exposure, np.nan)
         columns["vanishes_at"] = effect["estimate"] / divisor
         columns["interval_vanishes_at"] = _nearer_end(effect, 0) / divisor

@@ -48,7 +48,7 @@ def _first_steps(
 ) -> list[_Step]:
     """For each assignment. Later regressions read these predictions, which gives their straight
     lines a hazard's curve."""
-    binary = np.array(study.schema.outcome_groups, bool)
+    binary = study.is_binary
     units = study.rows.units
     outcomes = study.rows.outcomes / units
     coefficients = regress(designs[0], outcomes, study.schema.outcome_groups, weights)
@@ -93,7 +93,7 @@ def _later(study: Study, step: _Step, coefficients: np.ndarray | None) -> np.nda
         return step.means
     later = (step.design.x @ coefficients).astype(float)
     later[:, : len(study.is_event)] *= study.rows.units
-    binary = np.flatnonzero(study.schema.outcome_groups)
+    binary = np.flatnonzero(study.is_binary)
     later[:, binary] = later[:, binary].clip(0, 1)
     return later
 

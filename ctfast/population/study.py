@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ctfast.base.errors import InputError, listing
+from ctfast.base.errors import InputError
 from ctfast.population.assignments import Assignment, assign
 from ctfast.population.averages import subgroups
 from ctfast.population.transitions import Transitions, find_transitions
@@ -57,12 +57,9 @@ class Study:
         origins: Origins,
         by: str | None,
     ) -> "Study":
-        names = [str(name) for name in plans.names]
-        if baseline is not None and str(baseline) not in names:
-            raise InputError(f"the baseline {baseline!r} is not among the plans {listing(names)}")
-        base = 0 if baseline is None else names.index(str(baseline))
+        base = 0 if baseline is None else plans.index_of_baseline(baseline)
         rows = find_transitions(histories, origins, plans.horizon, sample.weights > 0)
-        check_size(rows.paths.size * len(names) * len(histories.schema.outcomes))
+        check_size(rows.paths.size * len(plans.names) * len(histories.schema.outcomes))
         _check_endings(histories, rows)
         group, labels = subgroups(histories, rows.unit[rows.origins], rows.step[rows.origins], by)
         if by and (group == len(labels) - 1).all():
@@ -89,6 +86,11 @@ class Study:
     def is_event(self) -> np.ndarray:
         """For each outcome."""
         return np.isin(self.schema.roles.outcomes, self.schema.roles.events)
+
+    @cached_property
+    def is_binary(self) -> np.ndarray:
+        """For each outcome, whether it is 0 or 1, as an event is too."""
+        return np.array(self.schema.outcome_groups, bool)
 
     @cached_property
     def learning_weights(self) -> np.ndarray:

@@ -60,7 +60,7 @@ def _mean(study: Study, means: Means, interval: float) -> Columns:
     """The interval of a chance is symmetric in its logit, and so stays within 0 and 1."""
     estimate = means.estimate
     error, reach = _error(means.influence, means.doubt, interval)
-    binary = np.array(study.schema.outcome_groups, bool)
+    binary = study.is_binary
     inside = binary & (estimate > 0) & (estimate < 1) & (means.doubt == 0)
     chance = np.where(inside, estimate, 0.5)
     ends = {}
@@ -111,7 +111,7 @@ def means_table(study: Study, found: Found, interval: float) -> pd.DataFrame:
 
 def effects_table(study: Study, found: Found, interval: float) -> pd.DataFrame:
     """With only the baseline among the plans, it has its columns and no rows."""
-    binary = np.repeat(study.schema.outcome_groups, study.horizon) > 0
+    binary = study.is_binary.repeat(study.horizon)
     parts = []
     for (plan, group), means in found.items():
         for scale, wanted in ((difference, np.ones_like(binary)), (ratio, binary)):

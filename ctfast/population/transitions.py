@@ -68,9 +68,8 @@ def _origin_rows(
             f"the horizon is {horizon}, but no unit is followed for more than {most} steps after "
             "these origins; lower it"
         )
-    if (
-        isinstance(origins, str) and origins == "all"
-    ):  # a few long units must not add everyone's end
+    if isinstance(origins, str) and origins == "all":
+        # A few long units must not make origins of everyone else's last rows.
         room = max(np.quantile(lengths, 1 - _REACHED_BY, method="higher") - 1, horizon) - step
     return rows[usable[rows] & (room >= horizon)]
 

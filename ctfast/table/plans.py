@@ -63,6 +63,15 @@ class Plans:
     def horizon(self) -> int:
         return self.courses.values.shape[1]
 
+    def index_of_baseline(self, baseline: object) -> int:
+        """Among the names, which are compared as text."""
+        names = [str(name) for name in self.names]
+        if str(baseline) not in names:
+            raise InputError(
+                f"the baseline {baseline!r} is not among the plans {listing(self.names)}"
+            )
+        return names.index(str(baseline))
+
 
 def _with_rules(
     schema: Schema, treatment: Treatment, column: Column, where: Where, rules: list[Rule]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ctfast.base import limits
-from ctfast.base.errors import InputError, listing
+from ctfast.base.errors import InputError
 from ctfast.nn.series import ranges
 from ctfast.table.plans import Plans
 from ctfast.table.records import Timeline
@@ -149,12 +149,10 @@ def baseline_of(
     queries: Queries, plans: Plans, baseline: object, timeline: Timeline
 ) -> tuple[np.ndarray, np.ndarray]:
     """The queries that are not under the baseline, and for each the baseline's query beside it."""
-    names = [str(name) for name in plans.names]
-    if str(baseline) not in names:
-        raise InputError(f"the baseline {baseline!r} is not among the plans {listing(plans.names)}")
-    if len(names) == 1:
+    base = plans.index_of_baseline(baseline)
+    if len(plans.names) == 1:
         raise InputError(f"there is no plan but the baseline {baseline!r} to compare it with")
-    is_base = plans.plan[queries.course] == names.index(str(baseline))
+    is_base = plans.plan[queries.course] == base
     position = timeline.starts[queries.unit] + queries.step
     found = pd.Index(position[is_base]).get_indexer(position[~is_base])
     if (found < 0).any():

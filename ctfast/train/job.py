@@ -167,9 +167,10 @@ class Job:
             bool(schema.final),
             data.weights,
         )
-        if not training.epoch(0).count:
+        batches = training.epoch(0).count
+        if not batches:
             raise InputError("no unit with a weight above 0 has two rows to train on")
-        settings = settings.with_duration(training.epoch(0).count)
+        settings = settings.with_duration(batches)
         validation = replace(training, sequences=held_out)
         return Fitted(schema, config, asdict(settings)), (training, validation)
 
