@@ -1,5 +1,5 @@
-// Causal attention with relative positions for one head, forward and backward, with an online
-// softmax. Scores are in units of log 2, and only one chunk of them exists at a time.
+// Causal attention with relative positions for one head, forward and backward, a chunk of
+// scores at a time. Scores are in units of log 2.
 #pragma once
 
 #include <type_traits>
@@ -32,32 +32,30 @@ class alignas(64) Attention {
   // Writes head.out and head.lse. A query that sees no key gets 0.
   void forward(const Positions& positions, const Head& head) {
     start(positions, head);
-    for (Index first = 0; first < head.queries; first += kBlock) {
+    for (Index first = head.slice.first(); first < head.queries; first += head.slice.step()) {
       const Index columns = start_block(head, first);
       const Rows out = head.out.from_column(first);
-      std::ranges::fill(top_, splat(kLowest));
-      std::ranges::fill(total_, Vec{});
-      clear(out, width_, columns);
-      each_chunk(positions, head.keys, first, std::min(first + kBlock, head.queries),
-                 [&](auto chunk) { forward_chunk(chunk, head.dropout, first, columns, out); });
+      std::ranges::fill(shift_, Vec{});
+      forward_block(positions, head, first, columns);
+      if (shift_extremes(columns)) forward_block(positions, head, first, columns);
       for (Index t = 0; t < columns; t += kLanes) {
         const Vec sum = total_[t / kLanes], scale = only(sum != 0.0f, head.dropout.scale / sum);
         for (Index f = 0; f < width_; ++f) store(out[f] + t, load(out[f] + t) * scale);
-        store(head.lse + first + t, top_[t / kLanes] + log2(max(splat(1.0f), sum)));
+        store(head.lse + first + t, shift_[t / kLanes] + only(sum != 0.0f, log2(sum)));
       }
     }
   }
 
-  // Writes the gradients of q, k and v. grads.out must be 0 past the last query.
+  // Writes the gradients of the slice's q, and its share of those of k and v. grads.out must be 0
+  // past the last query.
   void backward(const Positions& positions, const Head& head, const HeadGrads& grads) {
     start(positions, head);
     const Index keys = std::min(head.keys, head.queries);
-    clear(grads.q, width_, head.queries);
     for (Rows dx : {grads.k, grads.v}) clear(dx, width_, head.keys);
     const Index far_keys = std::min(keys, head.queries - positions.max_distance);
     for (Rows dx : {far_dk_, far_dv_}) clear(dx, round_up(far_keys, kLanes), width_);
 
-    for (Index first = 0; first < head.queries; first += kBlock) {
+    for (Index first = head.slice.first(); first < head.queries; first += head.slice.step()) {
       const Index columns = start_block(head, first);
       for (Index t = 0; t < columns; t += kLanes) {
         Vec delta{};
@@ -67,20 +65,22 @@ class alignas(64) Attention {
           store(dout_[f] + kLanes + t, dout * head.dropout.scale);
         }
         delta_[t / kLanes] = delta;
-        top_[t / kLanes] = load(head.lse + first + t);
+        shift_[t / kLanes] = load(head.lse + first + t);
       }
       for (Rows x : {q_, dout_}) clear_margins(x, width_, columns);
       if (width_ % kLanes == 0) {
         transpose(q_by_query_, inner(q_), width_, columns);
         transpose(dout_by_query_, inner(dout_), width_, columns);
       }
+      const Rows dq = grads.q.from_column(first);
+      clear(dq, width_, columns);
       each_chunk(positions, keys, first, std::min(first + kBlock, head.queries), [&](auto chunk) {
-        backward_chunk(chunk, head.dropout, first, columns, grads.q.from_column(first));
+        backward_chunk(chunk, head.dropout, first, columns, dq);
         backward_sources(chunk, first, columns, grads);
       });
+      assign(dq, width_, columns,
+             [dq, scale = scale_](Index f, Index t) { return load(dq[f] + t) * scale; });
     }
-    assign(grads.q, width_, head.queries,
-           [dq = grads.q, scale = scale_](Index f, Index t) { return load(dq[f] + t) * scale; });
     const Index last_row = positions.max_distance * width_;
     add_far(far_dk_, far_keys, grads.k, grads.key_table + last_row);
     add_far(far_dv_, far_keys, grads.v, grads.value_table + last_row);
@@ -118,6 +118,29 @@ class alignas(64) Attention {
     return columns;
   }
 
+  // Sums the block's weights and its weighted values, and finds each query's largest score.
+  void forward_block(const Positions& positions, const Head& head, Index first, Index columns) {
+    const Rows out = head.out.from_column(first);
+    std::ranges::fill(top_, splat(kHidden));
+    std::ranges::fill(total_, Vec{});
+    clear(out, width_, columns);
+    each_chunk(positions, head.keys, first, std::min(first + kBlock, head.queries),
+               [&](auto chunk) { forward_chunk(chunk, head.dropout, first, columns, out); });
+  }
+
+  // A softmax subtracts the largest score only to keep its weights within a float's range. Most are
+  // within it anyway, and so need no pass to find that score first. Says whether any were not.
+  bool shift_extremes(Index columns) {
+    constexpr float kSafe = 48;
+    Vec most{};
+    for (Index i = 0; i < columns / kLanes; ++i) {
+      const Vec size = max(top_[i], -top_[i]);
+      shift_[i] = only((size > kSafe) & (top_[i] != kHidden), top_[i]);
+      most = max(most, max(shift_[i], -shift_[i]));
+    }
+    return across(most, [](Vec a, Vec b) { return max(a, b); })[0] != 0;
+  }
+
   // Calls body(i, t, rows) for the vector of queries from i, which is column t of its block, if it
   // sees any rows. A chunk goes stage by stage, since one vector's stages would wait for each
   // other.
@@ -129,17 +152,17 @@ class alignas(64) Attention {
     }
   }
 
-  // Calls finish(n, weight, kept) with 2^(score - top_), before and after dropout.
+  // Calls finish(n, weight, kept) with 2^(score - shift_), before and after dropout.
   template <class Chunk, class Finish>
   void each_weight(const Chunk& chunk, const Dropout dropout, Index i, Index t, Span rows,
                    Finish finish) const {
     const Rows p = inner(p_).from_column(t);
     const Bits queries = hashes_[t / kLanes];
     if (!dropout.on) {
-      return exponentials(p, rows, top_[t / kLanes],
+      return exponentials(p, rows, shift_[t / kLanes],
                           [&](Index n, Vec weight) { finish(n, weight, weight); });
     }
-    exponentials(p, rows, top_[t / kLanes], [&](Index n, Vec weight) {
+    exponentials(p, rows, shift_[t / kLanes], [&](Index n, Vec weight) {
       finish(n, weight, only(dropout.keeps(queries, chunk.column(dropout, i, n)), weight));
     });
   }
@@ -150,21 +173,20 @@ class alignas(64) Attention {
            chunk.seen_by_all(first + columns - kLanes).begin == 0;
   }
 
-  // Chunk::blend for the whole block. fade(t) gives a vector's factor.
-  template <class Chunk, class Fade>
+  // Chunk::blend for the whole block.
+  template <class Chunk>
   CTFAST_KERNEL static void blend(const Chunk chunk, const Source source, Index first,
-                                  Index columns, Rows weights, Rows to, Fade fade) {
+                                  Index columns, Rows weights, Rows to) {
     if constexpr (std::is_same_v<Chunk, Far>) {
       if (is_whole(chunk, first, columns)) {
         return product(source.far.data + chunk.begin, source.far.stride, 1, source.width,
-                       chunk.size, weights, columns, [=](Index f, Index t, Vec x) {
-                         store(to[f] + t, load(to[f] + t) * fade(t) + x);
-                       });
+                       chunk.size, weights, columns,
+                       [=](Index f, Index t, Vec x) { store(to[f] + t, load(to[f] + t) + x); });
       }
     }
     weights = inner_stride(weights);
     each_vector(chunk, first, columns, [&](Index i, Index t, Span rows) {
-      chunk.blend(source, i, rows, weights.from_column(t), to.from_column(t), fade(t));
+      chunk.blend(source, i, rows, weights.from_column(t), to.from_column(t));
     });
   }
 
@@ -190,24 +212,20 @@ class alignas(64) Attention {
   CTFAST_KERNEL void forward_chunk(const Chunk chunk, const Dropout dropout, Index first,
                                    Index columns, Rows out) {
     const Rows p = inner(p_);
-    Vec fade[kBlock / kLanes];
     score(chunk, keys_, first, columns, inner(q_), p);
     each_vector(chunk, first, columns,
                 [&](Index i, Index t, Span) { hide(chunk, i, p.from_column(t)); });
-    each_vector(chunk, first, columns, [&](Index, Index t, Span rows) {
-      const Vec before = top_[t / kLanes];
-      top_[t / kLanes] = largest(p.from_column(t), rows, before);
-      fade[t / kLanes] = exp2(before - top_[t / kLanes]);
-    });
     each_vector(chunk, first, columns, [&](Index i, Index t, Span rows) {
-      Vec sum = total_[t / kLanes] * fade[t / kLanes];
+      Vec sum{}, top = top_[t / kLanes];
       each_weight(chunk, dropout, i, t, rows, [&](Index n, Vec weight, Vec kept) {
+        top = max(top, load(p[n] + t));
         sum += weight;
         store(p[n] + t, kept);
       });
-      total_[t / kLanes] = sum;
+      top_[t / kLanes] = top;
+      total_[t / kLanes] += sum;
     });
-    blend(chunk, values_, first, columns, p, out, [&](Index t) { return fade[t / kLanes]; });
+    blend(chunk, values_, first, columns, p, out);
   }
 
   // Leaves the kept probabilities in p_ and the scores' gradients in ds_, and adds to dq.
@@ -232,7 +250,7 @@ class alignas(64) Attention {
         store(ds[n] + t, kept * load(ds[n] + t) - weight * delta);
       });
     });
-    blend(chunk, keys_, first, columns, ds, dq, [](Index) { return splat(1); });
+    blend(chunk, keys_, first, columns, ds, dq);
   }
 
   // to[n][f] += scale * (the sum over the block's queries of weights[n] * x[f]).
@@ -319,8 +337,9 @@ class alignas(64) Attention {
   Rows far_dk_, far_dv_;             // [keys][width]
   Rows q_by_query_, dout_by_query_;  // [queries][width], if the width fills whole vectors
   Rows q_, dout_, p_, ds_;
-  // For each vector of the block's queries. In the backward pass top_ holds their `lse`.
-  Vec top_[kBlock / kLanes], total_[kBlock / kLanes], delta_[kBlock / kLanes];
+  // For each vector of the block's queries. In the backward pass shift_ holds their `lse`.
+  Vec shift_[kBlock / kLanes], top_[kBlock / kLanes], total_[kBlock / kLanes],
+      delta_[kBlock / kLanes];
   Bits hashes_[kBlock / kLanes];
   Index width_ = 0;
   float scale_ = 1;

@@ -63,12 +63,26 @@ class Positions {
   }
 };
 
+// One of `count` shares of a head's queries. Their blocks are dealt in turn, which evens the work.
+struct Slice {
+  // A slice copies all the keys, so it needs many for each query to be worth that.
+  static Index count_for(Index steps, Index context) {
+    return std::clamp<Index>(std::min(steps, context) / 1024, 1, 8);
+  }
+
+  Index first() const { return index * kBlock; }
+  Index step() const { return count * kBlock; }
+
+  Index index = 0, count = 1;
+};
+
 // One head of one sequence. Matrices are [width][steps], finite to the end of their last vector.
 struct Head {
   Index queries, keys;
   Rows q, k, v, out;
   float* lse;  // per query: log2 of the softmax's denominator
   Dropout dropout;
+  Slice slice = {};
 };
 
 // A head's keys or values, copied so that they can be read at any distance from any query.
@@ -116,7 +130,7 @@ struct Span {
 // Each kind of chunk says which of its rows any of the queries from i sees, and which all of them
 // see. It also has two products for those queries:
 //   score: finish(n, the sum over f of x[f] * source(n, f)). A row may be finished twice.
-//   blend: to[f] = to[f] * fade + the sum over n of weights[n] * source(n, f).
+//   blend: to[f] += the sum over n of weights[n] * source(n, f).
 
 // Row n is the distance begin + n. For the queries from i, its keys are those from i - distance.
 // Rows go kWindows at a time, so a few past the chunk's size may be computed, and are then hidden.
@@ -153,14 +167,13 @@ struct Band {
     }
   }
 
-  CTFAST_INLINE void blend(const Source& source, Index i, Span rows, Rows weights, Rows to,
-                           Vec fade) const {
-    for (Index n = rows.begin; n < rows.end; n += kWindows, fade = splat(1)) {
+  CTFAST_INLINE void blend(const Source& source, Index i, Span rows, Rows weights, Rows to) const {
+    for (Index n = rows.begin; n < rows.end; n += kWindows) {
       Vec weight[kWindows];
 #pragma GCC unroll 8
       for (int k = 0; k < kWindows; ++k) weight[k] = load(weights[n + k]);
       for (Index f = 0; f < source.width; ++f) {
-        Vec sum[] = {load(to[f]) * fade, Vec{}};
+        Vec sum[] = {load(to[f]), Vec{}};
         const float* table = source.table.row(f, begin + n);
         each_window<-1>(source.near[f] + i - begin - n, [&](int k, Vec value) {
           sum[k % 2] += weight[k] * (value + Table::at(table, k));
@@ -212,12 +225,11 @@ struct Far {
     for (; n < end; ++n) group.template operator()<1>(n);
   }
 
-  CTFAST_INLINE void blend(const Source& source, Index, Span rows, Rows weights, Rows to,
-                           Vec fade) const {
+  CTFAST_INLINE void blend(const Source& source, Index, Span rows, Rows weights, Rows to) const {
     in_groups<8>(source.width, [&]<int Size>(Index f) {
       Vec sum[Size];
 #pragma GCC unroll 8
-      for (int k = 0; k < Size; ++k) sum[k] = load(to[f + k]) * fade;
+      for (int k = 0; k < Size; ++k) sum[k] = load(to[f + k]);
       const Rows values = source.far.from_row(f).from_column(begin);
       for (Index n = rows.begin; n < rows.end; ++n) {
         const Vec weight = load(weights[n]);
@@ -265,17 +277,6 @@ CTFAST_INLINE void hide(const Chunk& chunk, Index i, Rows scores) {
   };
   edge(any.begin, std::max(all.begin, any.begin));
   edge(std::max(all.end, any.begin), any.end);
-}
-
-// The largest of `top` and of those rows.
-CTFAST_INLINE Vec largest(Rows scores, Span rows, Vec top) {
-  auto group = [&]<int Size>(Index n) {
-    Vec own = load(scores[n]);
-    for (int k = 1; k < Size; ++k) own = max(load(scores[n + k]), own);
-    top = max(own, top);
-  };
-  in_groups<4>(rows.end, group, rows.begin);
-  return top;
 }
 
 }  // namespace ctfast::CTFAST_VARIANT

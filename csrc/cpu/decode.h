@@ -160,7 +160,7 @@ class alignas(64) Decoder {
       total += weight;
       store(scores[n], only(lanes, weight));
     });
-    keys.blend(values_, 0, rows, scores, out, splat(1));
+    keys.blend(values_, 0, rows, scores, out);
     top_ = lanes ? top : top_;
     total_ = lanes ? total : total_;
   }

@@ -19,6 +19,40 @@ inline std::vector<Index> tape_offsets(const StackCall& call) {
 
 inline Index tape_size(const StackCall& call) { return tape_offsets(call).back(); }
 
+// A worker's scratch memory for what one slice of a head adds to the gradients.
+class SliceSums {
+ public:
+  SliceSums(Arena& arena, const Layout& layout, Index steps)
+      : width_(layout.head_width()),
+        table_(layout.table_size()),
+        k_(arena.rows(width_, stride_for(steps))),
+        v_(arena.rows(width_, stride_for(steps))),
+        tables_(arena.floats(2 * table_)) {}
+
+  HeadGrads instead_of(const HeadGrads& grads) const {
+    std::fill_n(tables_, 2 * table_, 0.0f);
+    return {grads.out, grads.q, k_, v_, tables_, tables_ + table_};
+  }
+
+  void add_to(const HeadGrads& grads, const Head& head) const {
+    for (auto pair : {std::pair{grads.k, k_}, std::pair{grads.v, v_}}) {
+      const Rows to = pair.first, from = pair.second;
+      if (head.slice.index == 0) clear(to, width_, head.keys);
+      assign(to, width_, head.keys,
+             [=](Index f, Index t) { return load(to[f] + t) + load(from[f] + t); });
+    }
+    for (Index i = 0; i < table_; ++i) {
+      grads.key_table[i] += tables_[i];
+      grads.value_table[i] += tables_[table_ + i];
+    }
+  }
+
+ private:
+  Index width_, table_;
+  Rows k_, v_;
+  float* tables_;
+};
+
 // What all the sequences of a call share.
 struct Stack {
   explicit Stack(const StackCall& call)
@@ -29,7 +63,9 @@ struct Stack {
                   layout.head_width(), layout.max_distance, layout.context, call.steps),
         masks(call.noise, std::max(call.steps, 4 * layout.hidden)),
         folded(layout, call.weights),
-        attention(call.threads, layout.head_width(), call.steps) {}
+        attention(call.threads, layout.head_width(), call.steps),
+        slice_sums(Slice::count_for(call.steps, layout.context) > 1 ? call.threads : 0, layout,
+                   call.steps) {}
 
   Activations taped(float* tape, Index b) const {
     Arena arena{tape + offsets[b]};
@@ -38,7 +74,15 @@ struct Stack {
 
   Pass pass(const Activations& saved, Index b, Team team) const {
     const Index length = call.lengths[b], split = layout.streams > kCovariates ? call.splits[b] : 0;
-    return {layout, call.weights, saved, {length, length, split}, masks.dropout, b, team, &folded};
+    return {layout,
+            call.weights,
+            saved,
+            {length, length, split},
+            masks.dropout,
+            b,
+            team,
+            &folded,
+            Slice::count_for(length, layout.context)};
   }
 
   Head head(const Pass& pass, const Site& site) const {
@@ -52,7 +96,8 @@ struct Stack {
             .v = source.value(site.reader).from_row(row),
             .out = reader.out(site.source).from_row(row),
             .lse = reader.lse[site.source * layout.heads + site.head],
-            .dropout = pass.dropout_at(site.layer, site.reader, site.source, site.head)};
+            .dropout = pass.dropout_at(site.layer, site.reader, site.source, site.head),
+            .slice = {site.slice, pass.slices}};
   }
 
   // Writes sequence b of a [batch, steps, width] array: `count` columns of x, then zeros.
@@ -87,18 +132,32 @@ struct Stack {
 
   // From the representation's gradient in grads.ends to a part's sums.
   void backward(const Pass& pass, const Gradients& grads, const Parts& parts, Index part) {
-    trunk_backward(pass, grads, parts.trunk(part), [&](const Site& site, int worker) {
+    auto head_grads = [&](const Site& site) -> HeadGrads {
       const StreamGrads &reader = grads.streams[site.reader], &source = grads.streams[site.source];
       const Index row = site.head * layout.head_width();
       float* tables = parts.tables(
           part, (site.reader * layout.streams + site.source) * layout.heads + site.head);
-      attention[worker].backward(positions, head(pass, site),
-                                 {.out = reader.out(site.source).from_row(row),
-                                  .q = reader.query(site.reader, site.source).from_row(row),
-                                  .k = source.key(site.reader).from_row(row),
-                                  .v = source.value(site.reader).from_row(row),
-                                  .key_table = tables,
-                                  .value_table = tables + layout.table_size()});
+      return {.out = reader.out(site.source).from_row(row),
+              .q = reader.query(site.reader, site.source).from_row(row),
+              .k = source.key(site.reader).from_row(row),
+              .v = source.value(site.reader).from_row(row),
+              .key_table = tables,
+              .value_table = tables + layout.table_size()};
+    };
+    trunk_backward(pass, grads, parts.trunk(part), [&](Index layer, bool cross) {
+      if (pass.slices == 1) {
+        return pass.each_head(layer, cross, [&](const Site& site, int worker) {
+          attention[worker].backward(positions, head(pass, site), head_grads(site));
+        });
+      }
+      pass.team.each_in_turn(pass.sites(cross), [&](Index i, int worker) {
+        const Site site = pass.site(layer, cross, i);
+        const Head slice = head(pass, site);
+        const HeadGrads to = head_grads(site);
+        const SliceSums* sums = &slice_sums[worker];
+        attention[worker].backward(positions, slice, sums->instead_of(to));
+        return [=] { sums->add_to(to, slice); };
+      });
     });
   }
 
@@ -109,6 +168,7 @@ struct Stack {
   const Masks masks;
   const Folded folded;
   Scratch<Attention> attention;
+  Scratch<SliceSums> slice_sums;
 };
 
 inline void stack_forward(const StackCall& call, const StackInputs& inputs,

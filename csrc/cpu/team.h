@@ -71,6 +71,28 @@ struct Team {
 #endif
     for (Index i = 0; i < count; ++i) task(i, first);
   }
+
+  // The same, where task(i, worker) returns what is left to do. Those parts are called one at a
+  // time and in order, so they may add to the same sums.
+  template <class Task>
+  void each_in_turn(Index count, Task task) const {
+#ifdef _OPENMP
+    if (size > 1 && count > 1) {
+#pragma omp parallel num_threads(size)
+      {
+        [[maybe_unused]] const FlushDenormals flush;
+#pragma omp for schedule(dynamic) ordered nowait
+        for (Index i = 0; i < count; ++i) {
+          auto finish = task(i, first + omp_get_thread_num());
+#pragma omp ordered
+          finish();
+        }
+      }
+      return;
+    }
+#endif
+    for (Index i = 0; i < count; ++i) task(i, first)();
+  }
 };
 
 // Shares out the threads: one to each job or, where few long jobs would leave them idle,
@@ -78,9 +100,11 @@ struct Team {
 struct Schedule {
   Schedule(Index jobs, Index steps, int threads) : jobs(jobs), threads(threads) {
     // Below 256 steps, waking a team costs more than it saves. Within a job only attention uses
-    // more threads than there are streams, so a team is taken to be worth 4/5 of at most 4 threads.
+    // more threads than there are streams, so a team is taken to be worth 4/5 of at most 4 threads
+    // for each 1,024 steps.
     const Index rounds = round_up(jobs, threads) / threads;
-    together = steps >= 256 && 5 * jobs < 4 * rounds * std::min(threads, 4);
+    together = steps >= 256 &&
+               5 * jobs < 4 * rounds * std::min<Index>(threads, std::max<Index>(4, steps / 256));
   }
 
   // How many jobs run at once.

@@ -92,6 +92,7 @@ class Activations {
 // One attention head: `reader` reads `source`.
 struct Site {
   Index layer, reader, source, head;
+  Index slice = 0;  // of its queries
 };
 
 // What the forward and the backward pass over some columns share.
@@ -104,6 +105,7 @@ struct Pass {
   Index sequence;
   Team team;
   const Folded* folded = nullptr;
+  Index slices = 1;  // of each head
 
   bool is_folded(Index layer, Index a) const { return layer == 0 && folded && folded->has(a); }
 
@@ -127,14 +129,21 @@ struct Pass {
     });
   }
 
-  // Calls body(site, worker) for every head of a block's self-attentions, or its cross-attentions.
+  // The slices of all the heads of a block's self-attentions, or of its cross-attentions.
+  Index sites(bool cross) const {
+    return layout.streams * (cross ? layout.streams - 1 : 1) * layout.heads * slices;
+  }
+  Site site(Index layer, bool cross, Index i) const {
+    const Index others = cross ? layout.streams - 1 : 1;
+    const Index head = i / slices, pair = head / layout.heads, a = pair / others,
+                other = pair % others;
+    return {layer, a, cross ? other + (other >= a) : a, head % layout.heads, i % slices};
+  }
+
+  // Calls body(site, worker) for each of those.
   template <class Body>
   void each_head(Index layer, bool cross, Body body) const {
-    const Index others = cross ? layout.streams - 1 : 1;
-    team.each(layout.streams * others * layout.heads, [&](Index task, int worker) {
-      const Index pair = task / layout.heads, a = pair / others, other = pair % others;
-      body(Site{layer, a, cross ? other + (other >= a) : a, task % layout.heads}, worker);
-    });
+    team.each(sites(cross), [&](Index i, int worker) { body(site(layer, cross, i), worker); });
   }
 
   // The weight of each stream that is present, in the mean over streams.

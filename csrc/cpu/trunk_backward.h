@@ -89,7 +89,7 @@ inline void feed_forward_backward(const Pass& pass, const StreamGrads& grads, fl
 
 // Takes the representation's gradient from grads.ends and adds to weights_grad. Leaves the
 // gradients of the embeddings in each stream's `x` unless it is folded, and in the first stream's
-// `statics`.
+// `statics`. attend_backward(layer, cross) goes back through those attentions.
 template <class AttendBackward>
 void trunk_backward(const Pass& pass, const Gradients& grads, float* weights_grad,
                     AttendBackward attend_backward) {
@@ -104,7 +104,7 @@ void trunk_backward(const Pass& pass, const Gradients& grads, float* weights_gra
     pass.each_stream([&](Index a, Index t, Index count) {
       feed_forward_backward(pass, grads.streams[a], weights_grad, layer, a, t, count);
     });
-    pass.each_head(layer, true, attend_backward);
+    attend_backward(layer, true);
     pass.each_stream([&](Index a, Index t, Index count) {
       const StreamWeights& block = layout.block(layer, a);
       const Stream stream = saved.stream(layer, a);
@@ -116,7 +116,7 @@ void trunk_backward(const Pass& pass, const Gradients& grads, float* weights_gra
                     stream.out(a).from_column(t), du, mine.out(a).from_column(t), mine.spare,
                     count);
     });
-    pass.each_head(layer, false, attend_backward);
+    attend_backward(layer, false);
     pass.each_stream([&](Index a, Index t, Index count) {
       const Linear& project = layout.block(layer, a).project;
       const StreamGrads& mine = grads.streams[a];

@@ -71,6 +71,23 @@ def test_huge_scores_neither_overflow_nor_vanish(any_backend):
         assert_close(got, want, 1e-2)  # scores near 1e4 are themselves rounded by 1e-3
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_number_added_to_all_of_a_querys_scores_changes_nothing(kernels, sign):
+    """From 0 to 120 over the queries, so across the size past which weights must be shifted."""
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 1, 150, 4)
+    tables = torch.randn(2, 6, 4)
+    k[..., 0] = 0
+    tables[0, :, 0] = 0
+    q[..., 0] = sign * torch.linspace(0, 240, 150)
+    mask = Mask(torch.tensor([150]), torch.tensor([150]), None)
+    want, want_grads = out_and_gradients(kernels, (q, k, v, tables), mask, None)
+    k[..., 0] = 1
+    out, grads = out_and_gradients(kernels, (q, k, v, tables), mask, None)
+    assert_close(out, want, 1e-4)  # scores near 120 are themselves rounded by 1e-5
+    assert_gradients_close(grads, want_grads)
+
+
 def test_dropout_follows_the_seed_or_else_the_torch_generator():
     tensors = (*torch.randn(3, 1, 2, 20, 4), *torch.randn(2, 5, 4))
 

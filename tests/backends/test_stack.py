@@ -58,6 +58,28 @@ def test_results_do_not_depend_on_the_number_of_threads(kernels, set_threads, ba
     assert torch.equal(runs[0], runs[2])
 
 
+@cache
+def long_case():
+    """Long enough for each head to be cut into slices, with covariates that end early."""
+    sizes = {"hidden": 4, "heads": 1, "layers": 1, "max_distance": 3, "context": None}
+    case = random_case(5, steps=2100, batch=1, dropout=0, covariates=2, **sizes)
+    case = replace(case, streams=replace(case.streams, splits=torch.tensor([50])))
+    return case, phi_and_gradients(Reference(), case.in_float64())
+
+
+def test_sliced_heads_equal_the_reference_on_any_number_of_threads(kernels, set_threads):
+    case, (want_phi, want_grads) = long_case()
+    runs = []
+    for threads in (1, 3):
+        set_threads(threads)
+        fill_working_memory_with_nan(kernels, case)
+        phi, grads = phi_and_gradients(kernels, case)
+        assert_close(phi, want_phi)
+        assert_gradients_close(grads, want_grads)
+        runs.append(torch.cat([x.flatten() for x in (phi, *grads.values())]))
+    assert torch.equal(*runs)
+
+
 def test_a_sequence_does_not_depend_on_its_batch(kernels):
     case = random_case(3, steps=40, batch=4, dropout=0, covariates=2)
     streams = case.streams
