@@ -32,7 +32,8 @@ class Shard:
     phi: Tensor  # at the last step
 
     def start(self, rows: np.ndarray) -> Start:
-        phi = self.phi.index_select(0, torch.from_numpy(rows).to(self.phi.device))
+        # NumPy picks a few rows several times faster.
+        phi = torch.from_numpy(self.phi.numpy()[rows]) if self.phi.is_cpu else self.phi[rows]
         return Start(self.cache, rows, self.held[rows], phi)
 
     def copy(self) -> "Shard":

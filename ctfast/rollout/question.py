@@ -9,8 +9,9 @@ import pandas as pd
 from ctfast.methods.protocol import Sampling
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.origins import Source
+from ctfast.table.answers import answer_columns, as_frame
 from ctfast.table.plans import Plans
-from ctfast.table.queries import Queries, answer_table, baseline_of
+from ctfast.table.queries import Queries, baseline_of
 
 Read = TypeVar("Read", bound=Source)
 
@@ -38,7 +39,9 @@ class Question(Generic[Read]):
 
     def table(self, answers: np.ndarray, queries: Queries) -> pd.DataFrame:
         roles = self.histories.schema.roles
-        return answer_table(answers, queries, self.plans, self.histories.timeline, roles)
+        return as_frame(
+            answer_columns(answers, queries, self.plans, self.histories.timeline, roles)
+        )
 
     @property
     def positions(self) -> np.ndarray:

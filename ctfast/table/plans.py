@@ -1,6 +1,6 @@
 """Reads treatment plans, from a mapping or a table, into doses, level codes and rules."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -106,6 +106,13 @@ def _encode(
     return Courses(values, rule.T[order].reshape(values.shape), tuple(rules))
 
 
+def _as_steps(course: Any, horizon: int) -> Sequence:
+    """A single value stands for every step."""
+    if hasattr(course, "tolist"):
+        course = course.tolist()
+    return course if isinstance(course, (list, tuple, range)) else [course] * horizon
+
+
 def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
     if not plans:
         raise InputError("there are no plans; give at least one")
@@ -117,6 +124,7 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
     names = list(plans)
     treatments = schema.roles.treatments
     columns: dict[str, list] = {treatment: [] for treatment in treatments}
+    wanted = columns.keys()
     for name, plan in plans.items():
         if isinstance(plan, str) and plan.strip().lower() == NATURAL:
             plan = dict.fromkeys(treatments, NATURAL_COURSE)
@@ -125,19 +133,17 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
                 f"the plan {name!r} must map treatments to values, as in "
                 f"{{{name!r}: {{{treatments[0]!r}: ...}}}}, not be {plan!r}"
             )
-        if plan.keys() != columns.keys():
+        if plan.keys() != wanted:
             unknown = [key for key in plan if key not in columns]
-            lacking = columns.keys() - plan.keys()
+            lacking = wanted - plan.keys()
             fault = f"names {unknown[0]!r}" if unknown else f"lacks {listing(lacking)}"
             raise InputError(
                 f"the plan {name!r} {fault}; it must give exactly the treatments "
                 f"{listing(treatments)}"
             )
         for treatment, course in plan.items():
-            if hasattr(course, "tolist"):
-                course = course.tolist()
-            if not isinstance(course, (list, tuple, range)):
-                course = [course] * horizon
+            if not isinstance(course, list):
+                course = _as_steps(course, horizon)
             if len(course) != horizon:
                 raise InputError(
                     f"the plan {name!r} gives {treatment!r} {len(course)} values, but the horizon "

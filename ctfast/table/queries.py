@@ -1,8 +1,7 @@
-"""What is asked of a model (a unit, an origin, a course of treatment), and the table of answers."""
+"""What is asked of a model: a unit, an origin and a course of treatment."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,15 +14,8 @@ from ctfast.table.plans import Plans
 from ctfast.table.records import Timeline
 from ctfast.table.roles import Roles
 from ctfast.table.rows import spell
-from ctfast.table.units import unit_parts
-
-try:
-    from pandas.api.internals import create_dataframe_from_blocks
-except ImportError:  # before pandas 3
-    create_dataframe_from_blocks = None
 
 Origins = str | Iterable[Any] | None
-_STORED_AS_ROWS = (pd.DatetimeTZDtype, pd.PeriodDtype)
 
 
 @dataclass(frozen=True)
@@ -161,48 +153,3 @@ def baseline_of(
             f"the baseline {baseline!r} has no course {place}, where another plan has one"
         )
     return np.flatnonzero(~is_base), np.flatnonzero(is_base)[found]
-
-
-@lru_cache(maxsize=64, typed=True)
-def _index(*names: object) -> pd.Index:
-    """An index of names, cached since inferring its type takes longer than a small rollout."""
-    return pd.Index(names, tupleize_cols=False)
-
-
-def _take(values: pd.Index, positions: np.ndarray) -> Any:
-    if isinstance(values.dtype, np.dtype):
-        return values.values[positions]
-    return values.array.take(positions)
-
-
-def _block(column: Any) -> Any:
-    """A column in the form in which pandas stores it."""
-    values = column.array if isinstance(column, pd.Index) else column
-    if isinstance(column.dtype, np.dtype):
-        return np.asarray(values)[None]
-    return values.reshape(1, -1) if isinstance(column.dtype, _STORED_AS_ROWS) else values
-
-
-def answer_table(
-    answers: np.ndarray, queries: Queries, plans: Plans, timeline: Timeline, roles: Roles
-) -> pd.DataFrame:
-    """The result. `answers` is [queries, horizon, outcomes], with one more axis for any bounds."""
-    query, step = np.divmod(np.arange(len(queries.unit) * plans.horizon), plans.horizon)
-    unit = queries.unit[query]
-    origin = queries.step[query]
-    step += 1
-    columns = [
-        *(_take(part, unit) for part in unit_parts(timeline.units)),
-        _take(_index(*plans.names), plans.plan[queries.course][query]),
-        timeline.times(unit, origin),
-        step,
-        timeline.times(unit, origin + step - roles.within_row),
-        *np.ascontiguousarray(answers.reshape(len(step), -1).T),
-    ]
-    outcomes = roles.with_bounds if answers.ndim == 4 else roles.outcomes
-    names = _index(*roles.result_keys, *outcomes)
-    if create_dataframe_from_blocks is None:
-        return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
-    # The usual constructor checks each column, which takes as long as a small rollout.
-    blocks = [(_block(column), np.array([position])) for position, column in enumerate(columns)]
-    return create_dataframe_from_blocks(blocks, pd.RangeIndex(len(step)), names.view())

@@ -56,6 +56,8 @@ def read_units(columns: Mapping[str, pd.Series], roles: Roles) -> tuple[pd.Index
 
 def unit_parts(units: pd.Index) -> list[pd.Index]:
     """The values in each of the columns that name them."""
+    if not isinstance(units, pd.MultiIndex):
+        return [units]
     return [units.get_level_values(level) for level in range(units.nlevels)]
 
 

@@ -120,3 +120,12 @@ def test_a_copy_and_its_original_go_their_own_ways(either, table, make):
     for one, rows in ways:
         one.append(rows[rows["hour"] == 6])
         same(one.predict(PLANS, 4), either.predict(pd.concat([early, rows]), PLANS, 4))
+
+
+def test_changing_an_answer_does_not_change_the_next(model, table):
+    state = model.start(table)
+    first = state.predict(PLANS, 4)
+    want = first.copy()
+    first.loc[0, "plan"] = "changed"
+    first.index.name = first.columns.name = "changed"
+    pd.testing.assert_frame_equal(state.predict(PLANS, 4), want)
