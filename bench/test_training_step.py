@@ -68,6 +68,7 @@ def test_instruction_sets(
     assert most is None or race.ratio(older) <= most
 
 
+@pytest.mark.filterwarnings("ignore:.*is tied more closely")  # by chance, in this table of noise
 def test_epoch_through_fit(benchmark: Any, races: list[Race]) -> None:
     """All of `fit` for one epoch, reading and validation included, against as many bare steps."""
     small = random_table(40, 12, 25)

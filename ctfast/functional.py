@@ -1,6 +1,7 @@
 """The fused attention as one differentiable function, and the checks that Network shares."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.backends import backend_name, find_backend
@@ -29,9 +30,15 @@ def step_counts(name: str, counts: Tensor | None, most: Tensor) -> Tensor:
     if counts.dtype not in (torch.int32, torch.int64):
         raise InputError(f"{name} must hold int32 or int64, not {counts.dtype}")
     clamped = torch.minimum(counts.long().clamp(min=0), most)
-    if counts.is_cpu and not torch.compiler.is_compiling() and (wrong := clamped != counts).any():
-        index = int(wrong.nonzero()[0])
-        raise InputError(f"{name}[{index}] must be from 0 to {most[index]}, not {counts[index]}")
+    if counts.is_cpu and not torch.compiler.is_compiling():
+        wrong = torch.func.debug_unwrap(clamped != counts)  # under vmap, those of all samples
+        if wrong.any() and wrong.ndim > 1:
+            raise InputError(f"{name} must be from 0 to the number of steps, in every sample")
+        if wrong.any():
+            index = int(wrong.nonzero()[0])
+            raise InputError(
+                f"{name}[{index}] must be from 0 to {most[index]}, not {counts[index]}"
+            )
     return clamped
 
 
@@ -42,6 +49,24 @@ def fresh_dropout(rate: float, seed: int | None, device: torch.device) -> Dropou
     if seed is None:
         return Dropout(rate, torch.randint(2**32, (2,), device=device))
     return Dropout(rate, torch.arange(1, -1, -1, device=device) * whole("seed", seed, 0, 2**32 - 1))
+
+
+def _autocast_type(x: Tensor) -> torch.dtype | None:
+    """What an autocast on its device makes of it. float64 is left alone, as in PyTorch."""
+    kind = x.device.type
+    on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if on else None
+
+
+def _attend(name: str, inputs: list[Tensor], mask: Mask, dropout: Dropout | None) -> Tensor:
+    q, k, v, tables = inputs
+    if torch.compiler.is_compiling() and name != "reference":
+        import ctfast.backends.operators as operators
+
+        counter, rate = (dropout.counter, dropout.rate) if dropout else (None, 0.0)
+        options = counter, mask.context, mask.first, float(rate), name
+        return operators.attention(q, k, v, tables, mask.queries, mask.keys, *options)[0]
+    return find_backend(name, q.device).attention(q, k, v, tables, mask, dropout)
 
 
 def attention(
@@ -64,32 +89,37 @@ def attention(
     r = min(i - j, L), query i weighs v[j] + relative_values[r] by the softmax of
     q[i] . (k[j] + relative_keys[r]) / sqrt(width), over the keys j <= i with j < key_counts[batch]
     and i - j < context. The result is 0 past query_counts[batch], and where a query has no key.
+    If q has fewer steps than k, as in decoding, they are the last ones.
     """
     device = q.device if isinstance(q, Tensor) else torch.device("cpu")
     check_shape("q", q, (None,) * 4, device)
-    batch, _, steps, width = q.shape
-    check_shape("k", k, q.shape, device)
-    check_shape("v", v, q.shape, device)
+    batch, heads, asked, width = q.shape
+    check_shape("k", k, (batch, heads, None, width), device)
+    steps = k.shape[2]
+    if steps < asked:
+        raise InputError(f"k must have at least the {asked} steps of q, not {steps}")
+    check_shape("v", v, k.shape, device)
     check_shape("relative_keys", relative_keys, (None, width), device)
     check_shape("relative_values", relative_values, relative_keys.shape, device)
+    name = backend_name(backend, device)
+    lowered = _autocast_type(q)
+    if lowered:
+        q, k, v = (x.to(lowered) if x.is_floating_point() else x for x in (q, k, v))
     if not (q.is_floating_point() and q.dtype == k.dtype == v.dtype):
         raise InputError(f"q, k and v must share a float type, not {q.dtype}, {k.dtype}, {v.dtype}")
     if relative_keys.numel() == 0:
         raise InputError("the relative tables need at least one row and one column")
-    everything = torch.full((batch,), steps, device=device)
-    queries = step_counts("query_counts", query_counts, everything)
-    keys = step_counts("key_counts", key_counts, everything)
+    first = steps - asked
+    queries = step_counts("query_counts", query_counts, torch.full((batch,), asked, device=device))
+    keys = step_counts("key_counts", key_counts, torch.full((batch,), steps, device=device))
     context = None if context is None else whole("context", context, 1, limits.STEPS)
     noise = fresh_dropout(real("dropout", dropout, 0, 1), seed, device)
     at_least_float32 = torch.promote_types(q.dtype, torch.float32)
     tables = torch.stack([relative_keys, relative_values]).to(at_least_float32)
-    name = backend_name(backend, device)
-    if torch.compiler.is_compiling() and name != "reference":
-        import ctfast.backends.operators as operators
-
-        counter = None if noise is None else noise.counter
-        options = counter, context, float(dropout), name
-        return operators.attention(q, k, v, tables, queries, keys, *options)[0]
-    return find_backend(name, device).attention(
-        q, k, v, tables, Mask(queries, keys, context), noise
-    )
+    if first:
+        q = F.pad(q, (0, 0, first, 0))
+        queries = queries + first
+    if lowered and name == "cpu":  # whose kernels are float32
+        q, k, v = (x.float() for x in (q, k, v))
+    out = _attend(name, [q, k, v, tables], Mask(queries, keys, context, first), noise)
+    return out[:, :, first:].to(lowered or out.dtype)

@@ -9,7 +9,7 @@ from ctfast.kernels.tiles import FUSED
 _BLOCK = 1024
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["Grad", "size"])
 def _adam_ema(
     Weights: tl.tensor,
     Mean: tl.tensor,

@@ -2,7 +2,8 @@
 
 One launch covers all of a block's self-attentions, or all its cross-attentions. Queries and results
 are [reader, other, batch, heads, steps, width], where `other` counts the streams that are read.
-Keys and values are [source, reader, batch, heads, steps, width]. Any strides will do.
+Keys and values are [source, reader, batch, heads, steps, width]. Features are adjacent, and
+the other strides are multiples of `unit_for`.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ctfast.kernels.arguments import opaque, plain, strided
 from ctfast.kernels.band import (
     LOWEST,
     add_band,
@@ -22,26 +24,28 @@ from ctfast.kernels.band import (
     pairwise,
     sizes_for,
     softmax_step,
-    strided,
+    unit_for,
 )
 from ctfast.kernels.dropout import Noise, absorb, column_hash, head_state, keeps
 from ctfast.kernels.tiles import FUSED, tile_for
 
-NO_CONTEXT = 1 << 30
-
 
 class Call(NamedTuple):
-    """The kernel argument that the forward and backward passes share."""
+    """The kernel argument that the forward and backward passes share. Its integers are
+    opaque until it is `opened`."""
 
     key_table: Any
     value_table: Any
     query_counts: Any
     key_counts: Any
+    streams: Any
     batch: Any
     heads: Any
     steps: Any
+    first: Any
     max_distance: Any
     context: Any
+    site: Any
     cross: Any
 
 
@@ -55,20 +59,36 @@ class Attention:
     context: int | None
     noise: Noise | None
     cross: bool
+    first: int = 0  # queries before this one may be skipped, and must be 0
+
+    def reach(self, steps: int) -> int:
+        return min(self.context or steps, steps)
+
+    def band(self, steps: int) -> int:
+        """How many rows of the folded tables have a gradient."""
+        return min(self.tables.shape[1] - 1, self.reach(steps))
+
+    def query_tiles(self, steps: int, size: int) -> int:
+        return triton.cdiv(steps, size) - self.first // size
+
+    def fresh(self, shape: torch.Size, dtype: torch.dtype = torch.float32) -> Tensor:
+        """For a result of each query. Those of skipped ones are 0."""
+        make = torch.zeros if self.first else torch.empty
+        return make(shape, dtype=dtype, device=self.tables.device)
 
     def launch(self, kernel: Any, name: str, q: Tensor, tasks: Any, *arguments: Any) -> None:
         """Runs tasks(sizes) programs for each head."""
         tile = tile_for(name, q)
         sizes = sizes_for(q, self.tables, tile)
         batch, heads, steps = q.shape[2:5]
-        limits = self.tables.shape[1] - 1, self.context or NO_CONTEXT, self.cross
-        call = Call(
-            self.tables[0], self.tables[1], self.queries, self.keys, batch, heads, steps, *limits
-        )
+        limits = self.first, self.tables.shape[1] - 1, self.reach(steps)
+        numbers = len(q), batch, heads, steps, *limits, self.noise.site if self.noise else 0
+        arrays = self.tables, self.tables, self.queries, self.keys
+        call = Call._make([*arrays, *map(opaque, numbers), self.cross])
         kernel[(q.shape[:4].numel() * tasks(sizes),)](
             *arguments,
             call,
-            self.noise,
+            self.noise and self.noise._replace(site=0),
             sizes,
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -91,32 +111,65 @@ class Head(NamedTuple):
 
 
 @triton.jit
-def locate(tasks: tl.tensor, call: Call, noise: Noise, S: tl.constexpr) -> Any:
+def opened(call: Call, S: tl.constexpr) -> Call:
+    max_distance = plain(call.max_distance)
+    return Call(
+        call.key_table,
+        call.value_table + (max_distance + 1) * S.width,
+        call.query_counts,
+        call.key_counts,
+        plain(call.streams),
+        plain(call.batch),
+        plain(call.heads),
+        plain(call.steps),
+        plain(call.first),
+        max_distance,
+        plain(call.context),
+        plain(call.site),
+        call.cross,
+    )
+
+
+@triton.jit
+def locate(tasks: tl.tensor, call: Call, noise: Noise) -> Any:
     """This program's task within its head, and that head."""
     number = tl.program_id(0) // tasks
     head, sequence = number % call.heads, number // call.heads % call.batch
-    reader, other, source = pair_of(number // call.heads // call.batch, call.cross, S)
+    reader, other, source = pair_of(number // call.heads // call.batch, call.cross, call.streams)
     queries = tl.load(call.query_counts + reader * call.batch + sequence).to(tl.int32)
     keys = tl.load(call.key_counts + source * call.batch + sequence).to(tl.int32)
     state = number
     if noise is not None:
-        state = head_state(noise, reader * (S.streams + 2) + source, sequence, head)
+        state = head_state(noise, call.site + reader * (call.streams + 2) + source, sequence, head)
     return tl.program_id(0) % tasks, Head(
         number.to(tl.int64), reader, other, source, sequence, head, queries, keys, state
     )
 
 
 @triton.jit
-def addresses(
-    x: tl.tuple, head: Head, start: tl.tensor, S: tl.constexpr, KEYS: tl.constexpr
-) -> tl.tensor:
-    """Of a tile of queries, or of keys. Offsets within a tile fit 32 bits, and the rest may not."""
+def locate_queries(call: Call, noise: Noise, S: tl.constexpr) -> Any:
+    """The first query of this program's tile, and its head. The longest rows start first."""
+    last = (call.steps - 1) // S.queries
+    block, head = locate(last + 1 - call.first // S.queries, call, noise)
+    return (last - block) * S.queries, head
+
+
+@triton.jit
+def of_head(x: tl.tuple, head: Head, S: tl.constexpr, KEYS: tl.constexpr) -> Any:
+    """From a `strided` tensor of queries or of keys: the head's start, and the stride of a step."""
     first, second = (head.source, head.reader) if KEYS else (head.reader, head.other)
-    base = x[0] + first.to(tl.int64) * x[1] + second.to(tl.int64) * x[2]
-    base += head.sequence.to(tl.int64) * x[3] + head.head.to(tl.int64) * x[4]
-    base += tl.cast(start, tl.int64) * x[5]
+    offset = first.to(tl.int64) * plain(x[1]) + second.to(tl.int64) * plain(x[2])
+    offset += head.sequence.to(tl.int64) * plain(x[3]) + head.head.to(tl.int64) * plain(x[4])
+    return x[0] + offset * S.unit, plain(x[5]) * S.unit
+
+
+@triton.jit
+def addresses(x: tl.tuple, start: tl.tensor, S: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+    """Of a tile of a head. Offsets within a tile fit 32 bits, and the rest may not."""
+    base, stride = x
     rows = tl.arange(0, S.keys if KEYS else S.queries)
-    return base + (rows[:, None] * x[5] + tl.arange(0, S.padded)[None, :] * x[6])
+    within = rows[:, None] * stride + tl.arange(0, S.padded)[None, :]
+    return base + tl.cast(start, tl.int64) * stride + within
 
 
 @triton.jit
@@ -133,14 +186,13 @@ def load_tile(
     if EDGE:
         rows = start + tl.arange(0, S.keys if KEYS else S.queries)
         inside = inside & (rows[:, None] < (head.keys if KEYS else head.queries))
-    return tl.load(addresses(x, head, start, S, KEYS), inside, 0.0)
+    return tl.load(addresses(x, start, S, KEYS), inside, 0.0)
 
 
 @triton.jit
 def store_tile(
     x: tl.tuple,
     tile: tl.tensor,
-    head: Head,
     start: tl.tensor,
     call: Call,
     S: tl.constexpr,
@@ -148,7 +200,7 @@ def store_tile(
 ) -> None:
     rows = start + tl.arange(0, S.keys if KEYS else S.queries)
     inside = (rows[:, None] < call.steps) & (tl.arange(0, S.padded)[None, :] < S.width)
-    tl.store(addresses(x, head, start, S, KEYS), tile, inside)
+    tl.store(addresses(x, start, S, KEYS), tile, inside)
 
 
 @triton.jit
@@ -201,9 +253,11 @@ def _forward(
     noise: Noise,
     S: tl.constexpr,
 ) -> None:
-    blocks = (call.steps + S.queries - 1) // S.queries
-    block, head = locate(blocks, call, noise, S)
-    m = (blocks - 1 - block) * S.queries  # the longest rows start first
+    call = opened(call, S)
+    m, head = locate_queries(call, noise, S)
+    Q = of_head(Q, head, S, False)
+    K = of_head(K, head, S, True)
+    V = of_head(V, head, S, True)
     i = m + tl.arange(0, S.queries)
     q = load_tile(Q, head, m, S, False, True)
     if noise is not None:
@@ -218,7 +272,7 @@ def _forward(
         for index in range(first, last):
             n = tile_at(index, tiles, EDGE) * S.keys
             j = n + tl.arange(0, S.keys)[None, :]
-            scores = pairwise(q, load_tile(K, head, n, S, True, EDGE), 0)
+            scores = pairwise(q, load_tile(K, head, n, S, True, EDGE), S, 0)
             if EDGE:
                 nearest, end = band_range(m, n, call, S)
                 scores = add_band(scores, q, call.key_table, i[:, None] - j, nearest, end, S, 0)
@@ -226,7 +280,7 @@ def _forward(
             weights, fade, top, total = softmax_step(scores, top, total, S)
             if noise is not None:
                 weights = tl.where(keeps(noise, rows, column_hash(j)), weights, 0.0)
-            out = dot(weights, load_tile(V, head, n, S, True, EDGE), out * fade[:, None])
+            out = dot(weights, load_tile(V, head, n, S, True, EDGE), out * fade[:, None], S)
             if EDGE:
                 out = blend_band(out, weights, call.value_table, i - n, nearest, end, S)
 
@@ -234,15 +288,16 @@ def _forward(
     scale = tl.where(i < head.queries, 1 / total, 0.0)
     if noise is not None:
         scale *= noise.scale
-    store_tile(Out, out * scale[:, None], head, m, call, S, False)
+    store_tile(of_head(Out, head, S, False), out * scale[:, None], m, call, S, False)
     tl.store(Lse + head.number * call.steps + i, top + tl.log2(total), i < call.steps)
 
 
 def attention_forward(attention: Attention, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
     """Fills `out`, with 0 past each count, and returns the log-sum-exp in base 2."""
-    lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
-    tensors = map(strided, (q, k, v, out))
+    lse = attention.fresh(q.shape[:-1])
+    tensors = (strided(x, unit_for(q)) for x in (q, k, v, out))
+    steps = q.shape[4]
     attention.launch(
-        _forward, "forward", q, lambda s: triton.cdiv(q.shape[4], s.queries), *tensors, lse
+        _forward, "forward", q, lambda s: attention.query_tiles(steps, s.queries), *tensors, lse
     )
     return lse

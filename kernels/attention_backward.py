@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ctfast.kernels.arguments import strided
 from ctfast.kernels.attention import (
-    NO_CONTEXT,
     Attention,
     Call,
     Head,
@@ -20,6 +20,9 @@ from ctfast.kernels.attention import (
     key_tiles,
     load_tile,
     locate,
+    locate_queries,
+    of_head,
+    opened,
     store_tile,
     tile_at,
     tile_range,
@@ -33,7 +36,7 @@ from ctfast.kernels.band import (
     dot,
     pairwise,
     sizes_for,
-    strided,
+    unit_for,
 )
 from ctfast.kernels.dropout import Noise, absorb, column_hash, keeps
 from ctfast.kernels.tiles import tile_for
@@ -63,13 +66,13 @@ def _tile_gradients(
     q, dout, lse, delta = asking
     i = tl.expand_dims(m + tl.arange(0, S.queries), 1 - QUERY_AXIS)
     j = tl.expand_dims(n + tl.arange(0, S.keys), QUERY_AXIS)
-    scores = pairwise(q, k, QUERY_AXIS)
+    scores = pairwise(q, k, S, QUERY_AXIS)
     if EDGE:
         nearest, end = band_range(m, n, call, S)
         scores = add_band(scores, q, call.key_table, i - j, nearest, end, S, QUERY_AXIS)
         scores = tl.where(visible(i, j, head, call), scores, float("-inf"))
     p = tl.exp2(scores * (S.scale * LOG2_E) - tl.expand_dims(lse, 1 - QUERY_AXIS))
-    dp = pairwise(dout, v, QUERY_AXIS)
+    dp = pairwise(dout, v, S, QUERY_AXIS)
     if EDGE:
         dp = add_band(dp, dout, call.value_table, i - j, nearest, end, S, QUERY_AXIS)
     kept = p
@@ -94,9 +97,13 @@ def _queries(
     S: tl.constexpr,
 ) -> None:
     """Also writes Delta, each query's dout . out, for the other two kernels."""
-    blocks = (call.steps + S.queries - 1) // S.queries
-    block, head = locate(blocks, call, noise, S)
-    m = (blocks - 1 - block) * S.queries
+    call = opened(call, S)
+    m, head = locate_queries(call, noise, S)
+    Q = of_head(Q, head, S, False)
+    K = of_head(K, head, S, True)
+    V = of_head(V, head, S, True)
+    Dout = of_head(Dout, head, S, False)
+    Out = of_head(Out, head, S, False)
     i = m + tl.arange(0, S.queries)
     dout = load_tile(Dout, head, m, S, False, True)
     delta = tl.sum(dout.to(tl.float32) * load_tile(Out, head, m, S, False, True), 1)
@@ -112,11 +119,11 @@ def _queries(
             n = tile_at(index, tiles, EDGE) * S.keys
             k, v = load_tile(K, head, n, S, True, EDGE), load_tile(V, head, n, S, True, EDGE)
             ds = _tile_gradients(asking, k, v, m, n, head, call, noise, S, EDGE, 0)[1]
-            dq = dot(ds, k, dq)
+            dq = dot(ds, k, dq, S)
             if EDGE:
                 nearest, end = band_range(m, n, call, S)
                 dq = blend_band(dq, ds, call.key_table, i - n, nearest, end, S)
-    store_tile(Dq, dq * S.scale, head, m, call, S, False)
+    store_tile(of_head(Dq, head, S, False), dq * S.scale, m, call, S, False)
 
 
 @triton.jit
@@ -140,8 +147,9 @@ def _query_tiles(n: tl.tensor, head: Head, call: Call, S: tl.constexpr) -> Any:
     """As key_tiles, for the queries that read the keys from n."""
     end = tl.where(n < head.keys, tl.minimum(n + S.keys - 1 + call.context, head.queries), 0)
     end = (end + S.queries - 1) // S.queries
-    begin = tl.minimum(n // S.queries, end)
+    begin = tl.minimum(tl.maximum(n, call.first) // S.queries, end)
     inner = tl.minimum((n + S.keys - 1 + call.max_distance + S.queries - 1) // S.queries, end)
+    inner = tl.maximum(inner, begin)
     outer = (
         tl.where(n + S.keys <= head.keys, tl.minimum(n + call.context, head.queries), 0)
         // S.queries
@@ -163,7 +171,12 @@ def _keys(
     noise: Noise,
     S: tl.constexpr,
 ) -> None:
-    block, head = locate((call.steps + S.keys - 1) // S.keys, call, noise, S)
+    call = opened(call, S)
+    block, head = locate((call.steps + S.keys - 1) // S.keys, call, noise)
+    Q = of_head(Q, head, S, False)
+    K = of_head(K, head, S, True)
+    V = of_head(V, head, S, True)
+    Dout = of_head(Dout, head, S, False)
     n = block * S.keys
     k, v = load_tile(K, head, n, S, True, True), load_tile(V, head, n, S, True, True)
     dk = tl.full([S.keys, S.padded], 0.0, tl.float32)
@@ -176,14 +189,14 @@ def _keys(
             m = tile_at(index, tiles, EDGE) * S.queries
             asking = _asking(Q, Dout, Lse, Delta, m, head, call, S, EDGE)
             kept, ds = _tile_gradients(asking, k, v, m, n, head, call, noise, S, EDGE, 1)
-            dk, dv = dot(ds, asking[0], dk), dot(kept, asking[1], dv)
+            dk, dv = dot(ds, asking[0], dk, S), dot(kept, asking[1], dv, S)
     if noise is not None:
         dv *= noise.scale
-    store_tile(Dk, dk * S.scale, head, n, call, S, True)
-    store_tile(Dv, dv, head, n, call, S, True)
+    store_tile(of_head(Dk, head, S, True), dk * S.scale, n, call, S, True)
+    store_tile(of_head(Dv, head, S, True), dv, n, call, S, True)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["chunks", "groups"])
 def _tables(
     Q: tl.tuple,
     K: tl.tuple,
@@ -199,7 +212,12 @@ def _tables(
     S: tl.constexpr,
 ) -> None:
     """One chunk of distances, over every `groups`-th tile of queries."""
-    task, head = locate(chunks * groups, call, noise, S)
+    call = opened(call, S)
+    task, head = locate(chunks * groups, call, noise)
+    Q = of_head(Q, head, S, False)
+    K = of_head(K, head, S, True)
+    V = of_head(V, head, S, True)
+    Dout = of_head(Dout, head, S, False)
     first = task % chunks * S.distances
     dkeys = tl.full([S.distances, S.padded], 0.0, tl.float32)
     dvalues = tl.full([S.distances, S.padded], 0.0, tl.float32)
@@ -210,8 +228,8 @@ def _tables(
             k, v = load_tile(K, head, n, S, True, True), load_tile(V, head, n, S, True, True)
             kept, ds = _tile_gradients(asking, k, v, m, n, head, call, noise, S, True, 0)
             lead = m - first - n + tl.arange(0, S.queries)
-            dkeys = dot(tl.trans(diagonals(ds, lead, S)), asking[0], dkeys)
-            dvalues = dot(tl.trans(diagonals(kept, lead, S)), asking[1], dvalues)
+            dkeys = dot(tl.trans(diagonals(ds, lead, S)), asking[0], dkeys, S)
+            dvalues = dot(tl.trans(diagonals(kept, lead, S)), asking[1], dvalues, S)
     if noise is not None:
         dvalues *= noise.scale
     r, f = tl.arange(0, S.distances)[:, None], tl.arange(0, S.padded)[None, :]
@@ -229,19 +247,25 @@ def attention_backward(
     lse: Tensor,
     dout: Tensor,
     grads: tuple[Tensor, ...],
-) -> Tensor:
-    """Fills this launch's share of grads = (dq, dk, dv). Returns the folded tables' gradient, in
-    float32, with 0 in its last row."""
+    band_grads: Tensor,
+) -> None:
+    """Fills this launch's share of grads = (dq, dk, dv), and `band_grads`, which is float32
+    [attention.band(steps), 2, width]: the gradient of those rows of the folded tables."""
     steps, width = q.shape[4:]
-    shared = (*map(strided, (q, k, v, dout)), lse, torch.empty_like(lse))
-    dq, dk, dv = map(strided, grads)
+    unit = unit_for(q)
+    shared = (*(strided(x, unit) for x in (q, k, v, dout)), lse, attention.fresh(lse.shape))
+    result, dq, dk, dv = (strided(x, unit) for x in (out, *grads))
     attention.launch(
-        _queries, "queries", q, lambda s: triton.cdiv(steps, s.queries), *shared, strided(out), dq
+        _queries,
+        "queries",
+        q,
+        lambda s: attention.query_tiles(steps, s.queries),
+        *shared,
+        result,
+        dq,
     )
     attention.launch(_keys, "keys", q, lambda s: triton.cdiv(steps, s.keys), *shared, dk, dv)
-
-    table_grads = torch.zeros_like(attention.tables, dtype=torch.float32)
-    if band := min(attention.tables.shape[1] - 1, steps, attention.context or NO_CONTEXT):
+    if band := len(band_grads):
         sizes = sizes_for(q, attention.tables, tile_for("tables", q))
         chunks = triton.cdiv(band, sizes.distances)
         # A wide band gets fewer groups, so that the partial sums stay linear in the steps.
@@ -250,5 +274,4 @@ def attention_backward(
         attention.launch(
             _tables, "tables", q, lambda _: chunks * groups, *shared, sums, chunks, groups
         )
-        table_grads[:, :band] = sums.sum(0)[:band].transpose(0, 1)
-    return table_grads
+        torch.sum(sums[:, :band], 0, out=band_grads)

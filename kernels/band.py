@@ -5,13 +5,15 @@ added to the values. That changes no result, and leaves nothing to do beyond the
 products with a chunk of table rows are gathered between [query, distance] and [query, key].
 """
 
+import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctfast.kernels.tiles import Tile, padded
+from ctfast.kernels.tiles import Tile, padded, precision_for
 
 LOWEST = tl.constexpr(-1e30)  # a running maximum before any key; finite, so differences are not NaN
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -20,6 +22,16 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 def fold(tables: Tensor) -> Tensor:
     """The folded tables, [2, L + 1, width] in float32. The caller adds tables[1, -1] to values."""
     return tables.float() - tables[:, -1:].float()
+
+
+def unfold_grads(tables_grad: Tensor, band_grads: Tensor, values_grad: Tensor) -> None:
+    """Fills the tables' gradient, which comes as 0, from [launches, band, 2, width] of the folded
+    ones and [..., width] of the values. The last rows' come from a cancellation, so all is float32.
+    """
+    band = tables_grad[:, : band_grads.shape[1]]
+    torch.sum(band_grads.transpose(1, 2), 0, out=band)
+    tables_grad[:, -1].sub_(band.sum(1))
+    tables_grad[1, -1].add_(values_grad.sum(list(range(values_grad.ndim - 1)), dtype=band.dtype))
 
 
 class Sizes(NamedTuple):
@@ -31,37 +43,43 @@ class Sizes(NamedTuple):
     width: int
     padded: int
     scale: float
-    streams: int
+    unit: int  # of strides
+    precision: str
 
 
 def sizes_for(q: Tensor, tables: Tensor, tile: Tile) -> Any:
-    """The sizes to compile a kernel for, where q is [streams, others, ..., width]."""
+    """The sizes to compile a kernel for."""
     width = q.shape[-1]
     distances = 16 if tables.shape[1] <= 17 else 32
-    return Sizes(tile.queries, tile.keys, distances, width, padded(width), width**-0.5, len(q))
+    head = width, padded(width), width**-0.5
+    return Sizes(tile.queries, tile.keys, distances, *head, unit_for(q), precision_for(q.dtype))
 
 
-def strided(x: Tensor) -> tuple:
-    return (x, *x.stride())
+def unit_for(q: Tensor) -> int:
+    """The cells of the widest load that the heads' width allows."""
+    return math.gcd(q.shape[-1], 16 // q.element_size())
 
 
 @triton.jit
-def pair_of(pair: tl.tensor, cross: tl.tensor, S: tl.constexpr) -> Any:
+def pair_of(pair: tl.tensor, cross: tl.tensor, streams: tl.tensor) -> Any:
     """The reader, which of the streams that it reads this is, and that stream."""
-    others = tl.where(cross, S.streams - 1, 1)
+    others = tl.where(cross, streams - 1, 1)
     reader, other = pair // others, pair % others
     return reader, other, tl.where(cross, other + (other >= reader).to(pair.dtype), reader)
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """Summed in float32. float32 inputs keep all their bits, rather than TF32's ten."""
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Summed in float32, onto any `total`."""
+    return tl.dot(a.to(b.dtype), b, total, input_precision=S.precision)
 
 
 @triton.jit
-def pairwise(by_query: tl.tensor, other: tl.tensor, QUERY_AXIS: tl.constexpr) -> tl.tensor:
-    return dot(by_query, tl.trans(other)) if QUERY_AXIS == 0 else dot(other, tl.trans(by_query))
+def pairwise(
+    by_query: tl.tensor, other: tl.tensor, S: tl.constexpr, QUERY_AXIS: tl.constexpr
+) -> tl.tensor:
+    rows, columns = (by_query, other) if QUERY_AXIS == 0 else (other, by_query)
+    return dot(rows, tl.trans(columns), None, S)
 
 
 @triton.jit
@@ -83,7 +101,7 @@ def add_band(
 ) -> tl.tensor:
     """x + by_query[i] . table[distance[i, j]], where `nearest` <= distance < `end`."""
     for first in tl.range(nearest, end, S.distances, num_stages=1):
-        terms = pairwise(by_query, table_chunk(table, first, end, S), QUERY_AXIS)
+        terms = pairwise(by_query, table_chunk(table, first, end, S), S, QUERY_AXIS)
         index = distance - first
         moved = tl.gather(terms, index & (S.distances - 1), 1 - QUERY_AXIS)
         x += tl.where((index >= 0) & (index < S.distances), moved, 0.0)
@@ -110,7 +128,9 @@ def blend_band(
 ) -> tl.tensor:
     """total[i] + the sum over j of weights[i, j] * table[lead[i] - j], for the same distances."""
     for first in tl.range(nearest, end, S.distances, num_stages=1):
-        total = dot(diagonals(weights, lead - first, S), table_chunk(table, first, end, S), total)
+        total = dot(
+            diagonals(weights, lead - first, S), table_chunk(table, first, end, S), total, S
+        )
     return total
 
 

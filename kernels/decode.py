@@ -5,14 +5,13 @@ split among several programs, whose softmaxes are merged afterwards.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctfast.kernels.attention import NO_CONTEXT
+from ctfast.kernels.arguments import plain, strided, unspecialised
 from ctfast.kernels.band import (
     LOWEST,
     add_band,
@@ -21,121 +20,113 @@ from ctfast.kernels.band import (
     pair_of,
     sizes_for,
     softmax_step,
-    strided,
 )
 from ctfast.kernels.tiles import FUSED, tile_for
 
 _PROGRAMS = 512  # about four for each multiprocessor of a large card
 _SHORTEST_SPLIT = 256  # keys
 _NONE = tl.constexpr(1 << 30)
+_STEPS = tl.constexpr(16)  # a cache has room for a multiple of this many
 
 
-class _Call(NamedTuple):
-    key_table: Any
-    value_table: Any
-    unit: Any
-    seen: Any
-    split: Any
-    branches: Any
-    heads: Any
-    taken: Any
-    span: Any  # keys in a split
-    max_distance: Any
-    context: Any
-    cross: Any
-
-
-@triton.jit
+@unspecialised
 def _decode(
     Q: tl.tuple,
     Memory: tl.tuple,
     Own: tl.tuple,
     Out: tl.tensor,
     Lse: tl.tensor,
-    call: _Call,
+    Tables: tl.tensor,
+    Unit: tl.tensor,
+    Seen: tl.tensor,
+    Split: tl.tensor,
+    streams: tl.tensor,
+    branches: tl.tensor,
+    heads: tl.tensor,
+    taken: tl.tensor,
+    span: tl.tensor,  # keys in a split
+    max_distance: tl.tensor,
+    context: tl.tensor,
+    cross: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     branch = tl.program_id(0).to(tl.int64) * S.queries + tl.arange(0, S.queries)
     pair, head = (
-        tl.program_id(1).to(tl.int64) // call.heads,
-        tl.program_id(1).to(tl.int64) % call.heads,
+        tl.program_id(1).to(tl.int64) // heads,
+        tl.program_id(1).to(tl.int64) % heads,
     )
-    reader, other, source = pair_of(pair, call.cross, S)
+    reader, other, source = pair_of(pair, cross, streams)
     f = tl.arange(0, S.padded).to(tl.int64)
-    real = branch < call.branches
+    real = branch < branches
     cells = real[:, None] & (f < S.width)[None, :]
-    q = Q[0] + reader * Q[1] + other * Q[2] + head * Q[4]
-    q = tl.load(q + branch[:, None] * Q[3] + f[None, :] * Q[5], cells, 0.0)
+    q = Q[0] + reader * plain(Q[1]) + other * plain(Q[2]) + head * plain(Q[4])
+    q = tl.load(q + branch[:, None] * plain(Q[3]) + f[None, :], cells, 0.0)
+    value_table = Tables + (max_distance + 1) * S.width
 
-    seen = tl.load(call.seen + branch, real, 0).to(tl.int32)
-    now = seen + call.taken
-    present = tl.where(source == 2, tl.load(call.split + branch, real, 0).to(tl.int32), now + 1)
-    oldest = tl.maximum(now - call.context + 1, tl.program_id(2) * call.span)
-    stop = tl.minimum(tl.minimum(seen, present), (tl.program_id(2) + 1) * call.span)
+    seen = tl.load(Seen + branch, real, 0).to(tl.int32)
+    now = seen + taken
+    present = tl.where(source == 2, tl.load(Split + branch, real, 0).to(tl.int32), now + 1)
+    oldest = tl.maximum(now - context + 1, tl.program_id(2) * span)
+    stop = tl.minimum(tl.minimum(seen, present), (tl.program_id(2) + 1) * span)
     top = tl.full([S.queries], LOWEST, tl.float32)
     total = tl.full([S.queries], 0.0, tl.float32)
     out = tl.full([S.queries, S.padded], 0.0, tl.float32)
 
-    waiting = tl.where(real & (oldest < stop), tl.load(call.unit + branch, real, 0), _NONE)
+    offset = source * plain(Memory[2]) + reader * plain(Memory[3]) + head * plain(Memory[5])
+    pair_memory = Memory[0] + (offset + f[:, None] * plain(Memory[6])) * _STEPS
+    to_values = plain(Memory[4]) * _STEPS
+    waiting = tl.where(real & (oldest < stop), tl.load(Unit + branch, real, 0), _NONE)
     unit = tl.min(waiting)
     while unit < _NONE:
         mine = waiting == unit
-        history = (
-            Memory[0]
-            + unit * Memory[1]
-            + source * Memory[2]
-            + reader * Memory[3]
-            + head * Memory[5]
-        )
+        history = pair_memory + unit * plain(Memory[1]) * _STEPS
         last = tl.max(tl.where(mine, stop, 0))
         earliest, latest = tl.min(tl.where(mine, now, _NONE)), tl.max(tl.where(mine, now, 0))
         for n in range(tl.min(tl.where(mine, oldest, _NONE)) // S.keys * S.keys, last, S.keys):
             j = n + tl.arange(0, S.keys)[None, :]
-            keys, inside = history + f[:, None] * Memory[6] + j, (f < S.width)[:, None] & (j < last)
+            keys, inside = history + j, (f < S.width)[:, None] & (j < last)
             nearest, end = (
                 tl.maximum(earliest - n - S.keys + 1, 0),
-                tl.minimum(latest - n + 1, call.max_distance),
+                tl.minimum(latest - n + 1, max_distance),
             )
-            scores = dot(q, tl.load(keys, inside, 0.0))
-            scores = add_band(scores, q, call.key_table, now[:, None] - j, nearest, end, S, 0)
+            scores = dot(q, tl.load(keys, inside, 0.0), None, S)
+            scores = add_band(scores, q, Tables, now[:, None] - j, nearest, end, S, 0)
             scores = tl.where(
                 mine[:, None] & (j >= oldest[:, None]) & (j < stop[:, None]), scores, float("-inf")
             )
             weights, fade, top, total = softmax_step(scores, top, total, S)
             out = dot(
-                weights, tl.trans(tl.load(keys + Memory[4], inside, 0.0)), out * fade[:, None]
+                weights, tl.trans(tl.load(keys + to_values, inside, 0.0)), out * fade[:, None], S
             )
-            out = blend_band(out, weights, call.value_table, now - n, nearest, end, S)
+            out = blend_band(out, weights, value_table, now - n, nearest, end, S)
         waiting = tl.where(mine, _NONE, waiting)
         unit = tl.min(waiting)
 
     # The first split also takes the branches' own steps, which no two of them share.
     own = (
         Own[0]
-        + source * Own[3]
-        + reader * Own[4]
-        + head * Own[6]
-        + branch[:, None] * Own[1]
+        + source * plain(Own[3])
+        + reader * plain(Own[4])
+        + head * plain(Own[6])
+        + branch[:, None] * plain(Own[1])
         + f[None, :]
     )
-    steps = tl.where(tl.program_id(2) == 0, call.taken + 1, 0)
-    for step in range(tl.maximum(steps - call.context, 0), steps):
-        row = tl.minimum(call.taken - step, call.max_distance) * S.width + f[None, :]
+    steps = tl.where(tl.program_id(2) == 0, taken + 1, 0)
+    for step in range(tl.maximum(steps - context, 0), steps):
+        row = tl.minimum(taken - step, max_distance) * S.width + f[None, :]
         has = (seen + step < present)[:, None]
-        key = own + tl.cast(step, tl.int64) * Own[2]
-        k = tl.load(key, cells & has, 0.0) + tl.load(
-            call.key_table + row, (f < S.width)[None, :], 0.0
-        )
-        v = tl.load(key + Own[5], cells & has, 0.0) + tl.load(
-            call.value_table + row, (f < S.width)[None, :], 0.0
+        key = own + tl.cast(step, tl.int64) * plain(Own[2])
+        k = tl.load(key, cells & has, 0.0) + tl.load(Tables + row, (f < S.width)[None, :], 0.0)
+        v = tl.load(key + plain(Own[5]), cells & has, 0.0) + tl.load(
+            value_table + row, (f < S.width)[None, :], 0.0
         )
         score = tl.where(has, tl.sum(q * k, 1)[:, None], float("-inf"))
         weight, faded, top, total = softmax_step(score, top, total, S)
         out = out * faded[:, None] + weight * v
 
     total = tl.where(total == 0, 1.0, total)
-    slot = (tl.program_id(2) * S.streams + reader) * call.branches + branch
-    slot = (slot * tl.where(call.cross, S.streams - 1, 1) + other) * call.heads + head
+    slot = (tl.program_id(2) * streams + reader) * branches + branch
+    slot = (slot * tl.where(cross, streams - 1, 1) + other) * heads + head
     tl.store(Out + slot[:, None] * S.width + f[None, :], out / total[:, None], cells)
     tl.store(Lse + slot, top + tl.log2(total), real)
 
@@ -163,24 +154,11 @@ class Decoder:
         span = triton.cdiv(capacity, splits * tile.keys) * tile.keys
         out = q.new_empty(splits, streams, branches, others, heads, width)
         lse = q.new_empty(out.shape[:-1])
-        limits = self.tables.shape[1] - 1, self.context or NO_CONTEXT, cross
-        call = _Call(
-            self.tables[0],
-            self.tables[1],
-            self.unit,
-            self.seen,
-            self.split,
-            branches,
-            heads,
-            self.taken,
-            span,
-            *limits,
-        )
         _decode[(*grid, splits)](
-            *map(strided, (q, self.memory, self.own)),
-            out,
-            lse,
-            call,
+            *(strided(q), strided(self.memory, _STEPS.value), strided(self.own), out, lse),
+            *(self.tables, self.unit, self.seen, self.split),
+            *(streams, branches, heads, self.taken, span),
+            *(self.tables.shape[1] - 1, self.context or _NONE.value, cross),
             sizes_for(q, self.tables, tile),
             num_warps=tile.warps,
             num_stages=tile.stages,

@@ -1,7 +1,9 @@
 """Dropout masks, from the same hash as the C++ kernels and the reference."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,6 +24,16 @@ def noise_at(rate: float, counter: Tensor, site: int) -> Noise:
     return Noise(counter, site, threshold(rate), 1 / (1 - rate))
 
 
+@cache
+def silent(device: torch.device) -> Noise:
+    """For kernels that look at the scale, and so serve with dropout and without. It is not read."""
+    return Noise(torch.empty(2, dtype=torch.int64, device=device), 0, 0, 1.0)
+
+
+def later(noise: Noise | None, sites: int) -> Noise | None:
+    return noise and noise._replace(site=noise.site + sites)
+
+
 @triton.jit
 def absorb(state: tl.tensor, value: tl.tensor) -> tl.tensor:
     x = (state ^ value.to(tl.uint32)) + 0x9E3779B9
@@ -32,9 +44,9 @@ def absorb(state: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def head_state(noise: Noise, site: tl.tensor, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """`site` counts from noise.site. absorb(state, i) is then the hash of row i."""
+    """absorb(state, i) is then the hash of row i."""
     state = absorb(absorb(0, tl.load(noise.counter)), tl.load(noise.counter + 1))
-    return absorb(absorb(absorb(state, noise.site + site), sequence), head)
+    return absorb(absorb(absorb(state, site), sequence), head)
 
 
 @triton.jit
@@ -49,8 +61,14 @@ def keeps(noise: Noise, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def feature_scales(
-    noise: Noise, site: tl.tensor, token: tl.tensor, steps: tl.tensor, f: tl.tensor
+    noise: Noise,
+    stream: tl.tensor,
+    streams: tl.tensor,
+    token: tl.tensor,
+    steps: tl.tensor,
+    f: tl.tensor,
 ) -> tl.tensor:
     """[tokens, features]: 0 where dropped, else the scale. Tokens run over [batch, steps]."""
+    site = noise.site + stream * (streams + 2)
     rows = absorb(head_state(noise, site, token // steps, token * 0), token % steps)
     return tl.where(keeps(noise, rows[:, None], column_hash(f)[None, :]), noise.scale, 0.0)

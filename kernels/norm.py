@@ -4,35 +4,42 @@
 
 x and y are [streams, batch, steps, hidden] and z is [streams, batch, steps, others, hidden], all
 contiguous. `weights` is [streams, slots, weight or bias, hidden], in float32.
+A stream has one slot, or one for each stream that it reads: itself, or with `cross` the others.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctfast.kernels.dropout import Noise, feature_scales
+from ctfast.kernels.dropout import Noise, feature_scales, silent
 from ctfast.kernels.tiles import FUSED
 
-# Which of a stream's norms applies: that for reading itself, those for the others, or its only one.
-Slot = Literal["self", "cross", "only"]
+_VARYING = [
+    "Weights",
+    "stride",
+    "tokens",
+    "steps",
+    "slots",
+    "others",
+    "Counter",
+    "site",
+    "threshold",
+]
 
 
 class _Sizes(NamedTuple):
     rows: int
     padded: int
     hidden: int
-    streams: int
-    others: int
-    slot: str
 
 
-def _sizes(z: Tensor, slot: Slot) -> Any:
+def _sizes(z: Tensor) -> Any:
     padded = triton.next_power_of_2(z.shape[-1])
     rows = max(2048 // padded, 1)  # 16 cells a thread
-    return _Sizes(rows, padded, z.shape[-1], len(z), z.shape[3], slot)
+    return _Sizes(rows, padded, z.shape[-1])
 
 
 @triton.jit
@@ -44,15 +51,9 @@ def _rows(tokens: tl.tensor, S: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _slot(other: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+def _slot(other: tl.tensor, slots: tl.tensor, cross: tl.tensor) -> tl.tensor:
     stream = tl.program_id(1)
-    if S.slot == "self":
-        slot = stream
-    elif S.slot == "cross":
-        slot = other + (stream <= other).to(tl.int32)
-    else:
-        slot = stream * 0
-    return slot
+    return tl.where(cross, other + (stream <= other).to(tl.int32), stream % slots)
 
 
 @triton.jit
@@ -63,7 +64,7 @@ def _standardise(x: tl.tensor, inside: tl.tensor, S: tl.constexpr) -> Any:
     return centred / (deviation + 1e-6), deviation
 
 
-@triton.jit(do_not_specialize=["tokens", "steps"])
+@triton.jit(do_not_specialize=_VARYING)
 def _forward(
     X: tl.tensor,
     Z: tl.tensor,
@@ -71,21 +72,29 @@ def _forward(
     stride: tl.tensor,
     tokens: tl.tensor,
     steps: tl.tensor,
-    noise: Noise,
+    slots: tl.tensor,
+    others: tl.tensor,
+    cross: tl.tensor,
+    Counter: tl.tensor,
+    site: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
     Static: tl.tensor,
+    has_static: tl.tensor,
     Y: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    noise = Noise(Counter, site, threshold, scale)
     token, f, row, inside = _rows(tokens, S)
     x = tl.load(X + row * S.hidden + f, inside, 0.0).to(tl.float32)
     y = tl.full([S.rows, S.padded], 0.0, tl.float32)
-    if Static is not None:
+    if has_static:
         y += tl.load(Static + (token // steps)[:, None] * S.hidden + f, inside, 0.0)
-    for other in tl.static_range(tl.constexpr(S.others)):
-        z = tl.load(Z + (row * S.others + other) * S.hidden + f, inside, 0.0).to(tl.float32)
-        if noise is not None:
-            z *= feature_scales(noise, tl.program_id(1) * (S.streams + 2), token, steps, f)
-        weight = Weights + tl.program_id(1) * stride + _slot(other, S) * 2 * S.hidden + f
+    for other in range(others):
+        z = tl.load(Z + (row * others + other) * S.hidden + f, inside, 0.0).to(tl.float32)
+        if scale != 1:
+            z *= feature_scales(noise, tl.program_id(1), tl.num_programs(1), token, steps, f)
+        weight = Weights + tl.program_id(1) * stride + _slot(other, slots, cross) * 2 * S.hidden + f
         standard = _standardise(x + z, inside, S)[0]
         y += standard * tl.load(weight, f < S.hidden, 0.0) + tl.load(
             weight + S.hidden, f < S.hidden, 0.0
@@ -93,7 +102,7 @@ def _forward(
     tl.store(Y + row * S.hidden + f, y, inside)
 
 
-@triton.jit(do_not_specialize=["tokens", "steps"])
+@triton.jit(do_not_specialize=_VARYING)
 def _backward(
     X: tl.tensor,
     Z: tl.tensor,
@@ -101,22 +110,30 @@ def _backward(
     stride: tl.tensor,
     tokens: tl.tensor,
     steps: tl.tensor,
-    noise: Noise,
+    slots: tl.tensor,
+    others: tl.tensor,
+    cross: tl.tensor,
+    Counter: tl.tensor,
+    site: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
     Dy: tl.tensor,
     Dx: tl.tensor,
     Dz: tl.tensor,
     Sums: tl.tensor,
-    slots: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
+    noise = Noise(Counter, site, threshold, scale)
     token, f, row, inside = _rows(tokens, S)
     x = tl.load(X + row * S.hidden + f, inside, 0.0).to(tl.float32)
     dy = tl.load(Dy + row * S.hidden + f, inside, 0.0).to(tl.float32)
     dx = tl.full([S.rows, S.padded], 0.0, tl.float32)
-    for other in tl.static_range(tl.constexpr(S.others)):
-        cell, slot, scales = (row * S.others + other) * S.hidden + f, _slot(other, S), 1.0
-        if noise is not None:
-            scales = feature_scales(noise, tl.program_id(1) * (S.streams + 2), token, steps, f)
+    for other in range(others):
+        cell = (row * others + other) * S.hidden + f
+        slot = _slot(other, slots, cross)
+        scales = tl.full([S.rows, S.padded], 1.0, tl.float32)
+        if scale != 1:
+            scales = feature_scales(noise, tl.program_id(1), tl.num_programs(1), token, steps, f)
         standard, deviation = _standardise(
             x + tl.load(Z + cell, inside, 0.0).to(tl.float32) * scales, inside, S
         )
@@ -128,56 +145,59 @@ def _backward(
         grad -= standard * (tl.sum(g * standard, 1)[:, None] / spread)
         dx += grad
         tl.store(Dz + cell, grad * scales, inside)
-        program = tl.program_id(0).to(tl.int64) * S.streams + tl.program_id(1)
+        program = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
         sums = Sums + (program * slots + slot) * 2 * S.hidden + f
         tl.store(sums, tl.sum(dy * standard, 0), f < S.hidden)
         tl.store(sums + S.hidden, tl.sum(dy, 0), f < S.hidden)
     tl.store(Dx + row * S.hidden + f, dx, inside)
 
 
+def _launch(
+    kernel: Any, x: Tensor, z: Tensor, weights: Tensor, cross: bool, noise: Noise | None, *rest: Any
+) -> None:
+    streams, batch, steps, others, _ = z.shape
+    sizes = _sizes(z)
+    kernel[triton.cdiv(batch * steps, sizes.rows), streams](
+        *(x, z, weights, weights.stride(0), batch * steps, steps, weights.shape[1], others, cross),
+        *(noise or silent(x.device)),
+        *rest,
+        sizes,
+        **FUSED,
+    )
+
+
 def norm_forward(
     x: Tensor,
     z: Tensor,
     weights: Tensor,
-    slot: Slot,
     *,
+    cross: bool = False,
     static: Tensor | None = None,
     noise: Noise | None = None,
 ) -> Tensor:
-    streams, batch, steps, _ = x.shape
-    sizes = _sizes(z, slot)
     y = torch.empty_like(x)
-    grid = triton.cdiv(batch * steps, sizes.rows), streams
-    _forward[grid](
-        x, z, weights, weights.stride(0), batch * steps, steps, noise, static, y, sizes, **FUSED
-    )
+    added = weights.new_empty(1) if static is None else static
+    _launch(_forward, x, z, weights, cross, noise, added, static is not None, y)
     return y
 
 
+def norm_sums(x: Tensor, weights: Tensor) -> Tensor:
+    """Room for the parts of the weights' gradient, along a first axis."""
+    return weights.new_empty(triton.cdiv(x.shape[1:3].numel(), _sizes(x).rows), *weights.shape)
+
+
 def norm_backward(
-    x: Tensor, z: Tensor, weights: Tensor, slot: Slot, dy: Tensor, *, noise: Noise | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x, z and weights. The last is 0 in the slots that did not apply."""
-    streams, batch, steps, _ = x.shape
-    sizes = _sizes(z, slot)
+    x: Tensor,
+    z: Tensor,
+    weights: Tensor,
+    dy: Tensor,
+    sums: Tensor,
+    *,
+    cross: bool = False,
+    noise: Noise | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of x and z. Fills the slots of `sums` that applied."""
     dx = torch.empty_like(x)
     dz = torch.empty_like(z)
-    grid = triton.cdiv(batch * steps, sizes.rows), streams
-    sums = weights.new_zeros(grid[0], *weights.shape)
-    _backward[grid](
-        x,
-        z,
-        weights,
-        weights.stride(0),
-        batch * steps,
-        steps,
-        noise,
-        dy,
-        dx,
-        dz,
-        sums,
-        weights.shape[1],
-        sizes,
-        **FUSED,
-    )
-    return dx, dz, sums.sum(0)
+    _launch(_backward, x, z, weights, cross, noise, dy, dx, dz, sums)
+    return dx, dz

@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ctfast.kernels.band import dot
+from ctfast.kernels.arguments import unspecialised
+from ctfast.kernels.special import clamp
 from ctfast.kernels.tiles import FUSED
 from ctfast.nn.plan_head import RESULT_BOUND, STATE_BOUND, Cell
 
@@ -24,9 +25,9 @@ _RESULT_BOUND = tl.constexpr(RESULT_BOUND)
 
 
 @triton.jit
-def _bounded(x: tl.tensor, bound: tl.constexpr) -> tl.tensor:
-    """NaN stays NaN, so that a fault shows."""
-    return tl.where(x > bound, bound, tl.where(x < -bound, -bound, x))
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """With all of float32's bits, since a recurrence compounds its errors."""
+    return tl.dot(a, b, total, input_precision="ieee")
 
 
 @triton.jit
@@ -61,12 +62,12 @@ def _states(
     to_bend, to_next, from_bend = _maps(Maps, WIDTH, True)
     state = tl.load(States + cell, inside, 0.0)
     for _ in range(steps):
-        bend = dot(state, to_bend, tl.load(Bends + cell, inside, 0.0))
+        bend = _dot(state, to_bend, tl.load(Bends + cell, inside, 0.0))
         bend = tl.where(bend > 0, bend, tl.exp(tl.minimum(bend, 0.0)) - 1)
         tl.store(Bends + cell, bend, inside)
         cell += stride
-        straight = dot(state, to_next, tl.load(States + cell, inside, 0.0))
-        state = _bounded(dot(bend, from_bend, straight), _STATE_BOUND)
+        straight = _dot(state, to_next, tl.load(States + cell, inside, 0.0))
+        state = clamp(_dot(bend, from_bend, straight), -_STATE_BOUND, _STATE_BOUND)
         tl.store(States + cell, state, inside)
 
 
@@ -92,10 +93,10 @@ def _states_backward(
         tl.store(StateGrads + cell, grad, inside)
         cell -= stride
         bend = tl.load(Bends + cell, inside, 0.0)
-        bend_grad = dot(grad, from_bend) * tl.where(bend > 0, 1.0, bend + 1)
+        bend_grad = _dot(grad, from_bend) * tl.where(bend > 0, 1.0, bend + 1)
         tl.store(BendGrads + cell, bend_grad, inside)
-        straight = dot(grad, to_next, tl.load(StateGrads + cell, inside, 0.0))
-        grad = dot(bend_grad, to_bend, straight)
+        straight = _dot(grad, to_next, tl.load(StateGrads + cell, inside, 0.0))
+        grad = _dot(bend_grad, to_bend, straight)
     tl.store(StateGrads + cell, grad, inside)
 
 
@@ -137,7 +138,7 @@ def _outcomes(Forms: tl.tensor, cells: tl.tensor, outcomes: tl.tensor, CELLS: tl
     return cell, cell < cells, tl.load(form), tl.load(form + 1)
 
 
-@triton.jit(do_not_specialize=["cells", "outcomes", "steps"])
+@unspecialised
 def _results(
     Forms: tl.tensor,
     Readings: tl.tensor,
@@ -151,12 +152,14 @@ def _results(
     result = tl.full([CELLS], 0.0, tl.float32)
     for _ in range(steps):
         reading = tl.load(Readings + cell, inside, 0.0)
-        result = _bounded(keep * result + (1 + growth * result) * reading, _RESULT_BOUND)
+        result = clamp(
+            keep * result + (1 + growth * result) * reading, -_RESULT_BOUND, _RESULT_BOUND
+        )
         tl.store(Results + cell, result, inside)
         cell += cells
 
 
-@triton.jit(do_not_specialize=["cells", "outcomes", "steps"])
+@unspecialised
 def _results_backward(
     Forms: tl.tensor,
     Readings: tl.tensor,

@@ -40,6 +40,12 @@ def architecture(device: torch.device) -> str:
     return f"sm_{major}{minor}"
 
 
+def precision_for(dtype: torch.dtype) -> str:
+    """Of products. float32 goes to the tensor cores where PyTorch's own products do."""
+    allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed and dtype == torch.float32 else "ieee"
+
+
 def entry(kernel: str, q: torch.Tensor) -> str:
     return f"{kernel}/{8 * q.element_size()}/{padded(q.shape[-1])}"
 

@@ -1,6 +1,7 @@
 """Options and fixtures that the test modules share."""
 
 import os
+import signal
 from contextlib import suppress
 from itertools import chain, pairwise
 from pathlib import Path
@@ -29,9 +30,9 @@ THOROUGH = {
     "test_golden_rollouts[triton-three_streams]",
     "test_every_kernel_compiles_and_fits[sm_80-gpu-long:bfloat16]",
     "test_golden_outputs_and_losses[triton-sharp]",
-    "test_every_kernel_compiles_and_fits[sm_80-tumour:float32]",
-    "test_every_kernel_compiles_and_fits[sm_80-icu:float32]",
-    "test_every_kernel_compiles_and_fits[sm_90-tumour:float32]",
+    "test_every_kernel_compiles_and_fits[sm_80-draws:float32]",
+    "test_every_kernel_compiles_and_fits[sm_80-icu:tf32]",
+    "test_every_kernel_compiles_and_fits[sm_90-icu:tf32]",
 }
 
 
@@ -67,6 +68,7 @@ def pytest_runtestloop(session):
     folder = session.config.getoption("claims")
     if folder is None or session.testsfailed:  # pytest's own loop reports errors of collection
         return None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a run that is ended still reports
     for item, following in pairwise(chain(claimed(session.items, folder), [None])):
         session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
     return True

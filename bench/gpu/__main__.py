@@ -1,56 +1,29 @@
-"""Runs the GPU benchmarks, and writes the card, the versions and the figures as JSON."""
+"""Runs the GPU benchmarks, each in a process of its own, since a kernel's fault spoils its process.
+Writes gpu.json and attention.png again after each."""
 
 import argparse
 import json
-import platform
+import subprocess
 import sys
-import traceback
-from collections.abc import Callable
+import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 
-import ctfast
-from bench.gpu.attention import attention_case, sweep
-from bench.gpu.meter import Meter
-from bench.gpu.step import length_case, step_case
+from bench.gpu.cases import AIMS, CASES, machine
+from bench.gpu.picture import draw
 from ctfast.backends.gpu import INTERPRETED
+from ctfast.base.atomic import replacing
 from ctfast.kernels import tiles
 
-Cases = dict[str, Callable[[], dict[str, Any]]]
-TARGETS = {
-    "attention, gpu-long": "at most 1.5 times the time of plain causal attention",
-    "step, gpu-long": "fits on one card",
-    "step, 131,072 steps": "fits on one card",
-    "step, tumour": "5 times faster than the compiled reference",
-    "step, the reference's longest": "10 times faster than the compiled reference",
-}
-
-
-def _cases(meter: Meter) -> Cases:
-    """Those that compile the reference come last, since they take longest."""
-    return {
-        "attention, gpu-long": lambda: attention_case(meter),
-        "step, gpu-long": lambda: length_case(meter, 16, 4096, recompute=False),
-        "step, 131,072 steps": lambda: length_case(meter, 1, 131_072, recompute=True),
-        "step, tumour": lambda: step_case(meter, "tumour", torch.float32),
-        "step, the reference's longest": lambda: step_case(meter, "gpu-long", meter.half),
-    }
-
-
-def _sweeps(meter: Meter, entries: list[str]) -> Cases:
-    def one(entry: str) -> Callable[[], dict[str, Any]]:
-        bits, width = map(int, entry.split("/"))
-        return lambda: sweep(meter, width, torch.float32 if bits == 32 else meter.half)
-
-    return {f"sweep, {entry}": one(entry) for entry in entries}
+_WORKER = [sys.executable, "-m", "bench.gpu.cases"]
 
 
 def _line(name: str, result: dict[str, Any]) -> str:
     if "ctfast" not in result:
-        return f"{name}: {result.get('tiles') or result['error']}"
+        return f"{name}: {json.dumps({key: x for key, x in result.items() if key != 'ms'})}"
     timed = {who: x for who, x in result.items() if isinstance(x, dict)}
     lines = (
         f"  {who:<32}{x['ms']:>10.2f} ms {x['ms'] / timed['ctfast']['ms']:>7.2f}x "
@@ -60,46 +33,73 @@ def _line(name: str, result: dict[str, Any]) -> str:
     return "\n".join([f"{name} {result['shape']}, difference {result['difference']:.1e}", *lines])
 
 
-def main() -> int:
+def _apart(name: str, small: bool, seconds: float) -> dict[str, Any]:
+    """A case's results, or what ended it."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "result.json")
+        log = Path(folder, "errors")
+        command = [*_WORKER, name, str(path), *["--small"] * small]
+        try:
+            with log.open("w") as errors:
+                status = subprocess.run(command, stderr=errors, timeout=seconds).returncode
+        except subprocess.TimeoutExpired:
+            return {"error": f"not done after {seconds:.0f} s"}
+        if status:
+            return {"error": f"ended with the status {status}", "log": log.read_text()[-2000:]}
+        return json.loads(path.read_text())
+
+
+def _write(report: dict[str, Any], folder: Path) -> None:
+    with replacing(folder / "gpu.json") as partial:
+        partial.write_text(json.dumps(report, indent=1))
+
+
+def _keep_tiles(found: dict[str, dict], table: Path, folder: Path) -> None:
+    entries = json.loads(table.read_text())
+    for card, best in found.items():
+        entries.setdefault(card, {}).update(best)
+    for path in (table, folder / "tiles.json"):
+        path.write_text(json.dumps(entries, indent=1) + "\n")
+
+
+def _options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("gpu.json"))
-    parser.add_argument(
-        "--small", action="store_true", help="tiny shapes; works with TRITON_INTERPRET=1"
-    )
-    parser.add_argument(
-        "--sweep", nargs="+", metavar="BITS/WIDTH", help="time tiles instead, as for 16/64"
-    )
-    parser.add_argument(
-        "--table", type=Path, default=tiles.TABLE, help="the tile table that a sweep updates"
-    )
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("gpu-results"), help="a folder for the results")
+    add("--small", action="store_true", help="tiny shapes; works with TRITON_INTERPRET=1")
+    add("--only", nargs="+", default=[""], metavar="TEXT", help="cases whose names hold one")
+    add("--seconds", type=float, default=3600, help="the limit for all cases together")
+    add("--case-seconds", type=float, default=240, help="the limit for one")
+    add("--sweep", nargs="+", metavar="BITS/WIDTH", help="time tiles instead, as for 16/64")
+    add("--table", type=Path, default=tiles.TABLE, help="the tile table that a sweep updates")
+    options = parser.parse_args(arguments)
     if not (options.small if INTERPRETED else torch.cuda.is_available()):
         parser.error("this needs a GPU, or else --small and TRITON_INTERPRET=1")
+    chosen = [name for name in CASES if any(text in name for text in options.only)]
+    options.names = [f"sweep, {x}" for x in options.sweep] if options.sweep else chosen
+    if not options.names:
+        parser.error(f"no case has such a name; there are: {'; '.join(CASES)}")
+    return options
 
-    meter = Meter(options.small, "cpu" if INTERPRETED else "cuda")
-    versions = {module.__name__: module.__version__ for module in (ctfast, torch, triton)}
-    cases = _sweeps(meter, options.sweep) if options.sweep else _cases(meter)
-    report: dict[str, Any] = {
-        "card": "none: Triton's interpreter" if INTERPRETED else torch.cuda.get_device_name(),
-        "versions": versions | {"cuda": torch.version.cuda, "python": platform.python_version()},
-        "small": meter.small,
-        "targets": TARGETS,
-        "cases": {name: {"error": "not reached in time"} for name in cases},
-    }
-    for name, case in cases.items():
-        options.out.write_text(json.dumps(report, indent=1))  # a time limit may end the run here
-        try:
-            report["cases"][name] = case()
-        except Exception as error:  # a card's time is scarce, so the other cases still run
-            traceback.print_exc()
-            report["cases"][name] = {"error": repr(error)}
-        print(_line(name, report["cases"][name]), flush=True)
-        for card, entries in report["cases"][name].get("tiles", {}).items():
-            table = json.loads(options.table.read_text())
-            table.setdefault(card, {}).update(entries)
-            options.table.write_text(json.dumps(table, indent=1) + "\n")
-    options.out.write_text(json.dumps(report, indent=1))
-    return any("error" in result for result in report["cases"].values())
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _options(arguments)
+    end = time.monotonic() + options.seconds
+    cases = {name: {"error": "not reached in time"} for name in options.names}
+    report = machine() | {"small": options.small, "aims": AIMS, "cases": cases}
+    options.out.mkdir(parents=True, exist_ok=True)
+    _write(report, options.out)
+    for name in cases:
+        if (left := end - time.monotonic()) <= 0:
+            break
+        cases[name] = result = _apart(name, options.small, min(left, options.case_seconds))
+        _write(report, options.out)
+        print(_line(name, result), flush=True)
+        if "tiles" in result:
+            _keep_tiles(result["tiles"], options.table, options.out)
+        if "curves" in result:
+            draw(report, options.out / "attention.png")
+    return any("error" in result for result in cases.values())
 
 
 if __name__ == "__main__":

@@ -79,6 +79,18 @@ def step_case(meter: Meter, name: str, precision: torch.dtype) -> dict[str, Any]
     }
 
 
+def alone_case(meter: Meter, name: str) -> dict[str, Any]:
+    """In float32, as `fit` trains by default."""
+    shape = _shape(meter, name)
+    difference = _difference(meter, shape, torch.float32)
+    return {
+        "shape": [shape.batch, shape.steps],
+        "difference": difference,
+        "ctfast": _measure(meter, shape, Triton(), graphs=True),
+        "ctfast, without a graph": _measure(meter, shape, Triton(), graphs=False),
+    }
+
+
 def length_case(meter: Meter, batch: int, steps: int, *, recompute: bool) -> dict[str, Any]:
     """gpu-long's network at lengths that the reference cannot hold."""
     shape = _shape(meter, "gpu-long")

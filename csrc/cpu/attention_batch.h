@@ -25,7 +25,8 @@ void each_batch_head(const AttentionCall& call, Body body) {
                     .v = rows(call.v),
                     .out = rows(call.out),
                     .lse = call.lse + task * call.stride,
-                    .dropout = masks.dropout.at(0).at(b).at(task % call.heads)};
+                    .dropout = masks.dropout.at(0).at(b).at(task % call.heads),
+                    .slice = {.skipped = call.first / kLanes * kLanes}};
     body(scratch[slot], positions, head, task, rows);
   });
 }

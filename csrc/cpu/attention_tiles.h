@@ -70,10 +70,11 @@ struct Slice {
     return std::clamp<Index>(std::min(steps, context) / 1024, 1, 8);
   }
 
-  Index first() const { return index * kBlock; }
+  Index first() const { return skipped + index * kBlock; }
   Index step() const { return count * kBlock; }
 
   Index index = 0, count = 1;
+  Index skipped = 0;  // whole vectors of first queries, which are in no slice
 };
 
 // One head of one sequence. Matrices are [width][steps], finite to the end of their last vector.

@@ -58,12 +58,12 @@ def find_backend(
             raise BackendError(f'backend="cpu" cannot run on the device {str(device)!r}')
         return Cpu()
     try:
-        from ctfast.backends.gpu import INTERPRETED, Triton
+        from ctfast.backends.gpu import Triton, device_type
     except ImportError as error:
         raise BackendError(
             f'backend="triton" needs Triton, which runs on Linux only ({error})'
         ) from error
-    if device.type != ("cpu" if INTERPRETED else "cuda"):
+    if device.type != device_type():
         raise BackendError(
             f'backend="triton" cannot run on the device {str(device)!r}; it needs device="cuda", '
             'or device="cpu" with TRITON_INTERPRET=1 set before Python starts'

@@ -162,7 +162,8 @@ def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
 
 def _reach(mask: Mask, dropout: Dropout | None) -> tuple:
     """The arguments of `attention` that say which keys a query reads."""
-    return _array(mask.queries), _array(mask.keys), mask.context or _NO_CONTEXT, _noise(dropout)
+    counts = _array(mask.queries), _array(mask.keys)
+    return *counts, mask.context or _NO_CONTEXT, mask.first, _noise(dropout)
 
 
 def _from_lanes(x: Tensor, steps: int) -> Tensor:

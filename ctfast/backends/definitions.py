@@ -28,21 +28,26 @@ def mean_step(
     return tips.advanced(treatments, inputs), level
 
 
+def mean_levels(tips: Tips, outcomes: tuple[Outcome, ...], level: Tensor, plans: Tensor) -> Tensor:
+    """The whole mean rollout, [futures, horizon, outcomes]."""
+    *earlier, last = plans.unbind(1)
+    levels = []
+    for treatments in earlier:
+        tips, level = mean_step(tips, outcomes, level, treatments)
+        levels.append(level)
+    level, _ = decode(outcomes, tips.engine.predict(tips.phi, last), level)
+    return torch.stack([*levels, level], 1)
+
+
 @torch.inference_mode()
 def roll_out(
     backend: Backend, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout
 ) -> np.ndarray:
-    """Backend.roll_out, with everything on the device until the end."""
+    """Backend.roll_out."""
     engine = Engine(config, backend, trunk, head)
-    *earlier, last = engine.tensor(rollout.plans).unbind(1)
-    tips = Tips.at(engine, rollout.start, len(earlier))
-    level = engine.tensor(rollout.level)
-    levels = []
-    for treatments in earlier:
-        tips, level = mean_step(tips, rollout.outcomes, level, treatments)
-        levels.append(level)
-    level, _ = decode(rollout.outcomes, engine.predict(tips.phi, last), level)
-    return torch.stack([*levels, level], 1).cpu().numpy()
+    tips = Tips.at(engine, rollout.start, rollout.plans.shape[1] - 1)
+    level, plans = map(engine.tensor, (rollout.level, rollout.plans))
+    return mean_levels(tips, rollout.outcomes, level, plans).cpu().numpy()
 
 
 def chain_losses(
@@ -98,9 +103,8 @@ def differentiate(
     trunk: Tensor,
     streams: Streams,
     objective: Objective,
-    unroll: Unroll = Cell.unroll,
 ) -> tuple[Tensor, Tensor]:
-    """Backend.differentiate, by autograd. A backend may bring its own form of Cell.unroll."""
+    """Backend.differentiate, by autograd."""
     trunk = trunk.detach().requires_grad_(objective.trains_trunk)
     heads = [term.head.detach().requires_grad_(term.learns) for term in objective.terms]
     phi = backend.represent(config, trunk, streams, objective.dropout)
@@ -116,7 +120,7 @@ def differentiate(
     if regression := objective.regression:
         heads.append(regression.head.weights.detach().requires_grad_(objective.trains_trunk))
         regression = replace(regression, head=PlanHead(heads[-1], regression.head.forms))
-        losses.append(regress(config, phi, regression, objective.scored, unroll))
+        losses.append(regress(config, phi, regression, objective.scored, Cell.unroll))
         shares.append(regression.factors * losses[-1])
     total = torch.cat(shares).sum()
     wanted = [x for x in (trunk, *heads) if x.requires_grad]

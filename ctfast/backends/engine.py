@@ -14,6 +14,16 @@ from ctfast.nn.heads import Head
 _BLOCK = 8  # steps, by which a forked future's room grows
 
 
+def send(host: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """From pinned memory a copy does not wait, and PyTorch keeps the memory until it ends."""
+    x = torch.from_numpy(host) if isinstance(host, np.ndarray) else host
+    if device.type == "cpu":
+        return x
+    return (x.contiguous().pin_memory() if device.type == "cuda" else x).to(
+        device, non_blocking=True
+    )
+
+
 @dataclass(frozen=True)
 class Engine:
     """One network's backbone, ready to run."""
@@ -28,7 +38,7 @@ class Engine:
         return self.trunk.device
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return send(array, self.device)
 
     def predict(self, phi: Tensor, treatments: Tensor) -> Tensor:
         """The outcome head's results."""

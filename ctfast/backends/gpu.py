@@ -1,130 +1,111 @@
-"""The Triton backend: the trunk as launches of ctfast.kernels between matrix products."""
+"""The Triton backend: checks what it is given, and ties ctfast.kernels to the seam."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import triton
 from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ctfast.backends.definitions import chain_losses, differentiate, roll_out
+from ctfast.backends import first_use, gpu_attention, gpu_futures
+from ctfast.backends.engine import Engine
+from ctfast.backends.gpu_attention import launching, noise_of
+from ctfast.backends.gpu_objective import differentiate
 from ctfast.backends.native import Native
-from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Objective, Optimiser
-from ctfast.backends.simulation import simulate
+from ctfast.backends.seam import (
+    Branches,
+    Cache,
+    Dropout,
+    Mask,
+    Objective,
+    Optimiser,
+    Rollout,
+    Simulated,
+    Simulation,
+)
 from ctfast.base.errors import BackendError, InputError
 from ctfast.kernels.adam_ema import adam_ema
-from ctfast.kernels.attention import Attention, attention_forward
-from ctfast.kernels.attention_backward import attention_backward
-from ctfast.kernels.band import fold
-from ctfast.kernels.block import Block, Heads, Weights, block_forward
+from ctfast.kernels.block import block_forward
+from ctfast.kernels.chain import ChainLosses
 from ctfast.kernels.decode import Decoder
-from ctfast.kernels.dropout import Noise, noise_at
-from ctfast.kernels.plan_head import unroll
-from ctfast.kernels.pointwise import StreamMean
+from ctfast.kernels.linear import Sums
+from ctfast.kernels.tiles import precision_for
+from ctfast.kernels.trunk import Trunk
+from ctfast.nn.chain import Chain, Examples
 from ctfast.nn.config import Config
-from ctfast.nn.layout import layout_of
-from ctfast.nn.plan_head import Cell, PlanHead
+from ctfast.nn.plan_head import PlanHead
 from ctfast.nn.series import Streams
 
-RunBlock = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 INTERPRETED: bool = triton.knobs.runtime.interpret  # as it was when the kernels were defined
 _WIDEST_HEAD = 128  # a head's tile must fit in registers
-_WIDEST_NETWORK = 8192  # and so must a norm's row
 
 
-def _check(dtype: torch.dtype, head_width: int) -> None:
+def device_type() -> str:
+    """Where the kernels run."""
+    return "cpu" if INTERPRETED else "cuda"
+
+
+def _checks_first_use(tables: Tensor) -> bool:
+    return tables.is_cuda and not torch.cuda.is_current_stream_capturing()
+
+
+def _check(tables: Tensor, dtype: torch.dtype, dropout: Dropout | None, backward: bool) -> None:
+    """That attention with such tables can be computed here, and rightly."""
+    _, rows, width = tables.shape
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise InputError(f'backend="triton" takes float32, bfloat16 or float16, not {dtype}')
     if dtype == torch.bfloat16 and INTERPRETED:
         raise BackendError("Triton's interpreter gets bfloat16 wrong; use float32 or float16")
-    if head_width > _WIDEST_HEAD:
-        raise InputError(
-            f'backend="triton" takes heads up to {_WIDEST_HEAD} wide, not {head_width}'
-        )
+    if width > _WIDEST_HEAD:
+        raise InputError(f'backend="triton" takes heads up to {_WIDEST_HEAD} wide, not {width}')
+    if _checks_first_use(tables):
+        kind = tables.device, dtype, precision_for(dtype), width, rows - 1
+        first_use.check(first_use.Use(*kind, dropout.rate if dropout else 0, backward))
 
 
-@contextmanager
-def _launching(x: Tensor) -> Iterator[None]:
-    """Triton launches on the current device. The precision is ours, not an autocast's."""
-    with (
-        torch.cuda.device(x.device) if x.is_cuda else nullcontext(),
-        torch.autocast(x.device.type, enabled=False),
-    ):
-        yield
+def _trunk(
+    config: Config,
+    flat: Tensor,
+    dtype: torch.dtype = torch.float32,
+    dropout: Dropout | None = None,
+    backward: bool = False,
+) -> Trunk:
+    if flat.dtype != torch.float32:
+        raise InputError(f'backend="triton" takes float32 weights, not {flat.dtype}')
+    trunk = Trunk(config, flat, dtype, noise_of(dropout))
+    _check(trunk.folded, dtype, dropout, backward)
+    return trunk
 
 
-def _noise(dropout: Dropout | None, site: int) -> Noise | None:
-    return None if dropout is None else noise_at(dropout.rate, dropout.counter, site)
+class _Represent(torch.autograd.Function):
+    """Takes a function that prepares the weights; then those, and the inputs of the streams."""
 
+    @staticmethod
+    def forward(ctx: Any, prepare: Any, streams: Streams, recompute: bool, *tensors: Tensor) -> Any:
+        tape = prepare(tensors[0]).forward(streams, True, recompute)
+        leaves, ctx.form = tree_flatten(tape)
+        ctx.save_for_backward(tensors[0], *leaves)
+        ctx.prepare = prepare
+        return tape.ends.phi
 
-class _Trunk:
-    """The flat weights, cut for the kernels. What lies around the blocks is float32."""
-
-    def __init__(self, config: Config, trunk: Tensor, dtype: torch.dtype) -> None:
-        _check(dtype, config.head_width)
-        if trunk.dtype != torch.float32 or config.hidden > _WIDEST_NETWORK:
-            raise InputError(
-                f'backend="triton" takes float32 weights up to {_WIDEST_NETWORK} wide, '
-                f"not {trunk.dtype} of width {config.hidden}"
-            )
-        layout = layout_of(config)
-        sizes = [layout.before.size, layout.blocks.size, layout.after.size]
-        before, blocks, after = trunk.split(sizes)
-        self.config = config
-        self.dtype = dtype
-        self.named = layout.before.views(before) | layout.after.views(after)
-        self.blocks = blocks.view(config.layers, len(config.widths), -1).unbind()
-        tables = torch.stack([self.named["relative_keys"], self.named["relative_values"]])
-        self.folded = fold(tables)
-        self.last_value = tables[1, -1]
-
-    def linear(self, name: str, x: Tensor) -> Tensor:
-        return F.linear(x.float(), self.named[f"{name}.weight"], self.named[f"{name}.bias"])
-
-    def run(self, streams: Streams, dropout: Dropout | None, block: RunBlock) -> Tensor:
-        """The representation of each step. block(layer, x, static, counts) gives the next x."""
-        config = self.config
-        t = torch.arange(streams.values[0].shape[1], device=streams.static.device)
-        counts = torch.stack([streams.lengths, streams.lengths, streams.splits])
-        present = (t < counts[..., None])[..., None]
-        embedded = zip(config.streams, streams.values, present, strict=False)
-        each = [self.linear(f"embed.{name}", x.where(mask, 0)) for name, x, mask in embedded]
-        x = torch.stack(each).to(self.dtype)
-        static = self.linear("embed.static", streams.static)
-        for layer in range(config.layers):
-            x = block(layer, x, static, counts)
-        noise = _noise(dropout, config.dropout_site(config.layers, 0, 0))
-        mean = StreamMean.apply(x, counts[2], noise)
-        return F.elu(self.linear("representation", mean)).where(present[0], 0)
-
-    def heads(self, layer: int, counts: Tensor, dropout: Dropout | None) -> Heads:
-        noise = _noise(dropout, self.config.dropout_site(layer, 0, 0))
-        tables = self.folded.detach().to(self.dtype)
-        attention = Attention(tables, counts, counts, self.config.context, noise, False)
-        return Heads(attention, self.config.heads)
-
-    def weights(self, layer: int) -> Weights:
-        return Weights.of(self.blocks[layer], self.last_value, self.config.hidden, self.dtype)
-
-
-def _alone(inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None) -> tuple:
-    """The public function's arguments, as a launch with one stream."""
-    q, k, v, tables = inputs
-    _check(q.dtype, q.shape[-1])
-    counts = mask.queries.contiguous(), mask.keys.contiguous()
-    folded = fold(tables).to(q.dtype)
-    attention = Attention(folded, *counts, mask.context, _noise(dropout, 0), False)
-    folded_values = torch.add(v, tables[1, -1], out=v.new_empty(v.shape))
-    return attention, *map(_one_stream, (q, k, folded_values))
-
-
-def _one_stream(x: Tensor) -> Tensor:
-    fits = 128 * (x.stride(-1) + x.stride(-2)) < 2**31  # offsets within a tile are 32-bit
-    return (x if fits else x.contiguous())[None, None]
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dphi: Tensor) -> tuple[Tensor | None, ...]:
+        flat, *leaves = ctx.saved_tensors
+        tape = tree_unflatten(leaves, ctx.form)
+        with launching(flat):
+            trunk = ctx.prepare(flat)
+            sums = Sums(len(flat), dphi.shape[:2].numel(), flat.device)
+            grad, embedded = trunk.backward(tape, dphi, sums)
+            wanted = zip(trunk.parts.embed, embedded, ctx.needs_input_grad[4:], strict=True)
+            inputs = [
+                embed.backward(x.float())[0] if needed else None for embed, x, needed in wanted
+            ]
+        return None, None, None, grad, *inputs
 
 
 @dataclass(frozen=True)
@@ -141,57 +122,65 @@ class Triton(Native):
     def represent(
         self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None
     ) -> Tensor:
-        net = _Trunk(config, trunk, self.precision)
-
-        def block(layer: int, x: Tensor, static: Tensor, counts: Tensor) -> Tensor:
-            heads = net.heads(layer, counts, dropout)
-            weights = net.blocks[layer], net.folded, net.last_value
-            return Block.apply(x, static, *weights, heads, self.recompute)
-
-        with _launching(trunk):
-            return net.run(streams, dropout, block)
+        tensors = trunk, *streams.values, streams.static
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        prepare = partial(_trunk, config, dtype=self.precision, dropout=dropout, backward=trains)
+        with launching(trunk):
+            if trains:
+                return _Represent.apply(prepare, streams, self.recompute, *tensors)
+            return prepare(trunk).forward(streams, False, False).ends.phi
 
     def differentiate(
         self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
     ) -> tuple[Tensor, Tensor]:
-        with _launching(trunk):
-            return differentiate(self, config, trunk, streams, objective, unroll)
+        with launching(trunk):
+            net = _trunk(config, trunk, self.precision, objective.dropout, objective.trains_trunk)
+            return differentiate(net, streams, objective, self.recompute)
 
-    roll_out = roll_out
-    simulate = simulate
-    chain_losses = chain_losses
+    def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
+        with launching(trunk):
+            return gpu_futures.roll_out(Engine(config, self, trunk, head), rollout)
+
+    def simulate(
+        self, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
+    ) -> Simulated:
+        with launching(trunk):
+            return gpu_futures.simulate(Engine(config, self, trunk, head), simulation)
+
+    def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
+        with launching(weights):
+            return ChainLosses.apply(chain, weights, *rows)
 
     def unroll(
         self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
     ) -> np.ndarray:
-        inputs = (torch.from_numpy(x).to(phi) for x in (values, plans))
-        with _launching(phi):
-            return unroll(Cell.of(config, head), phi, *inputs).numpy(force=True)
+        with launching(phi):
+            return gpu_futures.unroll(config, head, phi, values, plans)
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """The representations and the cache, whose values are folded: they include RV[L]."""
-        net = _Trunk(config, trunk, torch.float32)
+        net = _trunk(config, trunk)
         batch, steps, _ = streams.values[0].shape
         memory = trunk.new_zeros(batch, config.cached, Cache.capacity(steps))
         by_block = memory.unflatten(1, (config.layers, len(config.widths), -1))
 
         def block(layer: int, x: Tensor, static: Tensor, counts: Tensor) -> Tensor:
-            heads = net.heads(layer, counts, None)
+            heads = net.heads(layer, counts)
             out, activations = block_forward(
-                x, static, net.weights(layer), lambda *call: heads.forward(*call)[0], None
+                x, static, net.blocks[layer], lambda *call: heads.forward(*call)[0], None
             )
             present = torch.arange(steps, device=x.device) < counts[: len(x), :, None]
             kept = activations.own[..., config.hidden :].where(present[..., None], 0)
             by_block[:, layer, ..., :steps] = kept.permute(1, 0, 3, 2)
             return out
 
-        with _launching(trunk):
-            return net.run(streams, None, block), Cache(memory, streams.static)
+        with launching(trunk):
+            return net.run(streams, block).phi, Cache(memory, streams.static)
 
     def advance(
         self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
     ) -> Tensor:
-        net = _Trunk(config, trunk, torch.float32)
+        net = _trunk(config, trunk)
         if not 0 <= branches.taken < branches.own.shape[1]:
             raise ValueError("the branches have no room for another step")
         streams = len(config.widths)
@@ -210,7 +199,7 @@ class Triton(Native):
             return decode(queries, cross).flatten(3)[:, :, None]
 
         def block(layer: int, x: Tensor, static: Tensor, counts: Tensor) -> Tensor:
-            return block_forward(x, static, net.weights(layer), partial(attend, layer), None)[0]
+            return block_forward(x, static, net.blocks[layer], partial(attend, layer), None)[0]
 
         # Each branch is a sequence of one step, whose split says whether it has covariates.
         absent = [trunk.new_zeros(len(unit), width) for width in config.widths[len(inputs) :]]
@@ -218,33 +207,22 @@ class Triton(Native):
         has_covariates = split > seen + branches.taken
         static = branches.cache.static[unit]
         step = Streams(values, static, torch.ones_like(seen), has_covariates.long())
-        with _launching(trunk):
-            return net.run(step, None, block)[:, 0]
+        with launching(trunk):
+            return net.run(step, block).phi[:, 0]
 
     def attention_forward(
         self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
     ) -> tuple[Tensor, Tensor]:
-        out = inputs[0].new_empty(inputs[0].shape)
-        attention, q, k, v = _alone(inputs, mask, dropout)
-        with _launching(out):
-            return out, attention_forward(attention, q, k, v, out[None, None])[0, 0]
+        _check(inputs[3], inputs[0].dtype, dropout, False)
+        return gpu_attention.attend(inputs, mask, dropout)
 
     def attention_backward(
         self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
     ) -> tuple[Tensor, ...]:
-        *inputs, out, lse = saved
-        grads = [torch.empty_like(out) for _ in range(3)]
-        attention, q, k, v = _alone(tuple(inputs), mask, dropout)
-        targets = tuple(x[None, None] for x in grads)
-        with _launching(out):
-            dout = _one_stream(out_grad)
-            tables = attention_backward(attention, q, k, v, out[None, None], lse, dout, targets)
-        # Undoing the folds. The last rows' gradients come from a cancellation, so they are float32.
-        tables[:, -1] = -tables.sum(1)
-        tables[1, -1] += grads[2].sum((0, 1, 2), dtype=torch.float32)
-        return *grads, tables.to(inputs[3].dtype)
+        _check(saved[3], saved[0].dtype, dropout, True)
+        return gpu_attention.attend_backward(saved, mask, dropout, out_grad)
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
         buffers = optimiser.weights, optimiser.mean, optimiser.square, optimiser.average
-        with _launching(grad):
+        with launching(grad):
             adam_ema(*buffers, grad.contiguous(), schedule)

@@ -3,38 +3,96 @@
 from abc import ABC, abstractmethod
 from importlib import import_module
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ctfast.backends.forking import end_threads_before_forks
 from ctfast.backends.seam import Dropout, Mask
+from ctfast.base.errors import BackendError
 
 # By name, since static tools cannot see a compiled module and would take it for its package.
 native: Any = import_module("ctfast._native")
 end_threads_before_forks(native)
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, backend: "Native", mask: Mask, dropout: Dropout | None, *inputs: Tensor
-    ) -> Tensor:
-        out, lse = backend.attention_forward(inputs, mask, dropout)
-        ctx.save_for_backward(*inputs, out, lse)
-        ctx.backend = backend
-        ctx.mask = mask
-        ctx.dropout = dropout
-        return out
+class _Call(NamedTuple):
+    """All of a call of attention that is no tensor. Function transforms must see the tensors, which
+    go beside it: the two counts and dropout's counter, and then the backend's own."""
+
+    backend: "Native"
+    context: int | None
+    first: int
+    rate: float
+
+    def options(self, queries: Tensor, keys: Tensor, counter: Tensor | None) -> tuple:
+        dropout = None if counter is None else Dropout(self.rate, counter)
+        return Mask(queries, keys, self.context, self.first), dropout
+
+
+def _one_by_one(function: Any, count: int, axes: tuple, call: _Call, tensors: tuple) -> tuple:
+    """A rule for vmap."""
+    pairs = list(zip(tensors, axes, strict=True))
+    each = (
+        function.apply(call, *(x if axis is None else x.select(axis, i) for x, axis in pairs))
+        for i in range(count)
+    )
+    return tuple(map(torch.stack, zip(*each, strict=True))), 0
+
+
+class _AttentionBackward(torch.autograd.Function):
+    """A function of its own, so that vmap can take the gradients of each sample."""
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = ctx.backend.attention_backward(ctx.saved_tensors, ctx.mask, ctx.dropout, out_grad)
-        return None, None, None, *grads
+    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        mask, dropout = call.options(*tensors[:3])
+        return call.backend.attention_backward(tensors[3:-1], mask, dropout, tensors[-1])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        """Nothing is kept."""
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise BackendError('the kernels are differentiable once; for more, use backend="reference"')
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple, call: _Call, *tensors: Tensor) -> tuple:
+        return _one_by_one(_AttentionBackward, info.batch_size, axes[1:], call, tensors)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        return call.backend.attention_forward(tensors[3:], *call.options(*tensors[:3]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+        ctx.call, *tensors = inputs
+        ctx.save_for_backward(*tensors, *output)
+        ctx.mark_non_differentiable(output[1])
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return *[None] * 4, *_AttentionBackward.apply(ctx.call, *ctx.saved_tensors, out_grad)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple, call: _Call, *tensors: Tensor) -> tuple:
+        """The samples join the batch, unless they have their own tables, or dropout's masks, which
+        depend on a place in the batch."""
+        count = info.batch_size
+        if call.rate or axes[-1] is not None:
+            return _one_by_one(_Attention, count, axes[1:], call, tensors)
+
+        def joined(index: int) -> Tensor:
+            x, axis = tensors[index], axes[1 + index]
+            return (x.expand(count, *x.shape) if axis is None else x.movedim(axis, 0)).flatten(0, 1)
+
+        queries, keys, *qkv = map(joined, (0, 1, 3, 4, 5))
+        found = _Attention.apply(call, queries, keys, None, *qkv, tensors[-1])
+        return tuple(x.unflatten(0, (count, -1)) for x in found), 0
 
 
 class Native(ABC):
@@ -53,7 +111,9 @@ class Native(ABC):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None
     ) -> Tensor:
-        return _Attention.apply(self, mask, dropout, q, k, v, tables)
+        call = _Call(self, mask.context, mask.first, dropout.rate if dropout else 0)
+        counter = dropout.counter if dropout else None
+        return _Attention.apply(call, mask.queries, mask.keys, counter, q, k, v, tables)[0]
 
     def bucket(
         self, lengths: np.ndarray, batch_size: int, token_budget: int, seed: int, epoch: int

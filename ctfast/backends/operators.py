@@ -22,12 +22,15 @@ def attention(
     keys: Tensor,
     counter: Tensor | None,
     context: int | None,
+    first: int,
     rate: float,
     name: str,
 ) -> tuple[Tensor, Tensor]:
     backend: Any = find_backend(name, queries.device)
     dropout = None if counter is None else Dropout(rate, counter)
-    return backend.attention_forward((q, k, v, tables), Mask(queries, keys, context), dropout)
+    return backend.attention_forward(
+        (q, k, v, tables), Mask(queries, keys, context, first), dropout
+    )
 
 
 @torch.library.custom_op("ctfast::attention_backward", mutates_args=())
@@ -37,13 +40,16 @@ def attention_backward(
     keys: Tensor,
     counter: Tensor | None,
     context: int | None,
+    first: int,
     rate: float,
     name: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`saved` is q, k, v, the tables, the result, the log-sum-exp and the result's gradient."""
     backend: Any = find_backend(name, queries.device)
     dropout = None if counter is None else Dropout(rate, counter)
-    return backend.attention_backward(saved[:6], Mask(queries, keys, context), dropout, saved[6])
+    return backend.attention_backward(
+        saved[:6], Mask(queries, keys, context, first), dropout, saved[6]
+    )
 
 
 @attention.register_fake
@@ -63,7 +69,7 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 
 def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    return *attention_backward([*saved[:6], out_grad], *saved[6:], *ctx.options), *[None] * 6
+    return *attention_backward([*saved[:6], out_grad], *saved[6:], *ctx.options), *[None] * 7
 
 
 attention.register_autograd(_backward, setup_context=_save)

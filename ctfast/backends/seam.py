@@ -163,6 +163,7 @@ class Mask:
     queries: Tensor  # [batch], int64
     keys: Tensor  # [batch], int64
     context: int | None
+    first: int = 0  # the queries before it are 0, and their results are not wanted
 
 
 @dataclass

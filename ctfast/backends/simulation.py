@@ -12,6 +12,7 @@ from torch import Tensor
 from ctfast.backends.engine import Engine, Tips
 from ctfast.backends.seam import Backend, Simulated, Simulation, Start
 from ctfast.base.hashing import WORD, absorb
+from ctfast.nn.columns import Columns
 from ctfast.nn.config import Config
 from ctfast.nn.draws import (
     Draw,
@@ -21,7 +22,7 @@ from ctfast.nn.draws import (
     draw_treatment,
     treatment_inputs,
 )
-from ctfast.nn.joint import JointHead, first_inputs
+from ctfast.nn.joint import JointHead
 
 Values = dict[str, Tensor]  # each column, as last measured or given, in each draw
 Planner = Callable[
@@ -50,6 +51,22 @@ def survivors(ended: Tensor) -> Tensor:
     following = alive.flip(1).cummin(1).values.flip(1)[:, :draws]
     chosen = torch.where(following < 2 * draws, following % draws, own[:draws])
     return (chosen + draws * torch.arange(queries, device=ended.device)[:, None]).flatten()
+
+
+def spared(hazard: Tensor, keys: Tensor, step: int, count: int) -> Tensor:
+    """One of a query's draws in turn has a second chance of going on. If a draw could never stand
+    in for itself, the sturdy would be favoured too much, and risks from few draws would be too low.
+    """
+    in_turn = torch.arange(len(keys), device=keys.device) % count == step % count
+    return in_turn & (absorb(keys, _SECOND_CHANCE).double() / 2**32 > hazard)
+
+
+def latest_inputs(columns: Columns, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+    """Each stream's inputs, as if all these values had just been measured."""
+    treatments = torch.hstack([treatment_inputs(t, values[t.name]) for t in columns.treatments])
+    outcomes = [y.inputs(values[y.name], values[y.name]) for y in columns.outcomes]
+    covariates = [covariate_inputs(x, values[x.name], values[x.name]) for x in columns.covariates]
+    return treatments, torch.hstack(outcomes), torch.hstack([treatments[:, :0], *covariates])
 
 
 @dataclass(frozen=True)
@@ -84,34 +101,19 @@ class Draws:
         values = self.values_of(rows)
         return replace(self, tips=self.tips.select(rows), values=values, keys=self.keys[rows])
 
-    def _latest(self, values: Values) -> tuple[Tensor, Tensor, Tensor]:
-        """Each stream's inputs, as if all these values had just been measured."""
-        columns = self.head.columns
-        treatments = torch.hstack([treatment_inputs(t, values[t.name]) for t in columns.treatments])
-        outcomes = [y.inputs(values[y.name], values[y.name]) for y in columns.outcomes]
-        covariates = [
-            covariate_inputs(x, values[x.name], values[x.name]) for x in columns.covariates
-        ]
-        return treatments, torch.hstack(outcomes), torch.hstack([treatments[:, :0], *covariates])
-
     def _predict(
         self, rows: np.ndarray | slice, treatments: Tensor, latest: tuple[Tensor, ...]
     ) -> tuple[Tensor, Tensor]:
         """For some rows: the encoded means of the outcomes, and the covariates' anchors."""
         branches = self.tips.branches
         means = self.tips.engine.predict(self.tips.phi[rows], treatments)
-        if self.head.odds:
-            static = branches.cache.static[branches.unit[rows]]
-            means = means + self.head.odds(treatments, latest, static)
-        if not self.head.lines:
-            return means, latest[2][:, first_inputs(self.head.columns.covariates)]
-        added, anchors = self.head.lines(treatments, latest)
-        return means + added, anchors
+        static = branches.cache.static[branches.unit[rows]]
+        return self.head.anchors(means, treatments, latest, static)
 
     def expected(self, rows: np.ndarray, treatments: Tensor) -> Tensor:
         """The mean next outcomes of some rows, given the treatments' inputs. None moves."""
         values = self.values_of(rows)
-        encoded, _ = self._predict(rows, treatments, self._latest(values))
+        encoded, _ = self._predict(rows, treatments, latest_inputs(self.head.columns, values))
         pairs = zip(self.head.columns.outcomes, encoded.T, strict=True)
         return torch.stack([y.decode(x, values[y.name]) for y, x in pairs], 1)
 
@@ -119,7 +121,7 @@ class Draws:
         """`planned` has a row for each draw. Where it is NaN, the treatment is drawn too."""
         columns = self.head.columns
         values = dict(self.values)
-        latest = self._latest(values)
+        latest = latest_inputs(columns, values)
         context = torch.hstack([self.tips.phi, latest[0], latest[2][:, columns.remembered]])
         keys = absorb(self.keys, self.tips.branches.taken)
         draw = Draw(self.head.chain, self.head.weights, context, keys)
@@ -150,14 +152,8 @@ class Draws:
             values[feature.name], x = draw_covariate(draw, feature, anchor, values[feature.name])
             covariates.append(x)
         inputs = tuple(torch.hstack(x) for x in (treatments, outcomes, covariates) if x)
-        return Step(means, drawn, values, inputs, ended & ~self._spared(hazard, keys))
-
-    def _spared(self, hazard: Tensor, keys: Tensor) -> Tensor:
-        """One draw in turn has a second chance of going on. If a draw could never stand in for
-        itself, the sturdy would be favoured too much, and risks from few draws would be too low."""
-        place = torch.arange(len(keys), device=keys.device) % self.count
-        in_turn = place == self.tips.branches.taken % self.count
-        return in_turn & (absorb(keys, _SECOND_CHANCE).double() / 2**32 > hazard)
+        replaced = ended & ~spared(hazard, keys, self.tips.branches.taken, self.count)
+        return Step(means, drawn, values, inputs, replaced)
 
     def through(self, step: Step) -> "Draws":
         """After that step. A draw that met a final event goes on as a copy of one that did not,

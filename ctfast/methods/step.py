@@ -55,13 +55,19 @@ class Trainer:
     seed: int = 0  # of the dropout masks
     graphs: bool = False  # whether steps are replayed as CUDA graphs
     scale_loss: bool = False  # keeps float16 gradients in range
-    total: Total = lambda x: x
+    all_reduce: Total | None = None  # with several processes
     updates: int = 0
 
     def __post_init__(self) -> None:
         self.device = self.backbone.weights.device
         self.loss_scale = torch.tensor(_FIRST_SCALE, device=self.device)
         self._graphed = Graphed(self.device) if self.graphs else None
+
+    def total(self, x: Tensor) -> Tensor:
+        """Sums over the processes that train together, in place."""
+        if self.all_reduce is None:
+            return x
+        return self._graphed.outside(self.all_reduce, x) if self._graphed else self.all_reduce(x)
 
     def averages(self) -> tuple[Tensor, Tensor]:
         return self.backbone.average, self.heads.average

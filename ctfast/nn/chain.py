@@ -19,7 +19,7 @@ HIDDEN = 48
 COMPONENTS = 3  # of a mixture
 _LOG_TAU = math.log(math.tau)
 NARROWEST = 0.03  # of a component, in usual deviations; a repeated value would shrink it to 0
-_FARTHEST = 1e4  # stands for the open end of a cell, where infinity would have no gradient
+FARTHEST = 1e4  # stands for the open end of a cell, where infinity would have no gradient
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Chain:
                 mean = shift + weights["joint.anchor.weight"][i, :, None] * anchors[i]
                 spread = F.softplus(spread) + NARROWEST
                 if link.rounded:
-                    ends = (end.clamp(-_FARTHEST, _FARTHEST) for end in (known[i], next(top)))
+                    ends = (end.clamp(-FARTHEST, FARTHEST) for end in (known[i], next(top)))
                     fit = _log_mass(*((end - mean) / spread for end in ends))
                 else:
                     fit = -(((known[i] - mean) / spread) ** 2 + _LOG_TAU) / 2 - spread.log()

@@ -13,7 +13,7 @@ import torch
 
 # Tensors on a GPU, and otherwise NumPy arrays, whose small operations are several times faster.
 Array: TypeAlias = Any
-_BOUND = 30.0  # of an input, in standard deviations; keeps a wild value finite in float32
+BOUND = 30.0  # of an input, in standard deviations; keeps a wild value finite in float32
 
 
 def library_of(x: Array) -> Any:
@@ -203,7 +203,7 @@ class Outcome:
         if self.late:
             columns.append(level != level)
         x = _joined([column[..., None] for column in columns])
-        x = library.where(x == x, x, 0).clip(-_BOUND, _BOUND)
+        x = library.where(x == x, x, 0).clip(-BOUND, BOUND)
         return library.asarray(x, dtype=library.float32)
 
     def decode(self, prediction: Array, level: Array) -> Array:

@@ -9,7 +9,7 @@ from ctfast.nn.grid import few_values, on_grid, tick_of
 
 BEND = 3  # standard deviations; compression is nearly linear within them
 _BINS = 5  # quantile bins of a dose, for the classifier
-_LARGEST = 10  # of a number, in bends, before it is compressed
+LARGEST = 10  # of a number, in bends, before it is compressed
 
 
 def _one_hot(codes: Array, count: int) -> Array:
@@ -137,12 +137,12 @@ class Feature:
         library = library_of(values)
         z = (values - self.centre) / (BEND * self.scale)
         return BEND * library.asinh(
-            library.asarray(z.clip(-_LARGEST, _LARGEST), dtype=library.float32)
+            library.asarray(z.clip(-LARGEST, LARGEST), dtype=library.float32)
         )
 
     def expanded(self, inputs: Array) -> Array:
         library = library_of(inputs)
-        bound = float(np.arcsinh(_LARGEST))
+        bound = float(np.arcsinh(LARGEST))
         z = library.sinh(
             library.asarray((inputs / BEND).clip(-bound, bound), dtype=library.float64)
         )

@@ -4,24 +4,24 @@ import numpy as np
 
 from ctfast.nn.encodings import Array, library_of
 
-_FEW = 8  # a column with no more values than this is simulated as taking only those
-_PARTS = 1000  # a tick is counted in thousandths, so that its multiples equal written decimals
+FEW = 8  # a column with no more values than this is simulated as taking only those
+PARTS = 1000  # a tick is counted in thousandths, so that its multiples equal written decimals
 _FINEST = 0.05  # of the column's scale; on a finer grid, no value has over 2% of the draws
 
 
 def few_values(values: np.ndarray) -> tuple[float, ...]:
-    few = len(np.unique(values[:1000])) <= _FEW and len(found := np.unique(values)) <= _FEW
+    few = len(np.unique(values[:1000])) <= FEW and len(found := np.unique(values)) <= FEW
     return tuple(found.tolist()) if few else ()
 
 
 def tick_of(values: np.ndarray, scale: float) -> int:
     """The largest step, in thousandths, that divides all values; 0 if it is too fine to matter."""
     some = values[:: len(values) // 10_000 + 1]
-    parts = np.rint(some.clip(-1e12, 1e12) * _PARTS)
-    if not np.allclose(parts / _PARTS, some, rtol=1e-7, atol=0):
+    parts = np.rint(some.clip(-1e12, 1e12) * PARTS)
+    if not np.allclose(parts / PARTS, some, rtol=1e-7, atol=0):
         return 0
     tick = int(np.gcd.reduce(parts.astype(np.int64)))
-    return tick if tick / _PARTS > _FINEST * scale else 0
+    return tick if tick / PARTS > _FINEST * scale else 0
 
 
 def _midpoints(values: tuple[float, ...]) -> np.ndarray:
@@ -42,7 +42,7 @@ def nearest(values: tuple[float, ...], x: Array) -> Array:
 def on_grid(x: Array, values: tuple[float, ...], tick: int) -> Array:
     if values:
         return _beside(x, values)[nearest(values, x)]
-    return (x * _PARTS / tick).round() * tick / _PARTS if tick else x
+    return (x * PARTS / tick).round() * tick / PARTS if tick else x
 
 
 def cell_of(x: np.ndarray, values: tuple[float, ...], tick: int) -> tuple[np.ndarray, ...]:
@@ -50,4 +50,4 @@ def cell_of(x: np.ndarray, values: tuple[float, ...], tick: int) -> tuple[np.nda
     if values:
         edges = np.r_[-np.inf, _midpoints(values), np.inf]
         return tuple(edges[nearest(values, x) + end] + 0 * x for end in (0, 1))
-    return tuple(on_grid(x, (), tick) + half * tick / _PARTS for half in (-0.5, 0.5))
+    return tuple(on_grid(x, (), tick) + half * tick / PARTS for half in (-0.5, 0.5))

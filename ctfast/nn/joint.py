@@ -110,3 +110,15 @@ class JointHead:
     weights: Tensor  # the chain's, flat
     lines: Lines | None
     odds: Odds | None
+
+    def anchors(
+        self, means: Tensor, planned: Tensor, streams: tuple[Tensor, ...], static: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The outcomes' encoded means, from the outcome head's; and the covariates' anchors."""
+        if self.odds:
+            means = means + self.odds(planned, streams, static)
+        if not self.lines:
+            firsts = [streams[2][:, k, None] for k in first_inputs(self.columns.covariates)]
+            return means, torch.hstack([means[:, :0], *firsts])
+        added, anchors = self.lines(planned, streams)
+        return means + added, anchors

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.backends.engine import Engine
+from ctfast.backends.engine import Engine, send
 from ctfast.backends.seam import Branches, Cache, Start
 from ctfast.methods.protocol import Snapshot
 from ctfast.nn.series import Series
@@ -33,7 +33,10 @@ class Shard:
 
     def start(self, rows: np.ndarray) -> Start:
         # NumPy picks a few rows several times faster.
-        phi = torch.from_numpy(self.phi.numpy()[rows]) if self.phi.is_cpu else self.phi[rows]
+        if self.phi.is_cpu:
+            phi = torch.from_numpy(self.phi.numpy()[rows])
+        else:
+            phi = self.phi[send(rows, self.phi.device)]
         return Start(self.cache, rows, self.held[rows], phi)
 
     def copy(self) -> "Shard":

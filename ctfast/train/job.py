@@ -153,7 +153,8 @@ class Job:
         border = np.maximum(kept - 1, 0)  # step t scores row t + 1
         trained_on = cut_sequences(series, config, 0 * border, border)
         held_out = cut_sequences(series, config, border, series.lengths - 1)
-        settings = replace(self.settings, **sizes).with_batch_limits(len(trained_on))
+        settings = replace(self.settings, **sizes)
+        settings = settings.with_batch_limits(len(trained_on), self.device.type == "cuda")
         training = Loader(
             Packer(series, self.backend, self.device, self._graphs, method.reads_ahead),
             method.targets(histories.records, series, kept),
@@ -186,9 +187,9 @@ class Job:
             dropout=self.settings.dropout,
             ema_decay=fitted.method.ema_decay,
             seed=absorb(seed, rank) if rank else seed,
-            graphs=self._graphs and self.processes.size == 1,
+            graphs=self._graphs,
             scale_loss=self.settings.precision == "float16",
-            total=self.processes.total,
+            all_reduce=self.processes.total if self.processes.size > 1 else None,
         )
 
     def _next_network(
@@ -268,5 +269,7 @@ class Job:
             facts.append(f"the context is {fitted.config.context} steps")
         processes = f" in {self.processes.size} processes" if self.processes.size > 1 else ""
         facts.append(f"backend {self.backend.name}{processes}")
+        if self.device.type == "cpu" and torch.cuda.device_count():
+            facts.append('a GPU is present but unused; device="cuda" (--device cuda) takes it')
         timing = schema.roles.treatment_timing
         return "; ".join(facts) + f'\nThe timing is "{timing}": {TIMINGS[timing]}.'

@@ -117,7 +117,7 @@ class Loader:
                 fresh = torch.from_numpy(cut[rows]).nonzero()
                 for values, columns in zip(packed.streams.values, self.looking_back, strict=False):
                     values[fresh, 0, torch.tensor(columns, dtype=torch.int64)] = 0
-            return packed
+            return self.packer.sent(packed)
 
         steps = len(splits) * int((lengths - sequences.lead).sum())
         return Epoch(map(batch, buckets[skip:]), len(buckets), steps / max(len(buckets), 1))

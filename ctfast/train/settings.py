@@ -192,11 +192,15 @@ class Settings:
             "head_hidden": self.head_hidden or max(hidden, 24),
         }
 
-    def with_batch_limits(self, sequences: int) -> "Settings":
-        """A small table still gets sixteen updates an epoch."""
+    def with_batch_limits(self, sequences: int, on_gpu: bool) -> "Settings":
+        """A small table still gets sixteen updates an epoch. A GPU takes more at once, and the
+        fewer steps the larger the network, so that its activations stay within about 4 GB."""
         if self.batch_size or self.token_budget:
             return self
-        return replace(self, batch_size=min(max(sequences // 16, 4), 64), token_budget=4096)
+        assert self.hidden
+        most = 256 if on_gpu else 64
+        steps = min(max((1 << 22) // (self.hidden * self.layers), 4096), 65_536) if on_gpu else 4096
+        return replace(self, batch_size=min(max(sequences // 16, 4), most), token_budget=steps)
 
     def briefly(self, batches: int) -> "Settings":
         """With the epochs of a fold's network, for that many batches in one."""

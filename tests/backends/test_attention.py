@@ -121,7 +121,8 @@ def test_dropout_masks_have_their_rate_and_no_correlation(rate):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"k": torch.zeros(1, 2, 4, 4)}, r"k must have the shape \[1, 2, 5, 4\]"),
+        ({"k": torch.zeros(1, 2, 4, 4)}, "k must have at least the 5 steps of q"),
+        ({"k": torch.zeros(1, 3, 5, 4)}, r"k must have the shape \[1, 2, any, 4\]"),
         ({"relative_keys": torch.zeros(3, 5)}, "relative_keys must have the shape"),
         ({"v": torch.zeros(1, 2, 5, 4).half()}, "share a float type"),
         (dict.fromkeys("qkv", torch.zeros(1, 2, 5, 4).double()), "not in torch.float64"),
@@ -138,13 +139,68 @@ def test_a_wrong_argument_is_named(change, message):
         ctfast.attention(**arguments | change)
 
 
-@pytest.mark.parametrize(
-    "name", ["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)]
-)
-def test_attention_compiles_into_one_graph(name):
-    if name == "triton":
-        triton_backend()
-    device = DEVICE if name == "triton" else "cpu"
+@pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)])
+def named(request):
+    """A backend's name, and its device."""
+    if request.param != "triton":
+        return request.param, "cpu"
+    triton_backend()
+    return "triton", DEVICE
+
+
+@pytest.mark.parametrize(("steps", "asked"), [(70, 1), (150, 75), (9, 8)])
+def test_fewer_queries_are_the_last_ones(named, steps, asked, nan_in_fresh_tensors):
+    name, device = named
+    torch.manual_seed(0)
+    shapes = [(2, 1, steps, 4)] * 3 + [(6, 4)] * 2
+    q, *rest = inputs = [torch.randn(x, device=device, requires_grad=True) for x in shapes]
+    queries, keys = torch.tensor([[asked, asked // 2], [steps, steps - 3]], device=device)
+    options = {"key_counts": keys, "dropout": 0.2, "seed": 1, "context": 100}
+    got = ctfast.attention(q[:, :, -asked:], *rest, query_counts=queries, backend=name, **options)
+    options |= {"query_counts": queries + steps - asked, "backend": "reference"}
+    want = ctfast.attention(*inputs, **options)[:, :, -asked:]
+    assert_close(got, want)
+    grads = (torch.autograd.grad(x.sin().sum(), inputs) for x in (got, want))
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("tables_axis", "rate"), [(None, 0), (0, 0), (None, 0.3)])
+def test_vmap_equals_a_loop_and_gives_each_samples_gradients(named, tables_axis, rate):
+    name, device = named
+    torch.manual_seed(0)
+    x = torch.randn(2, 3, 1, 5, 4, device=device)  # the samples are on the second axis
+    tables = torch.randn(3, 2, 3, 4, device=device)
+    counts = torch.tensor([[5, 2], [1, 5], [3, 0]], device=device)
+
+    def loss(x, tables, counts):
+        options = {"key_counts": counts, "dropout": rate, "seed": 1, "backend": name}
+        return ctfast.attention(x, x.sin(), x.cos(), *tables, **options).square().sum()
+
+    both = torch.func.grad_and_value(loss, (0, 1))
+    mapped = tables[0] if tables_axis is None else tables
+    grads, losses = torch.vmap(both, (1, tables_axis, 0))(x, mapped, counts)
+    for i in range(3):
+        inputs = [y.clone().requires_grad_() for y in (x[:, i], tables[i * (tables_axis == 0)])]
+        want = loss(*inputs, counts[i])
+        torch.testing.assert_close(losses[i], want)
+        torch.testing.assert_close([y[i] for y in grads], torch.autograd.grad(want, inputs))
+
+
+def test_under_autocast_mixed_types_give_its_type(named):
+    name, device = named
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 9, 4, device=device, requires_grad=True)
+    tables = torch.randn(2, 3, 4, device=device)
+    with torch.autocast(device, torch.float16):
+        got = ctfast.attention(q.half(), k, v, *tables, backend=name)
+    want = ctfast.attention(q, k, v, *tables, backend="reference")
+    assert got.dtype == torch.float16
+    assert_close(got, want, 2**-7)
+    assert_close(*(torch.autograd.grad(x.sum(), k)[0] for x in (got, want)), 2**-5)
+
+
+def test_attention_compiles_into_one_graph(named):
+    name, device = named
     torch.manual_seed(0)
     inputs = [
         torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 9, 12), (2, 4, 4)]

@@ -2,18 +2,22 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from recording import Recording
-from tables import clinic, last_step
+from tables import PLANS, clinic, last_step, quick_fit, same
 
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
 from ctfast.backends.cpu import Cpu
+from ctfast.backends.engine import Engine
+from ctfast.backends.graphs import Graphed
 from ctfast.backends.packing import Packer
 from ctfast.backends.reference import Reference
+from ctfast.nn.plan_head import Cell
 from ctfast.nn.series import Sequences, Series, Targets
 
 SHAPE = replace(SHAPES["icu"], batch=2, steps=5)
@@ -61,6 +65,56 @@ def test_replayed_steps_of_iterated_regression_equal_plain_ones(capture):
         assert torch.equal(train_step(graphed, batch), train_step(plain, batch))
     assert capture.call_count == 1
     assert all(map(torch.equal, graphed.averages(), plain.averages()))
+
+
+def test_a_sum_over_processes_runs_once_a_step_between_two_graphs(capture):
+    trainers = []
+    for on in (False, True):
+        doubling = mock.Mock(side_effect=lambda x: x.copy_(torch.from_numpy(2 * x.numpy())))
+        trainers.append(new_trainer(SHAPE, Reference(), graphs=on, all_reduce=doubling))
+    plain, graphed = trainers
+    for seed in range(4):
+        batch = random_batch(SHAPE, seed=seed)
+        assert torch.equal(train_step(graphed, batch), train_step(plain, batch))
+    assert capture.call_count == 3  # the paper's step has two sums
+    assert graphed.all_reduce.call_count == plain.all_reduce.call_count == 8
+    assert torch.equal(graphed.backbone.mean, plain.backbone.mean)
+
+
+def test_only_the_latest_graphs_are_kept(capture):
+    graphed = Graphed(torch.device("cpu"), most=2)
+    for index, factor in enumerate([2, 2, 3, 3, 2, 4, 4, 2, 3]):
+        x = torch.tensor([float(index)])
+        assert graphed(lambda y, factor=factor: factor * y, x, key=factor) == factor * index
+    assert capture.call_count == 4  # 3 was dropped for 4
+
+
+@pytest.mark.filterwarnings("ignore:the plan")
+@pytest.mark.parametrize("method", ["paper", "iterated"])
+def test_replayed_answers_follow_the_question_and_the_state(capture, monkeypatch, method):
+    """The stand-in replays only PyTorch's operations, so the reference takes the kernels' place."""
+    futures = pytest.importorskip("ctfast.backends.gpu_futures")
+    table = clinic()
+    model = quick_fit(table, method=method, epochs=1, backend="reference")
+    doses = [0, 2.5, 0, 2.5, 0, 2.5]
+    questions = [({"x": PLANS["on"] | {"dose": x}}, 3 + i // 2) for i, x in enumerate(doses)]
+    wanted = [model.predict(table[table["hour"] <= hour], plans, 3) for plans, hour in questions]
+
+    monkeypatch.setattr(futures, "_replays", lambda device: True)
+    monkeypatch.setattr(futures, "_graphs", cache(futures._graphs.__wrapped__))
+    monkeypatch.setattr(futures.plan_head, "unroll", Cell.unroll)
+    monkeypatch.setattr(Reference, "unroll", lambda self, *x: futures.unroll(*x))
+    monkeypatch.setattr(
+        Reference,
+        "roll_out",
+        lambda self, config, *x: futures.roll_out(Engine(config, self, *x[:2]), x[2]),
+    )
+    state = model.start(table[table["hour"] <= 3])
+    for index, (plans, hour) in enumerate(questions):
+        if index in (2, 4):
+            state.append(table[table["hour"] == hour])
+        same(state.predict(plans, 3), wanted[index])
+    assert 1 <= capture.call_count < len(questions) - 2
 
 
 def test_the_stand_in_refuses_to_wait():

@@ -8,8 +8,10 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from devices import DEVICE, triton_backend
 from tables import PLANS, clinic, followed, followed_fit, quick_fit
 
+import ctfast
 from bench.accuracy.simulators.feedback import ROLES, SYSTEMS
 from ctfast.backends.cpu import Cpu
 from ctfast.backends.reference import Reference
@@ -18,44 +20,51 @@ pytestmark = pytest.mark.filterwarnings("ignore:the plan", "ignore:.*already hav
 COURSES = [list(x) for x in product((0, 1), repeat=3)]
 
 
+class Asked(Exception):
+    """Ends a prediction at the call that is wanted."""
+
+
 def asked(model, call, history, plans, **options):
     """The arguments that a prediction hands to a call of the seam."""
-    with patch.object(Cpu, call, autospec=True, side_effect=getattr(Cpu, call)) as spy:
+    kind = type(model._backend)
+    with patch.object(kind, call, autospec=True, side_effect=Asked) as spy, pytest.raises(Asked):
         model.predict(history, plans, 4, **options)
     return spy.call_args.args[1:]
 
 
-def of_clinic():
+def of_clinic(**sizes):
     """Every kind of column, with scores among them, and rules."""
     table = clinic()
     table["hr"] = (table["hr"] / 3).round()
     table["pain"] = np.arange(len(table)) % 3
     table["score"] = table["bp"].round(-1)
     roles = {"outcomes": ["bp", "size", "score"], "covariates": ["hr", "rhythm", "pain"]}
-    model = quick_fit(table, **roles, method="g-computation", context=5)
+    model = quick_fit(table, **roles, **sizes, method="g-computation", context=5)
     rule = "1 if bp < 70 and ward = west or step >= 3 else 0 if rhythm != af else natural"
     plans = PLANS | {"usual": "natural", "rule": PLANS["on"] | {"vent": rule}, "again": PLANS["on"]}
     return model, table[table["id"] < "004"], plans, {}
 
 
-def of_lines():
+def of_lines(**sizes):
     """With lines, a continuous dose, and plans that begin alike."""
     table = SYSTEMS["dose"].table(400, 0, 5)
-    model = quick_fit(table, **ROLES, static=None, method="g-computation", epochs=1)
+    model = quick_fit(table, **ROLES, static=None, **sizes, method="g-computation", epochs=1)
     assert model.settings["lines"]
     plans = {str(x): {"a": ["natural", *x]} for x in COURSES}
     return model, table[:15], plans, {}
 
 
-def of_events():
+def of_events(**sizes):
     """With odds, and draws that end."""
-    model = followed_fit(followed(), method="g-computation")
+    model = followed_fit(followed(), **sizes, method="g-computation")
     plans = {"usual": "natural", "on": {"a": 1}, "later": {"a": [1, 1, 0, 0]}}
     return model, followed(3), plans, {"origins": "first"}
 
 
-def without_covariates():
-    model = quick_fit(clinic(), covariates=None, static=None, method="g-computation", epochs=1)
+def without_covariates(**sizes):
+    model = quick_fit(
+        clinic(), covariates=None, static=None, **sizes, method="g-computation", epochs=1
+    )
     return model, clinic()[:9], PLANS, {}
 
 
@@ -78,6 +87,24 @@ def test_drawn_futures_equal_their_definition_on_any_threads(kernels, case, draw
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
     set_threads(5)
     np.testing.assert_equal(tuple(kernels.simulate(*arguments)), tuple(got))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("case", [of_clinic, of_lines, of_events, without_covariates])
+def test_futures_drawn_by_triton_equal_their_definition(case, nan_in_fresh_tensors):
+    """Each backend reads the histories itself, since their caches differ."""
+    model, history, plans, options = case(layers=1, heads=1)
+    history = history[history.iloc[:, 0].isin(history.iloc[:, 0].unique()[:2])]
+    found = []
+    for name, backend, device in (
+        ("triton", triton_backend().backend, DEVICE),
+        ("reference", Reference(), "cpu"),
+    ):
+        other = ctfast.Model(model._fitted, name, device)
+        *network, simulation = asked(other, "simulate", history, plans, draws=3, **options)
+        found.append(backend.simulate(*network, replace(simulation, traced=True)))
+    for ours, theirs in zip(*found, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
 def test_plans_that_begin_alike_roll_out_as_they_do_apart(kernels, paper, table, set_threads):

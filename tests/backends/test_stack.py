@@ -115,9 +115,7 @@ def test_denormals_are_flushed_inside_the_kernels_only(kernels):
     assert (torch.full((200_000,), 1e-30) * 1e-10 > 0).all()
 
 
-@pytest.mark.parametrize("seed", range(21))
-def test_the_fused_objective_equals_autograd(kernels, seed):
-    case = random_case(seed)
+def check_objective(kernels, case, seed):
     torch.manual_seed(seed)
     size, hidden = case.streams.values[0].shape[:2], case.config.head_hidden
     scored = (torch.arange(size[1]) < case.streams.lengths[:, None]) & (torch.rand(size) < 0.8)
@@ -145,10 +143,16 @@ def test_the_fused_objective_equals_autograd(kernels, seed):
         case.streams,
         Objective(terms, scored, case.dropout, seed % 3 > 0),
     )
-    fill_working_memory_with_nan(kernels, case)
     (losses, grads), (want_losses, want_grads) = (
         kernels.differentiate(*call),
         Reference().differentiate(*call),
     )
     assert_close(losses / scored.numel(), want_losses / scored.numel())
     assert_gradients_close({"all": grads}, {"all": want_grads}, share=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(21))
+def test_the_fused_objective_equals_autograd(kernels, seed):
+    case = random_case(seed)
+    fill_working_memory_with_nan(kernels, case)
+    check_objective(kernels, case, seed)

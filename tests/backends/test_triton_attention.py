@@ -1,5 +1,8 @@
 """The Triton attention kernels against the reference in float64."""
 
+from contextlib import nullcontext
+from functools import cache
+
 import pytest
 import torch
 from cases import assert_close, assert_gradients_close, poisoned
@@ -129,3 +132,23 @@ def test_an_unsupported_device_is_named():
     q = torch.zeros(1, 1, 2, 4, device="cpu" if ON_GPU else "meta")
     with pytest.raises(ctfast.BackendError, match=f"cannot run on the device '{q.device}'"):
         ctfast.attention(q, q, q, q[0, 0], q[0, 0], backend="triton")
+
+
+@pytest.mark.parametrize("broken", [None, "attend", "attend_backward"])
+def test_a_first_use_refuses_a_card_that_computes_wrongly(broken, monkeypatch):
+    """It also holds within inference mode and an autocast, which the check must not inherit."""
+    triton_backend()
+    from ctfast.backends import first_use, gpu
+
+    if broken:
+        right = getattr(first_use, broken)
+        monkeypatch.setattr(first_use, broken, lambda *x: [y.roll(1, -2) for y in right(*x)])
+    monkeypatch.setattr(gpu, "_checks_first_use", lambda tables: True)
+    monkeypatch.setattr(first_use, "_STEPS", 40)
+    monkeypatch.setattr(first_use, "_error_once", cache(first_use._error_once.__wrapped__))
+    q = torch.randn(1, 1, 3, 4, device=DEVICE, requires_grad=True)
+    refusal = pytest.raises(ctfast.BackendError, match="computes attention wrongly")
+    with refusal if broken else nullcontext():
+        with torch.inference_mode(), torch.autocast(DEVICE, torch.float16):
+            ctfast.attention(q, q, q, q[0, 0], q[0, 0], dropout=0.1, backend="triton")
+        ctfast.attention(q, q, q, q[0, 0], q[0, 0], backend="triton").sum().backward()

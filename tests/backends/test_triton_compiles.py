@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
+import torch
 from tables import TESTS
 
 pytest.importorskip("triton")
@@ -15,27 +17,81 @@ ATTENTION = {
     "attention._forward",
     *(f"attention_backward._{name}" for name in ("queries", "keys", "tables")),
 }
-TRAINING = ATTENTION | {
-    "adam_ema._adam_ema",
-    "norm._forward",
-    "norm._backward",
+PRODUCTS = {"linear._product", "linear._weight_sums"}
+TRUNK = (
+    ATTENTION
+    | PRODUCTS
+    | {
+        "adam_ema._adam_ema",
+        "decode._decode",
+        "norm._forward",
+        "norm._backward",
+        "stream_mean._stream_mean",
+    }
+)
+HEADS = {
+    "heads._group_loss",
     *(f"plan_head._{name}{way}" for name in ("states", "results") for way in ("", "_backward")),
-    *(f"pointwise._{name}" for name in ("relu_dropout", "relu_dropout_backward", "stream_mean")),
 }
+DRAWS = {"chain._losses", "chain._losses_backward", "draws._treatments", "draws._results"}
 
 
-@pytest.mark.parametrize("case", ["tumour:float32", "icu:float32", "gpu-long:bfloat16"])
+def compiling(*arguments):
+    """The output of a Python in which kernels are not interpreted."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        env=environment,
+        cwd=TESTS.parent,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.splitlines()
+
+
+@pytest.mark.parametrize("case", ["draws:float32", "icu:tf32", "gpu-long:bfloat16"])
 @pytest.mark.parametrize("card", SHARED_BYTES)
 def test_every_kernel_compiles_and_fits(card, case):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = TESTS / "compile_kernels.py"
-    result = subprocess.run(
-        [sys.executable, script, card, case], env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    binaries = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {binary["kernel"] for binary in binaries} == TRAINING | {"decode._decode"}
-    assert max(binary["shared"] for binary in binaries) <= SHARED_BYTES[card]
+    binaries = [json.loads(line) for line in compiling("tests/compile_kernels.py", card, case)]
+    assert {x["kernel"] for x in binaries} == TRUNK | (DRAWS if "draws" in case else HEADS)
+    assert max(x["shared"] for x in binaries) <= SHARED_BYTES[card]
+    on_tensor_cores = [x for x in binaries if x["tensor_cores"]]
+    if case.endswith("float32"):
+        assert not on_tensor_cores
+    else:
+        assert {x["kernel"] for x in on_tensor_cores} >= ATTENTION | PRODUCTS
     if case == "gpu-long:bfloat16":
-        attention = [binary for binary in binaries if binary["kernel"] in ATTENTION]
-        assert all(binary["tensor_cores"] and not binary["spilled"] for binary in attention)
+        assert not any(x["spilled"] for x in on_tensor_cores)
+        assert all(x["copies_ahead"] for x in on_tensor_cores if "_tables" not in x["kernel"])
+
+
+def test_steps_and_rollouts_take_few_launches_and_never_wait():
+    assert "paper: waits, rollout: 0 (at most 0)" in compiling(
+        "-m", "bench.gpu.counts", "--no-compiles"
+    )
+
+
+@pytest.mark.thorough
+def test_other_lengths_cause_no_compiles():
+    lines = compiling("-m", "bench.gpu.counts")
+    assert "iterated: compiles, second fit and predict: 0 (at most 0)" in lines
+
+
+def test_the_stand_in_for_a_card_sees_each_kind_of_wait():
+    from bench.gpu.stand_in import DEVICE, standing_in
+
+    x = torch.zeros(3, device=DEVICE)
+    waits = [
+        lambda: float(x[0]),
+        lambda: x.cpu(),
+        lambda: x[x > 0],
+        lambda: x[[0, 1]],
+        lambda: x[torch.tensor([0])],
+        lambda: torch.ones(2).to(DEVICE),
+        lambda: torch.tensor([1.0], device=DEVICE),
+    ]
+    for wait, inferring in product(waits, (False, True)):
+        with standing_in("sm_90") as tally, torch.inference_mode(inferring):
+            wait()
+        assert tally.waits

@@ -11,6 +11,7 @@ from devices import DEVICE, ON_GPU, moved, triton_backend
 from recording import Recording
 from tables import PLANS, clinic, last_step, quick_fit, same
 from test_advance import check_forked_branches
+from test_stack import check_objective
 
 import ctfast
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
@@ -68,6 +69,39 @@ def test_outputs_and_gradients_equal_the_reference(index):
     assert_gradients_close(grads, want_grads)
 
 
+@pytest.mark.parametrize("seed", [1, 3])
+def test_the_fused_objective_equals_autograd(seed):
+    sizes = CASES[1] | {"layers": 1, "heads": 1, "covariates": 0, "steps": 70 * (seed == 1) + 3}
+    check_objective(triton_backend(), random_case(seed, **sizes), seed)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(5, 70), (80, 144)], ids=["narrow", "wide"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_linear_map_sums_in_float32(inputs, outputs, dtype):
+    """The weights' gradient would overflow float16, and is exact to far less than its rounding."""
+    triton_backend()
+    from ctfast.kernels.linear import Linear, Sums
+
+    torch.manual_seed(0)
+    x, dy = (30 * torch.rand(2, 3, 100, n, device=DEVICE).to(dtype) for n in (inputs, outputs))
+    weight = (torch.randn(2, outputs, inputs, device=DEVICE) / inputs).to(dtype)
+    linear = Linear(weight, torch.randn(2, outputs, device=DEVICE))
+    sums = Sums(2 * outputs * (inputs + 1), 300, x.device)
+
+    def cut(flat):
+        weight, bias = flat.view(2, -1).split(outputs * inputs, 1)
+        return Linear(weight.unflatten(1, (outputs, inputs)), bias)
+
+    sums.of_map(cut(sums.first), x, dy)
+    exact = [y.double().requires_grad_() for y in (x, *linear)]
+    want = exact[0] @ exact[1].mT[:, None] + exact[2][:, None, None]
+    dx, *grads = torch.autograd.grad(want, exact, dy.double())
+    rounding = 16 * torch.finfo(dtype).eps
+    assert_close(linear(x), want, rounding * want.abs().max().item())
+    assert_close(linear.backward(dy), dx, rounding * dx.abs().max().item())
+    torch.testing.assert_close([y.double() for y in cut(sums.total())], grads, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16][: 1 + ON_GPU], ids=str)
 def test_half_precision_is_within_its_rounding(dtype):
     """A ReLU that rounding flips changes a few gradients a lot, so they are compared as a whole."""
@@ -86,7 +120,7 @@ def test_an_autocast_around_both_passes_does_not_reach_the_blocks():
         phi, grads = phi_and_gradients(triton_backend(), case)
     want_phi, want_grads = phi_and_gradients(Reference(), case.in_float64())
     assert_close(phi, want_phi)
-    assert_gradients_close(grads, want_grads, floor=1e-3, share=0.05)  # torch's own maps are cast
+    assert_gradients_close(grads, want_grads)
 
 
 def saved_bytes(backend, case):
@@ -131,7 +165,7 @@ def test_decoding_a_history_that_is_split_over_keys(monkeypatch, context):
     check_forked_branches(triton_backend(), random_case(4, **sizes), 4, steps=3)
 
 
-@pytest.mark.parametrize("method", ["paper", "iterated"])
+@pytest.mark.parametrize("method", ["paper", "iterated", "g-computation"])
 def test_a_step_never_waits_for_the_device(method):
     sizes = {"layers": 1, "heads": 1, "covariates": [], "horizon": 2, "device": DEVICE}
     trainer, batch = last_step(clinic(2, longest=8), method=method, **sizes)
@@ -170,7 +204,7 @@ def test_an_overflowing_gradient_is_dropped_and_halves_the_loss_scale():
     assert trainer.loss_scale > 2.0**8
 
 
-@pytest.mark.parametrize("method", ["paper", "iterated"])
+@pytest.mark.parametrize("method", ["paper", "iterated", "g-computation"])
 def test_fit_predict_and_serving_equal_the_cpu_backend(tmp_path, method):
     """On a GPU there are enough steps of each shape to capture and replay its graph."""
     triton_backend()
@@ -186,13 +220,20 @@ def test_fit_predict_and_serving_equal_the_cpu_backend(tmp_path, method):
         "learning_rate": 1e-3,
     }
     model = quick_fit(table, backend="triton", device=DEVICE, **options)
-    want = quick_fit(table, **options).predict(table, PLANS, 4, origins="all")
-    pd.testing.assert_frame_equal(model.predict(table, PLANS, 4, origins="all"), want, rtol=1e-3)
+    few = {"draws": 2} if method == "g-computation" else {}
+    got, want = (
+        x.predict(table, PLANS, 4, origins="all", **few)
+        for x in (model, quick_fit(table, **options))
+    )
+    pd.testing.assert_frame_equal(got, want, rtol=1e-3)
 
     model.save(tmp_path / "model")
     state = model.start(table[table["hour"] < 6])
     state.append(table[table["hour"] >= 6])
-    same(state.predict(PLANS, 4), ctfast.load(tmp_path / "model").predict(table, PLANS, 4))
+    loaded = ctfast.load(tmp_path / "model")
+    for dose in (0, 1, 2)[: 1 + 2 * ON_GPU]:  # the second is captured, and the third replayed
+        plans = PLANS | {"other": PLANS["on"] | {"dose": 2.5 * (dose % 2)}}
+        same(state.predict(plans, 4, **few), loaded.predict(table, plans, 4, **few))
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

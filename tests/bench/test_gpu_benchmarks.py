@@ -1,4 +1,4 @@
-"""The GPU benchmark script works, in its small mode."""
+"""The GPU benchmarks work, in their small mode."""
 
 import json
 import shutil
@@ -8,34 +8,60 @@ import pytest
 from devices import triton_backend
 
 pytestmark = pytest.mark.triton
+# In place of a case's process: one is killed, one hangs, and the rest give a curve.
+WORKER = """
+import json, os, sys, time
+if sys.argv[1].endswith("16"):
+    os.kill(os.getpid(), 9)
+time.sleep(60 * sys.argv[1].endswith("64"))
+json.dump({"width": 128, "curves": {"ctfast": {4: 1.0, 8: 2.0}}}, open(sys.argv[2], "w"))
+"""
 
 
-def run(monkeypatch, tmp_path, *arguments):
+@pytest.fixture
+def runner():
     triton_backend()
-    from bench.gpu.__main__ import main
+    return pytest.importorskip("bench.gpu.__main__")
 
-    monkeypatch.setattr(
-        sys, "argv", ["gpu", "--small", "--out", str(tmp_path / "gpu.json"), *arguments]
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("step, icu", "serving, g-computation", "products, gpu-long", "attention, gpu-long"),
+        *("lengths, width 16", "FlexAttention, width 16", "step, 131,072 steps", "step, tumour"),
+    ],
+)
+def test_each_kind_of_case_reports_its_figures(runner, name):
+    from bench.gpu.cases import run
+
+    result = run(name, small=True)
+    assert result["difference"] < 0.05
+    if "curves" in result:
+        assert all(x > 0 for curve in result["curves"].values() for x in curve.values())
+    else:
+        assert result["ctfast"]["ms"] > 0
+
+
+def test_a_case_that_is_killed_or_hangs_costs_only_itself(runner, monkeypatch, tmp_path):
+    monkeypatch.setattr(runner, "_WORKER", [sys.executable, "-c", WORKER])
+    assert runner.main(
+        ["--small", "--out", str(tmp_path), "--only", "lengths", "--case-seconds", "2"]
     )
-    assert not main()
-    return json.loads((tmp_path / "gpu.json").read_text())
+    killed, hung, last = json.loads((tmp_path / "gpu.json").read_text())["cases"].values()
+    assert killed["error"] == "ended with the status -9"
+    assert hung["error"] == "not done after 2 s"
+    assert "error" not in last
+    assert (tmp_path / "attention.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_every_case_reports_its_figures(monkeypatch, tmp_path):
-    report = run(monkeypatch, tmp_path)
-    assert {"torch", "triton"} < set(report["versions"])
-    assert all(case["ctfast"]["tflops"] > 0 for case in report["cases"].values())
-    assert report["cases"]["step, tumour"]["reference, compiled and graphed"]["ms"] > 0
-
-
-def test_a_sweep_feeds_the_tile_table(monkeypatch, tmp_path):
-    tiles = pytest.importorskip("ctfast.kernels.tiles")
-    monkeypatch.setattr(tiles, "TILES", {"default": dict(tiles.TILES["default"])})
-    table = shutil.copy(tiles.TABLE, tmp_path)
-    case = run(monkeypatch, tmp_path, "--sweep", "16/16", "--table", str(table))["cases"][
-        "sweep, 16/16"
-    ]
+def test_a_sweep_feeds_the_tile_table(runner, tmp_path):
+    table = shutil.copy(runner.tiles.TABLE, tmp_path / "table.json")
+    assert not runner.main(
+        ["--small", "--out", str(tmp_path), "--sweep", "16/16", "--table", str(table)]
+    )
+    case = json.loads((tmp_path / "gpu.json").read_text())["cases"]["sweep, 16/16"]
     (card,) = case["tiles"]
-    written = json.loads((tmp_path / "tiles.json").read_text())[card]
+    written = json.loads(table.read_text())[card]
     for name, times in case["ms"].items():
         assert str(tuple(written[name])) == min(times, key=times.get)

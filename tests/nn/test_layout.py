@@ -57,8 +57,8 @@ def test_the_triton_kernels_follow_the_table(covariates):
     config = random_case(0, covariates=covariates, layers=1).config
     layout, named = layout_of(config), positions(config)
     flat = layout.before.size + torch.arange(layout.blocks.size, dtype=torch.float64)
-    nothing = torch.zeros(config.head_width)
-    cut = block.Weights.of(flat.view(len(config.streams), -1), nothing, config.hidden, flat.dtype)
+    flat = flat.view(len(config.streams), -1)
+    cut = block.Weights.of(flat, flat, config.hidden)
     for k, a in enumerate(config.streams):
         found = {x: [y[k] for y in getattr(cut, x)] for x in ("project", "cross", "up", "down")}
         found |= {f"reads.{b}": norm for b, norm in enumerate(cut.reads[k])}
@@ -66,4 +66,4 @@ def test_the_triton_kernels_follow_the_table(covariates):
         for part, names in stacked(config, 0, a).items():
             for kind, got in zip(("weight", "bias"), found[part], strict=True):
                 want = torch.cat([named[f"{x}.{kind}"] for x in names])
-                assert got.squeeze(0).equal(want), (a, part, kind)
+                assert got.equal(want), (a, part, kind)

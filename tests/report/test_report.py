@@ -6,11 +6,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from bs4 import BeautifulSoup
 from tables import PLANS, clinic, quick_fit, same
 
 import ctfast
 from bench.accuracy.simulators.feedback import SYSTEMS
+
+BeautifulSoup = pytest.importorskip("bs4").BeautifulSoup
 
 
 def test_what_was_read_is_counted(table):

@@ -1,6 +1,7 @@
 """The optimiser, the losses, and what `fit` promises."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from ctfast.backends.seam import Optimiser
 from ctfast.methods.paper.objective import Balancer
 from ctfast.methods.step import Scalars
 from ctfast.nn.heads import group_loss
-from ctfast.train.settings import alpha_ramp
+from ctfast.train.settings import Settings, alpha_ramp
 
 
 @pytest.mark.parametrize("size", [1, 17, 33_001])
@@ -172,3 +173,17 @@ def test_without_balancing_one_pass_trains_the_same_backbone(table):
     losses = [x.training_log["classifier_loss"] for x in (one, two)]
     assert 0 < (losses[0] - losses[1]).abs().max() < 0.05
     assert losses[0].is_monotonic_decreasing
+
+
+def test_a_gpu_gets_a_larger_batch_and_an_unused_one_is_named(table, monkeypatch, capsys):
+    settings = Settings(method="paper", context=None, precision="float32", seed=0, hidden=16)
+    limits = [
+        (x.batch_size, x.token_budget)
+        for hidden, on_gpu in ((16, False), (16, True), (256, True))
+        for x in [replace(settings, hidden=hidden).with_batch_limits(100_000, on_gpu)]
+    ]
+    assert limits == [(64, 4096), (256, 65_536), (256, 8192)]
+    for count in (0, 1):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda count=count: count)
+        quick_fit(table, epochs=1, progress=True)
+        assert ("a GPU is present but unused" in capsys.readouterr().err) == count

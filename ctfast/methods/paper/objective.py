@@ -35,7 +35,7 @@ class Balancer:
             losses = torch.cat([losses, second])
         trainer.update(trainer.heads, grad[-len(trainer.heads.weights) :], scalars)
         losses = losses * scalars.per_step
-        losses[1:] /= len(trainer.config.treatment_groups)
+        losses[1:].div_(len(trainer.config.treatment_groups))
         return losses
 
     def _outcome_term(self, head: Tensor, batch: Batch) -> Term:
