@@ -2,7 +2,7 @@
 
 Triton compiles a kernel again when an integer becomes 1 or a multiple of 16, or stops being one.
 `do_not_specialize` prevents that for a plain argument, but not within a tuple. There, an integer
-travels as an odd number above 1.
+travels as an odd number above 1. Flags are integers too, since Triton 3.6 interprets no bool.
 """
 
 from collections.abc import Callable

@@ -84,7 +84,7 @@ class Attention:
         limits = self.first, self.tables.shape[1] - 1, self.reach(steps)
         numbers = len(q), batch, heads, steps, *limits, self.noise.site if self.noise else 0
         arrays = self.tables, self.tables, self.queries, self.keys
-        call = Call._make([*arrays, *map(opaque, numbers), self.cross])
+        call = Call._make([*arrays, *map(opaque, (*numbers, self.cross))])
         kernel[(q.shape[:4].numel() * tasks(sizes),)](
             *arguments,
             call,
@@ -126,7 +126,7 @@ def opened(call: Call, S: tl.constexpr) -> Call:
         max_distance,
         plain(call.context),
         plain(call.site),
-        call.cross,
+        plain(call.cross) != 0,
     )
 
 

@@ -50,6 +50,7 @@ def _decode(
     cross: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    cross = cross != 0
     branch = tl.program_id(0).to(tl.int64) * S.queries + tl.arange(0, S.queries)
     pair, head = (
         tl.program_id(1).to(tl.int64) // heads,
@@ -158,7 +159,7 @@ class Decoder:
             *(strided(q), strided(self.memory, _STEPS.value), strided(self.own), out, lse),
             *(self.tables, self.unit, self.seen, self.split),
             *(streams, branches, heads, self.taken, span),
-            *(self.tables.shape[1] - 1, self.context or _NONE.value, cross),
+            *(self.tables.shape[1] - 1, self.context or _NONE.value, int(cross)),
             sizes_for(q, self.tables, tile),
             num_warps=tile.warps,
             num_stages=tile.stages,

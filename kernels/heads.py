@@ -59,8 +59,9 @@ def _group_loss(
     """Replaces the results by the gradient of factor * loss."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     real = row < rows
+    labelled = labelled != 0
     scored = tl.load(Scored + row, real, 0) != 0
-    row_weight = tl.load(Weights + row, where_also(scored, weighted), 1.0)
+    row_weight = tl.load(Weights + row, where_also(scored, weighted != 0), 1.0)
     factor = tl.load(Factor)
     z = Results + row * width
     total = tl.full([ROWS], 0.0, tl.float32)
@@ -103,9 +104,7 @@ def head_forward(head: Head, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def score_(results: Tensor, labels: Labels, losses: Tensor) -> Tensor:
     """Writes each tile's loss, and turns the results into their gradient."""
-    optional = [
-        (results, False) if x is None else (x, True) for x in (labels.labels, labels.weights)
-    ]
+    optional = [(results, 0) if x is None else (x, 1) for x in (labels.labels, labels.weights)]
     _group_loss[(len(losses),)](
         *(results, losses, labels.scored.numel(), results.shape[-1]),
         *(constants(labels.groups, results.device), len(labels.groups)),

@@ -220,7 +220,11 @@ def _weight_sums(
 
 def _counting(x: Tensor, counts: Tensor | None) -> tuple:
     """The kernels' arguments that say which tokens are present."""
-    return silent(x.device).counter if counts is None else counts, x.shape[-2], counts is not None
+    return (
+        silent(x.device).counter if counts is None else counts,
+        x.shape[-2],
+        int(counts is not None),
+    )
 
 
 class Linear(NamedTuple):
@@ -265,7 +269,7 @@ class Linear(NamedTuple):
         _product[tiles, 1, groups](
             *(x, y, other, int(then), tokens, inputs, outputs),
             *(self.weight, *self.weight.stride()),
-            *(bias, bias.stride(0), self.bias is not None),
+            *(bias, bias.stride(0), int(self.bias is not None)),
             *_counting(x, counts),
             *(noise or silent(x.device)),
             **options,

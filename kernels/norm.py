@@ -24,6 +24,7 @@ _VARYING = [
     "steps",
     "slots",
     "others",
+    "cross",
     "Counter",
     "site",
     "threshold",
@@ -53,7 +54,7 @@ def _rows(tokens: tl.tensor, S: tl.constexpr) -> Any:
 @triton.jit
 def _slot(other: tl.tensor, slots: tl.tensor, cross: tl.tensor) -> tl.tensor:
     stream = tl.program_id(1)
-    return tl.where(cross, other + (stream <= other).to(tl.int32), stream % slots)
+    return tl.where(cross != 0, other + (stream <= other).to(tl.int32), stream % slots)
 
 
 @triton.jit
@@ -64,7 +65,7 @@ def _standardise(x: tl.tensor, inside: tl.tensor, S: tl.constexpr) -> Any:
     return centred / (deviation + 1e-6), deviation
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=[*_VARYING, "has_static"])
 def _forward(
     X: tl.tensor,
     Z: tl.tensor,
@@ -158,7 +159,17 @@ def _launch(
     streams, batch, steps, others, _ = z.shape
     sizes = _sizes(z)
     kernel[triton.cdiv(batch * steps, sizes.rows), streams](
-        *(x, z, weights, weights.stride(0), batch * steps, steps, weights.shape[1], others, cross),
+        *(
+            x,
+            z,
+            weights,
+            weights.stride(0),
+            batch * steps,
+            steps,
+            weights.shape[1],
+            others,
+            int(cross),
+        ),
         *(noise or silent(x.device)),
         *rest,
         sizes,
@@ -177,7 +188,7 @@ def norm_forward(
 ) -> Tensor:
     y = torch.empty_like(x)
     added = weights.new_empty(1) if static is None else static
-    _launch(_forward, x, z, weights, cross, noise, added, static is not None, y)
+    _launch(_forward, x, z, weights, cross, noise, added, int(static is not None), y)
     return y
 
 

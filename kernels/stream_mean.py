@@ -9,7 +9,7 @@ from ctfast.kernels.dropout import Noise, feature_scales, silent
 from ctfast.kernels.special import where_also
 from ctfast.kernels.tiles import FUSED
 
-_VARYING = ["Splits", "streams", "tokens", "steps", "Counter", "site", "threshold"]
+_VARYING = ["Splits", "streams", "tokens", "steps", "backward", "Counter", "site", "threshold"]
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -58,7 +58,7 @@ def _launch(x: Tensor, mean: Tensor, splits: Tensor, backward: bool, noise: Nois
     columns = min(triton.next_power_of_2(width), 128)
     rows = 2048 // columns
     _stream_mean[triton.cdiv(batch * steps, rows), triton.cdiv(width, columns)](
-        *(x, mean, splits, streams, batch * steps, steps, backward),
+        *(x, mean, splits, streams, batch * steps, steps, int(backward)),
         *(noise or silent(x.device)),
         *(width, rows, columns),
         **FUSED,

@@ -1,7 +1,6 @@
 """The Triton backend for tests with CPU tensors: on a GPU if there is one, else interpreted."""
 
 from dataclasses import fields, is_dataclass, replace
-from functools import cache
 
 import pytest
 import torch
@@ -44,33 +43,12 @@ class Shuttle:
             getattr(optimiser, field.name).copy_(getattr(there, field.name))
 
 
-@cache
-def hasten_interpreter():
-    """Drops two costs that change no result: patching the language again for every helper that a
-    kernel calls, and computing overflow checks that only a debug build asserts."""
-    from triton.runtime import interpreter
-
-    builder, function = interpreter.interpreter_builder, interpreter.InterpretedFunction
-    builder.options = replace(builder.options, sanitize_overflow=False)
-    run, call, patched = function.run, function.__call__, set()
-
-    def launch(self, *arguments, **options):
-        patched.clear()
-        return run(self, *arguments, **options)
-
-    def helper(self, *arguments, **options):
-        if self.fn.__module__ in patched:
-            return self.rewrite()(*arguments, **options)
-        patched.add(self.fn.__module__)
-        return call(self, *arguments, **options)
-
-    function.run, function.__call__ = launch, helper
-
-
 def triton_backend(**options):
     pytest.importorskip("triton")
-    if not ON_GPU:
-        hasten_interpreter()
+    from bench.gpu.interpreter import adapt_interpreter
     from ctfast.backends.gpu import Triton
+
+    if not ON_GPU:
+        adapt_interpreter()
 
     return Shuttle(Triton(**options))

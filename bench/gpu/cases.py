@@ -14,6 +14,7 @@ import triton
 import ctfast
 from bench import cores
 from bench.gpu.attention import attention_case, lengths_case, sweep
+from bench.gpu.interpreter import adapt_interpreter
 from bench.gpu.meter import Meter
 from bench.gpu.products import products_case
 from bench.gpu.serving import serving_case
@@ -64,6 +65,8 @@ def machine() -> dict[str, Any]:
 
 def run(name: str, small: bool) -> dict[str, Any]:
     """One of CASES, or a sweep of tiles such as "sweep, 16/64"."""
+    if INTERPRETED:
+        adapt_interpreter()
     meter = Meter(small, device_type())
     if name in CASES:
         return CASES[name](meter)
