@@ -32,6 +32,11 @@ def _peak_gigabytes() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
 
 
+def resident_megabytes() -> float:
+    """Of this process now, on Linux."""
+    return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
 def _measure(job: Callable[..., float], *arguments: Any) -> Footprint:
     idle = _peak_gigabytes()
     return Footprint(job(*arguments), _peak_gigabytes(), idle)

@@ -1,13 +1,16 @@
-"""The fused attention as one differentiable function, and the checks that Network shares."""
+"""The fused attention as one differentiable function, and what the public modules share."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.backends import backend_name, find_backend
+from ctfast.backends.reference import Reference
 from ctfast.backends.seam import Dropout, Mask
 from ctfast.base import limits
 from ctfast.base.errors import InputError, real, whole
+from ctfast.nn.config import Config
+from ctfast.nn.series import Streams
 
 
 def check_shape(name: str, x: object, shape: tuple[int | None, ...], device: torch.device) -> None:
@@ -69,6 +72,31 @@ def _attend(name: str, inputs: list[Tensor], mask: Mask, dropout: Dropout | None
     return find_backend(name, q.device).attention(q, k, v, tables, mask, dropout)
 
 
+def represent(
+    config: Config,
+    trunk: Tensor,
+    streams: Streams,
+    dropout: Dropout | None,
+    backend: str,
+    precision: str = "float32",
+    recompute: bool = False,
+) -> Tensor:
+    """Backend.represent, for PyTorch's tools. Under autocast the kernels keep their own precision.
+    A compiled graph calls them as one operator, and an exported one holds the reference."""
+    name = "reference" if torch.compiler.is_exporting() else backend_name(backend, trunk.device)
+    if _autocast_type(trunk):
+        values = tuple(x.float() for x in streams.values)
+        streams = Streams(values, streams.static.float(), streams.lengths, streams.splits)
+    if torch.compiler.is_compiling() and name == "reference":
+        return Reference().represent(config, trunk, streams, dropout)
+    if torch.compiler.is_compiling():
+        import ctfast.backends.operators as operators
+
+        return operators.represent(config, trunk, streams, dropout, (name, precision, recompute))
+    kernels = find_backend(name, trunk.device, precision, recompute)
+    return kernels.represent(config, trunk, streams, dropout)
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -122,4 +150,4 @@ def attention(
     if lowered and name == "cpu":  # whose kernels are float32
         q, k, v = (x.float() for x in (q, k, v))
     out = _attend(name, [q, k, v, tables], Mask(queries, keys, context, first), noise)
-    return out[:, :, first:].to(lowered or out.dtype)
+    return out[:, :, first:].to(lowered or out.dtype, copy=bool(first))  # frees the padding

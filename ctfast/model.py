@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -10,6 +11,7 @@ import torch
 
 from ctfast.artifact.model_file import packed, read_model, unpacked, write_model
 from ctfast.artifact.record import Fitted
+from ctfast.artifact.state_file import read_state
 from ctfast.backends import find_backend, find_device
 from ctfast.base import limits
 from ctfast.base.atomic import as_path, check_writable
@@ -24,14 +26,19 @@ from ctfast.checks.cautions import (
 from ctfast.checks.followed import Followed, calibrate_on
 from ctfast.checks.natural_course import natural_course
 from ctfast.checks.scoring import score
+from ctfast.fitted_network import FittedNetwork
+from ctfast.methods import Sampling
 from ctfast.population.averages import FEWEST_REFITS, average_table
 from ctfast.report.diagnosis import Diagnosis, diagnose
 from ctfast.rollout.ensemble import Ensemble, checked_interval
 from ctfast.rollout.histories import Histories
+from ctfast.rollout.question import Question
 from ctfast.search.goal import Goal, Options
 from ctfast.search.tree import Search, usual_beam
 from ctfast.state import State
-from ctfast.table.files import Table
+from ctfast.table.appending import first_rows
+from ctfast.table.files import History, Table
+from ctfast.table.next_rows import NextRows
 from ctfast.table.plans import PlanSpec
 from ctfast.table.queries import Origins, check_size, find_origins
 from ctfast.table.roles import Ranges
@@ -86,13 +93,14 @@ class Model:
 
     def predict(
         self,
-        history: Table,
+        history: History,
         plans: PlanSpec,
         horizon: int,
         *,
         origins: Origins = None,
         interval: float | None = None,
         hazards: bool = False,
+        members: bool = False,
         draws: int | None = None,
         seed: int = 0,
         progress: bool = False,
@@ -103,12 +111,34 @@ class Model:
         `origins` is "last", "all" or a list of times. By default it is "last", or the origins that
         a plan table names. `interval`, such as 0.9, adds bounds for the unit's future outcome.
         An event's column holds its risk by each step or, with `hazards`, its hazard at that step.
+        `members` gives each ensemble member's and refit's own answers, in place of the mean.
         """
+        if members and interval is not None:
+            raise InputError("an interval is that of the whole ensemble; leave members or it out")
         sampling = self._ensemble.sampling(draws, seed, interval, hazards)
         warn_of_no_interval(self._schema, interval)
         question = read_question(self._fitted, history, plans, horizon, origins)
+        if members:
+            return self._by_member(question, sampling, draws, progress)
         answers = question.answers(self._ensemble, sampling, progress)
         return question.table(answers, question.queries)
+
+    def _by_member(
+        self, question: Question, sampling: Sampling, draws: int | None, progress: bool
+    ) -> pd.DataFrame:
+        """A member takes its share of the draws, as in the ensemble. A refit takes them all."""
+        roles = self._schema.roles
+        check_size(len(self._fitted.networks) * len(question.queries.unit) * question.plans.horizon)
+        networks = [(x, sampling) for x in self._ensemble.members()]
+        for refit in self._refits():
+            networks.append((refit, refit.sampling(draws, sampling.seed, hazards=sampling.hazards)))
+        tables = []
+        for index, (network, own) in enumerate(networks):
+            table = question.table(question.answers(network, own, progress), question.queries)
+            table.insert(0, roles.own_name("member"), index)
+            table.insert(1, roles.own_name("refit"), index >= len(self._fitted.ensemble))
+            tables.append(table)
+        return pd.concat(tables, ignore_index=True)
 
     def effect(
         self,
@@ -318,9 +348,30 @@ class Model:
         answers = question.answers(self._ensemble, sampling, False)
         return with_every_letter(curves(question, answers))
 
-    def start(self, history: Table) -> State:
+    @cached_property
+    def _next_rows(self) -> NextRows:
+        return NextRows(self._schema)
+
+    def start(self, history: History | None = None) -> State:
         """Reads histories once, for many later calls of `append` and `predict`."""
-        return State(self._ensemble, history)
+        arrival = None if history is None else first_rows(self._schema, history)
+        return State(self._fitted, self._ensemble, self._next_rows, arrival)
+
+    def restore(self, path: str | os.PathLike) -> State:
+        """Opens what `State.save` wrote for this model."""
+        return State(self._fitted, self._ensemble, self._next_rows, read_state(path, self._fitted))
+
+    def network(self) -> FittedNetwork:
+        """A torch module with a copy of the weights, on the model's device."""
+        return FittedNetwork(self._fitted, self._backend.name).to(self._device)
+
+    def with_network(self, network: FittedNetwork) -> "Model":
+        """A copy with the weights of that module, as after fine-tuning. It has no refits, and no
+        intervals until it is calibrated."""
+        fitted = network.fitted() if isinstance(network, FittedNetwork) else None
+        if fitted is None or (fitted.schema, fitted.config) != (self._schema, self._fitted.config):
+            raise InputError("with_network takes what this model's network() gave")
+        return Model(fitted, self._backend.name, self._device)
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes one safetensors file. If that fails, a file already there is left as it was."""

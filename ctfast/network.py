@@ -1,15 +1,14 @@
 """The Causal Transformer as a torch module, for people with their own training loop."""
 
-import sys
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ctfast.backends import NAMES, PRECISIONS, find_backend
+from ctfast.backends import NAMES, PRECISIONS
 from ctfast.base.errors import InputError, one_of, real
-from ctfast.functional import check_shape, fresh_dropout, step_counts
+from ctfast.functional import check_shape, fresh_dropout, represent, step_counts
 from ctfast.nn.config import Config
 from ctfast.nn.heads import Head, open_backbone
 from ctfast.nn.layout import layout_of
@@ -86,11 +85,9 @@ class Network(nn.Module):
 
         trunk, outcome_head = open_backbone(config, self.backbone)
         dropout = fresh_dropout(self.dropout if self.training else 0, None, device)
-        backend = find_backend(self.backend, device, self.precision, self.recompute)
-        represent = backend.represent
-        if backend.name != "reference" and "torch._dynamo" in sys.modules:  # a slow import
-            represent = torch.compiler.disable(represent)  # the kernels are already fused
-        phi = represent(config, trunk, streams, dropout)
+        phi = represent(
+            config, trunk, streams, dropout, self.backend, self.precision, self.recompute
+        )
         present = (torch.arange(steps, device=device) < lengths[:, None])[..., None]
         logits = Head.of(self.classifier, config.representation, config.head_hidden)(phi)
         next_outcome = outcome_head(phi, treatments.where(present, 0))

@@ -1,11 +1,15 @@
 """Serving: histories that are read once, then extended row by row and asked many questions."""
 
-import copy
+import os
 import threading
+from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
 import torch
 
+from ctfast.artifact.record import Fitted
+from ctfast.artifact.state_file import write_state
 from ctfast.base.errors import InputError
 from ctfast.checks.cautions import (
     warn_of_doses,
@@ -13,71 +17,160 @@ from ctfast.checks.cautions import (
     warn_of_horizon,
     warn_of_no_interval,
 )
-from ctfast.rollout.cached import Cached
+from ctfast.methods import Sampling
+from ctfast.rollout.cached import Cached, Selection
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.question import Question
-from ctfast.table.files import Table
+from ctfast.table.answers import as_frame
+from ctfast.table.appending import Arrival, first_rows, later_rows
+from ctfast.table.cells import unit_key
+from ctfast.table.files import History
+from ctfast.table.next_rows import NextRows
 from ctfast.table.plans import PlanSpec, read_plans
 from ctfast.table.queries import find_queries
+from ctfast.table.rows import spell
+from ctfast.table.units import in_order, plain_label
 
 
 class State:
-    """Made by `Model.start`. Threads may share one; their appends take turns. A copy is
-    independent of its original."""
+    """Made by `Model.start` or `Model.restore`. Threads may share one, and take turns. A copy is
+    independent of its original. A change that fails leaves it as it was."""
 
-    @torch.inference_mode()
-    def __init__(self, ensemble: Ensemble, history: Table) -> None:
+    def __init__(
+        self, fitted: Fitted, ensemble: Ensemble, next_rows: NextRows, arrival: Arrival | None
+    ) -> None:
+        self._fitted = fitted
         self._ensemble = ensemble
-        self._lock = threading.Lock()
-        self._cached = Cached.of(ensemble.method.schema, ensemble.engines, history)
+        self._next_rows = next_rows
+        self._lock = threading.RLock()
+        self._cached = Cached(fitted.schema, ensemble.engines)
+        self._everyone: Selection | None = None  # until the next change
+        if arrival:
+            self._take(arrival, afresh=True)
 
-    @torch.inference_mode()
-    def __getstate__(self) -> tuple[Ensemble, Cached]:
+    def __reduce__(self) -> tuple:
+        """A copy reads the histories again."""
         with self._lock:
-            return self._ensemble, self._cached.copy()
-
-    def __setstate__(self, state: tuple[Ensemble, Cached]) -> None:
-        self._ensemble, self._cached = state
-        self._lock = threading.Lock()
+            calendar = self._cached.calendar
+            arrival = calendar and Arrival(calendar, dict(self._cached.stays))
+        return State, (self._fitted, self._ensemble, self._next_rows, arrival)
 
     def __deepcopy__(self, memo: dict) -> "State":
-        return copy.copy(self)  # what they then share is never changed
+        return State(*self.__reduce__()[1])  # what they then share is never changed
+
+    def __repr__(self) -> str:
+        return f"<ctfast.State of {len(self._cached.stays):,} units>"
+
+    @property
+    def units(self) -> list:
+        """In the order of the answers. A unit of several columns is a tuple."""
+        with self._lock:
+            return [plain_label(self._cached.stays[key].label) for key in self._keys(None)]
+
+    def _keys(self, units: Any) -> list[str]:
+        """Of these units, or of all, each once and in order."""
+        stays = self._cached.stays
+        if units is None:
+            return in_order({key: stay.label for key, stay in stays.items()})
+        several = len(self._fitted.schema.roles.unit_columns) > 1
+        is_one = isinstance(units, str) or (several and isinstance(units, tuple))
+        labels = {}
+        for unit in [units] if is_one or not isinstance(units, Iterable) else units:
+            key = unit_key(tuple(unit) if isinstance(unit, list) else unit)
+            if key not in stays:
+                raise InputError(f"the state has no unit {spell(unit)}")
+            labels[key] = stays[key].label
+        return in_order(labels)
 
     @torch.inference_mode()
-    def append(self, rows: Table) -> None:
-        """Adds later rows of known units, or rows of new ones. If it fails, nothing has changed."""
+    def _take(self, arrival: Arrival, afresh: bool) -> None:
+        self._everyone = None
+        self._cached.take(arrival, afresh)
+
+    def _read(self, rows: History, known: dict) -> Arrival:
+        calendar = self._cached.calendar
+        if calendar is None:
+            return first_rows(self._fitted.schema, rows)
+        usual = isinstance(rows, list) and self._next_rows.read(calendar, known, rows)
+        return usual or later_rows(self._fitted.schema, calendar, known, rows)
+
+    def append(self, rows: History) -> None:
+        """Adds later rows of known units, or rows of new ones. A list of dicts is fastest."""
         with self._lock:
-            self._cached = self._cached.extended(self._ensemble.engines, rows)
+            self._take(self._read(rows, self._cached.stays), afresh=False)
+
+    def replace(self, history: History) -> None:
+        """Reads the units of this table again, from all their rows, as after a correction."""
+        with self._lock:
+            self._take(self._read(history, {}), afresh=True)
+
+    @torch.inference_mode()
+    def remove(self, units: Any) -> None:
+        """Forgets a unit or several, and frees their memory."""
+        if units is None:
+            raise InputError("name the units to remove; for all, give state.units")
+        with self._lock:
+            self._everyone = None
+            self._cached.remove(self._keys(units))
+
+    def save(self, path: str | os.PathLike) -> None:
+        """For `Model.restore`. If it fails, a file already there is left as it was."""
+        with self._lock:
+            calendar = self._cached.calendar
+            stays = list(self._cached.stays.values())
+        write_state(path, self._fitted, calendar, stays)
+
+    def _select(self, units: Any) -> Selection:
+        if units is None and self._everyone:
+            return self._everyone
+        if not (keys := self._keys(units)):
+            raise InputError("the state has no units" if units is None else "units is empty")
+        selection = self._cached.select(keys)
+        if units is None:
+            self._everyone = selection
+        return selection
+
+    def _columns(
+        self, plans: PlanSpec, horizon: int, units: Any, sampling: Sampling
+    ) -> dict[str, Any]:
+        """Those of `predict`'s frame."""
+        schema = self._fitted.schema
+        with self._lock:
+            selection = self._select(units)
+            timeline = selection.timeline
+            read = read_plans(plans, schema, timeline, horizon)
+            queries = find_queries(read, None, timeline, schema.roles)
+            question = Question(selection, read, queries)
+            if read.origin is not None:
+                earlier = question.positions[queries.step < timeline.lengths[queries.unit] - 1]
+                if len(earlier):
+                    raise InputError(
+                        "a state predicts from each unit's last row, but a plan starts earlier, "
+                        f"{timeline.where(int(earlier[0]))}; use model.predict"
+                    )
+            warn_of_horizon(self._ensemble.depth, read.horizon)
+            warn_of_doses(schema, read)
+            warn_of_no_interval(schema, sampling.interval)
+            if schema.final:
+                ends = selection.ends
+                latest = ends.pending or ends.values
+                final = {name: latest[name][queries.unit] for name in schema.final}
+                warn_of_ended(schema, final, queries.unit)
+            answers = question.answers(self._ensemble, sampling, False)
+        return question.columns(answers, queries)
 
     def predict(
         self,
         plans: PlanSpec,
         horizon: int,
         *,
+        units: Any = None,
         interval: float | None = None,
         hazards: bool = False,
         draws: int | None = None,
         seed: int = 0,
     ) -> pd.DataFrame:
-        """Equals `Model.predict` from the last row of every history. Of the support of the data,
-        it checks only the doses and the horizon."""
-        cached = self._cached  # another thread may replace it
-        timeline = cached.timeline
+        """Equals `Model.predict` from the last row of every history, or of those of `units`. Of the
+        support of the data, it checks only the doses and the horizon."""
         sampling = self._ensemble.sampling(draws, seed, interval, hazards)
-        read = read_plans(plans, cached.schema, timeline, horizon)
-        queries = find_queries(read, None, timeline, cached.schema.roles)
-        question = Question(cached, read, queries)
-        if read.origin is not None:
-            earlier = question.positions[queries.step < timeline.lengths[queries.unit] - 1]
-            if len(earlier):
-                raise InputError(
-                    "a state predicts from each unit's last row, but a plan starts earlier, "
-                    f"{timeline.where(int(earlier[0]))}; use model.predict"
-                )
-        warn_of_horizon(self._ensemble.depth, read.horizon)
-        warn_of_doses(cached.schema, read)
-        warn_of_no_interval(cached.schema, interval)
-        latest = cached.ends.pending or cached.ends.values
-        final = {name: latest[name][queries.unit] for name in cached.schema.final}
-        warn_of_ended(cached.schema, final, queries.unit)
-        return question.table(question.answers(self._ensemble, sampling, False), queries)
+        return as_frame(self._columns(plans, horizon, units, sampling))

@@ -71,6 +71,11 @@ def pytest_runtestloop(session):
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a run that is ended still reports
     for item, following in pairwise(chain(claimed(session.items, folder), [None])):
         session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        if torch.cuda.is_initialized():
+            try:
+                torch.cuda.synchronize()
+            except RuntimeError:
+                pytest.exit("a kernel's fault has spoiled this process; others take the rest", 1)
     return True
 
 

@@ -131,7 +131,7 @@ class alignas(64) Attention {
   // A softmax subtracts the largest score only to keep its weights within a float's range. Most are
   // within it anyway, and so need no pass to find that score first. Says whether any were not.
   bool shift_extremes(Index columns) {
-    constexpr float kSafe = 48;
+    constexpr float kSafe = 32;
     Vec most{};
     for (Index i = 0; i < columns / kLanes; ++i) {
       const Vec size = max(top_[i], -top_[i]);

@@ -87,7 +87,7 @@ def _check_numbers(column: object) -> None:
             raise Damaged(f"{name} is {reprlib.repr(value)}")
 
 
-def _check_clock(clock: Clock) -> None:
+def check_clock(clock: Clock) -> None:
     one_of("the clock", clock.kind, KINDS)
     whole("the step", clock.step, 1, 2**62)
     whole("the anchor", clock.anchor, 0, clock.step)
@@ -102,7 +102,7 @@ def _check_clock(clock: Clock) -> None:
 
 def check_schema(schema: Schema) -> None:
     """What the types of its fields leave open."""
-    _check_clock(schema.clock)
+    check_clock(schema.clock)
     for role in ("treatments", "outcomes", "covariates", "static"):
         columns = getattr(schema, role)
         if tuple(column.name for column in columns) != getattr(schema.roles, role):

@@ -32,7 +32,7 @@ _SIZES = ("hidden", "heads", "layers", "max_distance", "context", "representatio
 _HEADS = "training.classifier."  # the format's name for the optimiser of any method's heads
 
 
-def _checksum(description: str, tensors: Tensors) -> str:
+def checksum(description: str, tensors: Tensors) -> str:
     digest = hashlib.sha256(description.encode())
     for name in sorted(tensors):
         digest.update(tensors[name].numpy().tobytes())
@@ -77,7 +77,7 @@ def _contents(fitted: Fitted, progress: Progress | None) -> tuple[Tensors, dict[
     described = Description(FORMAT_VERSION, __version__, fitted.schema, networks, digest, position)
     text = json.dumps(described.plain(), allow_nan=False)
     tensors = _named_tensors(fitted, buffers)
-    return tensors, {"ctfast": text, "sha256": _checksum(text, tensors)}
+    return tensors, {"ctfast": text, "sha256": checksum(text, tensors)}
 
 
 def write_model(fitted: Fitted, path: str | os.PathLike, progress: Progress | None = None) -> None:
@@ -171,7 +171,7 @@ def _opened(
             "upgrade ctfast"
         )
     tensors = load()
-    if metadata.get("sha256") != _checksum(metadata["ctfast"], tensors):
+    if metadata.get("sha256") != checksum(metadata["ctfast"], tensors):
         raise InputError(
             f"the model file {path} is damaged: its contents do not match its checksum"
         )

@@ -126,6 +126,16 @@ class _ChainLosses(torch.autograd.Function):
         return None, None, *grads, *[None] * (len(rows) - 1)
 
 
+def _gradients(tape: Any, trunk: Tensor, phi_grad: Tensor, shapes: list) -> list:
+    """Of the trunk, and of those inputs whose shape is not None."""
+    trunk_grad = _empty(len(trunk))
+    grads = [None if shape is None else _empty(*shape) for shape in shapes]
+    *values, static = (None if grad is None else grad.numpy() for grad in grads)
+    arrays = _array(trunk), _array(phi_grad), trunk_grad.numpy()
+    tape.backward(*arrays, values, static, torch.get_num_threads())
+    return [trunk_grad, *grads]
+
+
 class _Represent(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Any, batch: Any, shape: tuple, *tensors: Tensor) -> Tensor:
@@ -140,13 +150,9 @@ class _Represent(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, phi_grad: Tensor) -> tuple[Tensor | None, ...]:
         (trunk,) = ctx.saved_tensors
-        trunk_grad = _empty(len(trunk))
         wanted = zip(ctx.shapes, ctx.needs_input_grad[4:], strict=True)
-        grads = [_empty(*shape) if needed else None for shape, needed in wanted]
-        *values, static = (None if grad is None else grad.numpy() for grad in grads)
-        arrays = _array(trunk), _array(phi_grad), trunk_grad.numpy()
-        ctx.tape.backward(*arrays, values, static, torch.get_num_threads())
-        return None, None, None, trunk_grad, *grads
+        shapes = [shape if needed else None for shape, needed in wanted]
+        return None, None, None, *_gradients(ctx.tape, trunk, phi_grad, shapes)
 
 
 def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
@@ -194,6 +200,13 @@ class Cpu(Native):
         phi = _empty(*shape)
         self._kernels.stack(batch, phi.numpy(), None, False)
         return phi
+
+    def represent_backward(
+        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None, dphi: Tensor
+    ) -> list[Tensor]:
+        batch = _batch(config, trunk, streams, dropout)
+        tape = self._kernels.stack(batch, _empty(*dphi.shape).numpy(), None, True)
+        return _gradients(tape, trunk, dphi, [x.shape for x in (*streams.values, streams.static)])
 
     def differentiate(
         self, config: Config, trunk: Tensor, streams: Streams, objective: Objective

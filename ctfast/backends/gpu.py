@@ -1,7 +1,9 @@
 """The Triton backend: checks what it is given, and ties ctfast.kernels to the seam."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -34,9 +36,10 @@ from ctfast.kernels.chain import ChainLosses
 from ctfast.kernels.decode import Decoder
 from ctfast.kernels.linear import Sums
 from ctfast.kernels.tiles import precision_for
-from ctfast.kernels.trunk import Trunk
+from ctfast.kernels.trunk import Tape, Trunk
 from ctfast.nn.chain import Chain, Examples
 from ctfast.nn.config import Config
+from ctfast.nn.layout import layout_of
 from ctfast.nn.plan_head import PlanHead
 from ctfast.nn.series import Streams
 
@@ -81,6 +84,14 @@ def _trunk(
     return trunk
 
 
+def _gradients(trunk: Trunk, tape: Tape, dphi: Tensor, wanted: Iterable[bool]) -> list:
+    """Of the weights, and of the inputs that are `wanted`."""
+    sums = Sums(layout_of(trunk.config).trunk.size, dphi.shape[:2].numel(), dphi.device)
+    grad, embedded = trunk.backward(tape, dphi, sums)
+    inputs = zip(trunk.parts.embed, embedded, wanted, strict=False)
+    return [grad, *(embed.backward(x.float())[0] if on else None for embed, x, on in inputs)]
+
+
 class _Represent(torch.autograd.Function):
     """Takes a function that prepares the weights; then those, and the inputs of the streams."""
 
@@ -98,14 +109,8 @@ class _Represent(torch.autograd.Function):
         flat, *leaves = ctx.saved_tensors
         tape = tree_unflatten(leaves, ctx.form)
         with launching(flat):
-            trunk = ctx.prepare(flat)
-            sums = Sums(len(flat), dphi.shape[:2].numel(), flat.device)
-            grad, embedded = trunk.backward(tape, dphi, sums)
-            wanted = zip(trunk.parts.embed, embedded, ctx.needs_input_grad[4:], strict=True)
-            inputs = [
-                embed.backward(x.float())[0] if needed else None for embed, x, needed in wanted
-            ]
-        return None, None, None, grad, *inputs
+            grads = _gradients(ctx.prepare(flat), tape, dphi, ctx.needs_input_grad[4:])
+        return None, None, None, *grads
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,13 @@ class Triton(Native):
             if trains:
                 return _Represent.apply(prepare, streams, self.recompute, *tensors)
             return prepare(trunk).forward(streams, False, False).ends.phi
+
+    def represent_backward(
+        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None, dphi: Tensor
+    ) -> list[Tensor]:
+        with launching(trunk):
+            net = _trunk(config, trunk, self.precision, dropout, backward=True)
+            return _gradients(net, net.forward(streams, True, self.recompute), dphi, repeat(True))
 
     def differentiate(
         self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
@@ -226,3 +238,6 @@ class Triton(Native):
         buffers = optimiser.weights, optimiser.mean, optimiser.square, optimiser.average
         with launching(grad):
             adam_ema(*buffers, grad.contiguous(), schedule)
+
+    def release(self) -> None:
+        gpu_futures.drop_graphs()

@@ -38,17 +38,30 @@ def _replays(device: torch.device) -> bool:
 
 
 def _answer(
-    function: Callable[..., Tensor], steps: int, facts: tuple, held: list[Tensor], *inputs: Tensor
+    function: Callable[..., Tensor],
+    worth_it: bool,
+    facts: tuple,
+    held: list[Tensor],
+    *inputs: Tensor,
 ) -> np.ndarray:
     """function(*inputs), on the host. Besides those, it may depend only on the hashable `facts` and
-    on the `held` tensors, which a graph reads where they lie."""
+    on the `held` tensors, which a graph reads where they lie, if one is `worth_it`."""
     device = inputs[0].device
-    if steps > _FEW_STEPS or not _replays(device):
+    if not (worth_it and _replays(device)):
         return function(*inputs).cpu().numpy()
     places = [(x.data_ptr(), x.shape, x.stride()) for x in held]
     with _LOCK:
         key = *facts, *places, precision_for(torch.float32)
         return _graphs(device)(function, *inputs, key=key).cpu().numpy()
+
+
+def drop_graphs() -> None:
+    with _LOCK:
+        _graphs.cache_clear()
+
+
+def _may_come_again(start: Start, steps: int) -> bool:
+    return start.cache.lasting and steps <= _FEW_STEPS
 
 
 def _held(engine: Engine, start: Start) -> list[Tensor]:
@@ -63,8 +76,8 @@ def unroll(
         return plan_head.unroll(Cell.of(config, head), *inputs)
 
     inputs = (send(x.astype(np.float32, copy=False), phi.device) for x in (values, plans))
-    steps = len(plans) * plans.shape[1]
-    return _answer(run, steps, (config,), [head.weights, head.forms], phi, *inputs)
+    small = len(plans) * plans.shape[1] <= _FEW_STEPS
+    return _answer(run, small, (config,), [head.weights, head.forms], phi, *inputs)
 
 
 @torch.inference_mode()
@@ -78,7 +91,14 @@ def roll_out(engine: Engine, rollout: Rollout) -> np.ndarray:
 
     inputs = map(engine.tensor, (start.row, start.seen, rollout.level, rollout.plans))
     facts = engine.config, rollout.outcomes
-    return _answer(run, futures * horizon, facts, _held(engine, start), start.phi, *inputs)
+    return _answer(
+        run,
+        _may_come_again(start, futures * horizon),
+        facts,
+        _held(engine, start),
+        start.phi,
+        *inputs,
+    )
 
 
 class _Futures:
@@ -178,8 +198,10 @@ def simulate(engine: Engine, simulation: Simulation) -> Simulated:
     latest = torch.hstack(latest_inputs(columns, named)).numpy()
     arrays = start.row, start.seen, simulation.values, latest, simulation.plans, simulation.rule
     keys = engine.tensor(simulation.keys.ravel().astype(np.int64))
-    facts = engine.config, simulation.head, simulation.rules, simulation.traced
+    facts = engine.config, simulation.head, repr(simulation.rules), simulation.traced
     inputs = keys, start.phi, *map(engine.tensor, arrays)
-    found = _answer(run, len(keys) * horizon, facts, _held(engine, start), *inputs)
+    found = _answer(
+        run, _may_come_again(start, len(keys) * horizon), facts, _held(engine, start), *inputs
+    )
     means, drawn, trace = np.split(found, np.array([1, 2]) * len(columns.outcomes), -1)
     return Simulated(means, drawn, trace if simulation.traced else None)

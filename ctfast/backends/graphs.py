@@ -1,6 +1,7 @@
 """Replays a step as CUDA graphs, since at small sizes a step is all launch overhead."""
 
 import gc
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 Step = Callable[..., Tensor]
+_CAPTURE = threading.Lock()  # a process may have only one under way
 
 
 @dataclass(frozen=True)
@@ -93,9 +95,11 @@ class Graphed:
     @torch.inference_mode(False)
     def _capture(self, step: Step, inputs: tuple[Tensor, ...]) -> _Captured:
         fixed = [x.clone() for x in inputs]
+        with torch.cuda.stream(self._stream):  # another thread may have warmed up, with its own
+            torch.cuda.current_blas_handle()
         self._actions = []
         try:
-            with self._capturing:
+            with _CAPTURE, self._capturing:
                 self._begin_graph()
                 output = step(*fixed)
             return _Captured(self._actions, fixed, output)

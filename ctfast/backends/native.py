@@ -12,6 +12,8 @@ from torch import Tensor
 from ctfast.backends.forking import end_threads_before_forks
 from ctfast.backends.seam import Dropout, Mask
 from ctfast.base.errors import BackendError
+from ctfast.nn.config import Config
+from ctfast.nn.series import Streams
 
 # By name, since static tools cannot see a compiled module and would take it for its package.
 native: Any = import_module("ctfast._native")
@@ -92,10 +94,16 @@ class _Attention(torch.autograd.Function):
 
         queries, keys, *qkv = map(joined, (0, 1, 3, 4, 5))
         found = _Attention.apply(call, queries, keys, None, *qkv, tensors[-1])
-        return tuple(x.unflatten(0, (count, -1)) for x in found), 0
+        return tuple(x.unflatten(0, (count, len(x) // max(count, 1))) for x in found), 0
 
 
 class Native(ABC):
+    @abstractmethod
+    def represent_backward(
+        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None, dphi: Tensor
+    ) -> list[Tensor]:
+        """Both passes without autograd: the gradients of the trunk, the streams and the static."""
+
     @abstractmethod
     def attention_forward(
         self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None

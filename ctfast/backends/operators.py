@@ -1,8 +1,9 @@
-"""The fused attention as custom operators, which torch.compile keeps whole in its graph.
+"""The fused attention and trunk as custom operators, which torch.compile keeps whole in its graph.
 
 Defining one imports the compiler stack, which takes seconds, so only a compilation imports this.
 """
 
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from ctfast.backends import find_backend
 from ctfast.backends.seam import Dropout, Mask
+from ctfast.nn.config import Config
+from ctfast.nn.series import Streams
 
 
 @torch.library.custom_op("ctfast::attention", mutates_args=())
@@ -73,3 +76,89 @@ def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | No
 
 
 attention.register_autograd(_backward, setup_context=_save)
+
+
+_SIZES = tuple(x.name for x in fields(Config) if x.name not in ("context", "treatment_groups"))
+
+
+def _trunk_call(tensors: list[Tensor], counts: list[Tensor], options: tuple) -> tuple:
+    """The backend, and the arguments of its `represent`."""
+    sizes, context, rate, name, precision, recompute = options
+    trunk, *values, static = tensors
+    lengths, splits, *counter = counts
+    config = Config(**dict(zip(_SIZES, sizes, strict=True)), context=context, treatment_groups=(1,))
+    dropout = Dropout(rate, counter[0]) if counter else None
+    backend = find_backend(name, trunk.device, precision, recompute)
+    return backend, (config, trunk, Streams(tuple(values), static, lengths, splits), dropout)
+
+
+@torch.library.custom_op("ctfast::trunk", mutates_args=())
+def _trunk(
+    tensors: list[Tensor],
+    counts: list[Tensor],
+    sizes: list[int],
+    context: int | None,
+    rate: float,
+    name: str,
+    precision: str,
+    recompute: bool,
+) -> Tensor:
+    """`tensors` are the weights, the streams and the static inputs. `counts` are the lengths, the
+    splits and any counter of dropout."""
+    backend, call = _trunk_call(tensors, counts, (sizes, context, rate, name, precision, recompute))
+    with torch.no_grad():
+        return backend.represent(*call).clone()
+
+
+@torch.library.custom_op("ctfast::trunk_backward", mutates_args=())
+def _trunk_backward(
+    dphi: Tensor,
+    tensors: list[Tensor],
+    counts: list[Tensor],
+    sizes: list[int],
+    context: int | None,
+    rate: float,
+    name: str,
+    precision: str,
+    recompute: bool,
+) -> list[Tensor]:
+    backend, call = _trunk_call(tensors, counts, (sizes, context, rate, name, precision, recompute))
+    return [x.clone() for x in backend.represent_backward(*call, dphi)]
+
+
+@_trunk.register_fake
+def _phi_shape(tensors: list[Tensor], counts: list[Tensor], sizes: list[int], *rest: Any) -> Tensor:
+    return tensors[0].new_empty(*tensors[1].shape[:2], sizes[_SIZES.index("representation")])
+
+
+@_trunk_backward.register_fake
+def _trunk_gradient_shapes(dphi: Tensor, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in tensors]
+
+
+def _save_trunk(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    tensors, counts, *ctx.options = inputs
+    ctx.count = len(tensors)
+    ctx.save_for_backward(*tensors, *counts)
+
+
+def _trunk_gradients(ctx: Any, dphi: Tensor) -> tuple:
+    saved = list(ctx.saved_tensors)
+    grads = _trunk_backward(dphi, saved[: ctx.count], saved[ctx.count :], *ctx.options)
+    return grads, [None] * (len(saved) - ctx.count), *[None] * len(ctx.options)
+
+
+_trunk.register_autograd(_trunk_gradients, setup_context=_save_trunk)
+
+
+def represent(
+    config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None, backend: tuple
+) -> Tensor:
+    """`backend` is its name, precision and whether it recomputes. A graph cannot hold the kernels'
+    tape, so the backward pass runs the forward one again."""
+    counts = [streams.lengths, streams.splits, *([dropout.counter] if dropout else [])]
+    sizes = [getattr(config, name) for name in _SIZES]
+    rate = dropout.rate if dropout else 0.0
+    return _trunk(
+        [trunk, *streams.values, streams.static], counts, sizes, config.context, rate, *backend
+    )

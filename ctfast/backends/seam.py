@@ -75,6 +75,7 @@ class Cache:
 
     memory: Tensor  # [units, config.cached, capacity]
     static: Tensor  # [units, width]
+    lasting: bool = False  # whether many questions will read it, as those to a serving state do
 
     @staticmethod
     def capacity(steps: int) -> int:

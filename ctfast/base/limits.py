@@ -1,5 +1,9 @@
 """Sizes past which input is refused before memory is allocated for it. See docs/tables.md."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 STEPS = 1 << 24  # of one unit; also bounds `context`
 GRID_GROWTH = 50  # steps on the time grid for each row of a table ...
 GRID_FLOOR = 1_000_000  # ... once there are more steps than this
@@ -27,3 +31,27 @@ REGRESSORS = 1_000  # an estimate's inputs at one step
 REGRESSOR_FLOATS = 1 << 30  # those inputs, for each step and way to treat
 MODEL_BYTES = 1 << 35
 DESCRIPTION_BYTES = 1 << 26  # of a model file's JSON
+
+# Of one request to the server. See docs/serving.md.
+SERVED_BYTES = 1 << 23
+SERVED_STEPS = 20_000  # its rows, and the steps that they fill
+SERVED_KEYS = 4_096  # the steps of one unit that attention reads
+SERVED_ANSWERS = 100_000  # rows
+SERVED_WORK = 50_000_000
+
+_GRID: ContextVar[int] = ContextVar("grid", default=1 << 62)
+
+
+@contextmanager
+def grid_of(steps: int) -> Iterator[None]:
+    """Within it, the rows of a table that this thread reads may fill no more steps than that."""
+    token = _GRID.set(steps)
+    try:
+        yield
+    finally:
+        _GRID.reset(token)
+
+
+def on_grid(usual: int) -> int:
+    """A limit on the steps that rows fill, or a lower one from `grid_of`."""
+    return min(usual, _GRID.get())

@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_COLLECTED: ContextVar[list[str]] = ContextVar("collected")
+_COLLECTED: ContextVar[tuple[list[str], bool]] = ContextVar("collected")
 _INTERNAL = ("ctfast.", "torch.")  # torch's decorators stand between the user and some methods
 
 
 def warn(message: str) -> None:
     """Points at the user's own line, however deep in ctfast the cause was found."""
-    _COLLECTED.get([]).append(message)
+    messages, quiet = _COLLECTED.get(([], False))
+    messages.append(message)
+    if quiet:
+        return
     frame = inspect.currentframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(_INTERNAL):
@@ -22,10 +25,11 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def collected() -> Iterator[list[str]]:
-    """Yields a list that gets a copy of each warning that this thread gives within the block."""
+def collected(quiet: bool = False) -> Iterator[list[str]]:
+    """Yields a list that gets a copy of each warning that this thread gives within the block.
+    With `quiet`, it alone gets them."""
     messages: list[str] = []
-    token = _COLLECTED.set(messages)
+    token = _COLLECTED.set((messages, quiet))
     try:
         yield messages
     finally:

@@ -9,7 +9,7 @@ from ctfast.base.errors import listing
 from ctfast.base.notices import warn
 from ctfast.rollout.histories import Histories
 from ctfast.rollout.question import Question
-from ctfast.table.files import Table
+from ctfast.table.files import History
 from ctfast.table.plans import Plans, PlanSpec, read_plans
 from ctfast.table.queries import Origins, Queries, find_queries
 from ctfast.table.records import Records
@@ -139,11 +139,16 @@ def warn_of_no_interval(schema: Schema, interval: float | None) -> None:
 
 
 def read_question(
-    fitted: Fitted, history: Table, given: PlanSpec, horizon: int, origins: Origins
+    fitted: Fitted, history: History, given: PlanSpec, horizon: int, origins: Origins
+) -> Question[Histories]:
+    return question_of(fitted, fitted.schema.read(history), given, horizon, origins)
+
+
+def question_of(
+    fitted: Fitted, records: Records, given: PlanSpec, horizon: int, origins: Origins
 ) -> Question[Histories]:
     """With every warning that the plans call for."""
     schema = fitted.schema
-    records = schema.read(history)
     plans = read_plans(given, schema, records.timeline, horizon)
     queries = find_queries(plans, origins, records.timeline, schema.roles)
     histories = Histories.through(schema, records, queries.unit, queries.step)

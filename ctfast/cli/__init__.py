@@ -17,6 +17,7 @@ from ctfast.cli.asking import evaluate, predict, report, search
 from ctfast.cli.estimating import estimate
 from ctfast.cli.fitting import fit
 from ctfast.cli.options import check_out
+from ctfast.cli.serving import serve
 
 _HELP = """What would happen to this patient under this treatment plan?
 
@@ -83,7 +84,7 @@ def main() -> None:
         rich_markup_mode=None,
     )
     app.command("demo")(_demo)
-    for command in (fit, estimate, report, predict, search, evaluate, info):
+    for command in (fit, estimate, report, predict, search, evaluate, serve, info):
         app.command()(command)
     try:
         app(prog_name="ctfast")

@@ -14,6 +14,7 @@ _REFUSALS = {
     Ability.RULES: _NEEDS,
     Ability.DRAWS: _NEEDS,
     Ability.CALIBRATION: "{method.title}'s {what} come from its draws, and are not calibrated",
+    Ability.GRADIENTS: '{what} needs method="{able.name}", since {method.title} draws its answers',
     Ability.BALANCING: 'method="{method.name}" does not balance; leave {what} out',
 }
 

@@ -1,6 +1,6 @@
 """What a method supplies. The layers above know a method through these protocols alone."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -14,7 +14,7 @@ from ctfast.backends.seam import Start
 from ctfast.methods.step import Learner, Total
 from ctfast.nn.config import Config
 from ctfast.nn.layout import Part, Shapes
-from ctfast.nn.series import Batch, Series
+from ctfast.nn.series import Batch, Series, Streams
 from ctfast.table.plans import Courses
 from ctfast.table.records import Records
 from ctfast.table.schema import Schema
@@ -37,6 +37,7 @@ class Ability(Enum):
     BALANCING = auto()  # trains with alpha
     DEPTH = auto()  # trains for the horizon in its settings
     FEEDBACK = auto()  # is right where a covariate drives both treatment and outcome
+    GRADIENTS = auto()  # its answers are a differentiable function of its inputs
     START = auto()  # its heads can start as a regression, and then answer without Φ
 
 
@@ -103,6 +104,15 @@ class Predictor(Protocol):
         """Those futures under whole courses."""
 
 
+class Encoded(NamedTuple):
+    """A question as tensors, from the last step of each history."""
+
+    represent: Callable[[Streams], Tensor]  # gives Φ
+    streams: Streams
+    levels: Tensor  # [units, outcomes], float64
+    plans: Tensor  # [units, plans, horizon, width]
+
+
 class Method(Protocol):
     """A way to learn and answer a plan, for one table and size of network."""
 
@@ -152,3 +162,8 @@ class Method(Protocol):
         self, engine: Engine, heads: Tensor, constants: Constants, member: int
     ) -> Predictor:
         """`member` is the network's place in its ensemble, so that each draws its own numbers."""
+
+    def expected(self, question: Encoded, outcome_head: Tensor, heads: Tensor) -> Tensor:
+        """With GRADIENTS: the means of Predictor.follow, [units, plans, horizon, outcomes], in
+        operations that torch.export takes."""
+        raise NotImplementedError

@@ -20,6 +20,11 @@ def library_of(x: Array) -> Any:
     return torch if isinstance(x, torch.Tensor) else np
 
 
+def _as_type(x: Array, name: str) -> Array:
+    """A tensor keeps its gradient."""
+    return x.to(getattr(torch, name)) if isinstance(x, torch.Tensor) else np.asarray(x, name)
+
+
 def _joined(parts: list[Array]) -> Array:
     """Along the last axis."""
     return parts[0] if len(parts) == 1 else library_of(parts[0]).concat(parts, axis=-1)
@@ -204,11 +209,10 @@ class Outcome:
             columns.append(level != level)
         x = _joined([column[..., None] for column in columns])
         x = library.where(x == x, x, 0).clip(-BOUND, BOUND)
-        return library.asarray(x, dtype=library.float32)
+        return _as_type(x, "float32")
 
     def decode(self, prediction: Array, level: Array) -> Array:
-        library = library_of(level)
-        following = self.encoding.decode(library.asarray(prediction, dtype=library.float64), level)
+        following = self.encoding.decode(_as_type(prediction, "float64"), level)
         return following.clip(0, None) if self.nonnegative else following
 
 

@@ -6,7 +6,9 @@ and tests/nn/test_layout.py holds both to this table.
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -57,7 +59,11 @@ class Part:
         self.size = sum(self.sizes)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        pieces = zip(self.shapes.items(), flat.split(self.sizes), strict=True)
+        if torch.compiler.is_exporting():  # ONNX Runtime cannot load a split into so many
+            cuts: Sequence[Tensor] = [flat[a:b] for a, b in pairwise([0, *accumulate(self.sizes)])]
+        else:
+            cuts = flat.split(self.sizes)
+        pieces = zip(self.shapes.items(), cuts, strict=True)
         return {name: piece.view(shape) for (name, shape), piece in pieces}
 
     def flatten(self, tensors: dict[str, Tensor]) -> Tensor:
@@ -115,4 +121,9 @@ class Layout:
         return backbone.split([self.trunk.size, self.outcome.size])
 
 
-layout_of = lru_cache(maxsize=64)(Layout)
+_cached = lru_cache(maxsize=64)(Layout)
+
+
+def layout_of(config: Config) -> Layout:
+    """torch.compile cannot look into a cache, and needs none."""
+    return Layout(config) if torch.compiler.is_compiling() else _cached(config)

@@ -95,3 +95,9 @@ class Batch:
         count = len(self.streams.values)
         streams = Streams(tuple(rest[:count]), static, lengths, splits)
         return Batch(streams, treatments, scored, self.targets._make(rest[count:]))
+
+
+def at_last(x: Tensor, lengths: Tensor) -> Tensor:
+    """Each sequence's last step of [batch, steps, width]."""
+    index = (lengths - 1).clamp(min=0)[:, None, None].expand(-1, 1, x.shape[2])
+    return x.gather(1, index)[:, 0]

@@ -1,184 +1,236 @@
-"""The histories of a serving state: read once, and then extended row by row."""
+"""The histories of a serving state: read once, and then extended row by row. The cost of anything
+done to one unit does not depend on how many others there are."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ctfast.backends.engine import Engine, send
-from ctfast.backends.seam import Branches, Cache, Start
+from ctfast.backends.engine import Engine
+from ctfast.backends.seam import Branches, Start
 from ctfast.methods.protocol import Snapshot
-from ctfast.nn.series import Series
+from ctfast.nn.series import Sequences, Series
 from ctfast.rollout.histories import origin_keys, unit_keys
-from ctfast.rollout.origins import Chunk, chunk_slices, reaching, read_histories
-from ctfast.table.appending import Ends, continue_with
-from ctfast.table.files import Table
+from ctfast.rollout.origins import Chunk, chunk_slices, read_histories
+from ctfast.rollout.shelves import Place, Shelf, Shelves, by_shelf, capacity_for
+from ctfast.table.appending import Arrival
+from ctfast.table.ends import Calendar, EndLayout, Ends, Stay
 from ctfast.table.records import Timeline
 from ctfast.table.schema import Schema
-from ctfast.table.steps import as_steps
+
+
+class _Read(NamedTuple):
+    """What the networks made of a unit."""
+
+    place: Place
+    phi: np.ndarray  # [networks, width], at its last step
 
 
 @dataclass(frozen=True)
-class Shard:
-    """Units of similar length that share one cache. Extending it writes only past `held`, so the
-    old shard stays valid whatever happens."""
-
-    units: np.ndarray  # per row of the cache, an index into the state's units
-    cache: Cache
-    held: np.ndarray  # the steps in the cache
-    phi: Tensor  # at the last step
-
-    def start(self, rows: np.ndarray) -> Start:
-        # NumPy picks a few rows several times faster.
-        if self.phi.is_cpu:
-            phi = torch.from_numpy(self.phi.numpy()[rows])
-        else:
-            phi = self.phi[send(rows, self.phi.device)]
-        return Start(self.cache, rows, self.held[rows], phi)
-
-    def copy(self) -> "Shard":
-        return replace(self, cache=replace(self.cache, memory=self.cache.memory.clone()))
-
-    def _kept(self, context: int | None) -> np.ndarray:
-        return self.held if context is None else np.minimum(self.held, context)
-
-    def _part(self, rows: np.ndarray, steps: int, context: int | None) -> "Shard":
-        """Some rows, with room for twice `steps`, and without what the context has left behind."""
-        memory = self.cache.memory
-        kept = self._kept(context)
-        copy = memory.new_zeros(len(rows), memory.shape[1], Cache.capacity(2 * steps))
-        for place, row in enumerate(rows.tolist()):
-            end = self.held[row]
-            copy[place, :, : kept[row]] = memory[row, :, end - kept[row] : end]
-        cache = Cache(copy, self.cache.static[rows])
-        return Shard(self.units[rows], cache, kept[rows], self.phi[rows])
-
-    def with_room(self, more: np.ndarray, context: int | None) -> list["Shard"]:
-        """For `more` steps of each of the state's units. Units that grow apart part company, so
-        memory follows their lengths and not the longest."""
-        if (self.held + more[self.units]).max() <= self.cache.memory.shape[2]:
-            return [self]
-        needed = self._kept(context) + more[self.units]
-        rows = np.arange(len(self.units))
-        shards = []
-        while len(rows):
-            longest = int(needed[rows].max())
-            similar = 4 * needed[rows] >= longest
-            shards.append(self._part(rows[similar], longest, context))
-            rows = rows[~similar]
-        return shards
-
-    def extended(
-        self, engine: Engine, series: Series, first: np.ndarray, more: np.ndarray
-    ) -> "Shard":
-        """By `more` steps of each of the state's units, from row `first` of the series on."""
-        first = first[self.units]
-        more = more[self.units]
-        if not more.any():
-            return self
-        phi = self.phi.clone()
-        context = engine.config.context
-        for step in range(more.max()):
-            rows = np.flatnonzero(more > step)
-            row = engine.tensor(rows)
-            seen = engine.tensor(self.held[rows] + step)
-            inputs = tuple(engine.tensor(x[first[rows] + step]) for x in series.streams)
-            branches = Branches.at(self.cache, row, seen, 1).with_covariates(len(inputs) == 3)
-            phi[row] = engine.backend.advance(engine.config, engine.trunk, branches, inputs)
-            self.cache.memory[row, :, seen] = branches.own[:, 0]
-        shard = replace(self, held=self.held + more, phi=phi)
-        if context and shard.held.max() > 4 * context + 16:
-            return shard._part(np.arange(len(more)), context, context)
-        return shard
-
-
-def _read(engine: Engine, series: Series, which: np.ndarray, units: np.ndarray) -> list[Shard]:
-    """Some units of the series, which are to be these units of the state."""
-    last = series.lengths[which] - 1
-    sequences = reaching(engine, series, which, last, last)
-    shards = []
-    for batch, phi, cache in read_histories(engine, series, sequences):
-        held = sequences.lengths[batch]
-        shards.append(Shard(units[batch], cache, held, phi[np.arange(len(batch)), held - 1]))
-    return shards
-
-
-@dataclass(frozen=True)
-class Cached:
-    """Only each unit's last step can be an origin. See origins.Source."""
+class Selection:
+    """Some units of a state, until it next changes. Only each one's last step can be an origin. See
+    origins.Source."""
 
     schema: Schema
-    ends: Ends
-    inputs: np.ndarray  # of each unit's last step
-    shards: list[list[Shard]]  # for each network; all are divided alike
+    timeline: Timeline
+    layout: EndLayout
+    stays: list[Stay]
+    read: list[_Read]
 
-    @staticmethod
-    def of(schema: Schema, engines: list[Engine], history: Table) -> "Cached":
-        as_given = schema.read(history)
-        records = as_steps(as_given, schema.roles, as_given.timeline.lengths)
-        series = schema.encode(records)
-        units = np.arange(len(series.lengths))
-        shards = [_read(engine, series, units, units) for engine in engines]
-        inputs = series.inputs(units, series.lengths - 1)
-        return Cached(schema, Ends.of(as_given, records, schema), inputs, shards)
-
-    def extended(self, engines: list[Engine], rows: Table) -> "Cached":
-        """With later rows of known units, or rows of new ones. This one stays valid."""
-        joined = continue_with(self.ends, self.schema.rows(rows, self.timeline), self.schema)
-        series = self.schema.encode(joined.records)
-        known = joined.known
-        first, more = np.zeros((2, len(joined.ends.timeline.units)), np.int64)
-        first[joined.unit[known]] = series.starts[known] + 1
-        more[joined.unit[known]] = series.lengths[known] - 1
-        shards = []
-        for engine, before in zip(engines, self.shards, strict=True):
-            moved = (replace(shard, units=joined.moved[shard.units]) for shard in before)
-            parts = (x for shard in moved for x in shard.with_room(more, engine.config.context))
-            new = _read(engine, series, np.flatnonzero(~known), joined.unit[~known])
-            shards.append([part.extended(engine, series, first, more) for part in parts] + new)
-        inputs = np.empty((len(more), self.inputs.shape[1]), np.float32)
-        inputs[joined.moved] = self.inputs
-        grown = np.flatnonzero(~known | (series.lengths > 1))
-        inputs[joined.unit[grown]] = series.inputs(grown, series.lengths[grown] - 1)
-        return Cached(self.schema, joined.ends, inputs, shards)
-
-    def copy(self) -> "Cached":
-        """With caches of its own. Two that shared them could not both be extended."""
-        shards = [[shard.copy() for shard in each] for each in self.shards]
-        return replace(self, shards=shards)
+    @cached_property
+    def _end_rows(self) -> np.ndarray:
+        return np.array([stay.end for stay in self.stays])
 
     @property
-    def timeline(self) -> Timeline:
-        return self.ends.timeline
+    def ends(self) -> Ends:
+        return self.layout.unpacked(self._end_rows)
 
     @cached_property
-    def _places(self) -> np.ndarray:
-        """Each unit's shard, and its row there."""
-        places = np.empty((len(self.timeline.units), 2), np.int64)
-        for index, shard in enumerate(self.shards[0]):
-            places[shard.units, 0] = index
-            places[shard.units, 1] = np.arange(len(shard.units))
-        return places
+    def _origins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each unit's row on its shelf, its steps there, and Φ by each network."""
+        row = np.array([x.place.row for x in self.read])
+        skipped = np.array([x.place.skipped for x in self.read])
+        return row, self.timeline.lengths - skipped, np.array([x.phi for x in self.read])
 
     @cached_property
-    def _keys(self) -> np.ndarray:
-        return origin_keys(unit_keys(self.timeline.units), self.timeline.lengths - 1)
+    def _by_shelf(self) -> dict[Shelf, np.ndarray]:
+        return by_shelf([x.place for x in self.read])
+
+    @cached_property
+    def _whole(self) -> Snapshot:
+        ends = self.ends
+        keys = origin_keys(unit_keys(self.timeline.units), self.timeline.lengths - 1)
+        return Snapshot(ends.values | ends.before, keys)
+
+    @cached_property
+    def _brief(self) -> Snapshot:
+        roles = self.schema.roles
+        levels = enumerate(roles.outcomes, len(roles.treatments))
+        inputs = np.array([stay.inputs[-1] for stay in self.stays])
+        return Snapshot({name: self._end_rows[:, k] for k, name in levels}, inputs=inputs)
+
+    def _queries_by_shelf(self, unit: np.ndarray) -> Iterable[np.ndarray]:
+        if len(self._by_shelf) == 1:
+            return [np.arange(len(unit))]
+        number = np.empty(len(self.stays), np.int64)
+        for index, units in enumerate(self._by_shelf.values()):
+            number[units] = index
+        counts = np.bincount(number[unit], minlength=len(self._by_shelf))
+        return np.split(np.argsort(number[unit], kind="stable"), np.cumsum(counts)[:-1])
 
     def chunks(
         self, engines: list[Engine], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
     ) -> Iterator[Chunk]:
-        if whole:
-            snapshot = Snapshot(self.ends.values | self.ends.before, self._keys)
-        else:
-            levels = {x: self.ends.values[x] for x in self.schema.roles.outcomes}
-            snapshot = Snapshot(levels, inputs=self.inputs)
-        shards, rows = self._places[unit].T
-        for index in set(shards.tolist()):
-            mine = (shards == index).nonzero()[0]
+        snapshot = self._whole if whole else self._brief
+        row, seen, phi = self._origins
+        for shelf, mine in zip(self._by_shelf, self._queries_by_shelf(unit), strict=True):
             for part in chunk_slices(engines[0], len(mine), floats):
-                which = mine[part]
-                starts = [each[index].start(rows[which]) for each in self.shards]
-                yield Chunk(which, starts, snapshot[unit[which]])
+                units = unit[mine[part]]
+                starts = [
+                    Start(cache, row[units], seen[units], engine.tensor(phi[units, k]))
+                    for k, (engine, cache) in enumerate(zip(engines, shelf.caches, strict=True))
+                ]
+                yield Chunk(mine[part], starts, snapshot[units])
+
+
+class Cached:
+    """Units are known by their unit_key. A change that fails leaves them all as they were."""
+
+    def __init__(self, schema: Schema, engines: list[Engine]) -> None:
+        self.schema = schema
+        self.layout = EndLayout(schema.roles)
+        self.calendar: Calendar | None = None  # while there is no unit
+        self.stays: dict[str, Stay] = {}
+        self.shelves = Shelves(engines)
+        self._engines = engines
+        self._config = engines[0].config
+        self._read: dict[str, _Read] = {}
+        edges = np.cumsum([0, *self._config.widths]).tolist()
+        self._streams = [slice(a, b) for a, b in pairwise(edges)]
+
+    def select(self, keys: list[str]) -> Selection:
+        assert self.calendar
+        stays = [self.stays[key] for key in keys]
+        read = [self._read[key] for key in keys]
+        return Selection(self.schema, self.calendar.timeline(stays), self.layout, stays, read)
+
+    def _reaching(self, inputs: np.ndarray) -> np.ndarray:
+        """Those of a unit's steps that can reach its last."""
+        reach = self._config.reach
+        return inputs if reach is None else inputs[-reach - 1 :]
+
+    def _admit(self, stays: dict[str, Stay], into: dict[str, _Read]) -> None:
+        """Reads whole histories."""
+        keys = list(stays)
+        lengths = np.array([len(stay.inputs) for stay in stays.values()])
+        starts = np.cumsum(lengths) - lengths
+        inputs = np.concatenate([stay.inputs for stay in stays.values()])
+        streams = tuple(np.ascontiguousarray(inputs[:, x]) for x in self._streams)
+        static = np.ascontiguousarray(inputs[starts, self._streams[-1].stop :])
+        series = Series(starts, lengths, streams, static, inputs[:, :0])
+        sequences = Sequences(np.arange(len(keys)), starts, lengths, 0 * lengths)
+        readers = (read_histories(engine, series, sequences) for engine in self._engines)
+        for found in zip(*readers, strict=True):
+            batch = found[0][0]
+            last = np.arange(len(batch)), lengths[batch] - 1
+            phi = np.stack([x[last].cpu().numpy() for _, x, _ in found], 1)
+            caches = [cache for _, _, cache in found]
+            for row, unit in enumerate(batch.tolist()):
+                held = int(lengths[unit])
+                skipped = stays[keys[unit]].length - held
+                place = self.shelves.admit(caches, row, slice(0, held), 1, skipped)
+                into[keys[unit]] = _Read(place, phi[row].copy())
+
+    def _make_room(self, key: str, more: int) -> None:
+        """Moves a unit whose row is too short for that many more steps, or far too long."""
+        place, phi = self._read[key]
+        length = self.stays[key].length
+        held = length - place.skipped
+        kept = min(held, self._config.context or held)
+        room = more + kept // 4  # or a full context would have to move at every step
+        if held + more <= place.shelf.capacity < 4 * capacity_for(kept + room):
+            return
+        steps = slice(held - kept, held)
+        moved = self.shelves.admit(place.shelf.caches, place.row, steps, room, length - kept)
+        self._read[key] = _Read(moved, phi)
+        self.shelves.free(place)
+
+    def _step(self, shelf: Shelf, row: np.ndarray, seen: np.ndarray, inputs: np.ndarray) -> list:
+        """Writes one more step of some rows, and gives each network's Φ there."""
+        phi = []
+        for engine, cache in zip(self._engines, shelf.caches, strict=True):
+            unit = engine.tensor(row)
+            before = engine.tensor(seen)
+            own = cache.memory.new_empty(len(row), 1, self._config.cached)
+            branches = Branches(
+                cache, unit, before, engine.tensor(seen + (len(self._streams) == 3)), own
+            )
+            streams = tuple([engine.tensor(inputs[:, x]) for x in self._streams])
+            found = engine.backend.advance(self._config, engine.trunk, branches, streams)
+            if own.is_cpu:  # NumPy's small assignments are several times faster
+                cache.memory.numpy()[row, :, seen] = own.numpy()[:, 0]
+            else:
+                cache.memory[unit, :, before] = own[:, 0]
+            phi.append(found.numpy(force=True))
+        return phi
+
+    def _extend(self, stays: dict[str, Stay]) -> dict[str, _Read]:
+        """By their `inputs`. That writes only past what the units hold now."""
+        for key, stay in stays.items():
+            self._make_room(key, len(stay.inputs))
+        places = [self._read[key].place for key in stays]
+        phi = np.array([self._read[key].phi for key in stays])
+        new = list(stays.values())
+        for shelf, indices in by_shelf(places).items():
+            going = indices.tolist()
+            step = 0
+            while going := [i for i in going if len(new[i].inputs) > step]:
+                row = np.array([places[i].row for i in going])
+                seen = [
+                    new[i].length - len(new[i].inputs) + step - places[i].skipped for i in going
+                ]
+                inputs = np.array([new[i].inputs[step] for i in going])
+                for k, found in enumerate(self._step(shelf, row, np.array(seen), inputs)):
+                    phi[going, k] = found
+                step += 1
+        return {key: _Read(places[i], phi[i].copy()) for i, key in enumerate(stays)}
+
+    def take(self, arrival: Arrival, afresh: bool) -> None:
+        """Known units go on from their last step or, `afresh`, are read from their first."""
+        known = {key: x for key, x in arrival.stays.items() if key in self.stays and not afresh}
+        stays = {}
+        for key, x in arrival.stays.items():
+            parts = [self.stays[key].inputs, x.inputs] if key in known else [x.inputs]
+            inputs = self._reaching(np.concatenate(parts)).copy()
+            label, index = (
+                (self.stays[key].label, self.stays[key].index) if key in known else (x.label, None)
+            )
+            stays[key] = Stay(label, x.first, x.length, x.end, inputs, index)
+        extended = self._extend(known) if known else {}
+        admitted: dict[str, _Read] = {}
+        try:
+            if len(known) < len(stays):
+                self._admit({key: x for key, x in stays.items() if key not in known}, admitted)
+        except BaseException:
+            for place, _ in admitted.values():
+                self.shelves.free(place)
+            raise
+        replaced = [self._read[key].place for key in admitted if key in self._read]
+        self._read |= extended | admitted
+        self.stays |= stays
+        self.calendar = arrival.calendar
+        for place in replaced:
+            self.shelves.free(place)
+        for key, stay in known.items():
+            if len(stay.inputs) > 1:  # which may have needed far more room than a context does
+                self._make_room(key, 0)
+
+    def remove(self, keys: list[str]) -> None:
+        for key in keys:
+            del self.stays[key]
+            self.shelves.free(self._read.pop(key).place)
+        if not self.stays:
+            self.calendar = None

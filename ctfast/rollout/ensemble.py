@@ -1,7 +1,7 @@
 """A model's networks together: their options, their chunks, and the mean of their answers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -63,6 +63,11 @@ class Ensemble:
         calibration = fitted.calibration or uncalibrated(fitted.schema)
         draws = Ability.DRAWS in method.abilities
         return Ensemble(method, engines, predictors, calibration, draws, fitted.depth)
+
+    def members(self) -> list["Ensemble"]:
+        """Each network alone."""
+        pairs = zip(self.engines, self.predictors, strict=True)
+        return [replace(self, engines=[engine], predictors=[own]) for engine, own in pairs]
 
     def sampling(
         self, draws: int | None, seed: int, interval: float | None = None, hazards: bool = False

@@ -1,7 +1,7 @@
 """Histories, plans and origins, and the one path from those to a frame of answers."""
 
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -37,11 +37,12 @@ class Question(Generic[Read]):
             answers[chunk.which] = ensemble.answer(chunk, courses, sampling)
         return answers
 
-    def table(self, answers: np.ndarray, queries: Queries) -> pd.DataFrame:
+    def columns(self, answers: np.ndarray, queries: Queries) -> dict[str, Any]:
         roles = self.histories.schema.roles
-        return as_frame(
-            answer_columns(answers, queries, self.plans, self.histories.timeline, roles)
-        )
+        return answer_columns(answers, queries, self.plans, self.histories.timeline, roles)
+
+    def table(self, answers: np.ndarray, queries: Queries) -> pd.DataFrame:
+        return as_frame(self.columns(answers, queries))
 
     @property
     def positions(self) -> np.ndarray:

@@ -1,6 +1,8 @@
 """From the hazards that a method predicts to the risks of events."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ctfast.table.roles import Roles
 
@@ -24,3 +26,12 @@ def risks_of(hazards: np.ndarray, before: np.ndarray | None = None) -> np.ndarra
     ending = np.concatenate([before, hazards[..., :-1, :]], -2).sum(-1, keepdims=True)
     at_risk = np.cumprod((1 - ending).clip(0), -2)
     return before + np.cumsum(at_risk * hazards, -2)
+
+
+def tensor_risks(hazards: Tensor) -> Tensor:
+    """As risks_of. It goes a step at a time, since ONNX Runtime has no cumulative product."""
+    hazards = hazards / hazards.sum(-1, keepdim=True).clamp(min=1)
+    risks = [hazards[..., 0, :]]
+    for step in hazards.unbind(-2)[1:]:
+        risks.append(risks[-1] + (1 - risks[-1].sum(-1, keepdim=True)).clamp(min=0) * step)
+    return torch.stack(risks, -2)

@@ -155,7 +155,8 @@ def zero_level(levels: Collection[str]) -> str:
 
 
 @lru_cache(maxsize=256)
-def _coder(levels: tuple[str, ...]) -> Callable[[object], float]:
+def level_coder(levels: tuple[str, ...]) -> Callable[[object], float]:
+    """As level_codes, for one cell."""
     index: dict[str | None, float] = {visible(level): code for code, level in enumerate(levels)}
     index[None] = np.nan
     by_value: dict[float | str, float] = {}
@@ -175,9 +176,9 @@ def level_codes(column: Column, name: str, levels: tuple[str, ...]) -> np.ndarra
     """Each cell's index in `levels` as float64: NaN if it is missing, UNSEEN if it is not there."""
     if isinstance(column, list):
         with suppress(TypeError):  # `distinct` names the fault
-            return np.fromiter(map(_coder(levels), column), np.float64, len(column))
+            return np.fromiter(map(level_coder(levels), column), np.float64, len(column))
     codes, cells = distinct(column, name)
-    return np.array([*map(_coder(levels), cells), np.nan])[codes]
+    return np.array([*map(level_coder(levels), cells), np.nan])[codes]
 
 
 def unit_key(unit: object) -> str:

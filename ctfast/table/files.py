@@ -30,6 +30,7 @@ class ArrowFrame(Protocol):
 
 
 Table: TypeAlias = pd.DataFrame | ArrowFrame | str | os.PathLike
+History: TypeAlias = Table | list  # for a fitted model, also a list of dicts
 
 # What the readers raise for a damaged file. A SyntaxError is that of a workbook's XML.
 _BAD_FILE = (OSError, EOFError, ValueError, KeyError, SyntaxError, csv.Error, struct.error)

@@ -144,7 +144,7 @@ def steps_of(rows: Rows, clock: Clock, first: np.ndarray, ticks: np.ndarray) -> 
 def grid_lengths(rows: Rows, steps: np.ndarray, clock: Clock) -> np.ndarray:
     lengths = np.zeros(len(rows.units), np.int64)
     np.maximum.at(lengths, rows.unit, steps + 1)
-    most = max(limits.GRID_FLOOR, limits.GRID_GROWTH * len(steps))
+    most = limits.on_grid(max(limits.GRID_FLOOR, limits.GRID_GROWTH * len(steps)))
     if lengths.max() > limits.STEPS or lengths.sum() > most:
         raise InputError(
             f"the row {rows.where(int(steps.argmax()))} lies {steps.max():,} steps of {clock} "

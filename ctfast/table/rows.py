@@ -15,6 +15,7 @@ from ctfast.table.roles import Roles
 from ctfast.table.times import Times, read_times, typed_times
 from ctfast.table.units import read_units
 
+LARGEST_CELL = 1e100  # squares of larger ones would overflow
 Levels = Mapping[str, tuple[str, ...]]  # of the columns that are categorical
 
 
@@ -72,7 +73,7 @@ def read_values(
                 f"({roles.missing_treatment})"
             )
         values[outside] = np.nan
-    if (endless := np.abs(values) > 1e100).any():  # squares of these would overflow
+    if (endless := np.abs(values) > LARGEST_CELL).any():
         row = int(endless.argmax())
         raise InputError(
             f"the column {name!r} has {values[row]} {where(row)}; empty that cell, or give the "

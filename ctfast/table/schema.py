@@ -18,11 +18,20 @@ from ctfast.nn.series import Series, Targets
 from ctfast.table import cells
 from ctfast.table.binning import binned
 from ctfast.table.clock import Clock
-from ctfast.table.files import Table
+from ctfast.table.dicts import frame_of
+from ctfast.table.files import History
 from ctfast.table.records import Records, Timeline, carried_forward, delayed, place
 from ctfast.table.roles import Roles
-from ctfast.table.rows import Levels, Rows, parse_rows, read_table, set_aside_unseen, spell
-from ctfast.table.spells import expanded
+from ctfast.table.rows import (
+    LARGEST_CELL,
+    Levels,
+    Rows,
+    parse_rows,
+    read_table,
+    set_aside_unseen,
+    spell,
+)
+from ctfast.table.spells import Known, expanded
 from ctfast.table.wild import Spread, warn_of_wild
 
 _DOSE_BOUND = 1e6  # in usual doses; far past any real one, and far below overflow in float32
@@ -177,8 +186,25 @@ class Schema:
             **sizes,
         )
 
-    def rows(self, table: Table, known: Timeline | None = None) -> Rows:
-        """`known` are the histories that these rows continue, if any."""
+    def usual_range(self, name: str) -> tuple[float, float]:
+        """Within it, a cell or a level's code brings neither an error nor a warning in `rows`. One
+        that must be 0 or 1 may still lie between."""
+        if name in self.levels:
+            return 0, len(self.levels[name])
+        low, high = self.roles.valid.get(name, (None, None))
+        ranges = [(-LARGEST_CELL if low is None else low, LARGEST_CELL if high is None else high)]
+        ranges += [(-LARGEST_CELL, LARGEST_CELL)]
+        ranges += [x.tame for x in self._spreads if x.name == name]
+        bounds = ((t.centre, _DOSE_BOUND * t.scale / 2) for t in self.treatments if t.name == name)
+        ranges += [(centre - bound, centre + bound) for centre, bound in bounds]
+        binary = [y.name for y in self.outcomes if y.encoding.logits]
+        ranges += [(0, 1)] * (name in (*binary, *self.roles.endings))
+        return max(low for low, _ in ranges), min(high for _, high in ranges)
+
+    def rows(self, table: History, known: Known | None = None) -> Rows:
+        """`known` finds the histories that these rows continue, if any."""
+        if isinstance(table, list):
+            table = frame_of(table, self.roles)
         columns = read_table(table, self.roles, self.levels, set(self.dotted))
         rows = parse_rows(columns, self.roles, self.levels)
         for treatment in self.treatments:
@@ -203,7 +229,7 @@ class Schema:
             return expanded(rows, self.roles, self.clock, known)
         return binned(rows, self.roles, self.levels, self.clock)
 
-    def read(self, table: Table) -> Records:
+    def read(self, table: History) -> Records:
         """As the table has them. The methods below take them as steps; see steps.as_steps."""
         return place(self.rows(table), self.roles, self.clock)
 

@@ -4,9 +4,11 @@ A unit's periods begin at its first start. A period has the treatments and covar
 in force at its beginning, and the outcomes and events of those that stop within it or at its end.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError
@@ -19,6 +21,7 @@ from ctfast.table.roles import Roles
 from ctfast.table.rows import Rows, spell
 from ctfast.table.times import read_times, typed_times
 
+Known = Callable[[pd.Index], Timeline]  # some units so far, with a length of 0 if they are new
 _DECIMALS = 9  # so that a rounding error at a period's end does not open another period
 
 
@@ -58,11 +61,11 @@ def _check(
             )
 
 
-def _first_starts(rows: Rows, earliest: np.ndarray, known: Timeline | None) -> np.ndarray:
+def _first_starts(rows: Rows, earliest: np.ndarray, known: Known | None) -> np.ndarray:
     """Where each unit's periods begin: at its `earliest` start here, unless it is already known."""
     if known:
-        found = known.find(rows.units)
-        earliest = np.where(found < 0, earliest, known.first[found])
+        so_far = known(rows.units)
+        earliest = np.where(so_far.lengths > 0, so_far.first, earliest)
     if (broken := earliest % 1 != 0).any():
         raise InputError(
             f"the unit {spell(rows.units[broken.argmax()])} first starts at "
@@ -79,8 +82,8 @@ def _periods_before(clock: Clock, first: np.ndarray, ticks: np.ndarray) -> np.nd
     return steps + (~on_grid & (clock.after(first, steps) < ticks))
 
 
-def expanded(rows: Rows, roles: Roles, clock: Clock, known: Timeline | None = None) -> Rows:
-    """The units in `known` go on with the periods that they have there."""
+def expanded(rows: Rows, roles: Roles, clock: Clock, known: Known | None = None) -> Rows:
+    """Units that are `known` go on with the periods that they have."""
     start, stop = _ends(rows, roles, clock)
     order = np.lexsort((start, rows.unit))
     start = start[order]
@@ -94,10 +97,10 @@ def expanded(rows: Rows, roles: Roles, clock: Clock, known: Timeline | None = No
 
     # A spell in which no period begins gets a row in the one that holds it, for its outcomes.
     counts = np.maximum(end - begin, 1)
-    if counts.sum(dtype=float) > limits.PERIODS:
+    if counts.sum(dtype=float) > (most := limits.on_grid(limits.PERIODS)):
         raise InputError(
             f"these rows span {counts.sum(dtype=float):,.0f} periods of {clock}, past the limit of "
-            f"{limits.PERIODS:,}; look for a mistyped time, as on the row "
+            f"{most:,}; look for a mistyped time, as on the row "
             f"{rows.where(int(order[counts.argmax()]))}, or give every a longer step"
         )
     source = np.repeat(np.arange(len(order)), counts)

@@ -1,6 +1,7 @@
 """Reads whose rows they are, from one column or several."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from ctfast.base.errors import InputError
 from ctfast.table import cells
 from ctfast.table.roles import Roles
 
+Label = tuple  # a unit's value in each of the columns that name it
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 
 
@@ -61,7 +63,37 @@ def unit_parts(units: pd.Index) -> list[pd.Index]:
     return [units.get_level_values(level) for level in range(units.nlevels)]
 
 
-def together(old: pd.Index, new: pd.Index, roles: Roles) -> tuple[pd.Index, np.ndarray]:
-    """Both in order, and the place there of each old unit and then of each new one."""
-    parts = zip(roles.unit_columns, unit_parts(old), unit_parts(new), strict=True)
-    return read_units({name: x.append(y).to_series() for name, x, y in parts}, roles)
+def labels_of(units: pd.Index) -> list[Label]:
+    """NumPy's numbers keep their type, which answers have too."""
+    parts = (list(x.values) if x.dtype.kind in "iu" else x.tolist() for x in unit_parts(units))
+    return list(zip(*parts, strict=True))
+
+
+def plain_label(label: Label) -> Any:
+    """As a user names that unit."""
+    parts = tuple(x.item() if isinstance(x, np.generic) else x for x in label)
+    return parts if len(parts) > 1 else parts[0]
+
+
+def _part_index(values: tuple) -> pd.Index:
+    if all(isinstance(x, np.integer) for x in values):
+        return pd.Index(np.array(values))
+    return pd.Index([plain_label((x,)) for x in values], tupleize_cols=False)
+
+
+def as_index(labels: list[Label]) -> pd.Index:
+    parts = [_part_index(values) for values in zip(*labels, strict=True)]
+    return pd.MultiIndex.from_arrays(parts) if len(parts) > 1 else parts[0]
+
+
+def in_order(labels: dict[str, Label]) -> list[str]:
+    """The keys of these units, in the order of `read_units`."""
+    if len(labels) < 2:
+        return list(labels)
+    parts: list[Any] = []
+    for values in zip(*labels.values(), strict=True):
+        if all(isinstance(x, int | np.integer) for x in values):
+            parts.append(values)
+        else:
+            parts.append([(len(key), key) for key in map(cells.unit_key, values)])
+    return [key for *_, key in sorted(zip(*parts, labels, strict=True))]

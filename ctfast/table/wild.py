@@ -29,10 +29,15 @@ class Spread:
     reach: float  # the distance from there of the farthest value that was not wild
     gap: float = _GAPS[1]  # a value is wild at this many times that distance
 
+    @property
+    def tame(self) -> tuple[float, float]:
+        """A range within which no value is wild."""
+        return self.centre - _CODE_GAP * self.reach, self.centre + _CODE_GAP * self.reach
+
     def wild(self, values: np.ndarray) -> np.ndarray:
         """Their positions. One that is all nines need not be as far as others."""
-        near = _CODE_GAP * self.reach
-        far = np.flatnonzero((values > self.centre + near) | (values < self.centre - near))
+        low, high = self.tame
+        far = np.flatnonzero((values > high) | (values < low))
         if not len(far):
             return far
         very_far = np.abs(values[far] - self.centre) > self.gap * self.reach

@@ -26,7 +26,14 @@ SHAPE = replace(SHAPES["icu"], batch=2, steps=5)
 @pytest.fixture
 def capture(monkeypatch):
     """Stands in for CUDA, and counts the graphs that are captured."""
-    for name in ("Stream", "graph_pool_handle", "device", "stream", "current_stream"):
+    for name in (
+        "Stream",
+        "graph_pool_handle",
+        "device",
+        "stream",
+        "current_stream",
+        "current_blas_handle",
+    ):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
     monkeypatch.setattr(torch.cuda, "graph", capture := mock.Mock(side_effect=Recording.capturing))

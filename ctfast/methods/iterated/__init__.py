@@ -13,10 +13,11 @@ from ctfast.methods.iterated.objective import Regressor
 from ctfast.methods.iterated.priors import initial_weights
 from ctfast.methods.iterated.start import regression_weights
 from ctfast.methods.iterated.targets import PlanTargets, plan_targets
-from ctfast.methods.protocol import Ability, Constants, Method
+from ctfast.methods.iterated.values import values_of
+from ctfast.methods.protocol import Ability, Constants, Encoded, Method
 from ctfast.nn.config import Config
-from ctfast.nn.plan_head import PlanHead, forms_of, plan_part, state_width
-from ctfast.nn.series import Batch, Series
+from ctfast.nn.plan_head import Cell, PlanHead, forms_of, plan_part, state_width
+from ctfast.nn.series import Batch, Series, at_last
 from ctfast.table.records import Records
 from ctfast.table.schema import Schema
 
@@ -24,7 +25,9 @@ from ctfast.table.schema import Schema
 class Iterated(Method):
     name = "iterated"
     title = "iterated regression"
-    abilities = frozenset({Ability.CALIBRATION, Ability.DEPTH, Ability.FEEDBACK, Ability.START})
+    abilities = frozenset(
+        {Ability.CALIBRATION, Ability.DEPTH, Ability.FEEDBACK, Ability.GRADIENTS, Ability.START}
+    )
     defaults: ClassVar[dict[str, Any]] = {"horizon": 12, "alpha": 0.0, "crop": 0.0}
     event_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 0.004}
     reads_ahead = True
@@ -40,6 +43,7 @@ class Iterated(Method):
         self.step_floats = state_width(config) + config.treatments + config.targets
         self.heads = plan_part(config)
         self.constants = {}
+        self.forms = forms_of(schema.outcomes)
 
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         return initial_weights(self.schema, self.config, generator)
@@ -58,5 +62,17 @@ class Iterated(Method):
     def predictor(
         self, engine: Engine, heads: Tensor, constants: Constants, member: int
     ) -> Planner:
-        forms = forms_of(self.schema.outcomes).to(engine.device)
-        return Planner(self.schema, engine, PlanHead(heads, forms))
+        return Planner(self.schema, engine, PlanHead(heads, self.forms.to(engine.device)))
+
+    def expected(self, question: Encoded, outcome_head: Tensor, heads: Tensor) -> Tensor:
+        represent, streams, levels, plans = question
+        steps = represent(streams), values_of(self.config, streams)
+        origin = (
+            at_last(x, streams.lengths)[:, None].expand(-1, plans.shape[1], -1) for x in steps
+        )
+        cell = Cell(self.heads.views(heads), self.forms.to(heads.device))
+        results = cell.unroll(next(origin), next(origin), plans).double()
+        outcomes = enumerate(self.schema.outcomes)
+        return torch.stack(
+            [y.decode(results[..., k], levels[:, k, None, None]) for k, y in outcomes], -1
+        )

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ctfast.backends.engine import Engine
-from ctfast.methods.paper.futures import MeanPredictor
+from ctfast.methods.paper.futures import MeanPredictor, recomputed
 from ctfast.methods.paper.objective import Balancer
-from ctfast.methods.protocol import Ability, Constants, Method
+from ctfast.methods.protocol import Ability, Constants, Encoded, Method
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
 from ctfast.nn.series import Series, Targets
@@ -20,13 +20,14 @@ from ctfast.table.schema import Schema
 class Paper(Method):
     name = "paper"
     title = "the paper's rollout"
-    abilities = frozenset({Ability.CALIBRATION, Ability.BALANCING})
+    abilities = frozenset({Ability.CALIBRATION, Ability.BALANCING, Ability.GRADIENTS})
     # A hazard often depends on the time since a unit's start, which cropping hides.
     event_defaults: ClassVar[dict[str, Any]] = {"crop": 0.0}
     masks_covariates = True
 
     def __init__(self, schema: Schema, config: Config) -> None:
         self.schema = schema
+        self.config = config
         self.step_floats = config.cached
         self.heads = layout_of(config).classifier
         self.constants = {}
@@ -43,3 +44,6 @@ class Paper(Method):
         self, engine: Engine, heads: Tensor, constants: Constants, member: int
     ) -> MeanPredictor:
         return MeanPredictor(self.schema, engine)
+
+    def expected(self, question: Encoded, outcome_head: Tensor, heads: Tensor) -> Tensor:
+        return recomputed(self.schema, self.config, question, outcome_head)

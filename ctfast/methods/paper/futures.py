@@ -3,13 +3,18 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.backends.definitions import mean_step
 from ctfast.backends.engine import Engine, Tips
 from ctfast.backends.seam import Rollout, Start
-from ctfast.methods.protocol import Answers, Sampling, Snapshot
+from ctfast.methods.protocol import Answers, Encoded, Sampling, Snapshot
+from ctfast.nn.config import Config
 from ctfast.nn.encodings import decode
+from ctfast.nn.heads import Head
+from ctfast.nn.series import Streams, at_last
 from ctfast.table.plans import Courses
 from ctfast.table.schema import Schema
 
@@ -58,3 +63,27 @@ class MeanPredictor:
         rollout = Rollout(start, level, plans, self.schema.outcomes)
         means = engine.backend.roll_out(engine.config, engine.trunk, engine.outcome_head, rollout)
         return Answers(means)
+
+
+def recomputed(schema: Schema, config: Config, question: Encoded, outcome_head: Tensor) -> Tensor:
+    """The same rollout without a cache, so that it has gradients. See Method.expected."""
+    represent, streams, levels, plans = question
+    units, count, horizon, _ = plans.shape
+
+    def for_each_plan(x: Tensor) -> Tensor:
+        return x[:, None].expand(units, count, *x.shape[1:]).flatten(0, 1)
+
+    values = [for_each_plan(F.pad(x, (0, 0, 0, horizon))) for x in streams.values]
+    static, splits, level = map(for_each_plan, (streams.static, streams.lengths, levels))
+    head = Head.of(outcome_head, config.representation + config.treatments, config.head_hidden)
+    steps = torch.arange(values[0].shape[1], device=plans.device)
+    answers = []
+    for ahead, treatments in enumerate(plans.flatten(0, 1).unbind(1)):
+        lengths = splits + ahead
+        phi = at_last(represent(Streams(tuple(values), static, lengths, splits)), lengths)
+        level, inputs = decode(schema.outcomes, head(phi, treatments).double(), level)
+        answers.append(level)
+        is_next = (steps == lengths[:, None])[..., None]
+        values[0] = torch.where(is_next, treatments[:, None], values[0])
+        values[1] = torch.where(is_next, inputs[:, None], values[1])
+    return torch.stack(answers, 1).unflatten(0, (units, count))

@@ -1,0 +1,172 @@
+"""A fitted model as a torch module, for embeddings, attribution, fine-tuning and export."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ctfast.artifact.record import Fitted
+from ctfast.base.errors import InputError, real, whole
+from ctfast.functional import check_shape, fresh_dropout, represent, step_counts
+from ctfast.methods import Ability, require
+from ctfast.methods.protocol import Encoded
+from ctfast.nn.layout import layout_of
+from ctfast.nn.series import Streams
+from ctfast.rollout.histories import Histories
+from ctfast.rollout.risks import event_columns, tensor_risks
+from ctfast.table.files import History
+from ctfast.table.plans import PlanSpec, read_plans
+from ctfast.table.queries import find_queries
+from ctfast.table.units import labels_of, plain_label
+
+
+class Inputs(NamedTuple):
+    """A row for each unit, in the order of `predict`'s answers. Padding is 0."""
+
+    treatments: Tensor  # [units, steps, width]: those given just before each step
+    outcomes: Tensor  # [units, steps, width]
+    covariates: Tensor  # [units, steps, width]; the width may be 0
+    static: Tensor  # [units, width]
+    lengths: Tensor  # [units], int64
+    levels: Tensor  # [units, outcomes], float64: as last measured, in the table's own units
+
+
+class FittedNetwork(nn.Module):
+    """Made by `Model.network`. It has its own copy of each ensemble member's two flat buffers of
+    weights, in `backbones` and `heads`, and starts in evaluation mode."""
+
+    def __init__(self, fitted: Fitted, backend: str) -> None:
+        super().__init__()
+        self._fitted = fitted
+        self._method = fitted.method
+        self.config = fitted.config
+        self.backend = backend
+        self.dropout = real("dropout", fitted.settings.get("dropout", 0), 0, 1)
+        self.backbones = nn.ParameterList(x.backbone.clone() for x in fitted.ensemble)
+        self.heads = nn.ParameterList(x.heads.clone() for x in fitted.ensemble)
+        self._trunk_size = layout_of(fitted.config).trunk.size
+        self.eval()
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.backbones[0].device)
+
+    def _histories(self, history: History) -> Histories:
+        schema = self._fitted.schema
+        records = schema.read(history)
+        lengths = records.timeline.lengths
+        return Histories.through(schema, records, np.arange(len(lengths)), lengths - 1)
+
+    def units(self, history: History) -> list:
+        """Those of the rows of `encode`."""
+        return [plain_label(x) for x in labels_of(self._histories(history).timeline.units)]
+
+    def encode(self, history: History) -> Inputs:
+        series = self._histories(history).series
+        present = np.arange(series.lengths.max()) < series.lengths[:, None]
+        streams = []
+        for rows in (*series.streams, series.streams[0][:, :0])[:3]:
+            streams.append(np.zeros((*present.shape, rows.shape[1]), np.float32))
+            streams[-1][present] = rows
+        levels = series.levels[series.starts + series.lengths - 1]
+        return Inputs(*map(self._tensor, (*streams, series.static, series.lengths, levels)))
+
+    def encode_plans(self, history: History, plans: PlanSpec, horizon: int) -> Tensor:
+        """[units, plans, horizon, width]. Every unit needs every plan, and none may be a rule."""
+        schema = self._fitted.schema
+        timeline = self._histories(history).timeline
+        read = read_plans(plans, schema, timeline, horizon)
+        queries = find_queries(read, None, timeline, schema.roles)
+        shape = len(timeline.lengths), len(read.names), read.horizon, -1
+        if (
+            read.courses.rules
+            or read.origin is not None
+            or len(queries.unit) != shape[0] * shape[1]
+        ):
+            raise InputError(
+                "a network takes fixed plans from the last rows, and each for every unit; use "
+                "model.predict for rules and origins"
+            )
+        values = read.courses.values[queries.course].transpose(2, 0, 1)
+        return self._tensor(schema.treatment_inputs(values).reshape(shape))
+
+    def _streams(self, inputs: Inputs) -> Streams:
+        config = self.config
+        device = self.backbones[0].device
+        check_shape("treatments", inputs.treatments, (None, None, config.treatments), device)
+        batch, steps, _ = inputs.treatments.shape
+        check_shape("outcomes", inputs.outcomes, (batch, steps, config.outcomes), device)
+        check_shape("covariates", inputs.covariates, (batch, steps, config.covariates), device)
+        check_shape("static", inputs.static, (batch, config.static), device)
+        check_shape("levels", inputs.levels, (batch, config.targets), device)
+        lengths = step_counts("lengths", inputs.lengths, torch.full((batch,), steps, device=device))
+        values = inputs.treatments, inputs.outcomes, inputs.covariates
+        return Streams(values[: len(config.widths)], inputs.static, lengths, lengths)
+
+    def _phi(self, member: int, streams: Streams) -> Tensor:
+        trunk = self.backbones[member][: self._trunk_size]
+        dropout = fresh_dropout(self.dropout if self.training else 0, None, trunk.device)
+        return represent(self.config, trunk, streams, dropout, self.backend)
+
+    def embed(self, *inputs: Tensor, member: int = 0) -> Tensor:
+        """Φ of every step, [units, steps, width], from the fields of Inputs."""
+        member = whole("member", member, 0, len(self.backbones) - 1)
+        return self._phi(member, self._streams(Inputs(*inputs)))
+
+    def forward(
+        self,
+        treatments: Tensor,
+        outcomes: Tensor,
+        covariates: Tensor,
+        static: Tensor,
+        lengths: Tensor,
+        levels: Tensor,
+        plans: Tensor,
+    ) -> Tensor:
+        """What `predict` gives from each last row, as float64 [units, plans, horizon, outcomes]."""
+        require(self._method, Ability.GRADIENTS, "a network's own prediction")
+        streams = self._streams(Inputs(treatments, outcomes, covariates, static, lengths, levels))
+        shape = treatments.shape[0], None, None, self.config.treatments
+        check_shape("plans", plans, shape, treatments.device)
+        each = []
+        for member in range(len(self.backbones)):
+            outcome_head = self.backbones[member][self._trunk_size :]
+            encoded = Encoded(partial(self._phi, member), streams, levels, plans)
+            each.append(self._method.expected(encoded, outcome_head, self.heads[member]))
+        answers = torch.stack(each).mean(0)
+        roles = self._fitted.schema.roles
+        if not roles.events:
+            return answers
+        events = event_columns(roles)
+        return torch.cat([answers[..., : events.start], tensor_risks(answers[..., events])], -1)
+
+    def export(self, *inputs: Tensor) -> torch.export.ExportedProgram:
+        """torch.export of `forward`, for any number of units, steps and plans. The horizon is that
+        of these inputs."""
+        free = torch.export.Dim.DYNAMIC
+        axes = [(0, 1), (0, 1), (0, 1), (0,), (0,), (0,), (0, 1)]
+        examples = []
+        for x, own in zip(inputs, axes, strict=True):
+            # An example's axis of one would be taken for a constant.
+            copies = [2 if axis in own and size == 1 else 1 for axis, size in enumerate(x.shape)]
+            examples.append(x.detach().repeat(copies))
+        shapes = [dict.fromkeys(own, free) for own in axes]
+        return torch.export.export(self, tuple(examples), dynamic_shapes=tuple(shapes))
+
+    def fitted(self) -> Fitted:
+        """With the present weights. Refits and intervals belonged to the old ones, and go."""
+        weights = zip(self._fitted.ensemble, self.backbones, self.heads, strict=True)
+        networks = tuple(
+            replace(x, backbone=_stored(backbone), heads=_stored(heads))
+            for x, backbone, heads in weights
+        )
+        settings = self._fitted.settings | {"refits": 0}
+        return replace(self._fitted, networks=networks, settings=settings, calibration=None)
+
+
+def _stored(weights: Tensor) -> Tensor:
+    if not weights.isfinite().all():
+        raise InputError("the network has weights that are not finite; lower the learning rate")
+    return weights.detach().to("cpu", torch.float32, copy=True)

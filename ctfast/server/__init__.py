@@ -1,0 +1,1 @@
+"""The HTTP server, which needs the extra ctfast[serve]. docs/serving.md describes it."""

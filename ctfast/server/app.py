@@ -1,0 +1,157 @@
+"""The routes: who may call them, how a body is read, and which status an error gets."""
+
+import asyncio
+import hmac
+import json
+import logging
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, nullcontext
+from weakref import WeakValueDictionary
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from ctfast.artifact.record import Fitted
+from ctfast.base import limits
+from ctfast.base.errors import InputError
+from ctfast.base.notices import collected
+from ctfast.server.bodies import OPTIONS, QUESTION, Asked, TooLarge, fields, rows_in
+from ctfast.server.description import model_facts, openapi
+from ctfast.server.metrics import Metrics
+from ctfast.server.store import StoreError
+from ctfast.server.ward import UnknownUnit, Ward
+
+Job = Callable[[str, bytes], dict]  # takes a unit's id and a body
+Endpoint = Callable[[Request], Awaitable[Response]]
+_WORKERS = 8  # so that a short request need not wait for a long one to end
+_PATIENCE = 30  # seconds, for a body to arrive
+_STATUS = {UnknownUnit: 404, TooLarge: 413, StoreError: 503}
+_LONGEST_MESSAGE = 2000
+_LOG = logging.getLogger("ctfast.server")
+
+
+def _json(content: dict, status: int = 200, headers: dict | None = None) -> Response:
+    text = json.dumps(content, separators=(",", ":"), default=str)
+    return Response(text, status, headers, "application/json")
+
+
+def _refusal(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return _json({"error": error.detail}, error.status_code, dict(error.headers or {}))
+    if isinstance(error, StoreError):
+        _LOG.error("%s", error)
+    if isinstance(error, InputError | StoreError):
+        return _json({"error": str(error)[:_LONGEST_MESSAGE]}, _STATUS.get(type(error), 400))
+    # The error's own message may quote a patient's values, so only its place is logged.
+    _LOG.error("%s in\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    return _json({"error": "the server failed; its log says where"}, 500)
+
+
+def _admit(request: Request, token: str | None) -> None:
+    if token is None:
+        if "origin" in request.headers:  # or any page in this machine's browser could call it
+            raise HTTPException(403, "a web page's requests need a server with a token")
+        return
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if not (
+        hmac.compare_digest(given.strip().encode(), token.encode()) and scheme.lower() == "bearer"
+    ):
+        needed = "send the header Authorization: Bearer TOKEN"
+        raise HTTPException(401, needed, {"WWW-Authenticate": "Bearer"})
+
+
+async def _body(request: Request) -> bytes:
+    body = bytearray()
+    declared = int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            chunks = request.stream()
+            while max(declared, len(body)) <= limits.SERVED_BYTES:
+                if not (chunk := await anext(chunks)):
+                    return bytes(body)
+                body += chunk
+    except (TimeoutError, ClientDisconnect) as error:
+        raise HTTPException(408, "the body did not arrive") from error
+    raise TooLarge(f"the body passes the limit of {limits.SERVED_BYTES:,} bytes")
+
+
+def _done(job: Job, unit: str, body: bytes) -> Response:
+    """In a worker's thread."""
+    with collected(quiet=True) as warnings, limits.grid_of(limits.SERVED_STEPS):
+        return _json(job(unit, body) | {"warnings": warnings})
+
+
+def _jobs(ward: Ward) -> dict[tuple[str, str], Job]:
+    def predict(_: str, body: bytes) -> dict:
+        found = fields(body, ("history", *QUESTION), OPTIONS)
+        return ward.predict(rows_in(found, "history"), Asked.of(found))
+
+    def writing(afresh: bool) -> Job:
+        return lambda unit, body: ward.write(unit, rows_in(fields(body, ("rows",)), "rows"), afresh)
+
+    def predict_unit(unit: str, body: bytes) -> dict:
+        return ward.predict_unit(unit, Asked.of(fields(body, QUESTION, OPTIONS)))
+
+    return {
+        ("POST", "/v1/units/{id}/predict"): predict_unit,
+        ("POST", "/v1/units/{id}/rows"): writing(afresh=False),
+        ("PUT", "/v1/units/{id}/rows"): writing(afresh=True),
+        ("DELETE", "/v1/units/{id}"): lambda unit, _: ward.remove(unit),
+        ("POST", "/v1/predict"): predict,
+    }
+
+
+def application(fitted: Fitted, ward: Ward, token: str | None) -> Starlette:
+    """With a `token`, all but /healthz needs it."""
+    metrics = Metrics()
+    workers = ThreadPoolExecutor(_WORKERS)
+    turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def working(job: Job) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            body = await _body(request)
+            unit = request.path_params.get("id")
+            turn: AbstractAsyncContextManager = nullcontext()
+            if unit is not None:
+                turn = turns.setdefault(ward.key(unit), asyncio.Lock())
+            async with turn:
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(workers, _done, job, unit or "", body)
+
+        return endpoint
+
+    def telling(answer: Callable[[], Response]) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            return answer()
+
+        return endpoint
+
+    def route(method: str, path: str, endpoint: Endpoint) -> Route:
+        async def measured(request: Request) -> Response:
+            start = time.perf_counter()
+            try:
+                if path != "/healthz":
+                    _admit(request, token)
+                response = await endpoint(request)
+            except Exception as error:
+                response = _refusal(request, error)
+            metrics.add(f"{method} {path}", response.status_code, time.perf_counter() - start)
+            return response
+
+        return Route(path.replace("{id}", "{id:path}"), measured, methods=[method])
+
+    pages = {
+        "/healthz": lambda: _json({"status": "ok"}),
+        "/v1/model": lambda: _json(model_facts(fitted)),
+        "/metrics": lambda: PlainTextResponse(metrics.text(len(ward))),
+        "/openapi.json": lambda: _json(openapi(fitted, token is not None)),
+    }
+    routes = [route("GET", path, telling(page)) for path, page in pages.items()]
+    routes += [route(method, path, working(job)) for (method, path), job in _jobs(ward).items()]
+    return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})

@@ -1,0 +1,89 @@
+"""Opens a model, a store and a socket, and serves until the process is stopped."""
+
+import ipaddress
+import socket
+import sys
+import warnings
+from contextlib import closing
+from pathlib import Path
+
+import uvicorn
+
+from ctfast.artifact.model_file import read_model
+from ctfast.backends import find_backend, find_device
+from ctfast.base.errors import InputError
+from ctfast.rollout.ensemble import Ensemble
+from ctfast.server.app import application
+from ctfast.server.store import Store
+from ctfast.server.ward import Ward
+
+_SHORTEST_TOKEN = 8
+
+
+def read_token(host: str, path: Path | None) -> str | None:
+    """Only this machine's own addresses go without one."""
+    if path is None:
+        try:
+            is_local = host == "localhost" or ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            is_local = False
+        if not is_local:
+            raise InputError(
+                f"other machines can reach the address {host!r}, so it needs --token-file, a file "
+                "with a secret that requests must send"
+            )
+        return None
+    try:
+        token = path.read_text("utf-8-sig").strip()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the token file {path}: {error}") from error
+    if len(token) < _SHORTEST_TOKEN or not all("!" <= letter <= "~" for letter in token):
+        raise InputError(
+            f"the token in {path} must be one word of at least {_SHORTEST_TOKEN} ASCII characters; "
+            "make one with: openssl rand -hex 24"
+        )
+    return token
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise InputError(f"cannot listen on port {port} of {host}: {error.strerror}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or answers wait for an ACK
+    return listener
+
+
+def serve(
+    model: Path,
+    address: tuple[str, int],
+    token: str | None,
+    path: Path | None,
+    device: str,
+    backend: str,
+) -> None:
+    """`path` is that of the store."""
+    warnings.showwarning = lambda *_, **__: None  # they may quote values
+    fitted, _ = read_model(model)
+    place = find_device(device)
+    ensemble = Ensemble.of(fitted, fitted.ensemble, find_backend(backend, place), place)
+    with closing(Store(path)) as store:
+        ward = Ward(fitted, ensemble, store)
+        if unread := ward.rebuild():
+            print(
+                f"warning: this model cannot read {unread:,} units of the store; their requests "
+                "say why, until they are replaced or deleted",
+                file=sys.stderr,
+            )
+        with _listening(*address) as listener:
+            host, port = listener.getsockname()[:2]
+            host = f"[{host}]" if ":" in host else host
+            print(
+                f"serving {len(ward):,} units on http://{host}:{port}", file=sys.stderr, flush=True
+            )
+            # An access log would name the units.
+            config = uvicorn.Config(
+                application(fitted, ward, token), access_log=False, log_level="warning", ws="none"
+            )
+            uvicorn.Server(config).run([listener])

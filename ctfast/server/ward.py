@@ -1,0 +1,164 @@
+"""What the routes do, without HTTP. Each unit has a state of its own, so that its answers are those
+of its rows alone, and one unit's request never waits for another's."""
+
+from contextlib import suppress
+from typing import Any
+
+from ctfast.artifact.record import Fitted
+from ctfast.base import limits
+from ctfast.base.errors import InputError, listing
+from ctfast.base.notices import collected
+from ctfast.checks.cautions import question_of, warn_of_no_interval
+from ctfast.methods import Sampling
+from ctfast.rollout.ensemble import Ensemble
+from ctfast.server.bodies import Asked, TooLarge, as_rows
+from ctfast.server.store import Row, Store
+from ctfast.state import State
+from ctfast.table.appending import Arrival
+from ctfast.table.cells import unit_key
+from ctfast.table.dicts import named_rows
+from ctfast.table.next_rows import NextRows
+
+_STEP_COST = 100  # of all but a step's attention, in keys
+
+
+class UnknownUnit(InputError):
+    """The server holds no rows of it."""
+
+
+def _check_length(fitted: Fitted, steps: int) -> None:
+    if min(steps, fitted.config.context or steps) > limits.SERVED_KEYS:
+        raise TooLarge(
+            f"a unit of {steps:,} steps passes the limit of {limits.SERVED_KEYS:,}; send only its "
+            "latest rows, or serve a model that was fitted with a shorter context"
+        )
+
+
+def _sampling(fitted: Fitted, ensemble: Ensemble, asked: Asked, units: int, steps: int) -> Sampling:
+    """Of a question within the limits, for units of up to that many steps."""
+    sampling = ensemble.sampling(asked.draws, asked.seed, asked.interval, asked.hazards)
+    rows = units * len(asked.plans) * asked.horizon
+    keys = min(steps + asked.horizon, fitted.config.context or limits.STEPS)
+    work = rows * sampling.draws * len(ensemble.engines) * (keys + _STEP_COST)
+    if rows > limits.SERVED_ANSWERS or work > limits.SERVED_WORK:
+        raise TooLarge(
+            f"this asks for {rows:,} rows and {work:,} of work, and the limits are "
+            f"{limits.SERVED_ANSWERS:,} and {limits.SERVED_WORK:,}; ask for fewer units, plans, "
+            "steps or draws at a time"
+        )
+    return sampling
+
+
+class _Bed(State):
+    """The state of one unit, within the server's limits."""
+
+    steps = 0
+
+    def _take(self, arrival: Arrival, afresh: bool) -> None:
+        (stay,) = arrival.stays.values()
+        _check_length(self._fitted, stay.length)
+        super()._take(arrival, afresh)
+        self.steps = stay.length
+
+    def answer(self, asked: Asked) -> list[dict]:
+        sampling = _sampling(self._fitted, self._ensemble, asked, 1, self.steps)
+        return as_rows(self._columns(asked.plans, asked.horizon, None, sampling))
+
+
+class Ward:
+    """Calls for one unit must come one at a time. The store is the truth, and a state that may
+    differ from it is dropped, and built again when it is next needed."""
+
+    def __init__(self, fitted: Fitted, ensemble: Ensemble, store: Store) -> None:
+        self._fitted = fitted
+        self._roles = fitted.schema.roles
+        self._ensemble = ensemble
+        self._next_rows = NextRows(fitted.schema)
+        self._store = store
+        self._beds: dict[str, _Bed] = {}
+
+    def __len__(self) -> int:
+        return len(self._beds)
+
+    def rebuild(self) -> int:
+        """Reads the store, and returns how many of its units this model cannot read."""
+        units = self._store.units()
+        for key in units:
+            with suppress(InputError), collected(quiet=True):
+                self._bed(key)
+        return len(units) - len(self)
+
+    def _new_bed(self) -> _Bed:
+        return _Bed(self._fitted, self._ensemble, self._next_rows, None)
+
+    def _bed(self, key: str) -> _Bed | None:
+        if key not in self._beds and (requests := self._store.requests(key)):
+            bed = self._new_bed()
+            try:
+                bed.append([row for rows in requests for row in rows])
+            except InputError:  # such as of a row that came again with its treatment
+                for rows in requests:
+                    bed.append(rows)
+            self._beds[key] = bed
+        return self._beds.get(key)
+
+    def _label(self, unit: str) -> dict[str, Any]:
+        """From a route's id, in which commas join the columns of a unit that has several."""
+        columns = self._roles.unit_columns
+        parts = unit.split(",", len(columns) - 1)
+        if len(parts) < len(columns):
+            raise InputError(f"a unit's id must give {listing(columns)}, joined by commas")
+        whole = [x.isascii() and x.isdigit() and len(x) < 19 and str(int(x)) == x for x in parts]
+        return {name: int(x) if w else x for name, x, w in zip(columns, parts, whole, strict=True)}
+
+    def key(self, unit: str) -> str:
+        return unit_key(tuple(self._label(unit).values()))
+
+    def _rows(self, unit: str, given: list) -> list[Row]:
+        label = self._label(unit)
+        rows = []
+        for number, cells in enumerate(named_rows(given, self._roles.columns, label), 1):
+            own = {name: cells.pop(name, x) for name, x in label.items()}
+            if own != label and unit_key(tuple(own.values())) != self.key(unit):
+                raise InputError(
+                    f"row {number} is of the unit {listing(own.values())}, not {unit!r}"
+                )
+            rows.append(Row(own, cells))
+        return rows
+
+    def write(self, unit: str, given: list, afresh: bool) -> dict:
+        """Appends rows or, `afresh`, replaces the unit's history with them."""
+        key = self.key(unit)
+        rows = self._rows(unit, given)
+        new = [(x, x.text) for x in rows] if afresh else self._store.unseen(key, rows)
+        bed = (None if afresh else self._bed(key)) or self._new_bed()
+        if new:
+            bed.append([row.label | row.cells for row, _ in new])
+            self._beds.pop(key, None)
+            self._store.write(key, new, afresh=afresh)
+            self._beds[key] = bed
+        return {"added": len(new), "repeated": len(rows) - len(new), "steps": bed.steps}
+
+    def remove(self, unit: str) -> dict:
+        key = self.key(unit)
+        self._beds.pop(key, None)
+        if not self._store.write(key, [], afresh=True):
+            raise UnknownUnit(f"there is no unit {unit!r}")
+        return {}
+
+    def predict_unit(self, unit: str, asked: Asked) -> dict:
+        if (bed := self._bed(self.key(unit))) is None:
+            raise UnknownUnit(f"there is no unit {unit!r}; send its rows first")
+        return {"rows": bed.answer(asked)}
+
+    def predict(self, history: list, asked: Asked) -> dict:
+        """As Model.predict."""
+        fitted = self._fitted
+        records = fitted.schema.read(history)
+        lengths = records.timeline.lengths
+        _check_length(fitted, int(lengths.max()))
+        sampling = _sampling(fitted, self._ensemble, asked, len(lengths), int(lengths.max()))
+        warn_of_no_interval(fitted.schema, asked.interval)
+        question = question_of(fitted, records, asked.plans, asked.horizon, None)
+        answers = question.answers(self._ensemble, sampling, False)
+        return {"rows": as_rows(question.columns(answers, question.queries))}

@@ -1,0 +1,106 @@
+"""What a serving state keeps of each unit's rows: all that its next rows depend on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ctfast.table.clock import Clock
+from ctfast.table.records import Records, Timeline, carried_forward
+from ctfast.table.roles import Roles
+from ctfast.table.schema import Schema
+from ctfast.table.units import Label, as_index
+
+
+class Ends(NamedTuple):
+    """By column, an array with a cell for each unit."""
+
+    values: dict[str, np.ndarray]  # what each column stood at on the last step
+    pending: dict[str, np.ndarray]  # the last row's results, if they follow that step
+    undecided: dict[str, np.ndarray]  # 1 where a treatment or such a result may yet come
+    before: dict[str, np.ndarray]  # each treatment just before the last step
+
+    @staticmethod
+    def of(as_given: Records, records: Records, schema: Schema) -> "Ends":
+        """From the same rows as the table has them, and as steps."""
+        roles = schema.roles
+        timeline = records.timeline
+        last = timeline.last
+        values = {
+            name: carried_forward(x, timeline.starts)[last] for name, x in records.values.items()
+        }
+        given = dict(zip(roles.treatments, schema.given(records), strict=True))
+        values |= {name: x[last] for name, x in given.items()}
+        undecided = {
+            name: np.isnan(records.values[name][last]) & (not roles.same_row) for name in given
+        }
+        before = {name: x[last] for name, x in zip(given, schema.before(records), strict=True)}
+        pending = {name: as_given.values[name][last] for name in roles.results if roles.within_row}
+        # The next spell may still stop within the last period.
+        undecided |= {name: np.isnan(x) | (roles.stop is not None) for name, x in pending.items()}
+        return Ends(values | records.static, pending, undecided, before)
+
+
+@dataclass(frozen=True)
+class EndLayout:
+    """Where the cells of Ends lie in one row of numbers for each unit."""
+
+    roles: Roles
+
+    @cached_property
+    def names(self) -> list[tuple[str, ...]]:
+        """Of each field's columns."""
+        roles = self.roles
+        pending = roles.results if roles.within_row else ()
+        values = (*roles.treatments, *roles.results, *roles.covariates, *roles.static)
+        return [values, pending, (*roles.treatments, *pending), roles.treatments]
+
+    @cached_property
+    def places(self) -> list[slice]:
+        """Of each field."""
+        ends = np.cumsum([len(x) for x in self.names]).tolist()
+        return [slice(end - len(x), end) for end, x in zip(ends, self.names, strict=True)]
+
+    @property
+    def width(self) -> int:
+        return self.places[-1].stop
+
+    def packed(self, ends: Ends) -> np.ndarray:
+        pairs = zip(ends, self.names, strict=True)
+        return np.stack([each[name] for each, names in pairs for name in names], 1, dtype=float)
+
+    def unpacked(self, rows: np.ndarray) -> Ends:
+        columns = iter(rows.T)
+        return Ends._make(dict(zip(names, columns, strict=False)) for names in self.names)
+
+
+@dataclass(slots=True, eq=False)
+class Stay:
+    """One unit. A later row makes a new one, and nothing but `index` ever changes."""
+
+    label: Label
+    first: int  # the tick of its step 0
+    length: int  # in steps
+    end: np.ndarray  # as EndLayout has it
+    inputs: np.ndarray  # as Series.inputs has them, of the steps that can reach the last
+    index: pd.Index | None = field(default=None, repr=False)  # of its label, once it was needed
+
+
+class Calendar(NamedTuple):
+    """The times that the units of a state share."""
+
+    clock: Clock
+    form: Any  # see Timeline
+    latest: int  # the last tick so far. Up to it, the holidays are settled.
+
+    def timeline(self, stays: Sequence[Stay]) -> Timeline:
+        if len(stays) > 1:
+            units = as_index([stay.label for stay in stays])
+        elif (units := stays[0].index) is None:  # making one takes as long as a small rollout
+            units = stays[0].index = as_index([stays[0].label])
+        first = np.array([stay.first for stay in stays])
+        lengths = np.array([stay.length for stay in stays])
+        return Timeline(self.clock, units, first, lengths, self.form)

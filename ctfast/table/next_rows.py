@@ -1,0 +1,182 @@
+"""Reads the usual rows of a serving state without pandas, which would take ten predictions' time.
+
+A usual row is a dict for a known unit's next step, whose cells need no filling, warning or error.
+Any other is left to appending.py, which defines what this must equal.
+"""
+
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import numpy as np
+
+from ctfast.nn.features import Feature
+from ctfast.table.appending import Arrival
+from ctfast.table.cells import level_coder, unit_key
+from ctfast.table.ends import Calendar, EndLayout, Stay
+from ctfast.table.schema import Schema
+
+_NUMBERS = {int, float, bool, type(None), np.float64, np.int64}
+_LABELS = {*_NUMBERS, str}
+_ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?(Z|[+-]\d\d:\d\d)?)?", re.ASCII)
+_EPOCH = datetime(1970, 1, 1)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def _tick(time: Any, calendar: Calendar, date_format: str | None) -> int | None:
+    """Of a whole number, a datetime or a date in ISO 8601. Others need a column's reading."""
+    clock = calendar.clock
+    if clock.kind == "number":
+        return time if type(time) in (int, np.int64) and not date_format else None
+    if date_format or clock.zone or clock.kind not in ("elapsed", "days"):
+        return None
+    if isinstance(time, str) and _ISO.fullmatch(time):
+        time = datetime.fromisoformat(time)
+    if not isinstance(time, datetime) or calendar.form.kind != "M":
+        return None
+    if (time.tzinfo is None) != (getattr(calendar.form, "tz", None) is None):
+        return None
+    if time.tzinfo and clock.kind == "elapsed":
+        time = time.astimezone(UTC)
+    tick, rest = divmod(time.replace(tzinfo=None) - _EPOCH, _MICROSECOND)
+    return None if rest else tick
+
+
+class NextRows:
+    """A schema's columns as vectors, in the order of Ends.values."""
+
+    def __init__(self, schema: Schema) -> None:
+        roles = schema.roles
+        self._schema = schema
+        self._layout = EndLayout(roles)
+        self._names = names = self._layout.names[0]
+        self._columns = set(roles.columns)
+        self._levels = [(names.index(name), x) for name, x in schema.levels.items()]
+        self._low, self._high = np.array([schema.usual_range(name) for name in names]).T
+
+        def places(some: Any) -> list[int]:
+            return [names.index(name) for name in some]
+
+        self._given = slice(len(roles.treatments))
+        self._results = slice(self._given.stop, self._given.stop + len(roles.results))
+        self._covariates = slice(self._results.stop, len(names) - len(roles.static))
+        self._static = slice(self._covariates.stop, None)
+        self._endings = places(roles.endings)
+        self._events = places(roles.events)
+        logits = (y.name for y in schema.outcomes if y.encoding.logits)
+        self._binary = places({*roles.endings, *logits})
+        self._covariate_inputs = _CovariateInputs(schema.covariates)
+
+    def _cells(self, row: dict) -> np.ndarray | None:
+        """As numbers and codes, if they are usual."""
+        cells = list(map(row.get, self._names))
+        for place, levels in self._levels:
+            if type(cells[place]) not in _LABELS:
+                return None
+            cells[place] = level_coder(levels)(cells[place])
+        if not set(map(type, cells)) <= _NUMBERS:
+            return None
+        x = np.array(cells, float)
+        if np.count_nonzero((x < self._low) | (x > self._high)):
+            return None
+        return None if any(x[k] * (1 - x[k]) > 0 for k in self._binary) else x
+
+    def _moved(self, stay: Stay, x: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """The unit's end after a row with the cells x, and its new step's inputs."""
+        schema = self._schema
+        roles = schema.roles
+        values, pending, undecided, before = self._layout.places
+        last = stay.end[values]
+        given = x[self._given].tolist()
+        acting = given if roles.same_row else last[self._given].tolist()
+        fills = roles.missing_treatment != "error"
+        if any(a != a for a in acting) or (fills and any(a != a for a in given)):
+            return None
+        pairs = zip(x[self._static].tolist(), last[self._static].tolist(), strict=True)
+        if any(now == now and now != first for now, first in pairs):
+            return None
+        end = np.empty_like(stay.end)
+        end[undecided] = [a != a for a in given + x[self._results].tolist() * roles.within_row]
+        end[before] = acting
+        if roles.within_row:  # the step has the results of the row before
+            end[pending] = x[self._results]
+            x[self._results] = stay.end[pending]
+        if any(1 in (x[k], last[k]) for k in self._endings) or any(x[k] != 0 for k in self._events):
+            return None
+
+        missing = np.isnan(x)
+        end[values] = carried = np.where(missing, last, x)
+        end[self._given] = given
+        parts = [t.inputs(np.float64(a)) for t, a in zip(schema.treatments, acting, strict=True)]
+        for k, y in enumerate(schema.outcomes, self._results.start):
+            parts.append(y.inputs(carried[k], last[k], missing[k]))
+        parts.append(self._covariate_inputs(carried[self._covariates], missing[self._covariates]))
+        parts.append(stay.inputs[-1, sum(map(len, parts)) :])
+        return end, np.concatenate(parts, dtype=np.float32)
+
+    def _after(self, stay: Stay, calendar: Calendar, row: dict) -> tuple[Stay, int] | None:
+        """The unit with its new step's inputs alone, and that step's tick."""
+        roles = self._schema.roles
+        clock = calendar.clock
+        tick = _tick(row.get(roles.time), calendar, roles.date_format)
+        if tick is not None and roles.every is not None:
+            tick = clock.ceiling(tick)  # type: ignore[arg-type,assignment]
+        if tick is None or tick != clock.after(stay.first, stay.length):  # type: ignore[arg-type]
+            return None
+        if (x := self._cells(row)) is None or (moved := self._moved(stay, x)) is None:
+            return None
+        end, inputs = moved
+        return Stay(stay.label, stay.first, stay.length + 1, end, inputs[None], stay.index), int(
+            tick
+        )
+
+    def read(self, calendar: Calendar, stays: Mapping[str, Stay], rows: list) -> Arrival | None:
+        """None unless all the rows are usual."""
+        roles = self._schema.roles
+        arrived: dict[str, Stay] = {}
+        latest = calendar.latest
+        if roles.stop or not rows:
+            return None
+        for row in rows:
+            if not isinstance(row, dict):
+                return None
+            label = tuple(map(row.get, roles.unit_columns))
+            if not (row.keys() <= self._columns or row.keys() >= self._columns) or None in label:
+                return None
+            earlier = arrived.get(key := unit_key(label))
+            if (stay := earlier or stays.get(key)) is None:
+                return None
+            try:
+                if (found := self._after(stay, calendar, row)) is None:
+                    return None
+            except (ValueError, OverflowError):  # such as the 30th of February
+                return None
+            arrived[key] = stay = found[0]
+            latest = max(latest, found[1])
+            if earlier:
+                stay.inputs = np.concatenate([earlier.inputs, stay.inputs])
+        return Arrival(Calendar(calendar.clock, calendar.form, latest), arrived)
+
+
+class _CovariateInputs:
+    """Feature.write for one step of all covariates at once."""
+
+    def __init__(self, features: tuple[Feature, ...]) -> None:
+        scales: Any = np.array([(x.centre, x.scale) for x in features]).reshape(-1, 2).T
+        self._all = Feature("", False, None, *scales)
+        self._levels = [(k, x) for k, x in enumerate(features) if x.levels is not None]
+        # Each input is a number, a flag or a level's, and those are first laid end to end.
+        count = len(features)
+        order: list[int] = []
+        following = 2 * count
+        for k, x in enumerate(features):
+            order += [k] if x.levels is None else range(following, following + len(x.levels))
+            order += [count + k] * x.flagged
+            following += len(x.levels or ())
+        self._order = np.array(order, np.int64)
+
+    def __call__(self, carried: np.ndarray, missing: np.ndarray) -> np.ndarray:
+        numbers = np.where(np.isnan(carried), 0, self._all.compressed(carried))
+        levels = (carried[k] == np.arange(len(x.levels or ())) for k, x in self._levels)
+        return np.concatenate([numbers, missing, *levels])[self._order]
