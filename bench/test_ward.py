@@ -129,8 +129,8 @@ def test_over_http(model: ctfast.Model, races: list[object], tmp_path: Path, sto
     ratio = np.median(pair) / (2 * np.median(health) + np.median(own))
     races.append(
         f"HTTP, {model.settings['method']}{', stored' * stored}: the pair {_spread(pair)}; "
-        f"/healthz {np.median(health):.2f}; in process {np.median(own):.2f}; ratio {ratio:.2f}; with 16 "
-        f"clients {_spread(np.array(many))}"
+        f"/healthz {np.median(health):.2f}; in process {np.median(own):.2f}; ratio {ratio:.2f}; "
+        f"with 16 clients {_spread(np.array(many))}"
     )
     assert stored or ratio <= 1.5
 

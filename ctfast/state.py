@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -21,12 +21,11 @@ from ctfast.methods import Sampling
 from ctfast.rollout.cached import Cached, Selection
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.question import Question
-from ctfast.table.answers import as_frame
 from ctfast.table.appending import Arrival, first_rows, later_rows
 from ctfast.table.cells import unit_key
 from ctfast.table.files import History
 from ctfast.table.next_rows import NextRows
-from ctfast.table.plans import PlanSpec, read_plans
+from ctfast.table.plans import Plans, PlanSpec, read_plans
 from ctfast.table.queries import find_queries
 from ctfast.table.rows import spell
 from ctfast.table.units import in_order, plain_label
@@ -75,17 +74,17 @@ class State:
         several = len(self._fitted.schema.roles.unit_columns) > 1
         is_one = isinstance(units, str) or (several and isinstance(units, tuple))
         labels = {}
-        for unit in [units] if is_one or not isinstance(units, Iterable) else units:
+        for unit in [units] if is_one or not hasattr(units, "__iter__") else units:
             key = unit_key(tuple(unit) if isinstance(unit, list) else unit)
             if key not in stays:
                 raise InputError(f"the state has no unit {spell(unit)}")
             labels[key] = stays[key].label
         return in_order(labels)
 
-    @torch.inference_mode()
     def _take(self, arrival: Arrival, afresh: bool) -> None:
         self._everyone = None
-        self._cached.take(arrival, afresh)
+        with torch.inference_mode():
+            self._cached.take(arrival, afresh)
 
     def _read(self, rows: History, known: dict) -> Arrival:
         calendar = self._cached.calendar
@@ -130,15 +129,17 @@ class State:
             self._everyone = selection
         return selection
 
-    def _columns(
-        self, plans: PlanSpec, horizon: int, units: Any, sampling: Sampling
-    ) -> dict[str, Any]:
-        """Those of `predict`'s frame."""
+    def _answer(
+        self, plans: PlanSpec | Plans, horizon: int, units: Any, sampling: Sampling
+    ) -> tuple[Question, np.ndarray]:
+        """The question, as it was read, and its answers."""
         schema = self._fitted.schema
         with self._lock:
             selection = self._select(units)
             timeline = selection.timeline
-            read = read_plans(plans, schema, timeline, horizon)
+            read = (
+                plans if isinstance(plans, Plans) else read_plans(plans, schema, timeline, horizon)
+            )
             queries = find_queries(read, None, timeline, schema.roles)
             question = Question(selection, read, queries)
             if read.origin is not None:
@@ -156,8 +157,7 @@ class State:
                 latest = ends.pending or ends.values
                 final = {name: latest[name][queries.unit] for name in schema.final}
                 warn_of_ended(schema, final, queries.unit)
-            answers = question.answers(self._ensemble, sampling, False)
-        return question.columns(answers, queries)
+            return question, question.answers(self._ensemble, sampling, False)
 
     def predict(
         self,
@@ -173,4 +173,5 @@ class State:
         """Equals `Model.predict` from the last row of every history, or of those of `units`. Of the
         support of the data, it checks only the doses and the horizon."""
         sampling = self._ensemble.sampling(draws, seed, interval, hazards)
-        return as_frame(self._columns(plans, horizon, units, sampling))
+        question, answers = self._answer(plans, horizon, units, sampling)
+        return question.table(answers, question.queries)

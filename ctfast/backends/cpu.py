@@ -41,7 +41,7 @@ _NO_CONTEXT = 1 << 30
 def _array(x: Tensor) -> np.ndarray:
     if x.dtype not in _TYPES:
         raise InputError(f'backend="cpu" computes in torch.float32, not in {x.dtype}')
-    array = x.numpy(force=True)
+    array = (x.detach() if x.requires_grad else x).numpy()
     return array if array.flags.c_contiguous else array.copy()
 
 

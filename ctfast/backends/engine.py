@@ -38,7 +38,7 @@ class Engine:
         return self.trunk.device
 
     def tensor(self, array: np.ndarray) -> Tensor:
-        return send(array, self.device)
+        return torch.from_numpy(array) if self.trunk.is_cpu else send(array, self.device)
 
     def predict(self, phi: Tensor, treatments: Tensor) -> Tensor:
         """The outcome head's results."""

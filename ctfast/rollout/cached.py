@@ -1,8 +1,7 @@
 """The histories of a serving state: read once, and then extended row by row. The cost of anything
 done to one unit does not depend on how many others there are."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -26,56 +25,54 @@ class _Read(NamedTuple):
     """What the networks made of a unit."""
 
     place: Place
-    phi: np.ndarray  # [networks, width], at its last step
+    phi: list[np.ndarray]  # at its last step, by each network
 
 
-@dataclass(frozen=True)
 class Selection:
     """Some units of a state, until it next changes. Only each one's last step can be an origin. See
     origins.Source."""
 
-    schema: Schema
-    timeline: Timeline
-    layout: EndLayout
-    stays: list[Stay]
-    read: list[_Read]
-
-    @cached_property
-    def _end_rows(self) -> np.ndarray:
-        return np.array([stay.end for stay in self.stays])
+    def __init__(
+        self,
+        schema: Schema,
+        layout: EndLayout,
+        timeline: Timeline,
+        stays: list[Stay],
+        read: list[_Read],
+    ) -> None:
+        self.schema = schema
+        self.timeline = timeline
+        self._layout = layout
+        self._ends = np.array([stay.end for stay in stays])
+        self._inputs = np.array([stay.inputs[-1] for stay in stays])
+        self._phi = np.array([x.phi for x in read])
+        self._row = np.array([x.place.row for x in read])
+        self._seen = np.array(
+            [stay.length - x.place.skipped for stay, x in zip(stays, read, strict=True)]
+        )
+        self._by_shelf = by_shelf([x.place for x in read])
 
     @property
     def ends(self) -> Ends:
-        return self.layout.unpacked(self._end_rows)
+        return self._layout.unpacked(self._ends)
 
     @cached_property
-    def _origins(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each unit's row on its shelf, its steps there, and Φ by each network."""
-        row = np.array([x.place.row for x in self.read])
-        skipped = np.array([x.place.skipped for x in self.read])
-        return row, self.timeline.lengths - skipped, np.array([x.phi for x in self.read])
+    def _keys(self) -> np.ndarray:
+        return origin_keys(unit_keys(self.timeline.units), self.timeline.lengths - 1)
 
-    @cached_property
-    def _by_shelf(self) -> dict[Shelf, np.ndarray]:
-        return by_shelf([x.place for x in self.read])
-
-    @cached_property
-    def _whole(self) -> Snapshot:
-        ends = self.ends
-        keys = origin_keys(unit_keys(self.timeline.units), self.timeline.lengths - 1)
-        return Snapshot(ends.values | ends.before, keys)
-
-    @cached_property
-    def _brief(self) -> Snapshot:
+    def _snapshot(self, units: np.ndarray, whole: bool) -> Snapshot:
+        rows = self._ends.take(units, 0)
+        if whole:
+            ends = self._layout.unpacked(rows)
+            return Snapshot(ends.values | ends.before, self._keys[units])
         roles = self.schema.roles
-        levels = enumerate(roles.outcomes, len(roles.treatments))
-        inputs = np.array([stay.inputs[-1] for stay in self.stays])
-        return Snapshot({name: self._end_rows[:, k] for k, name in levels}, inputs=inputs)
+        levels = {name: rows[:, k] for k, name in enumerate(roles.outcomes, len(roles.treatments))}
+        return Snapshot(levels, inputs=self._inputs.take(units, 0))
 
-    def _queries_by_shelf(self, unit: np.ndarray) -> Iterable[np.ndarray]:
+    def _queries_by_shelf(self, unit: np.ndarray) -> list[np.ndarray]:
         if len(self._by_shelf) == 1:
             return [np.arange(len(unit))]
-        number = np.empty(len(self.stays), np.int64)
+        number = np.empty(len(self._row), np.int64)
         for index, units in enumerate(self._by_shelf.values()):
             number[units] = index
         counts = np.bincount(number[unit], minlength=len(self._by_shelf))
@@ -84,16 +81,17 @@ class Selection:
     def chunks(
         self, engines: list[Engine], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
     ) -> Iterator[Chunk]:
-        snapshot = self._whole if whole else self._brief
-        row, seen, phi = self._origins
         for shelf, mine in zip(self._by_shelf, self._queries_by_shelf(unit), strict=True):
             for part in chunk_slices(engines[0], len(mine), floats):
-                units = unit[mine[part]]
+                which = mine[part]
+                units = unit[which]
+                row = self._row[units]
+                seen = self._seen[units]
                 starts = [
-                    Start(cache, row[units], seen[units], engine.tensor(phi[units, k]))
-                    for k, (engine, cache) in enumerate(zip(engines, shelf.caches, strict=True))
+                    Start(shelf.caches[k], row, seen, engine.tensor(self._phi[units, k]))
+                    for k, engine in enumerate(engines)
                 ]
-                yield Chunk(mine[part], starts, snapshot[units])
+                yield Chunk(which, starts, self._snapshot(units, whole))
 
 
 class Cached:
@@ -115,12 +113,7 @@ class Cached:
         assert self.calendar
         stays = [self.stays[key] for key in keys]
         read = [self._read[key] for key in keys]
-        return Selection(self.schema, self.calendar.timeline(stays), self.layout, stays, read)
-
-    def _reaching(self, inputs: np.ndarray) -> np.ndarray:
-        """Those of a unit's steps that can reach its last."""
-        reach = self._config.reach
-        return inputs if reach is None else inputs[-reach - 1 :]
+        return Selection(self.schema, self.layout, self.calendar.timeline(stays), stays, read)
 
     def _admit(self, stays: dict[str, Stay], into: dict[str, _Read]) -> None:
         """Reads whole histories."""
@@ -142,7 +135,7 @@ class Cached:
                 held = int(lengths[unit])
                 skipped = stays[keys[unit]].length - held
                 place = self.shelves.admit(caches, row, slice(0, held), 1, skipped)
-                into[keys[unit]] = _Read(place, phi[row].copy())
+                into[keys[unit]] = _Read(place, list(phi[row].copy()))
 
     def _make_room(self, key: str, more: int) -> None:
         """Moves a unit whose row is too short for that many more steps, or far too long."""
@@ -170,46 +163,47 @@ class Cached:
             )
             streams = tuple([engine.tensor(inputs[:, x]) for x in self._streams])
             found = engine.backend.advance(self._config, engine.trunk, branches, streams)
-            if own.is_cpu:  # NumPy's small assignments are several times faster
-                cache.memory.numpy()[row, :, seen] = own.numpy()[:, 0]
+            if len(row) == 1 and own.is_cpu:  # several times faster
+                cache.memory.numpy()[row[0], :, seen[0]] = own.numpy()[0, 0]
             else:
                 cache.memory[unit, :, before] = own[:, 0]
-            phi.append(found.numpy(force=True))
+            phi.append(found.cpu().numpy())
         return phi
 
     def _extend(self, stays: dict[str, Stay]) -> dict[str, _Read]:
         """By their `inputs`. That writes only past what the units hold now."""
-        for key, stay in stays.items():
-            self._make_room(key, len(stay.inputs))
-        places = [self._read[key].place for key in stays]
-        phi = np.array([self._read[key].phi for key in stays])
-        new = list(stays.values())
-        for shelf, indices in by_shelf(places).items():
-            going = indices.tolist()
-            step = 0
-            while going := [i for i in going if len(new[i].inputs) > step]:
-                row = np.array([places[i].row for i in going])
-                seen = [
-                    new[i].length - len(new[i].inputs) + step - places[i].skipped for i in going
-                ]
-                inputs = np.array([new[i].inputs[step] for i in going])
-                for k, found in enumerate(self._step(shelf, row, np.array(seen), inputs)):
-                    phi[going, k] = found
-                step += 1
-        return {key: _Read(places[i], phi[i].copy()) for i, key in enumerate(stays)}
+        going = [(key, stay.inputs) for key, stay in stays.items() if len(stay.inputs)]
+        for key, inputs in going:
+            self._make_room(key, len(inputs))
+        read = {}
+        step = 0
+        while going:
+            places = [self._read[key].place for key, _ in going]
+            for shelf, which in by_shelf(places).items():
+                row = np.array([places[i].row for i in which])
+                seen = [self.stays[going[i][0]].length + step - places[i].skipped for i in which]
+                inputs = np.array([going[i][1][step] for i in which])
+                found = self._step(shelf, row, np.array(seen), inputs)
+                for k, i in enumerate(which):
+                    read[going[i][0]] = _Read(places[i], [phi[k].copy() for phi in found])
+            step += 1
+            going = [(key, inputs) for key, inputs in going if len(inputs) > step]
+        return read
+
+    def _kept(self, stay: Stay, earlier: Stay | None) -> Stay:
+        """With the inputs that can reach its last step, in memory of their own."""
+        inputs = np.concatenate([earlier.inputs, stay.inputs] if earlier else [stay.inputs])
+        if (reach := self._config.reach) is not None and len(inputs) > reach + 1:
+            inputs = inputs[-reach - 1 :].copy()
+        named = earlier or stay
+        return Stay(named.label, stay.first, stay.length, stay.end, inputs, named.index)
 
     def take(self, arrival: Arrival, afresh: bool) -> None:
         """Known units go on from their last step or, `afresh`, are read from their first."""
-        known = {key: x for key, x in arrival.stays.items() if key in self.stays and not afresh}
-        stays = {}
-        for key, x in arrival.stays.items():
-            parts = [self.stays[key].inputs, x.inputs] if key in known else [x.inputs]
-            inputs = self._reaching(np.concatenate(parts)).copy()
-            label, index = (
-                (self.stays[key].label, self.stays[key].index) if key in known else (x.label, None)
-            )
-            stays[key] = Stay(label, x.first, x.length, x.end, inputs, index)
-        extended = self._extend(known) if known else {}
+        before = {} if afresh else self.stays
+        known = {key: x for key, x in arrival.stays.items() if key in before}
+        stays = {key: self._kept(x, before.get(key)) for key, x in arrival.stays.items()}
+        extended = self._extend(known)
         admitted: dict[str, _Read] = {}
         try:
             if len(known) < len(stays):

@@ -1,7 +1,7 @@
 """Histories, plans and origins, and the one path from those to a frame of answers."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ import pandas as pd
 from ctfast.methods.protocol import Sampling
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.rollout.origins import Source
-from ctfast.table.answers import answer_columns, as_frame
+from ctfast.table.answers import answer_rows, answer_table
 from ctfast.table.plans import Plans
 from ctfast.table.queries import Queries, baseline_of
 
@@ -37,12 +37,14 @@ class Question(Generic[Read]):
             answers[chunk.which] = ensemble.answer(chunk, courses, sampling)
         return answers
 
-    def columns(self, answers: np.ndarray, queries: Queries) -> dict[str, Any]:
-        roles = self.histories.schema.roles
-        return answer_columns(answers, queries, self.plans, self.histories.timeline, roles)
-
     def table(self, answers: np.ndarray, queries: Queries) -> pd.DataFrame:
-        return as_frame(self.columns(answers, queries))
+        roles = self.histories.schema.roles
+        return answer_table(answers, queries, self.plans, self.histories.timeline, roles)
+
+    def rows(self, answers: np.ndarray) -> list[dict]:
+        """The table of all its queries, in plain values."""
+        roles = self.histories.schema.roles
+        return answer_rows(answers, self.queries, self.plans, self.histories.timeline, roles)
 
     @property
     def positions(self) -> np.ndarray:

@@ -3,7 +3,6 @@ so that they advance together. A cache has no holes, so that memory follows the 
 
 from dataclasses import dataclass, field
 
-import numpy as np
 from torch import Tensor
 
 from ctfast.backends.engine import Engine
@@ -97,9 +96,9 @@ class Shelves:
             last.resize(2 * len(last.places))
 
 
-def by_shelf(places: list[Place]) -> dict[Shelf, np.ndarray]:
+def by_shelf(places: list[Place]) -> dict[Shelf, list[int]]:
     """The indices of those on each shelf."""
     groups: dict[Shelf, list[int]] = {}
     for index, place in enumerate(places):
         groups.setdefault(place.shelf, []).append(index)
-    return {shelf: np.array(indices) for shelf, indices in groups.items()}
+    return groups

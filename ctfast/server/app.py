@@ -2,15 +2,16 @@
 
 import asyncio
 import hmac
-import json
 import logging
 import time
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from functools import partial
 from weakref import WeakValueDictionary
 
+import orjson
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -25,11 +26,12 @@ from ctfast.server.bodies import OPTIONS, QUESTION, Asked, TooLarge, fields, row
 from ctfast.server.description import model_facts, openapi
 from ctfast.server.metrics import Metrics
 from ctfast.server.store import StoreError
-from ctfast.server.ward import UnknownUnit, Ward
+from ctfast.server.ward import NotQuick, UnknownUnit, Ward
 
-Job = Callable[[str, bytes], dict]  # takes a unit's id and a body
+Job = Callable[[str, bytes, bool], dict]  # takes a unit's id, a body, and whether to be quick
 Endpoint = Callable[[Request], Awaitable[Response]]
 _WORKERS = 8  # so that a short request need not wait for a long one to end
+_QUICK_BYTES = 4096
 _PATIENCE = 30  # seconds, for a body to arrive
 _STATUS = {UnknownUnit: 404, TooLarge: 413, StoreError: 503}
 _LONGEST_MESSAGE = 2000
@@ -37,8 +39,8 @@ _LOG = logging.getLogger("ctfast.server")
 
 
 def _json(content: dict, status: int = 200, headers: dict | None = None) -> Response:
-    text = json.dumps(content, separators=(",", ":"), default=str)
-    return Response(text, status, headers, "application/json")
+    """A number that is not finite becomes null."""
+    return Response(orjson.dumps(content, str), status, headers, "application/json")
 
 
 def _refusal(request: Request, error: Exception) -> Response:
@@ -81,28 +83,34 @@ async def _body(request: Request) -> bytes:
     raise TooLarge(f"the body passes the limit of {limits.SERVED_BYTES:,} bytes")
 
 
-def _done(job: Job, unit: str, body: bytes) -> Response:
-    """In a worker's thread."""
+def _done(job: Job, unit: str, body: bytes, quick: bool) -> Response:
     with collected(quiet=True) as warnings, limits.grid_of(limits.SERVED_STEPS):
-        return _json(job(unit, body) | {"warnings": warnings})
+        return _json(job(unit, body, quick) | {"warnings": warnings})
 
 
 def _jobs(ward: Ward) -> dict[tuple[str, str], Job]:
-    def predict(_: str, body: bytes) -> dict:
+    def predict(unit: str, body: bytes, quick: bool) -> dict:
+        if quick:
+            raise NotQuick
         found = fields(body, ("history", *QUESTION), OPTIONS)
         return ward.predict(rows_in(found, "history"), Asked.of(found))
 
-    def writing(afresh: bool) -> Job:
-        return lambda unit, body: ward.write(unit, rows_in(fields(body, ("rows",)), "rows"), afresh)
+    def write(afresh: bool, unit: str, body: bytes, quick: bool) -> dict:
+        if quick and afresh:
+            raise NotQuick
+        rows = rows_in(fields(body, ("rows",)), "rows")
+        return ward.append_quickly(unit, rows) if quick else ward.write(unit, rows, afresh)
 
-    def predict_unit(unit: str, body: bytes) -> dict:
-        return ward.predict_unit(unit, Asked.of(fields(body, QUESTION, OPTIONS)))
+    def remove(unit: str, body: bytes, quick: bool) -> dict:
+        if quick:
+            raise NotQuick
+        return ward.remove(unit)
 
     return {
-        ("POST", "/v1/units/{id}/predict"): predict_unit,
-        ("POST", "/v1/units/{id}/rows"): writing(afresh=False),
-        ("PUT", "/v1/units/{id}/rows"): writing(afresh=True),
-        ("DELETE", "/v1/units/{id}"): lambda unit, _: ward.remove(unit),
+        ("POST", "/v1/units/{id}/predict"): ward.predict_unit,
+        ("POST", "/v1/units/{id}/rows"): partial(write, False),
+        ("PUT", "/v1/units/{id}/rows"): partial(write, True),
+        ("DELETE", "/v1/units/{id}"): remove,
         ("POST", "/v1/predict"): predict,
     }
 
@@ -121,8 +129,11 @@ def application(fitted: Fitted, ward: Ward, token: str | None) -> Starlette:
             if unit is not None:
                 turn = turns.setdefault(ward.key(unit), asyncio.Lock())
             async with turn:
-                loop = asyncio.get_running_loop()
-                return await loop.run_in_executor(workers, _done, job, unit or "", body)
+                run = partial(_done, job, unit or "", body)
+                if len(body) <= _QUICK_BYTES:  # handing a small job to a thread takes as long as it
+                    with suppress(NotQuick):
+                        return run(True)
+                return await asyncio.get_running_loop().run_in_executor(workers, run, False)
 
         return endpoint
 

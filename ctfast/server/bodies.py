@@ -1,10 +1,7 @@
-"""Requests from JSON, and answers to it."""
+"""Reads the JSON of requests."""
 
 import json
 from typing import Any, NamedTuple
-
-import numpy as np
-import pandas as pd
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing, whole
@@ -63,18 +60,3 @@ class Asked(NamedTuple):
         horizon = whole("horizon", found["horizon"], 1, limits.HORIZON)
         options = found.get("interval"), hazards, found.get("draws"), found.get("seed", 0)
         return Asked(found["plans"], horizon, *options)
-
-
-def _plain(column: Any) -> list:
-    """Times are in ISO 8601, and what is not a finite number is null."""
-    if isinstance(column, np.ndarray) and column.dtype.kind == "f":
-        return np.where(np.isfinite(column), column, None).tolist()  # type: ignore[call-overload]
-    if isinstance(column, pd.DatetimeIndex | pd.TimedeltaIndex):
-        return [time.isoformat() for time in column]
-    return np.asarray(column).tolist()
-
-
-def as_rows(columns: dict[str, Any]) -> list[dict]:
-    names = list(columns)
-    rows = zip(*map(_plain, columns.values()), strict=True)
-    return [dict(zip(names, row)) for row in rows]  # noqa: B905 (checking doubles the time)

@@ -18,6 +18,7 @@ from ctfast.server.store import Store
 from ctfast.server.ward import Ward
 
 _SHORTEST_TOKEN = 8
+_IDLE = 300  # seconds for which a connection stays open; a monitor may call once a minute
 
 
 def read_token(host: str, path: Path | None) -> str | None:
@@ -84,6 +85,10 @@ def serve(
             )
             # An access log would name the units.
             config = uvicorn.Config(
-                application(fitted, ward, token), access_log=False, log_level="warning", ws="none"
+                application(fitted, ward, token),
+                access_log=False,
+                log_level="warning",
+                timeout_keep_alive=_IDLE,
+                ws="none",
             )
             uvicorn.Server(config).run([listener])

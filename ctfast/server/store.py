@@ -1,12 +1,13 @@
 """The rows that the server has acknowledged, in SQLite."""
 
-import json
 import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+import orjson
 
 from ctfast.base.errors import InputError
 
@@ -40,11 +41,11 @@ class Row(NamedTuple):
     def text(self) -> str:
         """The same for the same cells, whatever their order and their spelling as numbers."""
         given = {
-            name: int(x) if isinstance(x, float) and x.is_integer() and abs(x) < 2**53 else x
+            name: int(x) if type(x) is float and x.is_integer() and abs(x) < 2**53 else x
             for name, x in self.cells.items()
             if x is not None and x == x
         }
-        return json.dumps(given, sort_keys=True)
+        return orjson.dumps(given, option=orjson.OPT_SORT_KEYS).decode()
 
 
 def _prepare(database: sqlite3.Connection, path: Path | None) -> None:
@@ -64,6 +65,7 @@ class Store:
     """Without a path it is in memory. A change is on the disk when its call returns."""
 
     def __init__(self, path: Path | None) -> None:
+        self.is_durable = path is not None
         self._lock = threading.Lock()
         try:
             if path:
@@ -96,20 +98,24 @@ class Store:
         for opens, label, cells in stored:
             if opens:
                 found.append([])
-            found[-1].append(json.loads(label) | json.loads(cells))
+            found[-1].append(orjson.loads(label) | orjson.loads(cells))
         return found
 
-    def unseen(self, unit: str, rows: list[Row]) -> list[tuple[Row, str]]:
-        """Those that it does not hold, each with its text."""
+    def unseen(self, unit: str, rows: list[Row]) -> list[Row]:
+        """Those that it does not hold."""
         query = "SELECT 1 FROM rows WHERE unit = ? AND cells = ?"
         pairs = [(row, row.text) for row in rows]
         with self._transaction() as database:
-            return [x for x in pairs if not database.execute(query, (unit, x[1])).fetchone()]
+            return [
+                row for row, text in pairs if not database.execute(query, (unit, text)).fetchone()
+            ]
 
-    def write(self, unit: str, rows: list[tuple[Row, str]], *, afresh: bool) -> bool:
+    def write(self, unit: str, rows: list[Row], *, afresh: bool) -> bool:
         """Adds rows, `afresh` in place of the unit's earlier ones. Says if it had any to remove."""
         insert = "INSERT INTO rows (unit, opens, label, cells) VALUES (?, ?, ?, ?)"
-        values = [(unit, i == 0, json.dumps(row.label), text) for i, (row, text) in enumerate(rows)]
+        values = [
+            (unit, i == 0, orjson.dumps(row.label).decode(), row.text) for i, row in enumerate(rows)
+        ]
         with self._transaction() as database:
             had = (
                 afresh and database.execute("DELETE FROM rows WHERE unit = ?", [unit]).rowcount > 0

@@ -1,7 +1,10 @@
 """What the routes do, without HTTP. Each unit has a state of its own, so that its answers are those
 of its rows alone, and one unit's request never waits for another's."""
 
+import re
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ctfast.artifact.record import Fitted
@@ -11,15 +14,22 @@ from ctfast.base.notices import collected
 from ctfast.checks.cautions import question_of, warn_of_no_interval
 from ctfast.methods import Sampling
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.server.bodies import Asked, TooLarge, as_rows
+from ctfast.server.bodies import OPTIONS, QUESTION, Asked, TooLarge, fields
 from ctfast.server.store import Row, Store
 from ctfast.state import State
 from ctfast.table.appending import Arrival
 from ctfast.table.cells import unit_key
 from ctfast.table.dicts import named_rows
 from ctfast.table.next_rows import NextRows
+from ctfast.table.plans import Plans
 
 _STEP_COST = 100  # of all but a step's attention, in keys
+_WHOLE = re.compile(r"0|[1-9][0-9]{0,17}")
+_QUICK_WORK = 50_000  # about a millisecond's
+
+
+class NotQuick(Exception):
+    """A call that was to be `quick` would take longer, and has changed nothing."""
 
 
 class UnknownUnit(InputError):
@@ -34,7 +44,9 @@ def _check_length(fitted: Fitted, steps: int) -> None:
         )
 
 
-def _sampling(fitted: Fitted, ensemble: Ensemble, asked: Asked, units: int, steps: int) -> Sampling:
+def _sampling(
+    fitted: Fitted, ensemble: Ensemble, asked: Asked, units: int, steps: int, quick: bool = False
+) -> Sampling:
     """Of a question within the limits, for units of up to that many steps."""
     sampling = ensemble.sampling(asked.draws, asked.seed, asked.interval, asked.hazards)
     rows = units * len(asked.plans) * asked.horizon
@@ -46,7 +58,19 @@ def _sampling(fitted: Fitted, ensemble: Ensemble, asked: Asked, units: int, step
             f"{limits.SERVED_ANSWERS:,} and {limits.SERVED_WORK:,}; ask for fewer units, plans, "
             "steps or draws at a time"
         )
+    if quick and work > _QUICK_WORK:
+        raise NotQuick
     return sampling
+
+
+@lru_cache(maxsize=64)
+def _label(columns: tuple[str, ...], unit: str) -> dict[str, Any]:
+    """From a route's id, in which commas join the columns of a unit that has several."""
+    parts = unit.split(",", len(columns) - 1)
+    if len(parts) < len(columns):
+        raise InputError(f"a unit's id must give {listing(columns)}, joined by commas")
+    values = (int(x) if _WHOLE.fullmatch(x) else x for x in parts)
+    return dict(zip(columns, values, strict=True))
 
 
 class _Bed(State):
@@ -60,9 +84,29 @@ class _Bed(State):
         super()._take(arrival, afresh)
         self.steps = stay.length
 
-    def answer(self, asked: Asked) -> list[dict]:
-        sampling = _sampling(self._fitted, self._ensemble, asked, 1, self.steps)
-        return as_rows(self._columns(asked.plans, asked.horizon, None, sampling))
+    def append_usual(self, rows: list[dict]) -> None:
+        calendar = self._cached.calendar
+        arrival = calendar and self._next_rows.read(calendar, self._cached.stays, rows)
+        if not arrival:
+            raise NotQuick
+        self._take(arrival, afresh=False)
+
+    def answer(self, plans: Plans | dict, horizon: int, sampling: Sampling) -> tuple[Plans, list]:
+        """The plans as they were read, and the rows."""
+        question, answers = self._answer(plans, horizon, None, sampling)
+        return question.plans, question.rows(answers)
+
+
+@dataclass
+class _Standing:
+    """A question that many units are asked, and so is read once."""
+
+    asked: Asked
+    plans: Plans | None = None
+
+
+def _read_question(body: bytes) -> _Standing:
+    return _Standing(Asked.of(fields(body, QUESTION, OPTIONS)))
 
 
 class Ward:
@@ -75,6 +119,7 @@ class Ward:
         self._ensemble = ensemble
         self._next_rows = NextRows(fitted.schema)
         self._store = store
+        self._standing = lru_cache(maxsize=64)(_read_question)
         self._beds: dict[str, _Bed] = {}
 
     def __len__(self) -> int:
@@ -91,7 +136,9 @@ class Ward:
     def _new_bed(self) -> _Bed:
         return _Bed(self._fitted, self._ensemble, self._next_rows, None)
 
-    def _bed(self, key: str) -> _Bed | None:
+    def _bed(self, key: str, quick: bool = False) -> _Bed | None:
+        if quick and key not in self._beds:
+            raise NotQuick
         if key not in self._beds and (requests := self._store.requests(key)):
             bed = self._new_bed()
             try:
@@ -102,20 +149,11 @@ class Ward:
             self._beds[key] = bed
         return self._beds.get(key)
 
-    def _label(self, unit: str) -> dict[str, Any]:
-        """From a route's id, in which commas join the columns of a unit that has several."""
-        columns = self._roles.unit_columns
-        parts = unit.split(",", len(columns) - 1)
-        if len(parts) < len(columns):
-            raise InputError(f"a unit's id must give {listing(columns)}, joined by commas")
-        whole = [x.isascii() and x.isdigit() and len(x) < 19 and str(int(x)) == x for x in parts]
-        return {name: int(x) if w else x for name, x, w in zip(columns, parts, whole, strict=True)}
-
     def key(self, unit: str) -> str:
-        return unit_key(tuple(self._label(unit).values()))
+        return unit_key(tuple(_label(self._roles.unit_columns, unit).values()))
 
     def _rows(self, unit: str, given: list) -> list[Row]:
-        label = self._label(unit)
+        label = _label(self._roles.unit_columns, unit)
         rows = []
         for number, cells in enumerate(named_rows(given, self._roles.columns, label), 1):
             own = {name: cells.pop(name, x) for name, x in label.items()}
@@ -126,17 +164,32 @@ class Ward:
             rows.append(Row(own, cells))
         return rows
 
+    def _keep(self, key: str, bed: _Bed, rows: list[Row], afresh: bool) -> None:
+        """Stores rows that the state has taken."""
+        self._beds.pop(key, None)
+        self._store.write(key, rows, afresh=afresh)
+        self._beds[key] = bed
+
+    def append_quickly(self, unit: str, given: list) -> dict:
+        """One usual row for the next step, which therefore cannot be a repeat."""
+        key = self.key(unit)
+        if len(given) > 1 or self._store.is_durable or key not in self._beds:
+            raise NotQuick
+        bed = self._beds[key]
+        (row,) = self._rows(unit, given)
+        bed.append_usual([row.label | row.cells])
+        self._keep(key, bed, [row], afresh=False)
+        return {"added": 1, "repeated": 0, "steps": bed.steps}
+
     def write(self, unit: str, given: list, afresh: bool) -> dict:
         """Appends rows or, `afresh`, replaces the unit's history with them."""
         key = self.key(unit)
         rows = self._rows(unit, given)
-        new = [(x, x.text) for x in rows] if afresh else self._store.unseen(key, rows)
+        new = rows if afresh else self._store.unseen(key, rows)
         bed = (None if afresh else self._bed(key)) or self._new_bed()
         if new:
-            bed.append([row.label | row.cells for row, _ in new])
-            self._beds.pop(key, None)
-            self._store.write(key, new, afresh=afresh)
-            self._beds[key] = bed
+            bed.append([row.label | row.cells for row in new])
+            self._keep(key, bed, new, afresh)
         return {"added": len(new), "repeated": len(rows) - len(new), "steps": bed.steps}
 
     def remove(self, unit: str) -> dict:
@@ -146,10 +199,14 @@ class Ward:
             raise UnknownUnit(f"there is no unit {unit!r}")
         return {}
 
-    def predict_unit(self, unit: str, asked: Asked) -> dict:
-        if (bed := self._bed(self.key(unit))) is None:
+    def predict_unit(self, unit: str, body: bytes, quick: bool = False) -> dict:
+        standing = (self._standing if quick else _read_question)(body)
+        asked = standing.asked
+        if (bed := self._bed(self.key(unit), quick)) is None:
             raise UnknownUnit(f"there is no unit {unit!r}; send its rows first")
-        return {"rows": bed.answer(asked)}
+        sampling = _sampling(self._fitted, self._ensemble, asked, 1, bed.steps, quick)
+        standing.plans, rows = bed.answer(standing.plans or asked.plans, asked.horizon, sampling)
+        return {"rows": rows}
 
     def predict(self, history: list, asked: Asked) -> dict:
         """As Model.predict."""
@@ -161,4 +218,4 @@ class Ward:
         warn_of_no_interval(fitted.schema, asked.interval)
         question = question_of(fitted, records, asked.plans, asked.horizon, None)
         answers = question.answers(self._ensemble, sampling, False)
-        return {"rows": as_rows(question.columns(answers, question.queries))}
+        return {"rows": question.rows(answers)}

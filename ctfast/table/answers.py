@@ -2,6 +2,7 @@
 rollout, so its labels are cached, and its columns are given to pandas as it stores them."""
 
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -62,30 +63,53 @@ def _blocks(columns: list) -> list[tuple[Any, np.ndarray]]:
     return blocks + [(np.array([columns[i] for i in x]), np.array(x)) for x in alike.values()]
 
 
-def answer_columns(
+def _columns(
     answers: np.ndarray, queries: Queries, plans: Plans, timeline: Timeline, roles: Roles
-) -> dict[str, Any]:
-    """`answers` is [queries, horizon, outcomes], with one more axis for any bounds."""
+) -> tuple[np.ndarray, np.ndarray, list]:
+    """Each row's unit and plan, by their numbers, and the columns that follow those."""
     query, step = np.divmod(np.arange(len(queries.unit) * plans.horizon), plans.horizon)
     unit = queries.unit[query]
     origin = queries.step[query]
     later = origin + step
     step += 1
-    columns = [
-        *[_take(part, unit) for part in unit_parts(timeline.units)],
-        _names(plans.names, plans.plan[queries.course][query]),
+    rest = [
         timeline.times(unit, origin),
         step,
         timeline.times(unit, later if roles.within_row else later + 1),
         *answers.reshape(len(step), -1).T,
     ]
-    outcomes = roles.with_bounds if answers.ndim == 4 else roles.outcomes
-    return dict(zip((*roles.result_keys, *outcomes), columns, strict=True))
+    return unit, plans.plan[queries.course][query], rest
 
 
-def as_frame(columns: dict[str, Any]) -> pd.DataFrame:
+def _column_names(answers: np.ndarray, roles: Roles) -> tuple[str, ...]:
+    return *roles.result_keys, *(roles.with_bounds if answers.ndim == 4 else roles.outcomes)
+
+
+def answer_table(
+    answers: np.ndarray, queries: Queries, plans: Plans, timeline: Timeline, roles: Roles
+) -> pd.DataFrame:
+    """`answers` is [queries, horizon, outcomes], with one more axis for any bounds."""
+    unit, plan, rest = _columns(answers, queries, plans, timeline, roles)
+    units = [_take(part, unit) for part in unit_parts(timeline.units)]
+    columns = [*units, _names(plans.names, plan), *rest]
+    names = _column_names(answers, roles)
     if create_dataframe_from_blocks is None:
-        return pd.DataFrame(columns, copy=False)
-    values = list(columns.values())
-    rows = _range(len(values[0])).view()
-    return create_dataframe_from_blocks(_blocks(values), rows, _index(*columns).view())
+        return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
+    rows = _range(len(unit)).view()
+    return create_dataframe_from_blocks(_blocks(columns), rows, _index(*names).view())
+
+
+def _plain(column: Any) -> list:
+    if isinstance(column, np.ndarray):
+        return column.tolist()
+    return [str(x) if isinstance(x, pd.Period) else x.isoformat() for x in column]
+
+
+def answer_rows(
+    answers: np.ndarray, queries: Queries, plans: Plans, timeline: Timeline, roles: Roles
+) -> list[dict]:
+    """The same table as dicts, with times in ISO 8601."""
+    unit, plan, rest = _columns(answers, queries, plans, timeline, roles)
+    units = [map(part.tolist().__getitem__, unit.tolist()) for part in unit_parts(timeline.units)]
+    rows = zip(*units, map(plans.names.__getitem__, plan.tolist()), *map(_plain, rest), strict=True)
+    return list(map(dict, map(zip, repeat(_column_names(answers, roles)), rows)))

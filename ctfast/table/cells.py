@@ -183,6 +183,8 @@ def level_codes(column: Column, name: str, levels: tuple[str, ...]) -> np.ndarra
 
 def unit_key(unit: object) -> str:
     """What identifies a unit across tables: 7, 7.0 and "7" are the same, and "007" is another."""
+    if type(unit) is int:
+        return str(unit)
     if isinstance(unit, tuple):  # of several columns
         return "\x1f".join(map(unit_key, unit))
     if isinstance(unit, float) and unit.is_integer():

@@ -7,6 +7,7 @@ Any other is left to appending.py, which defines what this must equal.
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from math import isnan
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,7 @@ class NextRows:
         self._results = slice(self._given.stop, self._given.stop + len(roles.results))
         self._covariates = slice(self._results.stop, len(names) - len(roles.static))
         self._static = slice(self._covariates.stop, None)
+        self._awaited = slice((self._results if roles.within_row else self._given).stop)
         self._endings = places(roles.endings)
         self._events = places(roles.events)
         logits = (y.name for y in schema.outcomes if y.encoding.logits)
@@ -91,19 +93,20 @@ class NextRows:
         given = x[self._given].tolist()
         acting = given if roles.same_row else last[self._given].tolist()
         fills = roles.missing_treatment != "error"
-        if any(a != a for a in acting) or (fills and any(a != a for a in given)):
+        if isnan(sum(acting)) or (fills and isnan(sum(given))):
             return None
-        pairs = zip(x[self._static].tolist(), last[self._static].tolist(), strict=True)
-        if any(now == now and now != first for now, first in pairs):
-            return None
+        for now, first in zip(x[self._static].tolist(), last[self._static].tolist(), strict=True):
+            if now != first and not isnan(now):
+                return None
         end = np.empty_like(stay.end)
-        end[undecided] = [a != a for a in given + x[self._results].tolist() * roles.within_row]
+        end[undecided] = np.isnan(x[self._awaited])
         end[before] = acting
         if roles.within_row:  # the step has the results of the row before
             end[pending] = x[self._results]
             x[self._results] = stay.end[pending]
-        if any(1 in (x[k], last[k]) for k in self._endings) or any(x[k] != 0 for k in self._events):
-            return None
+        for k in self._endings:
+            if 1 in (x[k], last[k]) or (k in self._events and x[k] != 0):
+                return None
 
         missing = np.isnan(x)
         end[values] = carried = np.where(missing, last, x)

@@ -210,7 +210,6 @@ def test_a_restart_rebuilds_units_from_their_requests(folder, model, tmp_path):
 
 
 def test_a_row_that_the_store_refused_is_not_in_the_state(model, table, tmp_path):
-    from ctfast.server.bodies import Asked
     from ctfast.server.store import Store, StoreError
     from ctfast.server.ward import Ward
 
@@ -220,7 +219,10 @@ def test_a_row_that_the_store_refused_is_not_in_the_state(model, table, tmp_path
     store._database.execute("PRAGMA query_only = ON")
     with pytest.raises(StoreError):
         ward.write("000", rows[3:4], afresh=False)
-    assert ward.predict_unit("000", Asked.of(QUESTION))["rows"][0]["origin"] == rows[2]["hour"]
+    assert (
+        ward.predict_unit("000", json.dumps(QUESTION).encode())["rows"][0]["origin"]
+        == rows[2]["hour"]
+    )
 
 
 def test_a_file_that_is_no_store_is_left_alone(tmp_path):
