@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from ctfast.artifact.record import Fitted
 from ctfast.artifact.state_file import write_state
@@ -83,8 +82,7 @@ class State:
 
     def _take(self, arrival: Arrival, afresh: bool) -> None:
         self._everyone = None
-        with torch.inference_mode():
-            self._cached.take(arrival, afresh)
+        self._cached.take(arrival, afresh)
 
     def _read(self, rows: History, known: dict) -> Arrival:
         calendar = self._cached.calendar
@@ -103,7 +101,6 @@ class State:
         with self._lock:
             self._take(self._read(history, {}), afresh=True)
 
-    @torch.inference_mode()
     def remove(self, units: Any) -> None:
         """Forgets a unit or several, and frees their memory."""
         if units is None:

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ctfast.backends.engine import Engine
 from ctfast.backends.seam import Branches, Start
@@ -115,6 +116,7 @@ class Cached:
         read = [self._read[key] for key in keys]
         return Selection(self.schema, self.layout, self.calendar.timeline(stays), stays, read)
 
+    @torch.inference_mode()
     def _admit(self, stays: dict[str, Stay], into: dict[str, _Read]) -> None:
         """Reads whole histories."""
         keys = list(stays)
@@ -166,8 +168,9 @@ class Cached:
             if len(row) == 1 and own.is_cpu:  # several times faster
                 cache.memory.numpy()[row[0], :, seen[0]] = own.numpy()[0, 0]
             else:
-                cache.memory[unit, :, before] = own[:, 0]
-            phi.append(found.cpu().numpy())
+                with torch.inference_mode():
+                    cache.memory[unit, :, before] = own[:, 0]
+            phi.append((found if found.is_cpu else found.cpu()).numpy())
         return phi
 
     def _extend(self, stays: dict[str, Stay]) -> dict[str, _Read]:

@@ -3,6 +3,7 @@ so that they advance together. A cache has no holes, so that memory follows the 
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from ctfast.backends.engine import Engine
@@ -66,6 +67,7 @@ class Shelves:
             shelf.resize(min(2 * len(shelf.places), most))
         return shelf
 
+    @torch.inference_mode()
     def admit(self, caches: list[Cache], row: int, steps: slice, room: int, skipped: int) -> Place:
         """Copies some steps of a row of other caches, and leaves room for more."""
         count = steps.stop - steps.start
@@ -78,6 +80,7 @@ class Shelves:
         shelf.places.append(place)
         return place
 
+    @torch.inference_mode()
     def free(self, place: Place) -> None:
         """The last unit of that capacity takes its row."""
         shelves = self._by_capacity[place.shelf.capacity]

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 import orjson
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
@@ -32,7 +32,7 @@ Job = Callable[[str, bytes, bool], dict]  # takes a unit's id, a body, and wheth
 Endpoint = Callable[[Request], Awaitable[Response]]
 _WORKERS = 8  # so that a short request need not wait for a long one to end
 _QUICK_BYTES = 4096
-_PATIENCE = 30  # seconds, for a body to arrive
+_PATIENCE = 30  # seconds, for a large body's next part
 _STATUS = {UnknownUnit: 404, TooLarge: 413, StoreError: 503}
 _LONGEST_MESSAGE = 2000
 _LOG = logging.getLogger("ctfast.server")
@@ -71,15 +71,19 @@ def _admit(request: Request, token: str | None) -> None:
 async def _body(request: Request) -> bytes:
     body = bytearray()
     declared = int(request.headers.get("content-length", 0))
-    try:
-        async with asyncio.timeout(_PATIENCE):
-            chunks = request.stream()
-            while max(declared, len(body)) <= limits.SERVED_BYTES:
-                if not (chunk := await anext(chunks)):
-                    return bytes(body)
-                body += chunk
-    except (TimeoutError, ClientDisconnect) as error:
-        raise HTTPException(408, "the body did not arrive") from error
+    while max(declared, len(body)) <= limits.SERVED_BYTES:
+        if len(body) <= _QUICK_BYTES:  # so little is held that it needs no timer
+            message = await request.receive()
+        else:
+            try:
+                message = await asyncio.wait_for(request.receive(), _PATIENCE)
+            except TimeoutError as error:
+                raise HTTPException(408, "the rest of the body did not arrive") from error
+        if message["type"] != "http.request":
+            raise HTTPException(408, "the client has gone")
+        body += message.get("body", b"")
+        if not message.get("more_body") and len(body) <= limits.SERVED_BYTES:
+            return bytes(body)
     raise TooLarge(f"the body passes the limit of {limits.SERVED_BYTES:,} bytes")
 
 

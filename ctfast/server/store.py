@@ -70,7 +70,9 @@ class Store:
         try:
             if path:
                 path.touch(0o600)
-            self._database = sqlite3.connect(path or ":memory:", 1, check_same_thread=False)
+            self._database = sqlite3.connect(
+                path or ":memory:", 1, isolation_level=None, check_same_thread=False
+            )
             self._database.execute("PRAGMA locking_mode = EXCLUSIVE")  # against a second server
             _prepare(self._database, path)
         except (OSError, sqlite3.Error) as error:
@@ -117,6 +119,8 @@ class Store:
             (unit, i == 0, orjson.dumps(row.label).decode(), row.text) for i, row in enumerate(rows)
         ]
         with self._transaction() as database:
+            if afresh or len(rows) > 1:  # one statement is a transaction by itself
+                database.execute("BEGIN")
             had = (
                 afresh and database.execute("DELETE FROM rows WHERE unit = ?", [unit]).rowcount > 0
             )

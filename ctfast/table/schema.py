@@ -74,12 +74,13 @@ def check_treatment(
 ) -> None:
     if treatment.levels:
         bad = values == cells.UNSEEN
-        known = f"its levels are {listing(treatment.levels)}"
     else:
         bad = np.abs(values - treatment.centre) > _DOSE_BOUND * treatment.scale
-        known = "that is over a million times its usual dose"
     if bad.any():
         row = int(bad.argmax())
+        known = "that is over a million times its usual dose"
+        if treatment.levels:
+            known = f"its levels are {listing(treatment.levels)}"
         raise InputError(
             f"the treatment {treatment.name!r} is {spell(list(column)[row])} {where(row)}, "
             f"which training did not see; {known}"

@@ -7,7 +7,6 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from tables import FORMATS, PLANS, clinic, followed, followed_fit, quick_fit, same
 
 import ctfast
@@ -226,8 +225,7 @@ def test_a_usual_dict_is_read_as_a_frame_would_be_and_any_other_is_left_to_one(c
                     assert (got.first, got.length) == (want.first, want.length)
                     np.testing.assert_array_equal(got.end, want.end)
                     np.testing.assert_allclose(got.inputs, want.inputs, rtol=1e-6, atol=1e-7)
-            with torch.inference_mode():
-                cached.take(later_rows(schema, cached.calendar, cached.stays, [row]), False)
+            cached.take(later_rows(schema, cached.calendar, cached.stays, [row]), False)
     assert taken >= 25
 
 
