@@ -102,6 +102,12 @@ class FittedNetwork(nn.Module):
         check_shape("static", inputs.static, (batch, config.static), device)
         check_shape("levels", inputs.levels, (batch, config.targets), device)
         lengths = step_counts("lengths", inputs.lengths, torch.full((batch,), steps, device=device))
+        if (
+            lengths.is_cpu
+            and not torch.compiler.is_compiling()
+            and not torch.func.debug_unwrap(lengths).all()
+        ):
+            raise InputError("lengths must be at least 1, since a prediction starts from a step")
         values = inputs.treatments, inputs.outcomes, inputs.covariates
         return Streams(values[: len(config.widths)], inputs.static, lengths, lengths)
 

@@ -368,8 +368,10 @@ class Model:
     def with_network(self, network: FittedNetwork) -> "Model":
         """A copy with the weights of that module, as after fine-tuning. It has no refits, and no
         intervals until it is calibrated."""
+        network = getattr(network, "_orig_mod", network)  # if it was compiled
         fitted = network.fitted() if isinstance(network, FittedNetwork) else None
-        if fitted is None or (fitted.schema, fitted.config) != (self._schema, self._fitted.config):
+        own = self._schema, self._fitted.settings | {"refits": 0}
+        if fitted is None or (fitted.schema, fitted.settings) != own:
             raise InputError("with_network takes what this model's network() gave")
         return Model(fitted, self._backend.name, self._device)
 

@@ -105,16 +105,17 @@ def _jobs(ward: Ward) -> dict[tuple[str, str], Job]:
         rows = rows_in(fields(body, ("rows",)), "rows")
         return ward.append_quickly(unit, rows) if quick else ward.write(unit, rows, afresh)
 
-    def remove(unit: str, body: bytes, quick: bool) -> dict:
+    def without_body(action: Callable[[str], dict], unit: str, body: bytes, quick: bool) -> dict:
         if quick:
             raise NotQuick
-        return ward.remove(unit)
+        return action(unit)
 
     return {
         ("POST", "/v1/units/{id}/predict"): ward.predict_unit,
         ("POST", "/v1/units/{id}/rows"): partial(write, False),
         ("PUT", "/v1/units/{id}/rows"): partial(write, True),
-        ("DELETE", "/v1/units/{id}"): remove,
+        ("DELETE", "/v1/units/{id}"): partial(without_body, ward.remove),
+        ("GET", "/v1/units/{id}/rows"): partial(without_body, ward.read),
         ("POST", "/v1/predict"): predict,
     }
 

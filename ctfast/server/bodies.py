@@ -14,14 +14,20 @@ class TooLarge(InputError):
     """A request is past one of the server's limits."""
 
 
+def _whole_number(digits: str) -> int:
+    if not -(2**63) <= (number := int(digits)) < 2**63:
+        raise ValueError("it has a whole number of more than 64 bits")
+    return number
+
+
 def fields(body: bytes, required: tuple[str, ...], optional: tuple[str, ...] = ()) -> dict:
     try:
         text = body.decode("utf-8-sig")
-        found = json.loads(text)
+        found = json.loads(text, parse_int=_whole_number)
         if "\\u" in text:  # half of a surrogate pair is no letter, and no library takes it
             json.dumps(found, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
-        raise InputError(f"the body is not JSON in UTF-8: {error}") from error
+        raise InputError(f"the body cannot be read as JSON in UTF-8: {error}") from error
     if not isinstance(found, dict):
         raise InputError(f"the body must be a JSON object with {listing(required)}")
     if unknown := [name for name in found if name not in required + optional]:

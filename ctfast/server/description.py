@@ -106,6 +106,7 @@ def openapi(fitted: Fitted, needs_token: bool) -> dict[str, Any]:
         },
         "/v1/units/{id}/rows": unit
         | {
+            "get": _operation("A unit's rows, as they were sent.", None, "Rows"),
             "post": _operation("Append a unit's rows.", "Rows", "Written"),
             "put": _operation("Replace a unit's history.", "Rows", "Written"),
         },

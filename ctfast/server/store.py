@@ -3,7 +3,7 @@
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -125,6 +125,9 @@ class Store:
                 afresh and database.execute("DELETE FROM rows WHERE unit = ?", [unit]).rowcount > 0
             )
             database.executemany(insert, values)
+        if had:  # the log of changes still holds the rows that were removed
+            with suppress(StoreError), self._transaction() as database:
+                database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         return had
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from ctfast.artifact.record import Fitted
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing
-from ctfast.base.notices import collected
+from ctfast.base.notices import collected, warn
 from ctfast.checks.cautions import question_of, warn_of_no_interval
 from ctfast.methods import Sampling
 from ctfast.rollout.ensemble import Ensemble
@@ -24,6 +24,7 @@ from ctfast.table.next_rows import NextRows
 from ctfast.table.plans import Plans
 
 _STEP_COST = 100  # of all but a step's attention, in keys
+_GAP = 50  # steps without a row, which more likely come of a wrong time
 _WHOLE = re.compile(r"0|[1-9][0-9]{0,17}")
 _QUICK_WORK = 50_000  # about a millisecond's
 
@@ -116,6 +117,7 @@ class Ward:
     def __init__(self, fitted: Fitted, ensemble: Ensemble, store: Store) -> None:
         self._fitted = fitted
         self._roles = fitted.schema.roles
+        self._numeric = set(self._roles.variables) - set(fitted.schema.levels)
         self._ensemble = ensemble
         self._next_rows = NextRows(fitted.schema)
         self._store = store
@@ -161,6 +163,12 @@ class Ward:
                 raise InputError(
                     f"row {number} is of the unit {listing(own.values())}, not {unit!r}"
                 )
+            # Its mark would be guessed from the other rows, and so differently after a restart.
+            for name, cell in cells.items():
+                if type(cell) is str and "," in cell and name in self._numeric:
+                    raise InputError(
+                        f"the column {name!r} has {cell!r} in row {number}; send a number"
+                    )
             rows.append(Row(own, cells))
         return rows
 
@@ -181,6 +189,26 @@ class Ward:
         self._keep(key, bed, [row], afresh=False)
         return {"added": 1, "repeated": 0, "steps": bed.steps}
 
+    def _with_rows(self, key: str, bed: _Bed, rows: list[dict]) -> _Bed:
+        """A row may join a bin that was read already. Then the whole unit is read again."""
+        try:
+            bed.append(rows)
+        except InputError:
+            if not bed.steps or self._roles.every is None or self._roles.stop:
+                raise
+            with limits.grid_of(bed.steps + limits.SERVED_STEPS):
+                bed = self._new_bed()
+                bed.append(self._stored(key) + rows)
+        return bed
+
+    def _stored(self, key: str) -> list[dict]:
+        return [row for rows in self._store.requests(key) for row in rows]
+
+    def read(self, unit: str) -> dict:
+        if not (rows := self._stored(self.key(unit))):
+            raise UnknownUnit(f"there is no unit {unit!r}")
+        return {"rows": rows}
+
     def write(self, unit: str, given: list, afresh: bool) -> dict:
         """Appends rows or, `afresh`, replaces the unit's history with them."""
         key = self.key(unit)
@@ -188,8 +216,14 @@ class Ward:
         new = rows if afresh else self._store.unseen(key, rows)
         bed = (None if afresh else self._bed(key)) or self._new_bed()
         if new:
-            bed.append([row.label | row.cells for row in new])
+            before = bed.steps
+            bed = self._with_rows(key, bed, [row.label | row.cells for row in new])
             self._keep(key, bed, new, afresh)
+            if before and not self._roles.stop and (gap := bed.steps - before - len(new)) > _GAP:
+                warn(
+                    f"these rows leave {gap:,} steps without one; if a time is wrong, get the "
+                    "unit's rows and put them back without it"
+                )
         return {"added": len(new), "repeated": len(rows) - len(new), "steps": bed.steps}
 
     def remove(self, unit: str) -> dict:

@@ -11,7 +11,7 @@ from ctfast.base.errors import InputError
 from ctfast.nn.series import ranges
 from ctfast.table import records as placing
 from ctfast.table.cells import unit_key
-from ctfast.table.ends import Calendar, EndLayout, Ends, Stay
+from ctfast.table.ends import Calendar, EndLayout, Ends, Stay, has_offset
 from ctfast.table.files import History
 from ctfast.table.holidays import with_holidays
 from ctfast.table.records import Records, Timeline
@@ -111,6 +111,9 @@ def later_rows(
         ticks = old.ticks(rows.times, f"the column {roles.time!r}")
     if placing.may_have_holidays(old.clock, roles):
         old = _with_new_holidays(old, rows, ticks, calendar.latest)
+
+    if has_offset(old.clock, old.form) and rows.times.dtype.kind == "M":
+        old = replace(old, form=rows.times.dtype)
 
     # A known unit starts with its last step again.
     first = np.where(known, old.first, placing.first_ticks(rows, ticks))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import timezone
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -87,6 +88,11 @@ class Stay:
     end: np.ndarray  # as EndLayout has it
     inputs: np.ndarray  # as Series.inputs has them, of the steps that can reach the last
     index: pd.Index | None = field(default=None, repr=False)  # of its label, once it was needed
+
+
+def has_offset(clock: Clock, form: Any) -> bool:
+    """Whether times go by the wall, and came with a fixed UTC offset, which a clock change ends."""
+    return clock.kind != "elapsed" and isinstance(getattr(form, "tz", None), timezone)
 
 
 class Calendar(NamedTuple):

@@ -15,7 +15,7 @@ import numpy as np
 from ctfast.nn.features import Feature
 from ctfast.table.appending import Arrival
 from ctfast.table.cells import level_coder, unit_key
-from ctfast.table.ends import Calendar, EndLayout, Stay
+from ctfast.table.ends import Calendar, EndLayout, Stay, has_offset
 from ctfast.table.schema import Schema
 
 _NUMBERS = {int, float, bool, type(None), np.float64, np.int64}
@@ -37,6 +37,8 @@ def _tick(time: Any, calendar: Calendar, date_format: str | None) -> int | None:
     if not isinstance(time, datetime) or calendar.form.kind != "M":
         return None
     if (time.tzinfo is None) != (getattr(calendar.form, "tz", None) is None):
+        return None
+    if has_offset(clock, calendar.form) and time.tzinfo != calendar.form.tz:
         return None
     if time.tzinfo and clock.kind == "elapsed":
         time = time.astimezone(UTC)

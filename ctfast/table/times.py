@@ -222,7 +222,7 @@ def read_times(
     values = column.to_numpy() if column.dtype.kind in "iu" else numbers(column, name, where)
     values = np.ceil(values) if rounded_up and values.dtype.kind == "f" else values
     exact = 2**53 if values.dtype.kind == "f" else 2**62
-    if (bad := ~((np.abs(values) < exact) & (values == np.round(values)))).any():
+    if (bad := ~((-exact < values) & (values < exact) & (values == np.round(values)))).any():
         row = int(bad.argmax())
         remedy = "count time in a unit that makes all times whole, or fit with every=1 to bin them"
         raise InputError(

@@ -291,3 +291,17 @@ def test_units_that_came_one_at_a_time_advance_together(model, table):
     with patch.object(Cpu, "unroll", autospec=True, side_effect=Cpu.unroll) as unroll:
         state.predict(PLANS, 4)
     assert unroll.call_count == 1
+
+
+def test_days_keep_their_hour_across_a_clock_change():
+    table = clinic()
+    days = pd.Timestamp("2024-03-28") + pd.to_timedelta(table["hour"], "D")
+    table["hour"] = days.dt.tz_localize("Europe/Berlin")
+    model = quick_fit(table, epochs=1)
+    rows = [
+        row | {"hour": row["hour"].isoformat()} for row in dicts(table[table["id"] == "000"][:7])
+    ]
+    state = model.start(rows[:1])
+    for row in rows[1:]:
+        state.append([row])
+        assert state.predict(PLANS, 4)["origin"][0].isoformat() == row["hour"]

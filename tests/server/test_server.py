@@ -7,7 +7,7 @@ import sqlite3
 
 import pandas as pd
 import pytest
-from tables import PLANS, clinic, same
+from tables import PLANS, clinic, quick_fit, same
 
 import ctfast
 from bench.clients import Client, served
@@ -258,3 +258,43 @@ def test_a_killed_server_keeps_what_it_acknowledged(tmp_path):
     rows, difference = survive(tmp_path, kills=3)
     assert rows > 0
     assert difference < 1e-4
+
+
+@pytest.fixture
+def binned(tmp_path):
+    """A ward of a model with bins of two hours and doses that add up, and one unit's rows."""
+    from ctfast.server.store import Store
+    from ctfast.server.ward import Ward
+
+    table = clinic().drop(columns=["vent", "drug"])
+    model = quick_fit(table, treatments=["dose"], every=2, summed=["dose"], epochs=1)
+    return (
+        model,
+        Ward(model._fitted, model._ensemble, Store(tmp_path / "store")),
+        rows_of(table, "000"),
+    )
+
+
+def test_rows_that_come_one_at_a_time_fill_their_bins(binned):
+    model, ward, rows = binned
+    question = {"plans": {"on": {"dose": 2.5}}, "horizon": 2}
+    for count in range(1, 8):
+        for _ in range(2):
+            ward.write("000", rows[count - 1 : count], afresh=False)
+        answer = ward.predict_unit("000", json.dumps(question).encode())
+        same(pd.DataFrame(answer["rows"]), model.predict(rows[:count], **question))
+    assert [row["hour"] for row in ward.read("000")["rows"]] == [row["hour"] for row in rows[:7]]
+    with pytest.raises(ctfast.InputError, match="send a number"):
+        ward.write("000", [rows[7] | {"hr": "90,5"}], afresh=False)
+
+
+def test_a_deleted_unit_is_gone_from_the_disk(binned, tmp_path):
+    _, ward, _ = binned
+
+    def held():
+        return any(b"someone" in path.read_bytes() for path in tmp_path.iterdir())
+
+    ward.write("someone", [{"hour": 0, "bp": 70}], afresh=False)
+    assert held()
+    ward.remove("someone")
+    assert not held()
