@@ -101,7 +101,7 @@ class Cached:
     def __init__(self, schema: Schema, engines: list[Engine]) -> None:
         self.schema = schema
         self.layout = EndLayout(schema.roles)
-        self.calendar: Calendar | None = None  # while there is no unit
+        self.calendar: Calendar | None = None  # None while there is no unit
         self.stays: dict[str, Stay] = {}
         self.shelves = Shelves(engines)
         self._engines = engines
@@ -160,9 +160,8 @@ class Cached:
             unit = engine.tensor(row)
             before = engine.tensor(seen)
             own = cache.memory.new_empty(len(row), 1, self._config.cached)
-            branches = Branches(
-                cache, unit, before, engine.tensor(seen + (len(self._streams) == 3)), own
-            )
+            split = engine.tensor(seen + 1) if self._config.covariates else before
+            branches = Branches(cache, unit, before, split, own)
             streams = tuple([engine.tensor(inputs[:, x]) for x in self._streams])
             found = engine.backend.advance(self._config, engine.trunk, branches, streams)
             if len(row) == 1 and own.is_cpu:  # several times faster
@@ -175,22 +174,22 @@ class Cached:
 
     def _extend(self, stays: dict[str, Stay]) -> dict[str, _Read]:
         """By their `inputs`. That writes only past what the units hold now."""
-        going = [(key, stay.inputs) for key, stay in stays.items() if len(stay.inputs)]
-        for key, inputs in going:
-            self._make_room(key, len(inputs))
+        going = [key for key, stay in stays.items() if len(stay.inputs)]
+        for key in going:
+            self._make_room(key, len(stays[key].inputs))
         read = {}
         step = 0
         while going:
-            places = [self._read[key].place for key, _ in going]
+            places = [self._read[key].place for key in going]
             for shelf, which in by_shelf(places).items():
                 row = np.array([places[i].row for i in which])
-                seen = [self.stays[going[i][0]].length + step - places[i].skipped for i in which]
-                inputs = np.array([going[i][1][step] for i in which])
+                seen = [self.stays[going[i]].length + step - places[i].skipped for i in which]
+                inputs = np.array([stays[going[i]].inputs[step] for i in which])
                 found = self._step(shelf, row, np.array(seen), inputs)
                 for k, i in enumerate(which):
-                    read[going[i][0]] = _Read(places[i], [phi[k].copy() for phi in found])
+                    read[going[i]] = _Read(places[i], [phi[k].copy() for phi in found])
             step += 1
-            going = [(key, inputs) for key, inputs in going if len(inputs) > step]
+            going = [key for key in going if len(stays[key].inputs) > step]
         return read
 
     def _kept(self, stay: Stay, earlier: Stay | None) -> Stay:

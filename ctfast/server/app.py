@@ -22,11 +22,12 @@ from ctfast.artifact.record import Fitted
 from ctfast.base import limits
 from ctfast.base.errors import InputError
 from ctfast.base.notices import collected
+from ctfast.server.bed import NotQuick
 from ctfast.server.bodies import OPTIONS, QUESTION, Asked, TooLarge, fields, rows_in
 from ctfast.server.description import model_facts, openapi
 from ctfast.server.metrics import Metrics
 from ctfast.server.store import StoreError
-from ctfast.server.ward import NotQuick, UnknownUnit, Ward
+from ctfast.server.ward import UnknownUnit, Ward
 
 Job = Callable[[str, bytes, bool], dict]  # takes a unit's id, a body, and whether to be quick
 Endpoint = Callable[[Request], Awaitable[Response]]

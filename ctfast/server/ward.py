@@ -12,56 +12,21 @@ from ctfast.base import limits
 from ctfast.base.errors import InputError, listing
 from ctfast.base.notices import collected, warn
 from ctfast.checks.cautions import question_of, warn_of_no_interval
-from ctfast.methods import Sampling
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.server.bodies import OPTIONS, QUESTION, Asked, TooLarge, fields
+from ctfast.server.bed import Bed, NotQuick, check_length, sampling_for
+from ctfast.server.bodies import OPTIONS, QUESTION, Asked, fields
 from ctfast.server.store import Row, Store
-from ctfast.state import State
-from ctfast.table.appending import Arrival
 from ctfast.table.cells import unit_key
 from ctfast.table.dicts import named_rows
 from ctfast.table.next_rows import NextRows
 from ctfast.table.plans import Plans
 
-_STEP_COST = 100  # of all but a step's attention, in keys
 _GAP = 50  # steps without a row, which more likely come of a wrong time
 _WHOLE = re.compile(r"0|[1-9][0-9]{0,17}")
-_QUICK_WORK = 50_000  # about a millisecond's
-
-
-class NotQuick(Exception):
-    """A call that was to be `quick` would take longer, and has changed nothing."""
 
 
 class UnknownUnit(InputError):
     """The server holds no rows of it."""
-
-
-def _check_length(fitted: Fitted, steps: int) -> None:
-    if min(steps, fitted.config.context or steps) > limits.SERVED_KEYS:
-        raise TooLarge(
-            f"a unit of {steps:,} steps passes the limit of {limits.SERVED_KEYS:,}; send only its "
-            "latest rows, or serve a model that was fitted with a shorter context"
-        )
-
-
-def _sampling(
-    fitted: Fitted, ensemble: Ensemble, asked: Asked, units: int, steps: int, quick: bool = False
-) -> Sampling:
-    """Of a question within the limits, for units of up to that many steps."""
-    sampling = ensemble.sampling(asked.draws, asked.seed, asked.interval, asked.hazards)
-    rows = units * len(asked.plans) * asked.horizon
-    keys = min(steps + asked.horizon, fitted.config.context or limits.STEPS)
-    work = rows * sampling.draws * len(ensemble.engines) * (keys + _STEP_COST)
-    if rows > limits.SERVED_ANSWERS or work > limits.SERVED_WORK:
-        raise TooLarge(
-            f"this asks for {rows:,} rows and {work:,} of work, and the limits are "
-            f"{limits.SERVED_ANSWERS:,} and {limits.SERVED_WORK:,}; ask for fewer units, plans, "
-            "steps or draws at a time"
-        )
-    if quick and work > _QUICK_WORK:
-        raise NotQuick
-    return sampling
 
 
 @lru_cache(maxsize=64)
@@ -72,30 +37,6 @@ def _label(columns: tuple[str, ...], unit: str) -> dict[str, Any]:
         raise InputError(f"a unit's id must give {listing(columns)}, joined by commas")
     values = (int(x) if _WHOLE.fullmatch(x) else x for x in parts)
     return dict(zip(columns, values, strict=True))
-
-
-class _Bed(State):
-    """The state of one unit, within the server's limits."""
-
-    steps = 0
-
-    def _take(self, arrival: Arrival, afresh: bool) -> None:
-        (stay,) = arrival.stays.values()
-        _check_length(self._fitted, stay.length)
-        super()._take(arrival, afresh)
-        self.steps = stay.length
-
-    def append_usual(self, rows: list[dict]) -> None:
-        calendar = self._cached.calendar
-        arrival = calendar and self._next_rows.read(calendar, self._cached.stays, rows)
-        if not arrival:
-            raise NotQuick
-        self._take(arrival, afresh=False)
-
-    def answer(self, plans: Plans | dict, horizon: int, sampling: Sampling) -> tuple[Plans, list]:
-        """The plans as they were read, and the rows."""
-        question, answers = self._answer(plans, horizon, None, sampling)
-        return question.plans, question.rows(answers)
 
 
 @dataclass
@@ -122,7 +63,7 @@ class Ward:
         self._next_rows = NextRows(fitted.schema)
         self._store = store
         self._standing = lru_cache(maxsize=64)(_read_question)
-        self._beds: dict[str, _Bed] = {}
+        self._beds: dict[str, Bed] = {}
 
     def __len__(self) -> int:
         return len(self._beds)
@@ -135,10 +76,10 @@ class Ward:
                 self._bed(key)
         return len(units) - len(self)
 
-    def _new_bed(self) -> _Bed:
-        return _Bed(self._fitted, self._ensemble, self._next_rows, None)
+    def _new_bed(self) -> Bed:
+        return Bed(self._fitted, self._ensemble, self._next_rows, None)
 
-    def _bed(self, key: str, quick: bool = False) -> _Bed | None:
+    def _bed(self, key: str, quick: bool = False) -> Bed | None:
         if quick and key not in self._beds:
             raise NotQuick
         if key not in self._beds and (requests := self._store.requests(key)):
@@ -172,7 +113,7 @@ class Ward:
             rows.append(Row(own, cells))
         return rows
 
-    def _keep(self, key: str, bed: _Bed, rows: list[Row], afresh: bool) -> None:
+    def _keep(self, key: str, bed: Bed, rows: list[Row], afresh: bool) -> None:
         """Stores rows that the state has taken."""
         self._beds.pop(key, None)
         self._store.write(key, rows, afresh=afresh)
@@ -189,7 +130,7 @@ class Ward:
         self._keep(key, bed, [row], afresh=False)
         return {"added": 1, "repeated": 0, "steps": bed.steps}
 
-    def _with_rows(self, key: str, bed: _Bed, rows: list[dict]) -> _Bed:
+    def _with_rows(self, key: str, bed: Bed, rows: list[dict]) -> Bed:
         """A row may join a bin that was read already. Then the whole unit is read again."""
         try:
             bed.append(rows)
@@ -238,7 +179,7 @@ class Ward:
         asked = standing.asked
         if (bed := self._bed(self.key(unit), quick)) is None:
             raise UnknownUnit(f"there is no unit {unit!r}; send its rows first")
-        sampling = _sampling(self._fitted, self._ensemble, asked, 1, bed.steps, quick)
+        sampling = sampling_for(self._fitted, self._ensemble, asked, 1, bed.steps, quick)
         standing.plans, rows = bed.answer(standing.plans or asked.plans, asked.horizon, sampling)
         return {"rows": rows}
 
@@ -247,8 +188,8 @@ class Ward:
         fitted = self._fitted
         records = fitted.schema.read(history)
         lengths = records.timeline.lengths
-        _check_length(fitted, int(lengths.max()))
-        sampling = _sampling(fitted, self._ensemble, asked, len(lengths), int(lengths.max()))
+        check_length(fitted, int(lengths.max()))
+        sampling = sampling_for(fitted, self._ensemble, asked, len(lengths), int(lengths.max()))
         warn_of_no_interval(fitted.schema, asked.interval)
         question = question_of(fitted, records, asked.plans, asked.horizon, None)
         answers = question.answers(self._ensemble, sampling, False)
