@@ -1,6 +1,5 @@
 """One unit's state, and the limits on the work that a request may ask of the networks."""
 
-
 from ctfast.artifact.record import Fitted
 from ctfast.base import limits
 from ctfast.methods import Sampling
