@@ -23,7 +23,7 @@ from cases import FORMS, random_case, random_regression
 from tables import FORMATS, PLANS
 
 import ctfast
-from ctfast.artifact.model_file import _checksum
+from ctfast.artifact.model_file import checksum
 from ctfast.backends.cpu import Cpu
 from ctfast.backends.seam import Objective, Optimiser, Term
 from ctfast.cli import syntax
@@ -112,7 +112,7 @@ def model_file(rng, folder):
             x = tensors[name]
             tensors[name] = rng.choice([x[1:], x[:0], x.double(), x.long(), -x - 1, x[None], x * 0])
         text = json.dumps(described)
-        data = safetensors.torch.save(tensors, {"ctfast": text, "sha256": _checksum(text, tensors)})
+        data = safetensors.torch.save(tensors, {"ctfast": text, "sha256": checksum(text, tensors)})
         if how >= 0.9:
             at = rng.randrange(rng.choice([8, 2000, len(data)]))
             data = data[:at] + rng.randbytes(2) + data[at + rng.randrange(4) :]

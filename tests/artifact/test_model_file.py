@@ -164,7 +164,7 @@ def test_a_wrong_field_under_a_right_checksum_is_named(saved, spoil, cause):
     tensors = safetensors.torch.load(saved.read_bytes())
     spoil(described, tensors)
     text = json.dumps(described)
-    metadata = {"ctfast": text, "sha256": model_file._checksum(text, tensors)}
+    metadata = {"ctfast": text, "sha256": model_file.checksum(text, tensors)}
     safetensors.torch.save_file(tensors, saved, metadata)
     with pytest.raises(ctfast.InputError, match=f"damaged.*{cause}"):
         ctfast.load(saved)
