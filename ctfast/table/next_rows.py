@@ -113,7 +113,7 @@ class NextRows:
         missing = np.isnan(x)
         end[values] = carried = np.where(missing, last, x)
         end[self._given] = given
-        parts = [t.inputs(np.float64(a)) for t, a in zip(schema.treatments, acting, strict=True)]
+        parts = [t.inputs(np.array(a)) for t, a in zip(schema.treatments, acting, strict=True)]
         for k, y in enumerate(schema.outcomes, self._results.start):
             parts.append(y.inputs(carried[k], last[k], missing[k]))
         parts.append(self._covariate_inputs(carried[self._covariates], missing[self._covariates]))
