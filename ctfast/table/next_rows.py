@@ -19,7 +19,7 @@ from ctfast.table.ends import Calendar, EndLayout, Stay, has_offset
 from ctfast.table.schema import Schema
 
 _NUMBERS = {int, float, bool, type(None), np.float64, np.int64}
-_LABELS = {*_NUMBERS, str}
+_LABELS = {*_NUMBERS, str, np.str_}
 _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?(Z|[+-]\d\d:\d\d)?)?", re.ASCII)
 _EPOCH = datetime(1970, 1, 1)
 _MICROSECOND = timedelta(microseconds=1)
