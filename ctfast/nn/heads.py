@@ -10,7 +10,7 @@ from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
 
 
-@dataclass(frozen=True)
+@dataclass  # not frozen, or torch.compile 2.11 could not call it
 class Head:
     """out(ELU(hidden(x))), on the last axis."""
 
