@@ -100,10 +100,26 @@ void unroll(const Variant& variant, const PlanHeadArrays& head, const Array& phi
   call.phi = input("phi", phi, {call.rows, kAny});
   call.values = input("values", values, {call.rows, kAny});
   call.head = checked_plan_head(head, phi.shape(1), values.shape(1), plans.shape(2));
-  call.out = output("out", out, {call.rows, call.horizon, call.head.read.outputs});
+  call.out = output("out", out, {call.rows, call.horizon, call.head.outcomes()});
   call.threads = checked_threads(threads);
   const py::gil_scoped_release unlocked;
   variant.unroll(call);
+}
+
+void regress(const Variant& variant, const Array& phi, const RegressionArrays& regression,
+             const Array& scored, const Array& losses, int threads) {
+  RegressCall call{};
+  call.phi = input("phi", phi, {kAny, kAny, kAny});
+  call.batch = phi.shape(0);
+  call.steps = phi.shape(1);
+  require(call.steps <= kMostSteps, "there must be at most 2^30 steps");
+  call.regression = checked_regression(call.batch, call.steps, phi.shape(2), regression);
+  require(call.regression.weights_grad != nullptr, "the plan head's gradient must be given");
+  call.scored = input<bool>("scored", scored, {call.batch, call.steps});
+  call.losses = output("losses", losses, {call.regression.depth});
+  call.threads = checked_threads(threads);
+  const py::gil_scoped_release unlocked;
+  variant.regress(call);
 }
 
 void objective(const Variant& variant, const Batch& batch, const std::vector<TermArrays>& terms,
@@ -114,7 +130,8 @@ void objective(const Variant& variant, const Batch& batch, const std::vector<Ter
   for (const TermArrays& term : terms) io.terms.push_back(checked_term(call, term));
   io.scored = input<bool>("scored", scored, {call.batch, call.steps});
   if (regression) {
-    io.regression = checked_regression(call, *regression);
+    io.regression =
+        checked_regression(call.batch, call.steps, call.layout.phi.outputs, *regression);
     require(weights_grad.has_value() == (io.regression->weights_grad != nullptr),
             "the plan head's gradient comes with the trunk's");
   }
@@ -265,6 +282,7 @@ PYBIND11_MODULE(_native, module) {
   variant.def_readonly("name", &Variant::name)
       .def("stack", ctfast::stack_forward)
       .def("objective", ctfast::objective)
+      .def("regress", ctfast::regress)
       .def("unroll", ctfast::unroll)
       .def("attention", ctfast::attention)
       .def("adam_ema", ctfast::adam_ema);

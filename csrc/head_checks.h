@@ -49,52 +49,62 @@ inline Term checked_term(const StackCall& call, const TermArrays& arrays) {
   return term;
 }
 
-// The plan head's weights, the width of its state, and the outcomes' forms.
-using PlanHeadArrays = std::tuple<Array, Index, Array>;
+// The plan head's weights and the linear model's, the outcomes' forms, and then three sizes: the
+// width of the cell's state, the linear model's states, and the fading sums among a step's values.
+using PlanHeadArrays = std::tuple<Array, Array, Array, Index, Index, Index>;
 
 inline PlanHead checked_plan_head(const PlanHeadArrays& arrays, Index phi_width, Index values,
                                   Index treatments) {
-  const auto& [weights, width, forms] = arrays;
+  const auto& [weights, linear_weights, forms, width, states, sums] = arrays;
   PlanHead head{};
-  head.forms = reinterpret_cast<const Form*>(input("forms", forms, {kAny, 4}));
+  head.forms = reinterpret_cast<const Form*>(input("forms", forms, {kAny, 5}));
   head.phi_width = phi_width;
   const Index outcomes = forms.shape(0);
   for (Index size : {width, phi_width, values, treatments, outcomes}) {
     require(size >= 1 && size <= 1 << 20, "the plan head's widths must be from 1 to 2^20");
   }
+  require(states >= 0 && states <= width, "the linear model must be no wider than the cell");
+  require(sums >= 0 && sums < values, "the fading sums must be among a step's values");
   Index used = 0;
   auto next = [&](Index outputs, Index inputs) {
     const Linear map{used, used + outputs * inputs, outputs, inputs};
     used = map.bias + outputs;
     return map;
   };
-  head.start = next(width, phi_width + values);
-  head.bend = next(width, width + treatments);
+  head.start = next(width, phi_width + values - sums);
+  head.bend = next(width, states + width + treatments);
   head.step = next(width, 2 * width + treatments);
   head.read = next(outcomes, width);
-  head.weights = input("the plan head's weights", weights, {head.size()});
+  head.weights = input("the plan head's weights", weights, {used});
+  used = 0;
+  head.linear_start = next(states, values);
+  head.linear_step = next(outcomes + states, states + treatments);
+  head.linear_weights = input("the linear model's weights", linear_weights, {used});
   return head;
 }
 
-// The head, the teacher's weights and representation, then the values, plans, labels, shifts,
-// ratios, row weights, factors and gradient.
-using RegressionArrays = std::tuple<PlanHeadArrays, Array, MaybeArray, Array, Array, Array, Array,
-                                    Array, Array, Array, MaybeArray>;
+// The head and the teacher's weights, then the values, the next steps' representation and values,
+// the plans, labels, shifts, ratios, row weights, factors and gradient.
+using RegressionArrays = std::tuple<PlanHeadArrays, Array, Array, MaybeArray, MaybeArray, Array,
+                                    Array, Array, Array, Array, Array, MaybeArray>;
 
-inline Regression checked_regression(const StackCall& call, const RegressionArrays& arrays) {
-  const auto& [head, teacher, teacher_phi, values, plans, labels, shifts, ratios, row_weights,
-               factors, grad] = arrays;
-  const Index batch = call.batch, steps = call.steps, phi_width = call.layout.phi.outputs;
+inline Regression checked_regression(Index batch, Index steps, Index phi_width,
+                                     const RegressionArrays& arrays) {
+  const auto& [head, teacher, values, next_phi, next_values, plans, labels, shifts, ratios,
+               row_weights, factors, grad] = arrays;
   Regression io{};
   io.values = input("values", values, {batch, steps, kAny});
   io.plans = input("plans", plans, {batch, steps, kAny, kAny});
   io.head = checked_plan_head(head, phi_width, values.shape(2), plans.shape(3));
   io.depth = plans.shape(2);
   require(io.depth >= 1 && io.depth <= 1 << 16, "the depth must be from 1 to 2^16");
-  require(teacher_phi || io.depth == 1, "a depth above 1 needs the teacher's representation");
   io.teacher = input("the teacher's weights", teacher, {io.head.size()});
-  if (teacher_phi) io.teacher_phi = input("teacher_phi", *teacher_phi, {batch, steps, phi_width});
-  const Index outcomes = io.head.read.outputs;
+  if (io.depth > 1) {
+    require(next_phi && next_values, "a depth above 1 needs the next steps");
+    io.next_phi = input("next_phi", *next_phi, {batch, steps, phi_width});
+    io.next_values = input("next_values", *next_values, {batch, steps, io.head.values()});
+  }
+  const Index outcomes = io.head.outcomes();
   io.labels = input("labels", labels, {batch, steps, outcomes});
   io.shifts = input("shifts", shifts, {batch, steps, outcomes});
   io.ratios = input("ratios", ratios, {batch, steps, outcomes});

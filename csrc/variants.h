@@ -65,20 +65,24 @@ struct Term {
   float* weights_grad;  // or null
 };
 
-// How the plan head treats an outcome. The last two are 0 or 1. See ctfast/nn/plan_head.py.
+// How the plan head treats an outcome. `logit` and `final` are 0 or 1. See ctfast/nn/plan_head.py.
 struct Form {
-  float keep, growth, logit, final;
+  float keep, growth, logit, final, persistence;
 };
 
 struct PlanHead {
   Index size() const { return read.bias + read.outputs; }
   Index width() const { return step.outputs; }
-  Index treatments() const { return bend.inputs - width(); }
+  Index outcomes() const { return read.outputs; }
+  Index linear_states() const { return linear_step.outputs - outcomes(); }
+  Index treatments() const { return linear_step.inputs - linear_states(); }
+  Index values() const { return linear_start.inputs; }
 
-  const float* weights;
+  const float *weights, *linear_weights;
   const Form* forms;  // [outcomes]
   Index phi_width;
-  Linear start, bend, step, read;
+  Linear start, bend, step, read;    // in `weights`
+  Linear linear_start, linear_step;  // in `linear_weights`
 };
 
 struct UnrollCall {
@@ -95,12 +99,23 @@ struct Regression {
   PlanHead head;
   Index depth;
   const float* teacher;                   // weights, laid out as the head's
-  const float *teacher_phi, *values;      // [batch, steps, width]; the first may be null at depth 1
+  const float* values;                    // [batch, steps, width]
+  const float *next_phi, *next_values;    // the same; they may be null at depth 1
   const float* plans;                     // [batch, steps, depth, treatments]
   const float *labels, *shifts, *ratios;  // [batch, steps, outcomes]
   const float* row_weights;               // [batch, steps]
   const float* factors;                   // [depth]
-  float* weights_grad;                    // null unless the trunk's gradient is wanted too
+  float* weights_grad;                    // or null
+};
+
+// The same loss on a fixed representation.
+struct RegressCall {
+  Regression regression;
+  Index batch, steps;
+  const float* phi;    // [batch, steps, representation]
+  const bool* scored;  // [batch, steps]
+  float* losses;       // [depth]
+  int threads;
 };
 
 struct Objective {
@@ -210,6 +225,7 @@ struct Variant {
   void (*stack_forward)(const StackCall&, const StackInputs&, const StackForward&);
   void (*stack_backward)(const StackCall&, const StackBackward&);
   void (*objective)(const StackCall&, const StackInputs&, const Objective&);
+  void (*regress)(const RegressCall&);
   void (*unroll)(const UnrollCall&);
   void (*advance)(const AdvanceCall&);
   void (*roll_out)(const RolloutCall&);

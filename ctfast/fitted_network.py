@@ -137,10 +137,11 @@ class FittedNetwork(nn.Module):
         shape = treatments.shape[0], None, None, self.config.treatments
         check_shape("plans", plans, shape, treatments.device)
         each = []
-        for member in range(len(self.backbones)):
+        for member, network in enumerate(self._fitted.ensemble):
             outcome_head = self.backbones[member][self._trunk_size :]
             encoded = Encoded(partial(self._phi, member), streams, levels, plans)
-            each.append(self._method.expected(encoded, outcome_head, self.heads[member]))
+            own = outcome_head, self.heads[member], network.constants
+            each.append(self._method.expected(encoded, *own))
         answers = torch.stack(each).mean(0)
         roles = self._fitted.schema.roles
         if not roles.events:

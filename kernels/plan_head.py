@@ -1,4 +1,4 @@
-"""The plan head's two recurrences, each as one kernel each way: its state, and its results.
+"""The plan head's two kinds of recurrence, each as one kernel each way: of states, and of results.
 
 What does not depend on the step before is a matrix product over all steps, outside the kernels. So
 the number of launches is the same at any horizon. All is float32. See nn/plan_head.py.
@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from ctfast.kernels.arguments import unspecialised
 from ctfast.kernels.special import clamp
 from ctfast.kernels.tiles import FUSED
-from ctfast.nn.plan_head import RESULT_BOUND, STATE_BOUND, Cell
+from ctfast.nn.plan_head import RESULT_BOUND, STATE_BOUND, Cell, PlanHead
 
 _FUTURES = 16  # in a tile of states
 _CELLS = 256  # in a tile of results
@@ -134,7 +134,7 @@ class _States(torch.autograd.Function):
 def _outcomes(Forms: tl.tensor, cells: tl.tensor, outcomes: tl.tensor, CELLS: tl.constexpr) -> Any:
     """The offsets within one step, which of them exist, and their forms' `keep` and `growth`."""
     cell = tl.program_id(0).to(tl.int64) * CELLS + tl.arange(0, CELLS)
-    form = Forms + cell % outcomes * 4
+    form = Forms + cell % outcomes * 2
     return cell, cell < cells, tl.load(form), tl.load(form + 1)
 
 
@@ -191,10 +191,11 @@ def _over_results(kernel: Any, forms: Tensor, readings: Tensor, *rest: Tensor) -
 
 
 class _Results(torch.autograd.Function):
-    """[steps, futures, outcomes], from contiguous readings of that shape."""
+    """[steps, futures, outcomes], from readings of that shape and [outcomes, keep or growth]."""
 
     @staticmethod
     def forward(ctx: Any, forms: Tensor, readings: Tensor) -> Tensor:
+        readings = readings.contiguous()
         results = torch.empty_like(readings)
         _over_results(_results, forms, readings, results)
         ctx.save_for_backward(forms, readings, results)
@@ -208,18 +209,41 @@ class _Results(torch.autograd.Function):
         return None, grads
 
 
-def unroll(cell: Cell, phi: Tensor, values: Tensor, plans: Tensor) -> Tensor:
-    """As Cell.unroll, for [futures, steps, treatments]. It is differentiable."""
-    first, _ = cell.start(phi, values)
-    width = first.shape[-1]
-    to_bend, treats_bend = cell.maps["plan.bend.weight"].tensor_split([width], 1)
-    to_next, treats_next, from_bend = cell.maps["plan.step.weight"].tensor_split([width, -width], 1)
+def _linear_model(cell: Cell, first: Tensor, by_step: Tensor) -> tuple[Tensor, Tensor]:
+    """Its state before each step, and its readings. It is a cell with no bend, padded with 0."""
+    sizes = cell.sizes
+    spare = sizes.width - sizes.linear
+    weight = cell.maps["linear.step.weight"][sizes.outcomes :]
+    to_next, treats_next = weight.tensor_split([sizes.linear], 1)
+    maps = F.pad(to_next[None], (0, spare, 0, spare, 1, 1))
+    added = F.linear(by_step, treats_next, cell.maps["linear.step.bias"][sizes.outcomes :])
+    added = F.pad(added, (0, spare))
+    states = _States.apply(maps, F.pad(first, (0, spare)), added, added)[:-1, :, : sizes.linear]
+    return states, cell.apply("linear.step", states, by_step)[..., : sizes.outcomes]
+
+
+def unroll(head: PlanHead, phi: Tensor, values: Tensor, plans: Tensor) -> Tensor:
+    """As nn.plan_head.unroll, for [futures, steps, treatments]. It is differentiable."""
+    cell = Cell.of(head)
+    maps = cell.maps
+    width = head.sizes.width
+    first = cell.start(phi, values)
     by_step = plans.transpose(0, 1).contiguous()
+    linear, linear_readings = _linear_model(cell, first.linear, by_step)
+
+    cuts = [head.sizes.linear, head.sizes.linear + width]
+    of_linear, to_bend, treats_bend = maps["plan.bend.weight"].tensor_split(cuts, 1)
+    to_next, treats_next, from_bend = maps["plan.step.weight"].tensor_split([width, -width], 1)
     states = _States.apply(
         torch.stack([to_bend, to_next, from_bend]),
-        first,
-        F.linear(by_step, treats_bend, cell.maps["plan.bend.bias"]),
-        F.linear(by_step, treats_next, cell.maps["plan.step.bias"]),
+        first.state,
+        F.linear(by_step, treats_bend, maps["plan.bend.bias"]) + F.linear(linear, of_linear),
+        F.linear(by_step, treats_next, maps["plan.step.bias"]),
     )
-    readings = cell.linear("read", states[1:]).contiguous()
-    return _Results.apply(cell.forms.contiguous(), readings).transpose(0, 1)
+    # Additions follow the recurrence of results, with their persistence for keep, and no growth.
+    additions = _Results.apply(
+        F.pad(head.forms[:, 4:], (0, 1)), cell.apply("plan.read", states[1:])
+    )
+    before = F.pad(additions[:-1], (0, 0, 0, 0, 1, 0))
+    readings = linear_readings + (additions - head.forms[:, 0] * before)
+    return _Results.apply(head.forms[:, :2].contiguous(), readings).transpose(0, 1)

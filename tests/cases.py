@@ -8,7 +8,7 @@ import torch
 from ctfast.backends.seam import Dropout, Regression
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
-from ctfast.nn.plan_head import Form, PlanHead, plan_part
+from ctfast.nn.plan_head import Form, PlanHead, Sizes, linear_part, plan_part
 from ctfast.nn.series import Streams
 
 # Around the vector widths (4, 8, 16), a chunk (32), a block (64) and a span (192).
@@ -97,30 +97,39 @@ def assert_gradients_close(got, want, floor=1e-7, share=1e-3):
 
 
 # One outcome of each kind: a level, a change, a share of the level, a chance and a hazard.
-FORMS = [Form(0, 0, 0, 0), Form(1, 0, 0, 0), Form(1, 0.2, 0, 0), Form(0, 0, 1, 0), Form(0, 0, 1, 1)]
+FORMS = [Form(0, 0, 0, 0, 0.6), Form(1, 0, 0, 0, 0.9), Form(1, 0.2, 0, 0, 1)]
+FORMS += [Form(0, 0, 1, 0, 0), Form(0, 0, 1, 1, 0)]
 
 
 def random_plan_head(config):
-    """For a config with as many targets as FORMS, from torch's global generator."""
-    return PlanHead(plan_part(config).initial(None), torch.tensor(FORMS))
+    """For a config with as many targets as FORMS, from torch's global generator. The size of the
+    linear model varies with the config's, and is sometimes 0."""
+    inputs = sum(config.widths) + config.static
+    linear = [24, 0, 7, 32][inputs % 4]
+    widths = 3 * bool(linear), config.treatments, len(FORMS), 32 if config.hidden <= 32 else 64
+    sizes = Sizes(config.representation, inputs, *widths, linear)
+    weights = (part(sizes).initial(None) for part in (plan_part, linear_part))
+    return PlanHead(sizes, *weights, torch.tensor(FORMS))
 
 
 def random_regression(config, scored, depth):
     """With NaN wherever a backend must not read, and in some labels."""
-    following = scored.roll(1, 1)
+    head = random_plan_head(config)
+    values = head.sizes.inputs + head.sizes.sums
 
-    def noise(*shape, where=scored):
+    def noise(*shape):
         x = torch.randn(*scored.shape, *shape)
-        x[~where] = torch.nan
+        x[~scored] = torch.nan
         return x
 
     labels = noise(len(FORMS))
     labels[..., 3:] = (labels[..., 3:] > 0.5).float()
     return Regression(
-        head=random_plan_head(config),
+        head=head,
         teacher=random_plan_head(config).weights,
-        teacher_phi=noise(config.representation, where=following) if depth > 1 else None,
-        values=noise(sum(config.widths) + config.static, where=scored | following),
+        values=noise(values),
+        next_phi=noise(config.representation) if depth > 1 else None,
+        next_values=noise(values) if depth > 1 else None,
         plans=noise(depth, config.treatments),
         labels=labels.masked_fill(torch.rand(labels.shape) < 0.2, torch.nan),
         shifts=noise(len(FORMS)),

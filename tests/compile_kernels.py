@@ -27,7 +27,7 @@ from ctfast.backends.gpu import Triton
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask
 from ctfast.kernels.plan_head import unroll
 from ctfast.nn.heads import open_backbone
-from ctfast.nn.plan_head import Cell, PlanHead, plan_part
+from ctfast.nn.plan_head import PlanHead, Sizes, linear_part, plan_part
 
 
 def resources(binary):
@@ -68,9 +68,12 @@ def launch_network(name, dtype):
     inputs = tuple(x[0, :16] for x in batch.streams.values[:2])
     backend.advance(config, trunk, Branches.at(cache, units, units + 1, 4), inputs)
 
-    head = PlanHead(zeros(plan_part(config).size, requires_grad=True), zeros(config.targets, 4))
-    phi, values = zeros(16, config.representation), zeros(16, sum(config.widths) + config.static)
-    unroll(Cell.of(config, head), phi, values, zeros(16, 5, config.treatments)).sum().backward()
+    width = 32 if config.hidden <= 32 else 64
+    sizes = Sizes(config.representation, 8, 4, config.treatments, config.targets, width, 24)
+    weights = zeros(plan_part(sizes).size, requires_grad=True), zeros(linear_part(sizes).size)
+    head = PlanHead(sizes, *weights, zeros(config.targets, 5))
+    phi, values = zeros(16, config.representation), zeros(16, 12)
+    unroll(head, phi, values, zeros(16, 5, config.treatments)).sum().backward()
 
 
 def launch_draws():

@@ -135,7 +135,7 @@ def recorded_calls():
     for owner, names in {
         native: "Layout Noise Batch Chain bucket pack",
         native.Variant: "stack objective unroll advance roll_out simulate chain_losses attention "
-        "adam_ema",
+        "adam_ema regress",
         native.Tape: "backward",
     }.items():
         for name in names.split():
@@ -150,8 +150,9 @@ def recorded_calls():
     regression = random_regression(config, scored, 3)
     objective = Objective(terms, scored, None, True, regression)
     backend.differentiate(config, case.trunk, streams, objective)
-    inputs = regression.teacher_phi[0], regression.values[0].numpy(), regression.plans[0].numpy()
-    backend.unroll(config, regression.head, *inputs)
+    backend.regress(regression.next_phi, regression, scored)
+    inputs = regression.next_phi[0], regression.values[0].numpy(), regression.plans[0].numpy()
+    backend.unroll(regression.head, *inputs)
     q = torch.randn(1, 1, 5, 4, requires_grad=True)
     ctfast.attention(q, q, q, torch.randn(3, 4), torch.randn(3, 4)).sum().backward()
     backend.adam_ema(Optimiser.of(torch.zeros(3)), torch.zeros(3), torch.ones(3))
@@ -164,7 +165,7 @@ def recorded_calls():
     examples = Examples(*(torch.ones(3, width) for width in (1, 3, 2, 2, 1)))
     losses, _ = backend.chain_losses(chain, chain.initial(None).requires_grad_(), examples)
     losses.sum().backward()
-    assert len({id(function) for function, _ in calls}) == 16
+    assert len({id(function) for function, _ in calls}) == 17
     return calls[:]
 
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from bench.accuracy import balancing, comparison, effects, estimates, icu, risks, search
+from bench.accuracy import balancing, comparison, delayed, effects, estimates, icu, risks, search
 from bench.accuracy.runs import Runner
 
 EXPERIMENTS = {
@@ -19,6 +19,7 @@ EXPERIMENTS = {
         balancing.balancing,
         effects.feedback,
         effects.confidence,
+        delayed.delayed,
         search.search,
         risks.cohort,
         risks.natural,
@@ -34,6 +35,8 @@ TARGETS = {
     "feedback": "over five seeds, a bias of the defaults of at most 3% on the linear system (8% at "
     "12 steps), 5% on the non-linear one, 14% with poor overlap, and 8% on the other two",
     "semisynthetic": "over eight seeds, the defaults' error at τ = 10 at most CRN's and EDCT's",
+    "delayed": "on each of five seeds, a bias of the defaults of at most 5% on the linear system "
+    "(10% without a horizon), 10% on the lasting one, and 12% on the other three",
     "cohort": "each mean within 0.02 of the truth at every step",
     "natural": "a distance of at most 0.01",
     "coverage": "90 to 99% held for the linear system and the cohort, at least 90% with no effect, "

@@ -10,53 +10,96 @@ namespace ctfast::CTFAST_VARIANT {
 constexpr Index kPlanRows = 48;  // three of the widest vectors, as `product` likes them
 constexpr float kStateBound = 1e3f, kResultBound = 1e6f;
 
-// NaN stays NaN.
-CTFAST_INLINE Vec bounded(Vec x, float bound) {
-  return -max(splat(-bound), -max(splat(-bound), x));
-}
-
 CTFAST_INLINE Ints is_inside(Vec x, float bound) { return (x < bound) & (x > -bound); }
 
 // A `then` for a new state.
 struct Bounded {
-  Vec operator()(Index, Index, Vec x) const { return bounded(x, kStateBound); }
+  Vec operator()(Index, Index, Vec x) const { return clamp(x, kStateBound); }
 };
 
-// An outcome's result, from the one before and this step's reading.
-CTFAST_INLINE Vec accumulated(const Form& form, Vec before, Vec reading) {
-  return bounded(form.keep * before + (1.0f + form.growth * before) * reading, kResultBound);
-}
+// A cell's rows are the linear model's state, its own state, the treatments and the bend.
+struct Cell {
+  Cell(const PlanHead& head, Rows rows)
+      : linear(rows),
+        state(linear.from_row(head.linear_states())),
+        treatments(state.from_row(head.width())),
+        bend(treatments.from_row(head.treatments())) {}
 
-// A cell's rows are the state, the treatments and the bend. From the first two of `now`, this
-// fills in its bend, and the state of `next`.
-inline void plan_step(const PlanHead& head, const float* weights, Rows now, Rows next,
-                      Index count) {
-  linear_forward(weights, head.bend, now, now.from_row(head.bend.inputs), count, Elu{});
-  linear_forward(weights, head.step, now, next, count, Bounded{});
-}
+  const Rows linear, state, treatments, bend;
+};
+
+// One worker's scratch memory for the part of a rollout that no backward pass reads.
+class PlanStepper {
+ public:
+  PlanStepper(Arena& arena, const PlanHead& head)
+      : head_(head),
+        linear_inputs_(arena.rows(head.linear_step.inputs, kPlanRows)),
+        linear_outputs_(arena.rows(head.linear_step.outputs, kPlanRows)),
+        additions_(arena.rows(head.outcomes(), kPlanRows)) {}
+
+  // From the representation and then the step's values, fills in the first cell's states, and the
+  // results at the origin.
+  void start(const float* weights, Rows summary, Cell first, Rows results, Index count) const {
+    linear_forward(weights, head_.start, summary, first.state, count);
+    linear_forward(head_.linear_weights, head_.linear_start, summary.from_row(head_.phi_width),
+                   first.linear, count);
+    clear(additions_, head_.outcomes(), count);
+    clear(results, head_.outcomes(), count);
+  }
+
+  // From the states and treatments of `now`, and the results `before`, fills in its bend, the
+  // states of `next`, and the readings and results of that step. `results` may be `before`.
+  void step(const float* weights, Cell now, Cell next, Rows before, Rows readings, Rows results,
+            Index count) const {
+    const Index outcomes = head_.outcomes(), states = head_.linear_states();
+    copy(linear_inputs_, now.linear, states, count);
+    copy(linear_inputs_.from_row(states), now.treatments, head_.treatments(), count);
+    linear_forward(head_.linear_weights, head_.linear_step, linear_inputs_, linear_outputs_, count);
+    assign(next.linear, states, count, [&](Index f, Index t) {
+      return clamp(load(linear_outputs_[outcomes + f] + t), kStateBound);
+    });
+    linear_forward(weights, head_.bend, now.linear, now.bend, count, Elu{});
+    linear_forward(weights, head_.step, now.state, next.state, count, Bounded{});
+    linear_forward(weights, head_.read, next.state, readings, count);
+    assign(results, outcomes, count, [&](Index k, Index t) {
+      const Form& form = head_.forms[k];
+      const Vec added = load(additions_[k] + t), result = load(before[k] + t);
+      const Vec addition = form.persistence * added + load(readings[k] + t);
+      const Vec reading = load(linear_outputs_[k] + t) + (addition - form.keep * added);
+      store(additions_[k] + t, addition);
+      store(readings[k] + t, reading);
+      return clamp(form.keep * result + (1.0f + form.growth * result) * reading, kResultBound);
+    });
+  }
+
+ private:
+  const PlanHead& head_;
+  const Rows linear_inputs_;   // the linear model's state, then the treatments
+  const Rows linear_outputs_;  // its readings, then its next state
+  const Rows additions_;
+};
+
+inline Index cell_rows(const PlanHead& head) { return head.linear_states() + head.step.inputs; }
 
 // One worker's scratch memory for rolling out a tile, with nothing kept for a backward pass.
 class Unroller {
  public:
   Unroller(Arena& arena, const PlanHead& head)
-      : summary(arena.rows(head.start.inputs, kPlanRows)),
+      : summary(arena.rows(head.phi_width + head.values(), kPlanRows)),
         head_(head),
-        cells_{arena.rows(head.step.inputs, kPlanRows), arena.rows(head.step.inputs, kPlanRows)},
-        results_(arena.rows(head.read.outputs, kPlanRows)) {}
+        stepper_(arena, head),
+        cells_{arena.rows(cell_rows(head), kPlanRows), arena.rows(cell_rows(head), kPlanRows)},
+        readings_(arena.rows(head.outcomes(), kPlanRows)),
+        results_(arena.rows(head.outcomes(), kPlanRows)) {}
 
   // From `summary`. plan(step, to) writes a step's treatments, and emit(step, results) follows it.
   template <class Plan, class Emit>
   void run(const float* weights, Index count, Index steps, Plan plan, Emit emit) const {
-    linear_forward(weights, head_.start, summary, cells_[0], count);
-    clear(results_, head_.read.outputs, count);
+    stepper_.start(weights, summary, {head_, cells_[0]}, results_, count);
     for (Index step = 0; step < steps; ++step) {
-      const Rows now = cells_[step % 2], next = cells_[1 - step % 2];
-      plan(step, now.from_row(head_.width()));
-      plan_step(head_, weights, now, next, count);
-      linear_forward(weights, head_.read, next, results_, count,
-                     [forms = head_.forms, before = results_](Index k, Index t, Vec reading) {
-                       return accumulated(forms[k], load(before[k] + t), reading);
-                     });
+      const Cell now{head_, cells_[step % 2]}, next{head_, cells_[1 - step % 2]};
+      plan(step, now.treatments);
+      stepper_.step(weights, now, next, results_, readings_, results_, count);
       emit(step, results_);
     }
   }
@@ -65,14 +108,15 @@ class Unroller {
 
  private:
   const PlanHead& head_;
-  const Rows cells_[2], results_;
+  const PlanStepper stepper_;
+  const Rows cells_[2], readings_, results_;
 };
 
 inline void unroll(const UnrollCall& call) {
   const PlanHead& head = call.head;
   const Index tiles = round_up(call.rows, kPlanRows) / kPlanRows;
-  const Index values = head.start.inputs - head.phi_width;
-  const Index treatments = head.treatments(), outcomes = head.read.outputs;
+  const Index values = head.values();
+  const Index treatments = head.treatments(), outcomes = head.outcomes();
   const Schedule schedule(tiles, 1, tiles > 1 ? call.threads : 1);
   Scratch<Unroller> unrollers(schedule.slots(), head);
 

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "parts.h"
 #include "plan_head.h"
 
 namespace ctfast::CTFAST_VARIANT {
@@ -18,15 +19,16 @@ class Regressor {
         steps_(steps),
         stride_(stride_for((call.depth + 1) * kPlanRows)),
         teacher_(arena, head_),
-        summary_(arena.rows(head_.start.inputs, kPlanRows)),
-        cells_(arena.rows(head_.step.inputs, stride_)),
+        stepper_(arena, head_),
+        summary_(arena.rows(head_.phi_width + head_.values(), kPlanRows)),
+        cells_(arena.rows(cell_rows(head_), stride_)),
         state_grads_(arena.rows(head_.width(), stride_)),
         bend_grads_(arena.rows(head_.bend.outputs, stride_)),
-        readings_(arena.rows(head_.read.outputs, stride_)),
-        results_(arena.rows(head_.read.outputs, stride_)),
-        targets_(arena.rows(head_.read.outputs, stride_)),
-        shifts_(arena.rows(head_.read.outputs, kPlanRows)),
-        ratios_(arena.rows(head_.read.outputs, kPlanRows)),
+        readings_(arena.rows(head_.outcomes(), stride_)),
+        results_(arena.rows(head_.outcomes(), stride_)),
+        targets_(arena.rows(head_.outcomes(), stride_)),
+        shifts_(arena.rows(head_.outcomes(), kPlanRows)),
+        ratios_(arena.rows(head_.outcomes(), kPlanRows)),
         row_weights_(arena.rows(1, kPlanRows)) {}
 
   // Adds the losses of a sequence's `length` steps to losses[depth]. Adds their gradients to
@@ -53,26 +55,24 @@ class Regressor {
     Rows at(Rows matrix, Index depth) const { return matrix.from_column(depth * span); }
   };
 
-  // Each scored step's record in a [batch, steps, stride] array, or that of the step `ahead` of it.
-  // Other columns are 0.
-  void read(const Tile& tile, Rows to, const float* array, Index width, Index stride,
-            Index ahead = 0) const {
-    const Index remaining = steps_ - tile.first % steps_;
+  Cell cell(const Tile& tile, Index depth) const { return {head_, tile.at(cells_, depth)}; }
+
+  // Each scored step's record in a [batch, steps, stride] array. Other columns are 0.
+  void read(const Tile& tile, Rows to, const float* array, Index width, Index stride) const {
     to_columns(to, width, tile.count, [&](Index t) {
-      const bool exists = tile.scored[t] && t + ahead < remaining;
-      return exists ? array + (tile.first + t + ahead) * stride : nullptr;
+      return tile.scored[t] ? array + (tile.first + t) * stride : nullptr;
     });
   }
 
   void gather(const Tile& tile, Rows phi) const {
-    const Index values = head_.start.inputs - head_.phi_width;
-    const Index treatments = head_.treatments(), outcomes = head_.read.outputs;
+    const Index values = head_.values();
+    const Index treatments = head_.treatments(), outcomes = head_.outcomes();
     assign(summary_, head_.phi_width, tile.count,
            [&](Index f, Index t) { return only(within(t, tile.count), load(phi[f] + t)); });
     read(tile, summary_.from_row(head_.phi_width), call_.values, values, values);
     for (Index depth = 0; depth < call_.depth; ++depth) {
-      read(tile, tile.at(cells_, depth).from_row(head_.width()), call_.plans + depth * treatments,
-           treatments, call_.depth * treatments);
+      read(tile, cell(tile, depth).treatments, call_.plans + depth * treatments, treatments,
+           call_.depth * treatments);
     }
     read(tile, targets_, call_.labels, outcomes, outcomes);
     read(tile, shifts_, call_.shifts, outcomes, outcomes);
@@ -83,16 +83,14 @@ class Regressor {
   // Fills in the targets past the first depth.
   void teach(const Tile& tile) const {
     if (call_.depth == 1) return;
-    const Index values = head_.start.inputs - head_.phi_width;
-    read(tile, teacher_.summary, call_.teacher_phi, head_.phi_width, head_.phi_width, 1);
-    read(tile, teacher_.summary.from_row(head_.phi_width), call_.values, values, values, 1);
+    const Index values = head_.values();
+    read(tile, teacher_.summary, call_.next_phi, head_.phi_width, head_.phi_width);
+    read(tile, teacher_.summary.from_row(head_.phi_width), call_.next_values, values, values);
     auto plan = [&](Index step, Rows to) {
-      const Rows from = tile.at(cells_, step + 1).from_row(head_.width());
-      assign(to, head_.treatments(), tile.count,
-             [&](Index f, Index t) { return load(from[f] + t); });
+      copy(to, cell(tile, step + 1).treatments, head_.treatments(), tile.count);
     };
     auto emit = [&](Index step, Rows results) {
-      assign(tile.at(targets_, step + 1), head_.read.outputs, tile.count, [&](Index k, Index t) {
+      assign(tile.at(targets_, step + 1), head_.outcomes(), tile.count, [&](Index k, Index t) {
         const Vec result = load(results[k] + t);
         const Vec mean = head_.forms[k].logit ? sigmoid(result) : result;
         return load(shifts_[k] + t) + load(ratios_[k] + t) * mean;
@@ -101,19 +99,14 @@ class Regressor {
     teacher_.run(call_.teacher, tile.count, call_.depth - 1, plan, emit);
   }
 
-  // Fills in the cells and the readings. results_ begins with one span of zeros.
+  // Fills in the cells, the readings and the results, which begin with one span of zeros.
   void forward(const Tile& tile) const {
-    const float* weights = head_.weights;
-    linear_forward(weights, head_.start, summary_, cells_, tile.count);
+    stepper_.start(head_.weights, summary_, cell(tile, 0), results_, tile.count);
     for (Index depth = 0; depth < call_.depth; ++depth) {
-      plan_step(head_, weights, tile.at(cells_, depth), tile.at(cells_, depth + 1), tile.count);
+      stepper_.step(head_.weights, cell(tile, depth), cell(tile, depth + 1),
+                    tile.at(results_, depth), tile.at(readings_, depth),
+                    tile.at(results_, depth + 1), tile.count);
     }
-    const Index columns = call_.depth * tile.span;
-    linear_forward(weights, head_.read, tile.at(cells_, 1), readings_, columns);
-    clear(results_, head_.read.outputs, tile.count);
-    assign(tile.at(results_, 1), head_.read.outputs, columns, [&](Index k, Index t) {
-      return accumulated(head_.forms[k], load(results_[k] + t), load(readings_[k] + t));
-    });
   }
 
   // Replaces the targets by the results' gradients.
@@ -125,7 +118,7 @@ class Regressor {
       for (Index t = 0; t < tile.count; t += kLanes) {
         const Vec weight = load(row_weights_[0] + t);
         Vec ended{};
-        for (Index k = 0; k < head_.read.outputs; ++k) {
+        for (Index k = 0; k < head_.outcomes(); ++k) {
           const Form& form = head_.forms[k];
           const Vec result = load(results[k] + t), target = load(targets[k] + t);
           const Ints measured = target == target;
@@ -143,18 +136,21 @@ class Regressor {
     }
   }
 
-  // Replaces the readings by their gradients.
+  // Replaces the readings by the gradients of what was read from the state.
   CTFAST_KERNEL void readings_backward(const Tile& tile) const {
-    for (Index k = 0; k < head_.read.outputs; ++k) {
+    for (Index k = 0; k < head_.outcomes(); ++k) {
       const Form& form = head_.forms[k];
       for (Index t = 0; t < tile.count; t += kLanes) {
-        Vec carried{};
+        Vec to_result{}, to_addition{};  // the gradients that later depths pass back
         for (Index depth = call_.depth - 1; depth >= 0; --depth) {
           const Index column = depth * tile.span + t;
           const Ints free = is_inside(load(results_[k] + column + tile.span), kResultBound);
-          const Vec grad = only(free, load(targets_[k] + column) + carried);
-          carried = grad * (form.keep + form.growth * load(readings_[k] + column));
-          store(readings_[k] + column, grad * (1.0f + form.growth * load(results_[k] + column)));
+          const Vec grad = only(free, load(targets_[k] + column) + to_result);
+          const Vec reading_grad = grad * (1.0f + form.growth * load(results_[k] + column));
+          const Vec addition_grad = reading_grad + to_addition;
+          to_result = grad * (form.keep + form.growth * load(readings_[k] + column));
+          to_addition = form.persistence * addition_grad - form.keep * reading_grad;
+          store(readings_[k] + column, addition_grad);
         }
       }
     }
@@ -175,20 +171,21 @@ class Regressor {
     clear(state_grads_, width, tile.count);
     linear_input_backward(head_.weights, head_.read, readings_, later_grads, columns);
     for (Index depth = call_.depth - 1; depth >= 0; --depth) {
-      const Rows next = tile.at(cells_, depth + 1), next_grad = tile.at(later_grads, depth);
-      const Rows bend = tile.at(cells_, depth).from_row(head_.bend.inputs);
+      const Rows next = cell(tile, depth + 1).state, next_grad = tile.at(later_grads, depth);
+      const Rows bend = cell(tile, depth).bend;
       const Rows bend_grad = tile.at(bend_grads_, depth), grad = tile.at(state_grads_, depth);
       assign(next_grad, width, tile.count, [&](Index f, Index t) {
         return only(is_inside(load(next[f] + t), kStateBound), load(next_grad[f] + t));
       });
       inputs_backward(
-          head_.step, head_.bend.inputs, head_.bend.outputs, next_grad, bend_grad, tile.count,
+          head_.step, width + head_.treatments(), width, next_grad, bend_grad, tile.count,
           [=](Index f, Index t, Vec dy) { return Elu::backward(load(bend[f] + t), dy); });
       inputs_backward(head_.step, 0, width, next_grad, grad, tile.count, Plus{grad});
-      inputs_backward(head_.bend, 0, width, bend_grad, grad, tile.count, Plus{grad});
+      inputs_backward(head_.bend, head_.linear_states(), width, bend_grad, grad, tile.count,
+                      Plus{grad});
     }
-    linear_weights_backward(grads, head_.read, tile.at(cells_, 1), readings_, columns);
-    linear_weights_backward(grads, head_.step, cells_, later_grads, columns);
+    linear_weights_backward(grads, head_.read, cell(tile, 1).state, readings_, columns);
+    linear_weights_backward(grads, head_.step, cell(tile, 0).state, later_grads, columns);
     linear_weights_backward(grads, head_.bend, cells_, bend_grads_, columns);
     linear_weights_backward(grads, head_.start, summary_, state_grads_, tile.count);
     inputs_backward(head_.start, 0, head_.phi_width, state_grads_, phi_grad, tile.count,
@@ -199,8 +196,41 @@ class Regressor {
   const PlanHead& head_;
   const Index steps_, stride_;
   const Unroller teacher_;
+  const PlanStepper stepper_;
   const Rows summary_, cells_, state_grads_, bend_grads_, readings_, results_, targets_, shifts_,
       ratios_, row_weights_;
 };
+
+// A regressor for a representation that comes as records.
+struct RecordRegressor {
+  RecordRegressor(Arena& arena, const RegressCall& call)
+      : regressor(arena, call.regression, call.steps),
+        phi(arena.rows(call.regression.head.phi_width, stride_for(call.steps))),
+        phi_grad(arena.rows(call.regression.head.phi_width, stride_for(call.steps))) {}
+
+  const Regressor regressor;
+  const Rows phi, phi_grad;
+};
+
+inline void regress(const RegressCall& call) {
+  const Regression& regression = call.regression;
+  const Index width = regression.head.phi_width, depth = regression.depth;
+  // A part's own sums are the losses, then the gradient.
+  const Parts parts(call.batch, call.threads, nullptr, depth + regression.head.size());
+  const Schedule schedule(parts.count, 1, call.threads);
+  Scratch<RecordRegressor> workers(schedule.slots(), call);
+  schedule.run([&](Index part, int slot, Team) {
+    const RecordRegressor& worker = workers[slot];
+    parts.each_item(part, [&](Index b) {
+      to_columns(worker.phi, width, call.steps,
+                 [&](Index t) { return call.phi + (b * call.steps + t) * width; });
+      clear(worker.phi_grad, width, call.steps);
+      worker.regressor.score(worker.phi, b, call.steps, call.scored, worker.phi_grad,
+                             parts.own(part), parts.own(part) + depth);
+    });
+  });
+  parts.total(parts.own(0), depth, call.losses);
+  parts.total(parts.own(0) + depth, regression.head.size(), regression.weights_grad);
+}
 
 }  // namespace ctfast::CTFAST_VARIANT

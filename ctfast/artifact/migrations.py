@@ -11,6 +11,9 @@ _VERSION_1 = {"method": "paper", "schedule": "constant", "crop": 0.0, "ensemble"
 
 def migrate(described: dict[str, Any]) -> None:
     """Changes a file's JSON in place. What it merely lacks is left to the records' defaults."""
+    if described["format_version"] < 6:  # no plan head had a linear model under it
+        for entry in typed(list[dict], described.get("networks"), "networks"):
+            typed(dict, entry.get("sizes"), "sizes")["memory"] = None
     if described["format_version"] == 1:
         for entry in typed(list[dict], described.get("networks"), "networks"):
             typed(dict, entry.get("settings"), "settings").update(_VERSION_1)

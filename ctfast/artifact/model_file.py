@@ -25,10 +25,19 @@ from ctfast.methods import METHODS
 from ctfast.nn.layout import Shapes, layout_of
 from ctfast.nn.probe import Probe, probe_part
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 Tensors = dict[str, Tensor]
 Progress = tuple[Position, Tensors]  # of a checkpoint, with the trainer's buffers
-_SIZES = ("hidden", "heads", "layers", "max_distance", "context", "representation", "head_hidden")
+_SIZES = (
+    "hidden",
+    "heads",
+    "layers",
+    "max_distance",
+    "context",
+    "representation",
+    "head_hidden",
+    "memory",
+)
 _HEADS = "training.classifier."  # the format's name for the optimiser of any method's heads
 
 
@@ -104,7 +113,9 @@ def _network(fitted: Fitted, entry: NetworkEntry, tensors: Tensors, prefix: str)
 
     parts = layout_of(fitted.config).backbone, fitted.method.heads
     backbone, heads = (part.flatten(named(part.shapes)) for part in parts)
-    constants = {x: shape for x, shape in fitted.method.constants.items() if prefix + x in tensors}
+    constants = fitted.method.constants
+    if fitted.config.memory is None:  # a linear model needs all of its own
+        constants = {x: shape for x, shape in constants.items() if prefix + x in tensors}
     best = whole("the best epoch", entry.settings.get("best_epoch"), 0, len(entry.log))
     return Trained(backbone, heads, named(constants), entry.log, best)
 

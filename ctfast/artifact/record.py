@@ -23,7 +23,7 @@ class Trained:
     heads: Tensor  # its method's own
     constants: Constants
     log: list[dict[str, Any]]  # the losses of each epoch
-    best_epoch: int  # 0 if the heads are still the regression that they started as
+    best_epoch: int  # 0 if the heads add nothing to the linear model
 
 
 def kept_weights(best_epoch: int) -> str:
@@ -78,3 +78,4 @@ class Position:
     updates: int
     batches: int  # done in the unfinished epoch
     records: str | None = None  # a digest of the table; format version 1 has none
+    setbacks: int = 0  # epochs that blew up

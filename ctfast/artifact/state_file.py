@@ -22,7 +22,7 @@ from ctfast.table.cells import unit_key
 from ctfast.table.clock import Clock
 from ctfast.table.ends import Calendar, Stay
 
-_VERSION = 1
+_VERSION = 2
 _KEY = "ctfast state"
 
 
@@ -46,6 +46,8 @@ def fingerprint(fitted: Fitted) -> str:
     digest = hashlib.sha256(json.dumps(facts).encode())
     for network in fitted.ensemble:
         digest.update(network.backbone.numpy().tobytes() + network.heads.numpy().tobytes())
+        if fitted.config.memory:  # the linear model, which may be all that tells two models apart
+            digest.update(b"".join(x.numpy().tobytes() for x in network.constants.values()))
     return digest.hexdigest()
 
 
@@ -73,6 +75,7 @@ def write_state(
         "steps": np.array([(x.first, x.length, len(x.inputs)) for x in stays], np.int64),
         "ends": np.array([stay.end for stay in stays]),
         "inputs": np.concatenate([stay.inputs for stay in stays] or [np.empty(0)]),
+        "sums": np.array([stay.sums for stay in stays]),
     }
     tensors = {name: torch.from_numpy(x) for name, x in arrays.items()}
     data = safetensors.torch.save(tensors, {_KEY: text, "sha256": checksum(text, tensors)})
@@ -85,7 +88,7 @@ def _opened(path: object, file: Any, fitted: Fitted) -> Arrival | None:
     metadata = file.metadata() or {}
     if _KEY not in metadata:
         raise InputError(f"{path} is a safetensors file, but not a saved state")
-    tensors = {name: file.get_tensor(name) for name in ("steps", "ends", "inputs")}
+    tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     if metadata.get("sha256") != checksum(metadata[_KEY], tensors):
         raise Damaged("its contents do not match its checksum")
     plain = json.loads(metadata[_KEY])
@@ -103,7 +106,9 @@ def _opened(path: object, file: Any, fitted: Fitted) -> Arrival | None:
     first, lengths, kept = tensors["steps"].numpy().T
     inputs = np.split(tensors["inputs"].numpy(), np.cumsum(kept)[:-1])
     ends = (x.copy() for x in tensors["ends"].numpy())
-    stays = map(Stay, described.labels, first.tolist(), lengths.tolist(), ends, inputs)
+    stays = list(map(Stay, described.labels, first.tolist(), lengths.tolist(), ends, inputs))
+    for stay, sums in zip(stays, tensors.get("sums", ()), strict=False):  # version 1 had none
+        stay.sums = sums.numpy().copy()
     calendar = Calendar(
         described.clock, pd.api.types.pandas_dtype(described.form), described.latest
     )

@@ -11,6 +11,13 @@ from ctfast.table.schema import Schema
 
 _RARE = 0.02  # of an equal share among a treatment's classes: 1% for a binary one
 _DOUBT = 50  # rows at the usual shares, added so that a small table raises no false alarm
+_ATTESTED = 100  # rows; a class with as many is judged by its own share, however small that is
+_SELDOM = 8  # times `rare`: a switch that is fine once, but not at step after step
+
+
+def most_seldom(horizon: int) -> int:
+    """Of a treatment's seldom switches. One rare dose is ordinary, and one at every step is not."""
+    return 2 + horizon // 10
 
 
 def rare(treatment: Treatment) -> float:
@@ -31,22 +38,47 @@ class Support:
     switches: np.ndarray  # how often the column's class followed the row's
     pairs: np.ndarray  # how often the two were given together
 
+    def _least(self, schema: Schema) -> np.ndarray:
+        """For each class, the chance below which a history almost never gets it. A dose that is
+        merely rare in time is ordinary for a history that gets it about as often as others do."""
+        each = []
+        for count, treatment in zip(self._counts(schema), schema.treatments, strict=True):
+            share = count / max(count.sum(), 1)
+            rare_in_time = (count >= _ATTESTED) & (share < _SELDOM * rare(treatment))
+            each.append(np.where(rare_in_time, _RARE * share, rare(treatment)))
+        return np.concatenate(each)
+
+    def _counts(self, schema: Schema) -> list[np.ndarray]:
+        return np.split(self.pairs.diagonal(), class_offsets(schema)[1:])
+
     def likely(self, schema: Schema, summaries: list[np.ndarray]) -> list[np.ndarray]:
         """For each treatment, [origins, classes]: whether such histories sometimes get it."""
         chances = self.propensity.chances(np.hstack(summaries))
-        counts = np.split(self.pairs.diagonal(), class_offsets(schema)[1:])
+        bounds = np.split(self._least(schema), class_offsets(schema)[1:])
         return [
-            x + _DOUBT * count / max(count.sum(), 1) ** 2 >= rare(t)
-            for x, count, t in zip(chances, counts, schema.treatments, strict=True)
+            x + _DOUBT * count / max(count.sum(), 1) ** 2 >= least
+            for x, count, least in zip(chances, self._counts(schema), bounds, strict=True)
         ]
 
     def follows(self, schema: Schema, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
         """For [..., treatments] classes: whether each sometimes follows the earlier one. This and
         `together` are all that can be said past the origin, where the history is open."""
         offsets = class_offsets(schema)
-        least = np.array([rare(t) for t in schema.treatments])
+        from_commonest = earlier == [count.argmax() for count in self._counts(schema)]
+        usual = [rare(t) for t in schema.treatments]
+        least = np.where(from_commonest, self._least(schema)[classes + offsets], usual)
+        return self._as_often(earlier, classes, offsets, least)
+
+    def seldom(self, schema: Schema, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """The same shape: whether each switch is one that a plan may make only a few times."""
+        least = _SELDOM * np.array([rare(t) for t in schema.treatments])
+        return ~self._as_often(earlier, classes, class_offsets(schema), least)
+
+    def _as_often(
+        self, earlier: np.ndarray, classes: np.ndarray, offsets: np.ndarray, least: np.ndarray
+    ) -> np.ndarray:
+        """With half a count added, so that a handful of rows proves nothing."""
         before = earlier + offsets
-        # Half a count, so that a handful of rows proves nothing.
         fine = self.switches[before, classes + offsets] + 0.5 >= least * self._followed[before]
         return fine | (earlier < 0) | (classes < 0)
 

@@ -29,7 +29,7 @@ from ctfast.base.errors import InputError
 from ctfast.nn.chain import Chain, Examples
 from ctfast.nn.config import Config
 from ctfast.nn.joint import JointHead
-from ctfast.nn.plan_head import PlanHead, state_width
+from ctfast.nn.plan_head import PlanHead
 from ctfast.nn.series import Streams
 
 # The instruction sets that this processor has, fastest first.
@@ -74,14 +74,16 @@ def _term(config: Config, term: Term, grad: np.ndarray | None) -> tuple:
     return *head, *rows, float(term.factor), term.detached, grad
 
 
-def _plan_head(config: Config, head: PlanHead) -> tuple:
-    return _array(head.weights), state_width(config), _array(head.forms)
+def _plan_head(head: PlanHead) -> tuple:
+    sizes = head.sizes
+    arrays = _array(head.weights), _array(head.linear), _array(head.forms)
+    return *arrays, sizes.width, sizes.linear, sizes.sums
 
 
-def _regression(config: Config, regression: Regression, grad: np.ndarray | None) -> tuple:
+def _regression(regression: Regression, grad: np.ndarray | None) -> tuple:
     """Its fields in their order, then the head's gradient."""
     head, *tensors = vars(regression).values()
-    return _plan_head(config, head), *(None if x is None else _array(x) for x in tensors), grad
+    return _plan_head(head), *(None if x is None else _array(x) for x in tensors), grad
 
 
 def _origins(
@@ -220,11 +222,18 @@ class Cpu(Native):
         pieces = (x.numpy() if len(x) else None for x in grads.split(sizes))
         trunk_grad, *head_grads, plan_grad = pieces
         terms = [_term(config, *pair) for pair in zip(objective.terms, head_grads, strict=True)]
-        planned = _regression(config, regression, plan_grad) if regression else None
+        planned = _regression(regression, plan_grad) if regression else None
         batch = _batch(config, trunk, streams, objective.dropout)
         scored = _array(objective.scored)
         self._kernels.objective(batch, terms, planned, scored, losses.numpy(), trunk_grad)
         return losses, grads
+
+    def regress(self, phi: Tensor, regression: Regression, scored: Tensor) -> tuple[Tensor, Tensor]:
+        losses = _empty(len(regression.factors))
+        grad = _empty(len(regression.head.weights))
+        arrays = _array(phi), _regression(regression, grad.numpy()), _array(scored)
+        self._kernels.regress(*arrays, losses.numpy(), torch.get_num_threads())
+        return losses, grad
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         batch, steps, _ = streams.values[0].shape
@@ -280,11 +289,11 @@ class Cpu(Native):
         return _ChainLosses.apply(self._kernels, chain, weights, *rows)
 
     def unroll(
-        self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
+        self, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
     ) -> np.ndarray:
-        results = np.empty((*plans.shape[:2], config.targets), np.float32)
+        results = np.empty((*plans.shape[:2], head.sizes.outcomes), np.float32)
         inputs = _array(phi), values, np.ascontiguousarray(plans)
-        self._kernels.unroll(_plan_head(config, head), *inputs, results, torch.get_num_threads())
+        self._kernels.unroll(_plan_head(head), *inputs, results, torch.get_num_threads())
         return results
 
     def attention_forward(

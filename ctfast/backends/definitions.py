@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,10 +15,10 @@ from ctfast.nn.chain import Chain, Examples
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import Outcome, decode
 from ctfast.nn.heads import Head, group_loss
-from ctfast.nn.plan_head import Cell, PlanHead
+from ctfast.nn.plan_head import PlanHead, unroll
 from ctfast.nn.series import Streams
 
-Unroll = Callable[[Cell, Tensor, Tensor, Tensor], Tensor]
+Unroll = Callable[[PlanHead, Tensor, Tensor, Tensor], Tensor]
 
 
 def mean_step(
@@ -57,43 +58,79 @@ def chain_losses(
     return chain.losses(weights, rows)
 
 
-def regress(
-    config: Config, phi: Tensor, regression: Regression, scored: Tensor, unroll: Unroll
-) -> Tensor:
+def _rows(x: Tensor, scored: Tensor) -> Tensor:
+    """From [batch, steps, ...] to [rows, ...], with 0 in the rows that are not scored."""
+    flat = x.flatten(0, 1)
+    return flat.where(scored.reshape(-1, *[1] * (flat.ndim - 1)), 0)
+
+
+def depth_targets(regression: Regression, scored: Tensor, unroll: Unroll) -> Tensor:
+    """[rows, depth, outcomes]. A target of NaN is not known."""
+    rows = partial(_rows, scored=scored)
+    labels = rows(regression.labels)[:, None]
+    if regression.plans.shape[2] == 1:
+        return labels
+    assert regression.next_phi is not None and regression.next_values is not None
+    teacher = replace(regression.head, weights=regression.teacher.detach())
+    start = rows(regression.next_phi.detach()), rows(regression.next_values)
+    expected = unroll(teacher, *start, rows(regression.plans)[:, 1:])
+    _, _, logit, _, _ = teacher.forms.T
+    means = torch.where(logit > 0, expected.sigmoid(), expected)
+    moved = rows(regression.shifts)[:, None] + rows(regression.ratios)[:, None] * means
+    return torch.cat([labels, moved], 1)
+
+
+def error_scales(forms: Tensor, results: Tensor) -> Tensor:
+    """An error counts as a share of the level that has been reached, or far depths would drown out
+    the near ones. The student's own level is known at the origin, so it does not bias the mean."""
+    _, growth, _, _, _ = forms.T
+    before = F.pad(results[:, :-1].detach(), (0, 0, 1, 0))
+    return (1 + growth * before).clamp(min=1)
+
+
+def at_risk(forms: Tensor, targets: Tensor) -> Tensor:
+    """[rows, depth]: the chance of reaching each depth, from targets without NaN."""
+    _, _, _, final, _ = forms.T
+    goes_on = (1 - (final * targets).sum(-1)).clamp(min=0)  # final outcomes exclude each other
+    return F.pad(goes_on[:, :-1], (1, 0), value=1.0).cumprod(1)
+
+
+def depth_losses(phi: Tensor, regression: Regression, scored: Tensor, unroll: Unroll) -> Tensor:
     """A regression's loss at each depth. No shape depends on `scored`, so nothing waits for it."""
-
-    def rows(x: Tensor) -> Tensor:
-        """From [batch, steps, ...], with 0 in those that are not scored."""
-        flat = x.flatten(0, 1)
-        return flat.where(scored.reshape(-1, *[1] * (flat.ndim - 1)), 0)
-
-    def next_rows(x: Tensor) -> Tensor:
-        return rows(F.pad(x[:, 1:], (0, 0, 0, 1)))
-
-    cell = Cell.of(config, regression.head)
-    _, growth, logit, final = cell.forms.T
-    plans = rows(regression.plans)
-    results = unroll(cell, rows(phi), rows(regression.values), plans)
-    targets = rows(regression.labels)[:, None]
-    if regression.teacher_phi is not None and plans.shape[1] > 1:
-        teacher = Cell.of(config, PlanHead(regression.teacher.detach(), cell.forms))
-        start = next_rows(regression.teacher_phi.detach()), next_rows(regression.values)
-        expected = unroll(teacher, *start, plans[:, 1:])
-        means = torch.where(logit > 0, expected.sigmoid(), expected)
-        moved = rows(regression.shifts)[:, None] + rows(regression.ratios)[:, None] * means
-        targets = torch.cat([targets, moved], 1)
-
+    rows = partial(_rows, scored=scored)
+    forms = regression.head.forms
+    _, _, logit, _, _ = forms.T
+    results = unroll(regression.head, rows(phi), rows(regression.values), rows(regression.plans))
+    targets = depth_targets(regression, scored, unroll)
     measured = ~targets.isnan()
     targets = targets.where(measured, 0)
     surprise = F.softplus(results) - results * targets
-    # An error counts as a share of the level that has been reached, or far depths would drown out
-    # the near ones. The student's own level is known at the origin, so it does not bias the mean.
-    before = F.pad(results[:, :-1].detach(), (0, 0, 1, 0))
-    errors = (results - targets) / (1 + growth * before).clamp(min=1)
+    errors = (results - targets) / error_scales(forms, results)
     losses = torch.where(logit > 0, surprise, errors.square()).where(measured, 0)
-    goes_on = (1 - (final * targets).sum(-1)).clamp(min=0)  # final outcomes exclude each other
-    at_risk = F.pad(goes_on[:, :-1], (1, 0), value=1.0).cumprod(1)
-    return (rows(regression.weights)[:, None] * at_risk * losses.sum(-1)).sum(0)
+    return (rows(regression.weights)[:, None] * at_risk(forms, targets) * losses.sum(-1)).sum(0)
+
+
+def residuals(phi: Tensor, regression: Regression, unroll: Unroll) -> Tensor:
+    """[rows, depth, outcomes]: the errors that `depth_losses` counts, with their signs, for one
+    sequence whose steps are all scored. They are 0 where a target is not known."""
+    forms = regression.head.forms
+    _, _, logit, _, _ = forms.T
+    results = unroll(regression.head, phi, regression.values[0], regression.plans[0])
+    targets = depth_targets(regression, phi.new_ones(1, len(phi), dtype=torch.bool), unroll)
+    errors = (targets - results.sigmoid().where(logit > 0, results)) / error_scales(forms, results)
+    return errors.nan_to_num() * at_risk(forms, targets.nan_to_num())[..., None]
+
+
+@torch.enable_grad()
+def regress(
+    phi: Tensor, regression: Regression, scored: Tensor, unroll: Unroll
+) -> tuple[Tensor, ...]:
+    """Backend.regress, by autograd. If Φ requires a gradient, that follows the plan head's."""
+    weights = regression.head.weights.detach().requires_grad_()
+    own = replace(regression, head=replace(regression.head, weights=weights))
+    losses = depth_losses(phi, own, scored, unroll)
+    wanted = [x for x in (weights, phi) if x.requires_grad]
+    return losses.detach(), *torch.autograd.grad(losses, wanted, regression.factors)
 
 
 @torch.enable_grad()
@@ -119,8 +156,8 @@ def differentiate(
         shares.append(term.factor * loss[None])
     if regression := objective.regression:
         heads.append(regression.head.weights.detach().requires_grad_(objective.trains_trunk))
-        regression = replace(regression, head=PlanHead(heads[-1], regression.head.forms))
-        losses.append(regress(config, phi, regression, objective.scored, Cell.unroll))
+        regression = replace(regression, head=replace(regression.head, weights=heads[-1]))
+        losses.append(depth_losses(phi, regression, objective.scored, unroll))
         shares.append(regression.factors * losses[-1])
     total = torch.cat(shares).sum()
     wanted = [x for x in (trunk, *heads) if x.requires_grad]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ctfast.backends import first_use, gpu_attention, gpu_futures
+from ctfast.backends import definitions, first_use, gpu_attention, gpu_futures
 from ctfast.backends.engine import Engine
 from ctfast.backends.gpu_attention import launching, noise_of
 from ctfast.backends.gpu_objective import differentiate
@@ -25,6 +25,7 @@ from ctfast.backends.seam import (
     Mask,
     Objective,
     Optimiser,
+    Regression,
     Rollout,
     Simulated,
     Simulation,
@@ -35,6 +36,7 @@ from ctfast.kernels.block import block_forward
 from ctfast.kernels.chain import ChainLosses
 from ctfast.kernels.decode import Decoder
 from ctfast.kernels.linear import Sums
+from ctfast.kernels.plan_head import unroll
 from ctfast.kernels.tiles import precision_for
 from ctfast.kernels.trunk import Tape, Trunk
 from ctfast.nn.chain import Chain, Examples
@@ -149,6 +151,11 @@ class Triton(Native):
             net = _trunk(config, trunk, self.precision, objective.dropout, objective.trains_trunk)
             return differentiate(net, streams, objective, self.recompute)
 
+    def regress(self, phi: Tensor, regression: Regression, scored: Tensor) -> tuple[Tensor, Tensor]:
+        with launching(phi):
+            losses, grad = definitions.regress(phi.detach(), regression, scored, unroll)
+        return losses, grad
+
     def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
         with launching(trunk):
             return gpu_futures.roll_out(Engine(config, self, trunk, head), rollout)
@@ -164,10 +171,10 @@ class Triton(Native):
             return ChainLosses.apply(chain, weights, *rows)
 
     def unroll(
-        self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
+        self, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
     ) -> np.ndarray:
         with launching(phi):
-            return gpu_futures.unroll(config, head, phi, values, plans)
+            return gpu_futures.unroll(head, phi, values, plans)
 
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """The representations and the cache, whose values are folded: they include RV[L]."""

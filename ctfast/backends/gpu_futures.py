@@ -20,8 +20,7 @@ from ctfast.kernels import plan_head
 from ctfast.kernels.arguments import constants
 from ctfast.kernels.draws import Drawing
 from ctfast.kernels.tiles import precision_for
-from ctfast.nn.config import Config
-from ctfast.nn.plan_head import Cell, PlanHead
+from ctfast.nn.plan_head import PlanHead
 
 _FEW_STEPS = 1 << 15  # of all futures together; more keep a card busy without a graph
 _KEPT_GRAPHS = 64
@@ -69,15 +68,13 @@ def _held(engine: Engine, start: Start) -> list[Tensor]:
 
 
 @torch.inference_mode()
-def unroll(
-    config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
-) -> np.ndarray:
+def unroll(head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray) -> np.ndarray:
     def run(*inputs: Tensor) -> Tensor:
-        return plan_head.unroll(Cell.of(config, head), *inputs)
+        return plan_head.unroll(head, *inputs)
 
     inputs = (send(x.astype(np.float32, copy=False), phi.device) for x in (values, plans))
     small = len(plans) * plans.shape[1] <= _FEW_STEPS
-    return _answer(run, small, (config,), [head.weights, head.forms], phi, *inputs)
+    return _answer(run, small, (head.sizes,), [head.weights, head.linear, head.forms], phi, *inputs)
 
 
 @torch.inference_mode()

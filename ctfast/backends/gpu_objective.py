@@ -1,22 +1,18 @@
 """An objective's gradients on the Triton backend. Autograd would add a launch for every cut, join
 and factor, so it serves only the plan head."""
 
-from dataclasses import replace
-
 import torch
 import triton
 from torch import Tensor
 
-from ctfast.backends.definitions import regress
+from ctfast.backends.definitions import depth_losses, regress
 from ctfast.backends.seam import Objective, Term
 from ctfast.kernels.heads import ROWS, Labels, head_backward, head_forward, maps_of, score_
 from ctfast.kernels.linear import Linear, Sums, Then
 from ctfast.kernels.plan_head import unroll
 from ctfast.kernels.trunk import Trunk
-from ctfast.nn.config import Config
 from ctfast.nn.heads import Head
 from ctfast.nn.layout import layout_of
-from ctfast.nn.plan_head import PlanHead
 from ctfast.nn.series import Streams
 
 
@@ -28,19 +24,12 @@ def _labels(term: Term, scored: Tensor) -> Labels:
     return Labels(term.groups, scored.contiguous(), factor.float(), *rows)
 
 
-@torch.enable_grad()
-def _regress(config: Config, phi: Tensor, objective: Objective) -> tuple[Tensor, ...]:
-    """The depths' losses and, if the trunk trains, the gradients of Φ and of the plan head."""
-    regression = objective.regression
-    assert regression is not None
-    phi, weights = (
-        x.detach().requires_grad_(objective.trains_trunk) for x in (phi, regression.head.weights)
-    )
-    own = replace(regression, head=PlanHead(weights, regression.head.forms))
-    losses = regress(config, phi, own, objective.scored, unroll)
+def _regress(phi: Tensor, objective: Objective) -> tuple[Tensor, ...]:
+    """The depths' losses and, if the trunk trains, the gradients of the plan head and of Φ."""
+    assert objective.regression is not None
     if not objective.trains_trunk:
-        return (losses,)
-    return losses.detach(), *torch.autograd.grad(losses, (phi, weights), regression.factors)
+        return (depth_losses(phi, objective.regression, objective.scored, unroll),)
+    return regress(phi.detach().requires_grad_(), objective.regression, objective.scored, unroll)
 
 
 @torch.no_grad()
@@ -57,8 +46,8 @@ def differentiate(
     sums = Sums(sum(sizes), objective.scored.numel(), phi.device)
     tiles = phi.new_empty(len(terms), triton.cdiv(objective.scored.numel(), ROWS))
 
-    planned = _regress(config, phi, objective) if objective.regression else ()
-    dphi = planned[1].contiguous()[None] if len(planned) > 1 else None
+    planned = _regress(phi, objective) if objective.regression else ()
+    dphi = planned[2].contiguous()[None] if len(planned) > 1 else None
     for term, losses, own in zip(terms, tiles, sums.first.split(sizes)[1:], strict=True):
         x = (phi if term.extra is None else torch.cat([phi, term.extra.float()], -1))[None]
         head = Head.of(term.head, x.shape[-1], config.head_hidden)
@@ -78,4 +67,4 @@ def differentiate(
         grads = sums.total()
     if not planned:
         return tiles.sum(1), grads
-    return torch.cat([tiles.sum(1), planned[0]]), torch.cat([grads, *planned[2:]])
+    return torch.cat([tiles.sum(1), planned[0]]), torch.cat([grads, *planned[1:2]])

@@ -78,7 +78,8 @@ def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | No
 attention.register_autograd(_backward, setup_context=_save)
 
 
-_SIZES = tuple(x.name for x in fields(Config) if x.name not in ("context", "treatment_groups"))
+_OTHERS = "context", "memory", "treatment_groups"
+_SIZES = tuple(x.name for x in fields(Config) if x.name not in _OTHERS)
 
 
 def _trunk_call(tensors: list[Tensor], counts: list[Tensor], options: tuple) -> tuple:

@@ -67,5 +67,5 @@ class Packer:
             self._streams(read, splits + further),
             treatments=self._pack(self.series.streams[0], sequences, steps, ahead=1),
             scored=torch.from_numpy(scored),
-            targets=targets._make(self._pack(rows, sequences, steps) for rows in targets),
+            targets=targets._make(self._pack(rows, read, steps) for rows in targets),
         )

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ctfast.backends import definitions, simulation
 from ctfast.backends.equations import Recalled, Trunk, attend, out_of_reach
-from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser
+from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser, Regression
 from ctfast.base.hashing import absorb, keep_mask
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
-from ctfast.nn.plan_head import Cell, PlanHead
+from ctfast.nn.plan_head import PlanHead, unroll
 from ctfast.nn.series import Streams
 
 
@@ -123,11 +123,15 @@ class Reference:
         net = Trunk(config, weights, tables, recall, lambda x, site: x)
         return net.phi(values, branches.cache.static[branches.unit], has_covariates)[:, 0]
 
+    def regress(self, phi: Tensor, regression: Regression, scored: Tensor) -> tuple[Tensor, Tensor]:
+        losses, grad = definitions.regress(phi.detach(), regression, scored, unroll)
+        return losses, grad
+
     def unroll(
-        self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
+        self, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
     ) -> np.ndarray:
         inputs = (torch.from_numpy(x).to(phi) for x in (values, plans))
-        return Cell.of(config, head).unroll(phi, *inputs).numpy(force=True)
+        return unroll(head, phi, *inputs).numpy(force=True)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None

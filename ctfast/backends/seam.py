@@ -43,13 +43,14 @@ class Regression:
     """The plan head's loss at each depth. At the first, a step's target is its label. At a later
     one it is what the teacher expects from the next step, under the rest of the plan.
 
-    Only scored steps are read, and the steps after them. The head learns when the trunk does.
+    Only scored steps are read. In an objective, the head learns when the trunk does.
     """
 
     head: PlanHead
     teacher: Tensor  # weights, laid out as the head's
-    teacher_phi: Tensor | None  # [batch, steps, representation]; not needed for one depth
-    values: Tensor  # [batch, steps, width]: each step's own inputs
+    values: Tensor  # [batch, steps, width]: each step's own inputs, then its fading sums
+    next_phi: Tensor | None  # the teacher's Φ of each step's next one, and ...
+    next_values: Tensor | None  # ... that one's values. One depth needs neither.
     plans: Tensor  # [batch, steps, depth, treatments]; the first is the treatment really given
     labels: Tensor  # [batch, steps, outcomes], NaN where not measured
     shifts: Tensor  # the same shape. In this step's frame, a mean from the next step ...
@@ -197,6 +198,9 @@ class Backend(Protocol):
         """Each term's and depth's loss, without its factor, and the wanted gradients end to end:
         the trunk's, then the heads'. A backend may fuse definitions.differentiate."""
 
+    def regress(self, phi: Tensor, regression: Regression, scored: Tensor) -> tuple[Tensor, Tensor]:
+        """Each depth's loss on a fixed Φ, and the plan head's gradient."""
+
     def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """Φ, and the cache from which any step of these histories can be an origin."""
 
@@ -223,9 +227,9 @@ class Backend(Protocol):
         """Chain.losses. The first result is differentiable in the weights and the context."""
 
     def unroll(
-        self, config: Config, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
+        self, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
     ) -> np.ndarray:
-        """The plan head's results, [futures, horizon, outcomes]. Cell.unroll defines them."""
+        """The plan head's results, [futures, horizon, outcomes]. plan_head.unroll defines them."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None

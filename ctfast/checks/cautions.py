@@ -3,7 +3,7 @@
 import numpy as np
 
 from ctfast.artifact.record import Fitted
-from ctfast.artifact.support import Support
+from ctfast.artifact.support import Support, most_seldom
 from ctfast.base import limits
 from ctfast.base.errors import listing
 from ctfast.base.notices import warn
@@ -65,7 +65,9 @@ def _unsupported(
     classes = schema.treatment_classes(plans.courses.values[courses])
     last = schema.treatment_classes(histories.before[series.starts[queries.unit] + queries.step])
     usual = np.all(support.together(schema, classes), axis=1)
-    usual &= support.follows(schema, classes[:, :-1], classes[:, 1:]).all(1)
+    switches = classes[:, :-1], classes[:, 1:]
+    usual &= support.follows(schema, *switches).all(1)
+    usual &= support.seldom(schema, *switches).sum(1) <= most_seldom(classes.shape[1])
     first = classes[course, 0]
     unusual = ~(usual[course] & support.follows(schema, last, first))
     summaries = series.summaries(queries.unit, queries.step)

@@ -38,7 +38,7 @@ def fit(
         str, option("auto, iterated, paper, or g-computation, which also takes rules as plans.")
     ] = "auto",
     horizon: Annotated[
-        int | None, option("The steps ahead that iterated trains for.", "12")
+        int | None, option("The steps ahead that iterated trains for.", "12; 48 on long units")
     ] = None,
     preset: Annotated[
         str | None, option("paper: the paper's sizes, encoding and training.")

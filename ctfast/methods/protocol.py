@@ -38,7 +38,7 @@ class Ability(Enum):
     DEPTH = auto()  # trains for the horizon in its settings
     FEEDBACK = auto()  # is right where a covariate drives both treatment and outcome
     GRADIENTS = auto()  # its answers are a differentiable function of its inputs
-    START = auto()  # its heads can start as a regression, and then answer without Φ
+    LINEAR = auto()  # adds to a linear model with memory, which its initial heads leave as it is
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Snapshot:
 
     values: dict[str, np.ndarray]  # as last measured; treatments as last given
     keys: np.ndarray | None = None  # uint32: with the seed, they settle the random numbers
-    inputs: np.ndarray | None = None  # at an origin, the step's own, as Series.inputs has them
+    inputs: np.ndarray | None = None  # at an origin: Series.inputs, and then any fading sums
 
     def __getitem__(self, index: np.ndarray) -> "Snapshot":
         keys = None if self.keys is None else self.keys[index]
@@ -137,10 +137,6 @@ class Method(Protocol):
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         return self.heads.initial(generator)
 
-    def regression_heads(self, initial: Tensor, batches: Iterable[Batch]) -> Tensor | None:
-        """With START: those heads, set to a regression on these batches. None if they cannot be."""
-        return None
-
     def targets(self, records: Records, series: Series, kept: np.ndarray) -> Any:
         """A named tuple of float32 [steps, width] arrays, which become `Batch.targets`. Anything
         that it learns must come from each unit's first `kept` rows, since the rest are held out."""
@@ -163,7 +159,9 @@ class Method(Protocol):
     ) -> Predictor:
         """`member` is the network's place in its ensemble, so that each draws its own numbers."""
 
-    def expected(self, question: Encoded, outcome_head: Tensor, heads: Tensor) -> Tensor:
+    def expected(
+        self, question: Encoded, outcome_head: Tensor, heads: Tensor, constants: Constants
+    ) -> Tensor:
         """With GRADIENTS: the means of Predictor.follow, [units, plans, horizon, outcomes], in
         operations that torch.export takes."""
         raise NotImplementedError

@@ -1,6 +1,6 @@
 """One training step of any method: its two optimisers, its counters and its loss scale."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -26,12 +26,17 @@ class Scalars(NamedTuple):
     dropouts: tuple[Dropout | None, ...]  # for two passes through the trunk
 
 
+class FarError(NamedTuple):
+    """What held-out rows show to be wrong with the answers past the first step."""
+
+    share: float  # of the first step's squared error
+    settled: bool  # whether it is harmless, or within chance
+
+
 class Learner(Protocol):
     """A method's losses, and how it updates the weights from them."""
 
-    @property
-    def loss_names(self) -> tuple[str, ...]:
-        """Columns of the training log. The first is "outcome_loss"."""
+    loss_names: tuple[str, ...]  # columns of the training log; the first is "outcome_loss"
 
     def learn(self, trainer: "Trainer", batch: Batch, scalars: Scalars) -> Tensor:
         """Updates both optimisers, and returns the losses before that. It is replayed as a CUDA
@@ -39,6 +44,10 @@ class Learner(Protocol):
 
     def validation_loss(self, trainer: "Trainer", batch: Batch) -> Tensor:
         """What chooses the epoch: of the averaged weights, summed over the scored steps."""
+
+    def far_error(self, trainer: "Trainer", batches: Iterable[Batch], rows: int) -> FarError | None:
+        """The same weights', on batches with that many scored steps, if it trains for a horizon."""
+        return None
 
 
 @dataclass(eq=False)
@@ -77,6 +86,14 @@ class Trainer:
         named = {f"backbone.{name}": x for name, x in vars(self.backbone).items()}
         named |= {f"heads.{name}": x for name, x in vars(self.heads).items()}
         return named | {"loss_scale": self.loss_scale} if self.scale_loss else named
+
+    def restart(self, weights: tuple[Tensor, ...]) -> None:
+        """From this backbone and these heads, as if there had been no update yet."""
+        self.updates = 0
+        for optimiser, own in zip((self.backbone, self.heads), weights, strict=True):
+            fresh = vars(Optimiser.of(own))
+            for name, x in vars(optimiser).items():
+                x.copy_(fresh[name])
 
     def step(
         self, batch: Batch, *, learning_rate: float, alpha: float, mean_steps: float

@@ -15,6 +15,7 @@ class Config:
 
     `targets` is the width of the outcome head's result. `treatment_groups` gives the classifier's
     logits for each treatment: 1 for a binary one, and otherwise the number of classes.
+    `memory` is the longest time constant of the fading sums, if the plan head has a linear model.
     """
 
     treatments: int
@@ -30,6 +31,7 @@ class Config:
     context: int | None = None
     representation: int = 16
     head_hidden: int = 24
+    memory: int | None = None
 
     def __post_init__(self) -> None:
         bounds = {
@@ -39,12 +41,13 @@ class Config:
             "layers": (1, limits.LAYERS),
             "max_distance": (0, limits.MAX_DISTANCE),
             "context": (1, limits.STEPS),
+            "memory": (2, limits.STEPS),
         }
         for name in (field.name for field in fields(self)):
             value = getattr(self, name)
             if name == "treatment_groups":
                 value = tuple(whole("a treatment group", size, 1, limits.WIDTH) for size in value)
-            elif name != "context" or value is not None:
+            elif name not in ("context", "memory") or value is not None:
                 value = whole(name, value, *bounds.get(name, (1, limits.WIDTH)))
             object.__setattr__(self, name, value)
         if not self.treatment_groups:

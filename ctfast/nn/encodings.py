@@ -184,6 +184,7 @@ class Outcome:
     nonnegative: bool  # never below 0 in training, and so never predicted below 0
     values: tuple[float, ...] = ()  # in training, if they were few
     tick: int = 0  # of their grid
+    negative: bool = False  # always below 0 in training
 
     @property
     def width(self) -> int:

@@ -13,8 +13,8 @@ import numpy as np
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError
-from ctfast.methods.iterated.values import straighten
 from ctfast.methods.protocol import Sampling
+from ctfast.nn.memory import memory_of
 from ctfast.nn.ridge import BENDS, NETWORK, PLAIN, TIMES, Design
 from ctfast.population.study import Study
 from ctfast.rollout.ensemble import Ensemble
@@ -121,12 +121,12 @@ class Regressors:
         rows = study.rows
         schema = study.schema
         series = study.histories.series
-        config = schema.config()
+        straighten = memory_of(schema.columns, schema.config()).straighten
         kept = _owners(schema) != without
 
         def inputs(lag: int) -> np.ndarray:
             found = series.inputs(rows.unit, np.maximum(rows.step - lag, 0))
-            return straighten(config, found)[:, kept]
+            return straighten(found)[:, kept]
 
         is_first = (rows.step == 0)[:, None]
         time = np.log1p(rows.step)

@@ -4,7 +4,7 @@ done to one unit does not depend on how many others there are."""
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch
 from ctfast.backends.engine import Engine
 from ctfast.backends.seam import Branches, Start
 from ctfast.methods.protocol import Snapshot
+from ctfast.nn.memory import memory_of
 from ctfast.nn.series import Sequences, Series
 from ctfast.rollout.histories import origin_keys, unit_keys
 from ctfast.rollout.origins import Chunk, chunk_slices, read_histories
@@ -45,7 +46,8 @@ class Selection:
         self.timeline = timeline
         self._layout = layout
         self._ends = np.array([stay.end for stay in stays])
-        self._inputs = np.array([stay.inputs[-1] for stay in stays])
+        inputs: Any = [stay.inputs[-1] for stay in stays], [stay.sums for stay in stays]
+        self._inputs = np.concatenate(inputs, 1, dtype=np.float32)
         self._phi = np.array([x.phi for x in read])
         self._row = np.array([x.place.row for x in read])
         self._seen = np.array(
@@ -106,6 +108,7 @@ class Cached:
         self.shelves = Shelves(engines)
         self._engines = engines
         self._config = engines[0].config
+        self._memory = memory_of(schema.columns, self._config)
         self._read: dict[str, _Read] = {}
         edges = np.cumsum([0, *self._config.widths]).tolist()
         self._streams = [slice(a, b) for a, b in pairwise(edges)]
@@ -193,12 +196,15 @@ class Cached:
         return read
 
     def _kept(self, stay: Stay, earlier: Stay | None) -> Stay:
-        """With the inputs that can reach its last step, in memory of their own."""
+        """With its sums, and the inputs that can reach its last step, in memory of their own."""
+        sums = stay.sums  # a restored unit has them, and may lack the steps that they came from
+        if sums is None:
+            sums = self._memory.after(earlier.sums if earlier else None, stay.inputs)
         inputs = np.concatenate([earlier.inputs, stay.inputs] if earlier else [stay.inputs])
         if (reach := self._config.reach) is not None and len(inputs) > reach + 1:
             inputs = inputs[-reach - 1 :].copy()
         named = earlier or stay
-        return Stay(named.label, stay.first, stay.length, stay.end, inputs, named.index)
+        return Stay(named.label, stay.first, stay.length, stay.end, inputs, named.index, sums)
 
     def take(self, arrival: Arrival, afresh: bool) -> None:
         """Known units go on from their last step or, `afresh`, are read from their first."""

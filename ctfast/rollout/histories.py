@@ -3,7 +3,7 @@
 import hashlib
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from ctfast.artifact.record import HeldOut
 from ctfast.backends.engine import Engine
 from ctfast.base.hashing import absorb
 from ctfast.methods.protocol import Snapshot
+from ctfast.nn.memory import memory_of
 from ctfast.nn.series import Series, ranges
 from ctfast.rollout.origins import Chunk, origins_in_chunks
 from ctfast.table.cells import unit_key
@@ -127,11 +128,18 @@ class Histories:
     def chunks(
         self, engines: list[Engine], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
     ) -> Iterator[Chunk]:
+        memory = memory_of(self.schema.columns, engines[0].config)
+        rows, origin = np.unique(self.series.starts[unit] + step, return_inverse=True)
+        sums = memory.at(self.series, rows)
         readers = (origins_in_chunks(x, self.series, unit, step, floats) for x in engines)
         for read in zip(*readers, strict=True):
             which, _ = read[0]
             starts = [start for _, start in read]
-            yield Chunk(which, starts, self.snapshot(unit[which], step[which], whole=whole))
+            snapshot = self.snapshot(unit[which], step[which], whole=whole)
+            if snapshot.inputs is not None:
+                inputs = np.hstack([snapshot.inputs, sums[origin[which]]])
+                snapshot = replace(snapshot, inputs=inputs)
+            yield Chunk(which, starts, snapshot)
 
     def snapshot(self, unit: np.ndarray, step: np.ndarray, *, whole: bool) -> Snapshot:
         """Of every column if `whole`, and otherwise of the outcomes and the step's inputs."""

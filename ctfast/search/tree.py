@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ctfast.artifact.support import Support
+from ctfast.artifact.support import Support, most_seldom
 from ctfast.base.errors import InputError
 from ctfast.base.notices import warn
 from ctfast.methods.protocol import Futures, Sampling
@@ -38,13 +38,14 @@ class _Nodes:
     cost: np.ndarray
     total: np.ndarray  # the sum of the steps' scores
     score: np.ndarray
+    seldom: np.ndarray  # [nodes, treatments]: the seldom switches so far
 
     @staticmethod
-    def roots(origins: int, outcomes: int) -> "_Nodes":
+    def roots(origins: int, outcomes: int, treatments: int) -> "_Nodes":
         none = np.zeros(origins)
-        return _Nodes(
-            np.arange(origins), none, none, np.zeros((origins, outcomes)), none, none, none
-        )
+        results = np.zeros((origins, outcomes))
+        seldom = np.zeros((origins, treatments), np.int16)
+        return _Nodes(np.arange(origins), none, none, results, none, none, none, seldom)
 
     def __getitem__(self, index: np.ndarray) -> "_Nodes":
         return _Nodes(*(x[index] for x in vars(self).values()))
@@ -132,6 +133,10 @@ class Search:
         if depth:
             last, which = np.unique(nodes.option, return_inverse=True)
             earlier = classes[last]
+            seldom = self.support.seldom(schema, earlier[:, None], classes)
+            used_up = nodes.seldom >= most_seldom(self.horizon)
+            some = np.flatnonzero(used_up.any(1))
+            allowed[some] &= ~np.any(seldom[which[some]] & used_up[some, None], axis=2)
         else:
             series = self.histories.series
             earlier = self.histories.classes[series.starts[unit] + step]
@@ -165,7 +170,8 @@ class Search:
             score = total / self.horizon
         if self.options.budget is None:
             score = score + cost
-        return _Nodes(nodes.origin[parent], parent, option, outcomes, cost, total, score)
+        seldom = nodes.seldom[parent]
+        return _Nodes(nodes.origin[parent], parent, option, outcomes, cost, total, score, seldom)
 
     def _within_beam(self, nodes: _Nodes) -> np.ndarray:
         """Each amount spent gets its turn, or early spenders would fill the beam."""
@@ -178,7 +184,7 @@ class Search:
     ) -> tuple[_Found | None, np.ndarray]:
         """The best plans, and for each origin whether all its plans were tried."""
         futures = self.ensemble.futures(chunk, self.horizon - 1, self.sampling)
-        nodes = _Nodes.roots(len(unit), len(self.goal.signs))
+        nodes = _Nodes.roots(len(unit), len(self.goal.signs), self._classes.shape[1])
         tree: list[_Nodes] = []
         exhaustive = np.ones(len(unit), bool)
         while True:
@@ -192,6 +198,9 @@ class Search:
             kept = self._within_beam(children)
             exhaustive[children.origin[~kept]] = False
             nodes = children[kept]
+            if tree and self.support:
+                switches = self._classes[tree[-1].option[nodes.parent]], self._classes[nodes.option]
+                nodes.seldom[:] += self.support.seldom(self.histories.schema, *switches)
             tree.append(nodes)
             treatments = self.options.values[nodes.option]
             futures = [x.select(nodes.parent).after(treatments) for x in futures]

@@ -88,6 +88,7 @@ class Stay:
     end: np.ndarray  # as EndLayout has it
     inputs: np.ndarray  # as Series.inputs has them, of the steps that can reach the last
     index: pd.Index | None = field(default=None, repr=False)  # of its label, once it was needed
+    sums: np.ndarray | None = None  # the fading sums, once a state has taken the rows
 
 
 def has_offset(clock: Clock, form: Any) -> bool:

@@ -158,7 +158,9 @@ def _outcome(name: str, records: Records, training: np.ndarray, encoding: str) -
     gaps = bool(np.isnan(values[training]).any())
     late = bool(np.isnan(level[training]).any())
     tick = tick_of(seen, learned.error_scale(np.median(seen)[None])[0])
-    return Outcome(name, learned, gaps, late, bool(seen.min() >= 0), few_values(seen), tick)
+    nonnegative = bool(seen.min() >= 0)
+    negative = bool(seen.max() < 0)
+    return Outcome(name, learned, gaps, late, nonnegative, few_values(seen), tick, negative)
 
 
 def read_training_table(

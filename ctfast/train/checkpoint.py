@@ -93,6 +93,7 @@ def restore(run: Run, saved: Saved, processes: Processes) -> None:
     run.losses.copy_(losses[processes.rank :: processes.size].sum(0))
     run.trainer.updates = saved.position.updates
     run.batches = saved.position.batches
+    run.setbacks = saved.position.setbacks
     network = saved.fitted.networks[-1]
     run.log = network.log
     run.best_epoch = network.best_epoch
@@ -113,7 +114,7 @@ class Checkpoint:
         buffers = run.trainer.buffers() | {"losses": self.processes.total(losses)}
         if self.processes.rank == 0:
             so_far = replace(fitted, networks=(*fitted.networks, run.trained()))
-            position = Position(run.trainer.updates, run.batches, self.digest)
+            position = Position(run.trainer.updates, run.batches, self.digest, run.setbacks)
             write_model(so_far, self.path, (position, buffers))
 
     @contextmanager

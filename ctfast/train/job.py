@@ -17,6 +17,7 @@ from ctfast.backends.packing import Packer
 from ctfast.backends.seam import Backend, Optimiser
 from ctfast.base.errors import InputError
 from ctfast.base.hashing import absorb
+from ctfast.base.notices import warn
 from ctfast.checks.cautions import warn_of_hazards
 from ctfast.checks.feedback import warn_of_feedback
 from ctfast.checks.followed import Followed, calibrate
@@ -40,7 +41,6 @@ from ctfast.train.settings import NO_LIMIT, Settings
 Loaders = tuple[Loader, Loader]  # for training, and for validation
 _CHECKED = 5000  # steps
 _CALIBRATED = 24  # steps ahead
-_BY_CHANCE = 8.0  # a gain in the validation loss, as so many steps' worth of it
 _TREATMENT_WEIGHT = 3.0  # well into the bend of ELU
 
 
@@ -70,20 +70,6 @@ def _initial(fitted: Fitted, seed: int) -> tuple[Tensor, Tensor]:
         weights = part.views(backbone)["outcome.hidden.weight"][:, fitted.config.representation :]
         weights.uniform_(-bound, bound, generator=generator)
     return backbone, heads
-
-
-def _loss_to_beat(fitted: Fitted, run: Run) -> float | None:
-    """The validation loss below which a network replaces the regression that it starts from. The
-    best of many epochs gains a little by chance, and the more so on fewer held-out steps.
-
-    Iterating the regression is the g-formula of a linear model only for numbers, so with a 0/1
-    outcome the network is always kept.
-    """
-    loss = run.validated()
-    if loss is None or any(fitted.schema.outcome_groups):
-        return None
-    held_out = run.validation.sequences
-    return loss * (1 - _BY_CHANCE / (held_out.lengths - held_out.lead).sum())
 
 
 @dataclass(frozen=True)
@@ -192,6 +178,16 @@ class Job:
             all_reduce=self.processes.total if self.processes.size > 1 else None,
         )
 
+    def _constants(self, fitted: Fitted, training: Loader) -> Constants:
+        method = fitted.method
+        first = fitted.networks[0].constants if fitted.networks else None
+        total = self.processes.total
+        if Ability.LINEAR not in method.abilities:
+            return method.fit_constants(training, self.device, total, first)
+        # Every process fits it to all the rows. Their last bits may differ, so the first's count.
+        own = method.fit_constants(replace(training, processes=ALONE), self.device, total, first)
+        return {name: total(x * (self.processes.rank == 0)) for name, x in own.items()}
+
     def _next_network(
         self, fitted: Fitted, loaders: Loaders, saved: Saved | None, checkpoint: Checkpoint | None
     ) -> Trained:
@@ -204,20 +200,14 @@ class Job:
         if index >= settings.ensemble:
             training = training.resampled()
 
-        if saved:
-            constants = saved.fitted.networks[-1].constants
-        else:
-            first = fitted.networks[0].constants if index else None
-            total = self.processes.total
-            constants = fitted.method.fit_constants(training, self.device, total, first)
-        backbone, heads = _initial(fitted, seed)
-        regression = None
-        if settings.start == "regression":  # every process fits it to all the rows
-            regression = fitted.method.regression_heads(heads, replace(training, processes=ALONE))
-        heads = heads if regression is None else regression.clone()
-        trainer = self._trainer(fitted, constants, (backbone, heads), seed)
+        constants = (
+            saved.fitted.networks[-1].constants if saved else self._constants(fitted, training)
+        )
+        trainer = self._trainer(fitted, constants, _initial(fitted, seed), seed)
         run = Run(trainer, constants, training, validation, settings, fitted.method.slack)
-        to_beat = None if regression is None else _loss_to_beat(fitted, run)
+        # Iterating a regression on means is the g-formula of a linear model only for numbers.
+        if settings.rounds > 1 and not any(fitted.schema.outcome_groups):
+            run.try_alone()
         if saved:
             restore(run, saved, self.processes)
 
@@ -226,12 +216,15 @@ class Job:
         title = name if self.progress else None
         with checkpoint.kept(fitted, run) if checkpoint else nullcontext(lambda: None) as pause:
             run.finish(title, pause)
-        trained = run.trained()
-        if regression is None or to_beat is None:
-            return trained
-        if trained.log[trained.best_epoch - 1]["validation_loss"] < to_beat:
-            return trained
-        return replace(trained, heads=regression, best_epoch=0)
+        if run.stays_linear:
+            return replace(run.trained(), heads=run.initial[1].cpu(), best_epoch=0)
+        if not run.settled and self.processes.rank == 0:
+            warn(
+                f"the model has learned little of the later steps: after {len(run.log)} epochs, "
+                "held-out rows still show errors that build up past the first step. More epochs "
+                "or more units may help"
+            )
+        return run.trained()
 
     def _with_checks(
         self, fitted: Fitted, histories: Histories, kept: np.ndarray, training: Loader

@@ -8,13 +8,16 @@ from typing import Any
 from ctfast.base import limits
 from ctfast.base.errors import one_of, real, whole
 from ctfast.methods import METHODS, Ability, Method, method_with, require
+from ctfast.nn.memory import slowest_for
 from ctfast.population.averages import FEWEST_REFITS
 from ctfast.table.learning import TrainingTable
 
 NO_LIMIT = 1 << 40
 _LONG_UNIT = 2048  # past this many steps, full attention would take most of the time
 _CONTEXT = 64
+_LONG_HORIZON = 48
 _WARM_UP = 50  # updates
+_ROUNDS = 2  # but whoever names the epochs wants the network that they give
 _SMALL_UNITS = 500  # a table within this and the next is small
 _SMALL_STEPS = 25_000
 
@@ -35,11 +38,10 @@ _PAPER = {
     "crop": 0.0,
     "alpha": 0.01,
 }
-# A fold's network starts as a regression, and a later regression judges what it adds. So it trains
+# A fold's network adds to a linear model, and a later regression judges what it adds. So it trains
 # briefly, with nothing held out.
 _OF_FOLDS = {
-    "method": method_with(Ability.START).name,
-    "start": "regression",
+    "method": method_with(Ability.LINEAR).name,
     "validation": 0.0,
     "dropout": 0.0,
     "context": "auto",
@@ -54,13 +56,25 @@ def alpha_ramp(epoch: float, epochs: int) -> float:
     return 2 / (1 + math.exp(-10 * epoch / epochs)) - 1
 
 
-def _is_small(data: TrainingTable) -> bool:
+def _longest(data: TrainingTable) -> int:
+    return int(data.records.timeline.lengths.max())
+
+
+def _context(given: Any, longest: int) -> Any:
+    automatic = _CONTEXT if longest > _LONG_UNIT else None
+    return automatic if given == "auto" else given
+
+
+def _needs_linear_model(options: dict[str, Any], data: TrainingTable) -> bool:
+    """A small table is too little for a network alone, and a context hides slow effects from it."""
     lengths = data.records.timeline.lengths
-    return len(lengths) <= _SMALL_UNITS and lengths.sum() <= _SMALL_STEPS
+    small = len(lengths) <= _SMALL_UNITS and lengths.sum() <= _SMALL_STEPS
+    has_context = _context(options["context"], _longest(data)) is not None
+    return has_context or (small and options["epochs"] is None)
 
 
 def _method(
-    resumed: dict[str, Any], options: dict[str, Any], feedback: bool, small: bool
+    resumed: dict[str, Any], options: dict[str, Any], data: TrainingTable | None
 ) -> type[Method]:
     """The one that was asked for, or that "auto" stands for."""
     name = one_of("method", options["method"], ["auto", *METHODS])
@@ -69,9 +83,11 @@ def _method(
     if resumed:
         return METHODS[resumed["method"]]
     balances = any(options[x] is not None for x in ("preset", "alpha", "balancing"))
-    if balances or not (feedback or small):
+    if balances:
         return method_with(Ability.BALANCING)
-    return method_with(Ability.START if small else Ability.FEEDBACK)
+    if data is None or data.covariates_change:
+        return method_with(Ability.FEEDBACK)
+    return method_with(Ability.LINEAR if _needs_linear_model(options, data) else Ability.BALANCING)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +120,8 @@ class Settings:
     alpha: float = 0.0
     ensemble: int = 1
     refits: int = 0
-    start: str = "random"  # or "regression"
+    memory: int | str | None = None  # see Config.memory
+    rounds: int = 1  # of the epochs, at most; above 1, training decides for itself what to keep
     passes: int = 1  # through the trunk, that the paper's step takes even without balancing
 
     @staticmethod
@@ -121,14 +138,14 @@ class Settings:
             chosen |= _PAPER
         if options["token_budget"] is not None:
             chosen.pop("batch_size", None)
-        # Whoever names the epochs wants the network that they give.
-        small = data is not None and _is_small(data) and not resumed and options["epochs"] is None
-        method = _method(resumed, options, data is None or data.covariates_change, small)
-        if small and Ability.START in method.abilities:
-            chosen["start"] = "regression"
+        method = _method(resumed, options, data)
+        if Ability.LINEAR in method.abilities and not resumed:
+            chosen |= {"memory": "auto", "rounds": 1 if options["epochs"] else _ROUNDS}
         if options["alpha"]:
             require(method, Ability.BALANCING, "alpha")
         chosen |= method.defaults
+        if data and Ability.DEPTH in method.abilities and _longest(data) > _LONG_UNIT:
+            chosen["horizon"] = _LONG_HORIZON
         if data and data.schema.final:
             chosen = method.event_defaults | chosen
         if resumed:  # a checkpoint that does not say was begun with two
@@ -181,15 +198,15 @@ class Settings:
         """Of the network, for a table whose longest unit has that many steps."""
         hidden = self.hidden or 8 * (self.heads or 2)
         heads = self.heads or max(n for n in range(1, max(hidden // 8, 1) + 1) if hidden % n == 0)
-        automatic = _CONTEXT if longest > _LONG_UNIT else None
         return {
             "hidden": hidden,
             "heads": heads,
             "layers": self.layers,
             "max_distance": self.max_distance,
-            "context": automatic if self.context == "auto" else self.context,
+            "context": _context(self.context, longest),
             "representation": self.representation or hidden,
             "head_hidden": self.head_hidden or max(hidden, 24),
+            "memory": slowest_for(longest) if self.memory == "auto" else self.memory,
         }
 
     def with_batch_limits(self, sequences: int, on_gpu: bool) -> "Settings":

@@ -17,7 +17,7 @@ from ctfast.backends.engine import Engine
 from ctfast.backends.graphs import Graphed
 from ctfast.backends.packing import Packer
 from ctfast.backends.reference import Reference
-from ctfast.nn.plan_head import Cell
+from ctfast.nn.plan_head import unroll
 from ctfast.nn.series import Sequences, Series, Targets
 
 SHAPE = replace(SHAPES["icu"], batch=2, steps=5)
@@ -109,7 +109,7 @@ def test_replayed_answers_follow_the_question_and_the_state(capture, monkeypatch
 
     monkeypatch.setattr(futures, "_replays", lambda device: True)
     monkeypatch.setattr(futures, "_graphs", cache(futures._graphs.__wrapped__))
-    monkeypatch.setattr(futures.plan_head, "unroll", Cell.unroll)
+    monkeypatch.setattr(futures.plan_head, "unroll", unroll)
     monkeypatch.setattr(Reference, "unroll", lambda self, *x: futures.unroll(*x))
     monkeypatch.setattr(
         Reference,

@@ -21,6 +21,7 @@ from bench.accuracy.__main__ import EXPERIMENTS, main
 from bench.accuracy.effects import small_study
 from bench.accuracy.icu import ROLES
 from bench.accuracy.runs import show
+from bench.accuracy.simulators.delayed import SYSTEMS as DELAYED
 from bench.accuracy.simulators.feedback import PLANS, SYSTEMS
 from bench.accuracy.simulators.semisynthetic import semisynthetic_task
 from bench.accuracy.simulators.tumour import draw_patients, simulate
@@ -428,12 +429,24 @@ def small(run):
     assert run.cells(0, "linear | 50", "ratio") == rounded(ratio)
 
 
+def delayed(run):
+    gut, blood, y, truth = 1, 0, 0, [0]  # the changes that one dose makes
+    for _ in range(23):
+        gut, blood, y = 0.88 * gut, 0.88 * blood + 0.12 * gut, 0.95 * y - 0.6 * blood
+        truth.append(y)
+    history = DELAYED["linear"].table(8, 600, 2 * SEED + 1)
+    plans = {"one": {"a": [1] + [0] * 23}, "none": {"a": 0}}
+    found = run.models[0].average_effect(history, plans, 24, baseline="none")["y"]
+    bias = np.abs(found - truth).max() / np.abs(truth).max()
+    assert run.cells(0, "linear | 24 | defaults", "bias") == rounded(bias)
+
+
 CHECKS = {
     check.__name__: check
     for check in (
         *(floor, paper, tumour, baselines, semisynthetic, ablations),
         *(icu, balancing, feedback, confidence, search, cohort, natural),
-        *(coverage, robustness, sensitivity, small),
+        *(coverage, robustness, sensitivity, small, delayed),
     )
 }
 

@@ -39,9 +39,9 @@ def test_only_the_outcome_that_is_noise_is_warned_of(trained):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("validation", [0.1, 0])
-def test_one_epoch_is_warned_of(records, method, validation):
+def test_one_epoch_is_warned_of_unless_a_linear_model_answers(records, method, validation):
     _, found = fit_and_warnings(records, method=method, epochs=1, validation=validation)
-    assert len(found) == 1
+    assert len(found) == (method != "iterated")
 
 
 def test_noise_that_was_learned_by_heart_is_warned_of(records):

@@ -126,6 +126,7 @@ def test_users_text_is_never_a_formula(run, table):
     assert {cell.data_type for cell in cells} == {"s"}
 
 
+@pytest.mark.filterwarnings("ignore:the loss blew up")
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -92,7 +92,7 @@ def test_a_hazard_is_among_those_still_at_risk():
 
 def test_random_courses_cover_what_was_given(model):
     schema = model._schema
-    courses = random_courses(schema, 500, 6)
+    courses = random_courses(schema, 500, 6, {})
     vent, dose = courses[..., 0], courses[..., -1] * schema.treatments[2].scale
     switches = np.abs(np.diff(vent)).sum(1)
     assert min((vent.sum(1) == count).mean() for count in (0, 1, 6)) > 0.05
@@ -137,6 +137,7 @@ def test_a_rule_is_refused_with_a_method_that_takes_it(model, table):
         ({"covariates": None}, "paper"),
         ({"covariates": ["age"], "static": None}, "paper"),  # it never changes within a unit
         ({"covariates": None, "method": "iterated"}, "iterated"),
+        ({"covariates": None, "context": 3}, "iterated"),
         ({"preset": "paper"}, "paper"),
         ({"alpha": 0}, "paper"),
         ({"balancing": "confusion"}, "paper"),

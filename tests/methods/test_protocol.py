@@ -13,6 +13,7 @@ from tables import PLANS, quick_fit, same
 import ctfast
 from ctfast.methods import METHODS
 from ctfast.methods.protocol import Ability, Answers, Method
+from ctfast.methods.step import Learner
 from ctfast.nn.layout import Part, linear_shapes
 
 
@@ -45,7 +46,7 @@ class Drifting:
         return replace(self, level=self.expected(slice(None), treatments))
 
 
-class Drift(Method):
+class Drift(Method, Learner):
     """Its one head learns the mean of its targets, which are all 2. It is its own learner."""
 
     name = "drift"

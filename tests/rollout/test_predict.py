@@ -67,7 +67,7 @@ def test_a_unit_does_not_depend_on_its_company_or_on_chunks(model, table, monkey
 
 @pytest.mark.parametrize("context", [None, 3])
 def test_a_rollout_equals_writing_each_prediction_into_the_history(table, context):
-    model = quick_fit(table, covariates=[], context=context)
+    model = quick_fit(table, covariates=[], context=context, method="paper")
     history, plan = table[table["id"] == "000"].copy(), plan_table()[4:]
     cached = model.predict(history, plan, 4)
     for step, given in enumerate(plan[["vent", "drug", "dose"]].to_dict("records")):

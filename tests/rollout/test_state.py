@@ -276,10 +276,11 @@ def test_a_state_file_is_refused_by_another_model_and_when_damaged(model, paper,
     assert model.restore(path).units == []
 
 
-def test_a_stored_state_file_goes_on_as_its_history_does():
-    model = ctfast.load(FORMATS / "v5.safetensors")
+@pytest.mark.parametrize("name", ["v5", "v6"])
+def test_a_stored_state_file_goes_on_as_its_history_does(name):
+    model = ctfast.load(FORMATS / f"{name}.safetensors")
     history = pd.read_csv(FORMATS / "history.csv", dtype={"id": str})
-    state = model.restore(FORMATS / "v5.state")
+    state = model.restore(FORMATS / f"{name}.state")
     state.append(history[history["hour"] >= 4])
     same(state.predict(PLANS, 4), model.predict(history, PLANS, 4))
 

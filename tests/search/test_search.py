@@ -52,7 +52,8 @@ def test_a_narrow_beam_says_so_and_keeps_to_the_budget(model, table):
     assert (spent == narrow["cost"]).all()
     assert spent.max() <= 4
     assert (narrow["score"] >= full["score"] - 1e-4).all()
-    assert np.isclose(narrow["score"], full["score"]).mean() > 0.5
+    free = model.search(table, 5, **options | {"budget": 0})["score"]
+    assert ((free - narrow["score"]) >= 0.95 * (free - full["score"])).all()
 
 
 def test_plans_outside_the_support_are_warned_of_and_left_out():

@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import count
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 from tables import FORMATS, PLANS, TESTS, clinic, quick_fit, same
 
@@ -84,6 +85,10 @@ def test_a_checkpoint_of_each_format_version_resumes(version, tmp_path):
     options = {"hidden": 4, "layers": 1, "batch_size": 1, "encoding": "change"}
     resumed = quick_fit(FORMATS / "history.csv", resume=path, **options)
     assert resumed.settings["method"] == ("paper" if version < 4 else "iterated")
+    if version in (4, 5):  # their plan head has no linear model, so no new fit trains the same
+        want = np.array([[1, 2.723658, 3.983057, 0.144182], [2, 2.700494, 3.94748, 0.160664]])
+        assert resumed.training_log.to_numpy() == pytest.approx(want, rel=1e-4)
+        return
     options["method"] = resumed.settings["method"]
     if version == 1:  # its defaults, which the checkpoint supplies
         options |= {"learning_rate": 0.004}

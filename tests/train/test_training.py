@@ -138,11 +138,6 @@ def test_the_defaults_recover_a_known_effect_under_confounding(method):
     assert effect["y"].mean() == pytest.approx(2, abs=0.24)  # a tenth of the confounding
 
 
-def test_a_loss_that_turns_nan_is_an_error(table):
-    with pytest.raises(ctfast.InputError, match=r"NaN.*epoch 1.*learning_rate"):
-        quick_fit(table, learning_rate=1e30)
-
-
 def test_progress_goes_to_standard_error_and_can_be_turned_off(table, capsys):
     quick_fit(table, progress=True)
     captured = capsys.readouterr()

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ctfast.methods.gformula.odds import odds_decays
 from ctfast.methods.protocol import weight_power
-from ctfast.methods.step import Scalars, Trainer
+from ctfast.methods.step import Learner, Scalars, Trainer
 from ctfast.nn.chain import Chain, Examples
 from ctfast.nn.config import Config
 from ctfast.nn.heads import group_loss, open_backbone
@@ -31,7 +31,7 @@ def _inverse_propensities(trainer: Trainer, surprise: Tensor, scored: Tensor) ->
     return weights * (count / total.clamp(min=1))
 
 
-class JointLearner:
+class JointLearner(Learner):
     """See step.Learner."""
 
     loss_names = ("outcome_loss", "joint_loss", "treatment_loss")

@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 
 from ctfast.backends.engine import Engine
+from ctfast.methods.iterated.cell import Blueprint
+from ctfast.methods.iterated.courses import habits
 from ctfast.methods.iterated.futures import Planner
+from ctfast.methods.iterated.linear import fit_linear
 from ctfast.methods.iterated.objective import Regressor
-from ctfast.methods.iterated.priors import initial_weights
-from ctfast.methods.iterated.start import regression_weights
 from ctfast.methods.iterated.targets import PlanTargets, plan_targets
-from ctfast.methods.iterated.values import values_of
+from ctfast.methods.iterated.values import inputs_of
 from ctfast.methods.protocol import Ability, Constants, Encoded, Method
+from ctfast.methods.step import Total
 from ctfast.nn.config import Config
-from ctfast.nn.plan_head import Cell, PlanHead, forms_of, plan_part, state_width
+from ctfast.nn.memory import memory_of
+from ctfast.nn.plan_head import Sizes, linear_part, plan_part, unroll
 from ctfast.nn.series import Batch, Series, at_last
 from ctfast.table.records import Records
 from ctfast.table.schema import Schema
@@ -26,52 +29,70 @@ class Iterated(Method):
     name = "iterated"
     title = "iterated regression"
     abilities = frozenset(
-        {Ability.CALIBRATION, Ability.DEPTH, Ability.FEEDBACK, Ability.GRADIENTS, Ability.START}
+        {Ability.CALIBRATION, Ability.DEPTH, Ability.FEEDBACK, Ability.GRADIENTS, Ability.LINEAR}
     )
     defaults: ClassVar[dict[str, Any]] = {"horizon": 12, "alpha": 0.0, "crop": 0.0}
     event_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 0.004}
     reads_ahead = True
     updates = 2000
-    slack = 0.01  # validation sees one step ahead, and the later ones go on settling after that
+    slack = 0.01  # the far depths go on settling after the first has
 
     def __init__(self, schema: Schema, config: Config) -> None:
         self.schema = schema
         self.config = config
+        self.memory = memory_of(schema.columns, config)
         # The average is the teacher, and what it knows reaches a depth at a time. Events make the
         # weights noisy, and a long average of those understates effects more at each depth.
-        self.ema_decay = 0.7 if schema.final else 0.95
-        self.step_floats = state_width(config) + config.treatments + config.targets
-        self.heads = plan_part(config)
+        self.ema_decay = 0.7 if schema.final else 0.8 if self.memory.is_long else 0.95
+        self.sizes = sizes = Sizes.of(config, self.memory)
+        self.blueprint = Blueprint(schema.outcomes, self.memory, sizes)
+        self.step_floats = sizes.linear + sizes.width + sizes.treatments + sizes.outcomes
+        self.heads = plan_part(sizes)
         self.constants = {}
-        self.forms = forms_of(schema.outcomes)
+        if sizes.linear:
+            self.constants = linear_part(sizes).shapes | {"persistence": (sizes.outcomes,)}
+        if self.memory.is_long:
+            self.constants |= {
+                "usual": (config.treatments,),
+                "departures": (len(schema.treatments),),
+            }
 
     def initial_heads(self, generator: torch.Generator) -> Tensor:
-        return initial_weights(self.schema, self.config, generator)
-
-    def regression_heads(self, initial: Tensor, batches: Iterable[Batch]) -> Tensor | None:
-        return regression_weights(self.schema, self.config, initial, batches)
+        return self.blueprint.initial(generator)
 
     def targets(self, records: Records, series: Series, kept: np.ndarray) -> PlanTargets:
-        return plan_targets(self.schema, records, series, kept)
+        return plan_targets(self.schema, self.memory, records, series, kept)
+
+    def fit_constants(
+        self, batches: Iterable[Batch], on: torch.device, total: Total, first: Constants | None
+    ) -> Constants:
+        if not self.constants:
+            return {}
+        linear = fit_linear(self.schema.outcomes, self.memory, self.sizes, batches)
+        return linear | habits(self.schema, batches) if self.memory.is_long else linear
 
     def learner(
         self, settings: dict[str, Any], constants: Constants, on: torch.device
     ) -> Regressor:
-        return Regressor(self.schema, self.config, settings["horizon"], on)
+        depth = settings["horizon"]
+        return Regressor(self.schema, self.config, self.blueprint, constants, depth, on)
 
     def predictor(
         self, engine: Engine, heads: Tensor, constants: Constants, member: int
     ) -> Planner:
-        return Planner(self.schema, engine, PlanHead(heads, self.forms.to(engine.device)))
+        return Planner(self.schema, self.memory, engine, self.blueprint.head(heads, constants))
 
-    def expected(self, question: Encoded, outcome_head: Tensor, heads: Tensor) -> Tensor:
+    def expected(
+        self, question: Encoded, outcome_head: Tensor, heads: Tensor, constants: Constants
+    ) -> Tensor:
         represent, streams, levels, plans = question
-        steps = represent(streams), values_of(self.config, streams)
-        origin = (
-            at_last(x, streams.lengths)[:, None].expand(-1, plans.shape[1], -1) for x in steps
-        )
-        cell = Cell(self.heads.views(heads), self.forms.to(heads.device))
-        results = cell.unroll(next(origin), next(origin), plans).double()
+        inputs = inputs_of(streams)
+        sums = self.memory.at_last(inputs, streams.lengths)
+        values = self.memory.straighten(torch.cat([at_last(inputs, streams.lengths), sums], -1))
+        phi = at_last(represent(streams), streams.lengths)
+        phi, values = (x[:, None].expand(-1, plans.shape[1], -1) for x in (phi, values))
+        head = self.blueprint.head(heads, constants)
+        results = unroll(head, phi, values, self.memory.with_curves(plans)).double()
         outcomes = enumerate(self.schema.outcomes)
         return torch.stack(
             [y.decode(results[..., k], levels[:, k, None, None]) for k, y in outcomes], -1

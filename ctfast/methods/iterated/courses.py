@@ -1,12 +1,19 @@
 """The random plans that the plan head trains on. They cover what users ask: constant, switching
 and sparse courses, and doses over the range that was given."""
 
-import numpy as np
+from collections.abc import Iterable
 
+import numpy as np
+import torch
+
+from ctfast.methods.protocol import Constants
 from ctfast.nn.features import Treatment
+from ctfast.nn.series import Batch
 from ctfast.table.schema import Schema
 
 _CONCENTRATION = 0.5  # of a course's own chances; below 1, many courses favour one class
+_OFTEN = 0.15  # a treatment that is given or repeated at this share of the steps is not thinned
+_COUNTED = 200_000  # steps
 
 
 def _classes(count: int, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
@@ -39,7 +46,36 @@ def _values(treatment: Treatment, shape: tuple[int, int], rng: np.random.Generat
     return _doses(treatment, shape, rng)
 
 
-def random_courses(schema: Schema, count: int, steps: int) -> np.ndarray:
-    """As the network's inputs: [count, steps, width]."""
+def _inputs_of_each(schema: Schema) -> np.ndarray:
+    """The treatment that each input belongs to."""
+    return np.arange(len(schema.treatments)).repeat([x.width for x in schema.treatments])
+
+
+def habits(schema: Schema, batches: Iterable[Batch]) -> Constants:
+    """The treatments' usual inputs, and how often each treatment departs from them: at any step, or
+    straight after another departure, whichever is more."""
+    parts = []
+    for batch in batches:
+        parts.append(
+            torch.stack([batch.streams.values[0], batch.treatments], 2)[batch.scored].cpu()
+        )
+        if sum(map(len, parts)) >= _COUNTED:
+            break
+    pairs = torch.cat(parts)
+    usual = pairs[:, 1].median(0).values
+    departs = (pairs != usual).split([x.width for x in schema.treatments], -1)
+    before, now = torch.stack([x.any(-1) for x in departs], -1).float().unbind(1)
+    repeats = (before * now).sum(0) / before.sum(0).clamp(min=1)
+    return {"usual": usual, "departures": now.mean(0).maximum(repeats)}
+
+
+def random_courses(schema: Schema, count: int, steps: int, constants: Constants) -> np.ndarray:
+    """As the network's inputs: [count, steps, width]. With `habits`, a rare dose is rare here too.
+    Otherwise its effects would pile up far past anything in the records, and teach only noise."""
     rng = np.random.default_rng(0)
-    return schema.treatment_inputs([_values(x, (count, steps), rng) for x in schema.treatments])
+    courses = schema.treatment_inputs([_values(x, (count, steps), rng) for x in schema.treatments])
+    if "usual" not in constants:
+        return courses
+    shares = (constants["departures"].numpy() / _OFTEN) ** 1.5
+    kept = rng.random((count, steps, len(shares))) < shares
+    return np.where(kept[..., _inputs_of_each(schema)], courses, constants["usual"].numpy())

@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from torch import Tensor
 
 from ctfast.backends.engine import Engine
 from ctfast.backends.seam import Start
-from ctfast.methods.iterated.values import straighten
 from ctfast.methods.protocol import Answers, Sampling, Snapshot
-from ctfast.nn.plan_head import Cell, PlanHead
+from ctfast.nn.memory import Memory
+from ctfast.nn.plan_head import Cell, CellState, PlanHead
 from ctfast.table.plans import Courses
 from ctfast.table.schema import Schema
 
@@ -27,23 +26,23 @@ class States:
     """Futures that are states of the cell. See protocol.Futures."""
 
     schema: Schema
+    memory: Memory
     cell: Cell
-    state: Tensor
-    results: Tensor
+    now: CellState
     origin: np.ndarray  # the levels there
 
     def select(self, index: np.ndarray) -> "States":
-        chosen = self.state[index], self.results[index], self.origin[index]
-        return States(self.schema, self.cell, *chosen)
+        now = CellState._make(x[index] for x in self.now)
+        return replace(self, now=now, origin=self.origin[index])
 
     def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
         moved = self.select(index).after(treatments)
-        return _levels(self.schema, moved.results.numpy(force=True)[:, None], moved.origin)[:, 0]
+        results = moved.now.results.numpy(force=True)
+        return _levels(self.schema, results[:, None], moved.origin)[:, 0]
 
     def after(self, treatments: np.ndarray) -> "States":
-        inputs = self.state.new_tensor(self.schema.treatment_inputs(treatments.T))
-        state, results = self.cell.step(self.state, self.results, inputs)
-        return replace(self, state=state, results=results)
+        inputs = self.memory.with_curves(self.schema.treatment_inputs(treatments.T))
+        return replace(self, now=self.cell.step(self.now, self.now.state.new_tensor(inputs)))
 
 
 @dataclass(frozen=True)
@@ -51,25 +50,26 @@ class Planner:
     """See protocol.Predictor."""
 
     schema: Schema
+    memory: Memory
     engine: Engine
     head: PlanHead
 
     def _values(self, snapshot: Snapshot) -> np.ndarray:
         assert snapshot.inputs is not None
-        return straighten(self.engine.config, snapshot.inputs.copy())
+        return self.memory.straighten(snapshot.inputs.copy())
 
     def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> States:
-        cell = Cell.of(self.engine.config, self.head)
-        state, results = cell.start(start.phi, self.engine.tensor(self._values(snapshot)))
-        return States(
-            self.schema, cell, state, results, snapshot.matrix(self.schema.roles.outcomes)
-        )
+        cell = Cell.of(self.head)
+        now = cell.start(start.phi, self.engine.tensor(self._values(snapshot)))
+        origin = snapshot.matrix(self.schema.roles.outcomes)
+        return States(self.schema, self.memory, cell, now, origin)
 
     def follow(
         self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
     ) -> Answers:
-        engine = self.engine
         plans = self.schema.treatment_inputs(courses.values.transpose(2, 0, 1))
         values = self._values(snapshot)
-        results = engine.backend.unroll(engine.config, self.head, start.phi, values, plans)
+        results = self.engine.backend.unroll(
+            self.head, start.phi, values, self.memory.with_curves(plans)
+        )
         return Answers(_levels(self.schema, results, snapshot.matrix(self.schema.roles.outcomes)))

@@ -6,6 +6,7 @@ import numpy as np
 
 from ctfast.methods.protocol import weight_power
 from ctfast.nn.encodings import Array
+from ctfast.nn.memory import Memory
 from ctfast.nn.probe import train_probe
 from ctfast.nn.series import Series
 from ctfast.table.records import Records
@@ -24,6 +25,7 @@ class PlanTargets(NamedTuple):
     ratios: Array
     weights: Array
     keys: Array  # whole numbers, which choose the step's random plans
+    sums: Array  # the fading sums
 
 
 def _row_weights(
@@ -55,7 +57,9 @@ def _row_weights(
     return weights / weights[trained_on].mean()
 
 
-def plan_targets(schema: Schema, records: Records, series: Series, kept: np.ndarray) -> PlanTargets:
+def plan_targets(
+    schema: Schema, memory: Memory, records: Records, series: Series, kept: np.ndarray
+) -> PlanTargets:
     labels, outcomes = schema.targets(records, series)
     shifts = np.empty_like(outcomes)
     ratios = np.empty_like(outcomes)
@@ -70,6 +74,10 @@ def plan_targets(schema: Schema, records: Records, series: Series, kept: np.ndar
     if censored.any():  # a plan also keeps units in view
         labels = np.column_stack([labels, censored])
         classes += (2,)
-    weights = _row_weights(series, labels, classes, kept, weight_power(schema)) * ~censored
+    # A slow effect shows on the many rows after a rare dose, which full weights would play down.
+    power = 0.5 if memory.is_long else weight_power(schema)
+    weights = _row_weights(series, labels, classes, kept, power) * ~censored
     keys = np.random.default_rng(0).integers(1 << 20, size=len(weights)).astype(np.float32)
-    return PlanTargets(outcomes, shifts, ratios, weights.astype(np.float32)[:, None], keys[:, None])
+    weights = weights.astype(np.float32)
+    sums = memory.at(series, slice(None))
+    return PlanTargets(outcomes, shifts, ratios, weights[:, None], keys[:, None], sums)

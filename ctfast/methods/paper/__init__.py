@@ -45,5 +45,7 @@ class Paper(Method):
     ) -> MeanPredictor:
         return MeanPredictor(self.schema, engine)
 
-    def expected(self, question: Encoded, outcome_head: Tensor, heads: Tensor) -> Tensor:
+    def expected(
+        self, question: Encoded, outcome_head: Tensor, heads: Tensor, constants: Constants
+    ) -> Tensor:
         return recomputed(self.schema, self.config, question, outcome_head)

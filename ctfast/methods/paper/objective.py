@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ctfast.backends.seam import Objective, Term
-from ctfast.methods.step import Scalars, Trainer
+from ctfast.methods.step import Learner, Scalars, Trainer
 from ctfast.nn.layout import layout_of
 from ctfast.nn.series import Batch
 
@@ -18,7 +18,7 @@ def _classifier_term(trainer: Trainer, batch: Batch, factor: Tensor) -> Term:
 
 
 @dataclass(frozen=True)
-class Balancer:
+class Balancer(Learner):
     """The backbone learns to predict the outcomes, and to leave the classifier guessing."""
 
     outcome_groups: tuple[int, ...]

@@ -1,0 +1,107 @@
+"""What the plan head's cell may learn, what it is before any data, and what it falls back on.
+
+Its recurrence cannot explode. Each state fades at a fixed rate below 1, and the states and bends
+lie in stages, of which each reads only earlier ones. So there is no loop for training to tighten.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ctfast.methods.protocol import Constants
+from ctfast.nn.encodings import Outcome
+from ctfast.nn.memory import Memory
+from ctfast.nn.plan_head import PlanHead, Sizes, forms_of, linear_part, plan_part
+
+_SLOWEST = 16  # steps: the longest time constant of a state, if the fading sums have one as long
+_DOSE_WEIGHT = 3.0  # well into the bend of ELU
+_STATE_GAIN = 3.0
+_PHI_DECAY = 1.0  # each update shrinks a weight by this much, times the learning rate
+_BEND_DECAY = 0.1
+# On long units the cell should find what a step adds from the linear model's state, which holds at
+# every depth. What it starts with is of use to the first few alone.
+_LONG_START = 0.04
+_LONG_DOSE = 0.2
+_LONG_BEND_DECAY = 0.01
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """The cell's weights are `fixed + scales * learned`. Before format version 6 a plan head had no
+    linear model, and every weight was free."""
+
+    outcomes: tuple[Outcome, ...]
+    memory: Memory
+    sizes: Sizes
+
+    @cached_property
+    def fixed_and_scales(self) -> tuple[Tensor, Tensor]:
+        part = plan_part(self.sizes)
+        fixed = torch.zeros(part.size)
+        scales = torch.ones(part.size)
+        if not self.sizes.linear:
+            return fixed, scales
+        width = self.sizes.width
+        counts = [width // 4, 3 * width // 8, 3 * width // 8]
+        states = torch.arange(3).repeat_interleave(torch.tensor(counts))  # the stage of each
+        bends = torch.arange(1, 3).repeat_interleave(width // 2)
+        slowest = min(self.memory.slowest, _SLOWEST)
+        fading = torch.cat([slowest ** -torch.linspace(0, 1, count) for count in counts])
+        part.views(fixed)["plan.step.weight"][:, :width] = torch.diag(1 - fading)
+        named = part.views(scales)
+        named["plan.bend.weight"][:, self.sizes.linear :][:, :width] = bends[:, None] > states
+        named["plan.step.weight"][:, :width] = states[:, None] > states
+        named["plan.step.weight"][:, -width:] = states[:, None] >= bends
+        named["plan.step.weight"] *= fading[:, None]
+        named["plan.step.bias"] *= fading
+        if self.memory.is_long:
+            named["plan.start.weight"] *= _LONG_START
+            named["plan.bend.weight"][:, self._doses] *= _LONG_DOSE
+        if curves := self.sizes.treatments - self.memory.treatments:  # for the linear model alone
+            named["plan.bend.weight"][:, -curves:] = 0
+            named["plan.step.weight"][:, -width - curves : -width] = 0
+        return fixed, scales
+
+    def head(self, learned: Tensor, constants: Constants) -> PlanHead:
+        """On the device of the learned weights, and differentiable in them."""
+        fixed, scales = (x.to(learned) for x in self.fixed_and_scales)
+        part = linear_part(self.sizes)
+        linear = part.flatten(constants) if constants else torch.zeros(part.size)
+        forms = forms_of(self.outcomes, constants.get("persistence"))
+        return PlanHead(self.sizes, fixed + scales * learned, linear.to(learned), forms.to(learned))
+
+    @property
+    def _doses(self) -> list[int]:
+        """The bend's inputs that are doses."""
+        return [self.sizes.linear + self.sizes.width + k for k in self.memory.dosed]
+
+    def initial(self, generator: torch.Generator) -> Tensor:
+        """Nothing is read from the cell yet, so the answers are the linear model's. Treatments
+        and states start with large weights in the bend, so that an effect can curve and vary."""
+        part = plan_part(self.sizes)
+        flat = part.initial(generator)
+        named = part.views(flat)
+        named["plan.read.weight"].zero_()
+        named["plan.read.bias"].zero_()
+        bend = named["plan.bend.weight"]
+        bend[:, : self.sizes.linear] *= _STATE_GAIN
+        treatments = bend[:, self.sizes.linear + self.sizes.width :][:, : self.memory.treatments]
+        bound = self.memory.treatments**-0.5
+        treatments.uniform_(-bound, bound, generator=generator)
+        bend[:, self._doses] *= _DOSE_WEIGHT
+        return flat
+
+    def decays(self) -> Tensor:
+        """For each weight. The paths through Φ and the bend decay, and the linear ones do not. So
+        what the records say little about, such as a rare treatment, gets a linear effect."""
+        part = plan_part(self.sizes)
+        flat = torch.zeros(part.size)
+        named = part.views(flat)
+        named["plan.start.weight"][:, : self.sizes.phi] = _PHI_DECAY
+        bend = _LONG_BEND_DECAY if self.memory.is_long else _BEND_DECAY
+        named["plan.bend.weight"][:] = bend
+        named["plan.bend.weight"][:, self._doses] = 0
+        named["plan.step.weight"][:, -self.sizes.width :] = bend
+        return flat

@@ -1,0 +1,245 @@
+"""The linear model under the plan head: regressions of each step on the last one and on its fading
+sums, which are then iterated. It is fitted in closed form, and training leaves it alone.
+
+Its state is a step's values, less their means. A *map* has a column for each of those, for each
+planned treatment and for a constant.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ctfast.methods.iterated.systems import balanced_basis, stable
+from ctfast.methods.iterated.values import values_of
+from ctfast.methods.protocol import Constants
+from ctfast.nn import ridge
+from ctfast.nn.encodings import Change, Outcome, Relative
+from ctfast.nn.memory import Memory
+from ctfast.nn.plan_head import Sizes, linear_part
+from ctfast.nn.series import Batch
+
+_CELLS = 1 << 25  # no further batch is read once the examples hold this many numbers
+_WIDEST = 400  # further inputs that are read; the cost of a fit grows with their cube
+_OWN_PENALTIES = 12  # so many regressions may each choose theirs, and more share them
+_UNWEIGHTED = 3000  # rows
+_WEIGHT_POWER = 0.75
+# A treatment is seldom given if it is below both a count and a share of the rows. On long units a
+# rare dose is the usual case, and nothing else would find its slow effect.
+_SELDOM = 300, 0.01
+_SELDOM_IF_LONG = 30, 0.001
+_FLOOR = 1e-2
+_FLOOR_IF_LONG = 1e-4  # the slow sums of a rare dose vary little
+_SHOCK_STEPS = 64
+_DOSE_SUMS, _OTHER_SUMS, _CURVES = ridge.NETWORK, ridge.TIMES, ridge.BENDS
+
+
+class Examples(NamedTuple):
+    """A row for each scored step."""
+
+    values: np.ndarray
+    treatments: np.ndarray  # with the doses' curves
+    outcomes: np.ndarray  # the next ones, encoded; NaN where not measured
+    changes: np.ndarray  # of the inputs, to the next step
+    goes_on: np.ndarray  # whether a future goes on from that step
+    weights: np.ndarray
+
+
+def _examples(memory: Memory, batches: Iterable[Batch]) -> Examples:
+    parts = []
+    cells = 0
+    for batch in batches:
+        values = values_of(memory, batch.streams, batch.targets.sums)
+        inputs = values[..., : -memory.width or None]
+        columns = values, memory.with_curves(batch.treatments), batch.targets.outcomes
+        later = (
+            inputs.roll(-1, 1) - inputs,
+            ~batch.targets.shifts[..., 0].isnan(),
+            batch.targets.weights[..., 0],
+        )
+        parts.append([x[batch.scored].numpy(force=True) for x in (*columns, *later)])
+        cells += parts[-1][0].size
+        if cells >= _CELLS:
+            break
+    return Examples._make(np.concatenate(x) for x in zip(*parts, strict=True))
+
+
+def _changes_per_level(outcome: Outcome) -> float:
+    """The reading that moves the input of an outcome's level by 1, or 0 if readings are levels."""
+    encoding = outcome.encoding
+    if isinstance(encoding, Relative):
+        return encoding.log_deviation / encoding.usual_change
+    return encoding.deviation / encoding.usual_change if isinstance(encoding, Change) else 0.0
+
+
+@dataclass(frozen=True)
+class _Regressions:
+    """The maps from a step to the next one."""
+
+    outcomes: tuple[Outcome, ...]
+    memory: Memory
+    examples: Examples
+
+    @cached_property
+    def levels(self) -> np.ndarray:
+        """Where each outcome's level is among the values."""
+        return np.array(self.memory.others[: len(self.outcomes)])
+
+    @cached_property
+    def read(self) -> np.ndarray:
+        """The values that make up the state: all, but for the weakest inputs of a wide table."""
+        values, _, outcomes, changes, *_ = self.examples
+        inputs = values[:, : changes.shape[1]]
+        optional = np.arange(self.memory.covariates.start, inputs.shape[1])
+        optional = np.setdiff1d(optional, self.memory.others)
+        if len(optional) <= _WIDEST:
+            return np.arange(values.shape[1])
+        centred = np.nan_to_num(outcomes - np.nanmean(outcomes, 0))
+        strength = np.abs(centred.T @ inputs).max(0) / (inputs.std(0) + 1e-3)
+        weakest = optional[np.argsort(strength[optional])[:-_WIDEST]]
+        return np.setdiff1d(np.arange(values.shape[1]), weakest)
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """Where a line is wrong, the rows' weights make it right on average for plans that the
+        records seldom follow. They also add noise, so a small table goes without. They add up to
+        the number of plain rows that they are worth."""
+        power = np.log10(len(self.examples.weights) / _UNWEIGHTED).clip(0, _WEIGHT_POWER)
+        weights = np.where(self.examples.weights > 0, self.examples.weights**power, 0)
+        return weights * weights.sum() / np.square(weights).sum()
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        return self.examples.values.mean(0, dtype=float)[self.read]
+
+    @cached_property
+    def _design(self) -> tuple[ridge.Design, np.ndarray]:
+        """Its columns are those of a map, each divided by the scale that comes with it. The sums
+        and the curves are additions, which drop out unless the records call for them."""
+        memory = self.memory
+        curves = [_CURVES] * (memory.plan_width - memory.treatments)
+        planned = [ridge.PLAIN] * memory.treatments + curves
+        signals = [_DOSE_SUMS] * memory.treatments + curves
+        signals += [_OTHER_SUMS] * (len(memory.others) + 1)
+        inputs = [ridge.PLAIN] * (len(self.read) - memory.width)
+        groups = np.array([*inputs, *signals * len(memory.rates), *planned, ridge.CONSTANT])
+        values, treatments, *_ = self.examples
+        x = np.hstack([values[:, self.read], treatments, np.ones_like(values[:, :1])])
+        x[:, : len(self.read)] -= self.mean
+        scales = np.where(groups > ridge.PLAIN, x.std(0).clip(1e-3), 1)
+        x /= scales
+        x[:, self._seldom_given()] = 0
+        return ridge.Design(x, groups), scales
+
+    def _seldom_given(self) -> list[int]:
+        """The columns of treatments that a table gives on only a few of its many rows. Those
+        are unusual in ways that a line cannot follow, and it would take that for their effect."""
+        treatments = self.examples.treatments
+        given = np.count_nonzero(treatments != np.median(treatments, 0), axis=0)
+        count, share = _SELDOM_IF_LONG if self.memory.is_long else _SELDOM
+        seldom = np.flatnonzero(given < min(count, share * len(treatments)))
+        sums = np.arange(len(self.read) - self.memory.width, len(self.read))
+        own_sums = sums.reshape(len(self.memory.rates), -1)[:, seldom].ravel()
+        return [*seldom[seldom < self.memory.treatments], *own_sums, *(len(self.read) + seldom)]
+
+    def covariance(self) -> np.ndarray:
+        """Of the state, with a floor, since plans go where the records seldom do."""
+        (x, _), scales = self._design
+        own = slice(len(self.read))
+        states = x[:: len(x) // 50_000 + 1, own] * scales[own].astype(float)
+        floor = _FLOOR_IF_LONG if self.memory.is_long else _FLOOR
+        return states.T @ states / len(states) + floor * np.eye(len(self.read))
+
+    def readings(self) -> np.ndarray:
+        """Before an outcome's first measurement its target has another unit, and is left out."""
+        design, scales = self._design
+        targets = self.examples.outcomes.copy()
+        for own, level, outcome in zip(targets.T, self.levels, self.outcomes, strict=True):
+            if outcome.late and _changes_per_level(outcome):
+                own[self.examples.values[:, level + outcome.width - 1] > 0] = np.nan
+        return (
+            ridge.regress(
+                design, targets, [y.encoding.logits for y in self.outcomes], self.weights
+            ).T
+            / scales
+        )
+
+    def transition(self) -> np.ndarray:
+        """Outcomes and covariates are regressed. All the rest follows from them and the plan."""
+        memory = self.memory
+        design, scales = self._design
+        states = len(self.read)
+        step = np.eye(states, len(scales))
+        moving = np.flatnonzero(self.read < memory.covariates.stop)[memory.treatments :]
+        changes = self.examples.changes[:, self.read[moving]]
+        sets = changes[:, :, None] if len(moving) <= _OWN_PENALTIES else changes
+        found = ridge.linear(design, sets, self.examples.goes_on * self.weights)
+        step[moving] += found.reshape(len(scales), -1).T / scales
+
+        step[:, -1] += self.mean  # the rows now give the next values themselves
+        planned, (constant,) = np.split(np.eye(len(scales))[states:], [-1])
+        step[: memory.treatments] = planned[: memory.treatments]
+        signals = np.vstack([planned, step[np.searchsorted(self.read, memory.others)], constant])
+        sums = step[states - memory.width :].reshape(len(memory.rates), *signals.shape)
+        sums += (1 - memory.rates[:, None, None]) * (signals - sums)
+        step[:, -1] -= self.mean
+        return step
+
+    def persistence(self, transition: np.ndarray) -> np.ndarray:
+        """For each outcome, the one rate that best describes how a shock to it fades."""
+        count = len(self.outcomes)
+        shocks = np.zeros((count, self.examples.changes.shape[1]))
+        for shock, level, outcome in zip(shocks, self.levels, self.outcomes, strict=True):
+            shock[level : level + outcome.encoding.width] = 1
+            shock[level + 1 : level + outcome.encoding.width] = _changes_per_level(outcome)
+        sums = [
+            self.memory.after(None, x[None]) - self.memory.after(None, 0 * x[None]) for x in shocks
+        ]
+        states = np.hstack([shocks, sums])[:, self.read]
+        left = np.empty((_SHOCK_STEPS, count))
+        for step in range(_SHOCK_STEPS):
+            left[step] = states[np.arange(count), self.levels]
+            states = states @ transition.T
+        rates = (left[1:] * left[:-1]).sum(0) / np.square(left[:-1]).sum(0)
+        return np.where([y.encoding.logits for y in self.outcomes], 0, rates.clip(0, 1))
+
+
+def fit_linear(
+    outcomes: tuple[Outcome, ...], memory: Memory, sizes: Sizes, batches: Iterable[Batch]
+) -> Constants:
+    """The tensors of `linear_part`, and each outcome's persistence.
+
+    Changes that are merely added up would drift away from the level in the state. So one more state
+    for each such outcome holds how far its last reading was from the move of that level, and the
+    next reading makes up for it. That also carries a change across steps without a measurement.
+    """
+    regressions = _Regressions(outcomes, memory, _examples(memory, batches))
+    transition, driven = np.split(regressions.transition(), [len(regressions.read)], 1)
+    on_state, on_plan = np.split(regressions.readings(), [len(transition)], 1)
+    transition = stable(transition)
+
+    units = np.array([_changes_per_level(y) for y in outcomes])
+    anchored = np.flatnonzero(units)[: sizes.linear // 2]
+    levels = (units[:, None] * np.eye(len(transition))[regressions.levels])[anchored]
+    count = min(sizes.linear - len(anchored), len(transition))
+    outputs = np.vstack([on_state, levels])
+    down, up = balanced_basis(transition, outputs, regressions.covariance(), count)
+    readings = np.hstack([on_state @ up, on_plan])
+    step = np.hstack([stable(down @ transition @ up), down @ driven])
+    corrections = levels @ up @ (step - np.eye(*step.shape)) - readings[anchored]
+
+    rows = np.vstack([readings, step, corrections])
+    whole = np.zeros((sizes.outcomes + sizes.linear, sizes.linear + sizes.treatments + 1))
+    whole[: len(rows), :count] = rows[:, :count]
+    whole[: len(rows), sizes.linear :] = rows[:, count:]
+    whole[anchored, count + np.arange(len(anchored))] = 1
+    start = np.zeros((sizes.linear, sizes.inputs + sizes.sums + 1))
+    start[:count, regressions.read] = down
+    start[:count, -1] = -down @ regressions.mean
+    found = start[:, :-1], start[:, -1], whole[:, :-1], whole[:, -1]
+    named = dict(zip(linear_part(sizes).shapes, found, strict=True))
+    named["persistence"] = regressions.persistence(transition)
+    return {name: torch.tensor(x, dtype=torch.float32) for name, x in named.items()}

@@ -1,0 +1,41 @@
+"""Linear systems: making one stable, and making it small. See linear.py for their use."""
+
+import numpy as np
+
+_DOUBLINGS = 9  # a state counts by what it does to the outputs within 2^9 steps
+_IDLE = 1e-6  # what a state counts that reaches no output; the cell may still have a use for it
+
+
+def stable(transition: np.ndarray) -> np.ndarray:
+    """The same matrix, with every eigenvalue outside the unit circle moved onto it."""
+    from scipy.linalg import schur  # slow to import, and a server never needs it
+
+    triangle, basis = schur(transition)
+    firsts = np.flatnonzero(np.append(0, triangle.diagonal(-1)) == 0)
+    for first, end in zip(firsts, [*firsts[1:], len(triangle)], strict=True):
+        block = triangle[first:end, first:end]  # one real eigenvalue, or a pair of complex ones
+        block /= max(abs(np.linalg.det(block)) ** (1 / len(block)), 1)
+    return basis @ triangle @ basis.T
+
+
+def _reach(transition: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """The observability Gramian, in which each doubling of the horizon counts alike."""
+    mean = total = outputs.T @ outputs
+    power = transition
+    for _ in range(_DOUBLINGS):
+        mean = (mean + power.T @ mean @ power) / 2
+        total = total + mean
+        power = power @ power
+    return total
+
+
+def balanced_basis(
+    transition: np.ndarray, outputs: np.ndarray, covariance: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Balanced truncation: the maps to and from the `count` directions of the state that both vary
+    and reach the outputs most. They are in that order, and each has a variance of at most 1."""
+    root = np.linalg.cholesky(covariance)
+    reach = _reach(transition, outputs) + _IDLE * np.eye(len(transition))
+    _, directions = np.linalg.eigh(root.T @ reach @ root)
+    kept = directions[:, ::-1][:, :count]
+    return np.linalg.solve(root.T, kept).T, root @ kept
