@@ -121,7 +121,7 @@ class Memory:
     def at_last(self, inputs: Tensor, lengths: Tensor) -> Tensor:
         """The sums at each last step of [units, steps, width], differentiably."""
         ages = lengths[:, None, None] - 1 - torch.arange(inputs.shape[1], device=inputs.device)
-        rates = inputs.new_tensor(self.rates, dtype=torch.float64)[:, None]
+        rates = torch.as_tensor(self.rates, device=inputs.device)[:, None]
         shares = ((1 - rates) * rates ** ages.clamp(min=0)).where(ages >= 0, 0)
         signals = self.signals(inputs.where(ages.mT >= 0, 0))
         return (shares @ signals.double()).flatten(1).to(inputs.dtype)

@@ -5,7 +5,6 @@ Its results are measured from the origin, in the frame that an outcome's encodin
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -44,7 +43,6 @@ class Sizes(NamedTuple):
         return Sizes(config.representation, *sizes)
 
 
-@lru_cache(maxsize=64)
 def plan_part(sizes: Sizes) -> Part:
     """The layout of the cell's weights. csrc/head_checks.h cuts them in the same order."""
     width = sizes.width
@@ -54,7 +52,6 @@ def plan_part(sizes: Sizes) -> Part:
     return Part(shapes | linear_shapes(["plan.read"], sizes.outcomes, width))
 
 
-@lru_cache(maxsize=64)
 def linear_part(sizes: Sizes) -> Part:
     """The layout of the linear model's. Its step gives the readings, and then the next state."""
     shapes = linear_shapes(["linear.start"], sizes.linear, sizes.inputs + sizes.sums)

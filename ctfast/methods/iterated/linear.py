@@ -34,6 +34,7 @@ _SELDOM_IF_LONG = 30, 0.001
 _FLOOR = 1e-2
 _FLOOR_IF_LONG = 1e-4  # the slow sums of a rare dose vary little
 _SHOCK_STEPS = 64
+_PERSISTENCE_IF_LONG = 0.9  # at most; the cell's noise would otherwise add up over many depths
 _DOSE_SUMS, _OTHER_SUMS, _CURVES = ridge.NETWORK, ridge.TIMES, ridge.BENDS
 
 
@@ -204,7 +205,8 @@ class _Regressions:
             left[step] = states[np.arange(count), self.levels]
             states = states @ transition.T
         rates = (left[1:] * left[:-1]).sum(0) / np.square(left[:-1]).sum(0)
-        return np.where([y.encoding.logits for y in self.outcomes], 0, rates.clip(0, 1))
+        rates = rates.clip(0, _PERSISTENCE_IF_LONG if self.memory.is_long else 1)
+        return np.where([y.encoding.logits for y in self.outcomes], 0, rates)
 
 
 def fit_linear(
