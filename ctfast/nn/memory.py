@@ -57,10 +57,14 @@ class Memory:
         """The width of `with_curves`."""
         return self.treatments + len(_CURVES) * len(self.doses)
 
+    @property
+    def signal_count(self) -> int:
+        return self.plan_width + len(self.others) + 1
+
     @cached_property
     def width(self) -> int:
         """The number of sums."""
-        return len(self.rates) * (self.plan_width + len(self.others) + 1)
+        return len(self.rates) * self.signal_count
 
     def with_curves(self, treatments: Array) -> Array:
         """Adds concave functions of the doses to [..., treatments] inputs, so that a model that is

@@ -15,7 +15,7 @@ from ctfast.base.errors import InputError
 from ctfast.base.notices import warn
 from ctfast.methods.protocol import Constants
 from ctfast.methods.step import Trainer
-from ctfast.train.loader import Loader
+from ctfast.train.loader import Epoch, Loader
 from ctfast.train.settings import Settings, alpha_ramp
 
 _FORM = "{desc}: {percentage:3.0f}%|{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
@@ -24,10 +24,17 @@ _BY_CHANCE = 8.0  # a gain in the validation loss, as so many steps' worth of it
 _FAR_SHARE = 0.05  # far depths lag behind a first one that is still improving
 _SETBACKS = 4  # after more, training gives up
 _SLOWING = 0.25  # of the learning rate, at each of them
-_BLOWN_UP = 3.0  # times the epoch before
+_BLOWN_UP = 3.0  # times an earlier loss
 _HOPELESS = 25.0  # of an outcome's loss, which is about 1 for a network that knows nothing
 
 Entry = dict[str, Any]  # of the log
+Losses = dict[str, float]
+
+
+def _far_above(losses: Losses, others: Losses) -> bool:
+    """A method's own losses may be near 0 or below it, and so get more room."""
+    room = dict.fromkeys(losses, 1.0) | {"outcome_loss": 0.1}
+    return any(losses[x] > _BLOWN_UP * abs(others[x]) + room[x] for x in losses)
 
 
 def _score(entry: Entry) -> float:
@@ -94,15 +101,44 @@ class Run:
         """Whether no epoch so far has beaten that."""
         return all(_score(entry) >= self.to_beat for entry in self.log)
 
-    def _blew_up(self, losses: dict[str, float]) -> bool:
-        """A method's own losses may be near 0 or below it, and so get more room."""
+    def _epoch(self, done: int) -> tuple[Epoch, float]:
+        """The unfinished epoch, after that many batches; and its α."""
+        epochs = self.settings.epochs
+        assert epochs
+        number = len(self.log)
+        crop = self.settings.cropped(number % epochs / epochs)
+        alpha = self.settings.alpha * alpha_ramp(number, epochs)
+        return self.training.epoch(number, done, crop), alpha
+
+    def _means(self, sums: Tensor, batches: int) -> Losses:
+        means = (self.trainer.total(sums) / batches).tolist()
+        return dict(zip(self.trainer.learner.loss_names, means, strict=True))
+
+    def _losses_of_best(self) -> Losses:
+        """What the best weights so far would have lost on the rows of the unfinished epoch."""
+        trainer = self.trainer
+        updates = trainer.updates
+        buffers = [(x, x.clone()) for x in trainer.buffers().values()]
+        trainer.restart(self.best or self.initial)
+        epoch, alpha = self._epoch(0)
+        sums = torch.zeros_like(self.losses)
+        for batch in epoch.batches:
+            sums += trainer.step(batch, learning_rate=0, alpha=alpha, mean_steps=epoch.mean_steps)
+        trainer.updates = updates
+        for buffer, before in buffers:
+            buffer.copy_(before)
+        return self._means(sums, epoch.count)
+
+    def _blew_up(self, losses: Losses) -> bool:
+        """A loss may also jump because the epoch drew other rows. Then the best weights' does."""
         weights = torch.cat(self.trainer.averages())
         if not math.isfinite(sum(losses.values()) + float(weights.sum())):
             return True
-        if not self.log:
-            return losses["outcome_loss"] > _HOPELESS * self.trainer.config.targets
-        room = dict.fromkeys(losses, 1.0) | {"outcome_loss": 0.1}
-        return any(losses[x] > _BLOWN_UP * abs(self.log[-1][x]) + room[x] for x in losses)
+        if self.log:
+            jumped = _far_above(losses, self.log[-1])
+        else:
+            jumped = losses["outcome_loss"] > _HOPELESS * self.trainer.config.targets
+        return jumped and _far_above(losses, self._losses_of_best())
 
     def _go_back(self) -> None:
         """To the best weights so far, from which the epoch is done again more slowly."""
@@ -124,8 +160,7 @@ class Run:
 
     def _finish_epoch(self) -> None:
         """Keeps the last averaged weights with the lowest score, within the slack."""
-        means = (self.trainer.total(self.losses) / self.batches).tolist()
-        losses = dict(zip(self.trainer.learner.loss_names, means, strict=True))
+        losses = self._means(self.losses, self.batches)
         self.batches = 0
         self.losses.zero_()
         if self._blew_up(losses) or not math.isfinite(score := _score(judged := self.judged())):
@@ -166,9 +201,7 @@ class Run:
                 number = len(self.log)
                 in_round = number % epochs
                 bar.total = number - in_round + epochs
-                crop = settings.cropped(in_round / epochs)
-                epoch = self.training.epoch(number, self.batches, crop)
-                alpha = settings.alpha * alpha_ramp(number, epochs)
+                epoch, alpha = self._epoch(self.batches)
                 slowing = _SLOWING**self.setbacks / (1 + number // epochs)
                 for batch in epoch.batches:
                     progress = (in_round + self.batches / epoch.count) / epochs

@@ -205,8 +205,7 @@ class Job:
         )
         trainer = self._trainer(fitted, constants, _initial(fitted, seed), seed)
         run = Run(trainer, constants, training, validation, settings, fitted.method.slack)
-        # Iterating a regression on means is the g-formula of a linear model only for numbers.
-        if settings.rounds > 1 and not any(fitted.schema.outcome_groups):
+        if settings.rounds > 1 and trainer.learner.can_stay_linear:
             run.try_alone()
         if saved:
             restore(run, saved, self.processes)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from tables import same
@@ -149,6 +150,33 @@ def test_a_wide_table_keeps_the_inputs_that_matter(brief, monkeypatch):
     model = ctfast.fit(table, **ROLES | {"covariates": [*names, "x"]}, progress=False)
     found = model.average_effect(table, PLANS, 3, baseline="never", origins="first")["y"]
     assert found.tolist() == pytest.approx([0.8, 0.2, -0.8], abs=0.15)
+
+
+@pytest.mark.filterwarnings("ignore:the plan")
+@pytest.mark.parametrize("units", [150, 1500])
+def test_it_never_answers_alone_without_a_rare_treatment(brief, units):
+    rng = np.random.default_rng(0)
+    table = SYSTEMS["linear"].table(units, 0, 20)
+    table["a"] = (rng.random(len(table)) < 0.007) * 1
+    table["y"] = table["a"].shift(fill_value=0) + rng.normal(0, 0.2, len(table))
+    model = ctfast.fit(table, **ROLES, layers=1, horizon=2, progress=False)
+    assert model.settings["best_epoch"] == (units > 150)
+    if units == 150:
+        (effect,) = model.average_effect(table, PLANS, 1, baseline="never")["y"]
+        assert effect == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.filterwarnings("ignore:the plan")
+def test_too_many_signals_for_any_sum_still_give_each_effect(brief):
+    table = SYSTEMS["linear"].table(300, 0, 20)
+    names = [f"idle{k}" for k in range(86)]
+    doses = pd.DataFrame(np.random.default_rng(0).uniform(0, 2, (len(table), 86)), columns=names)
+    roles = ROLES | {"treatments": ["a", *names]}
+    model = ctfast.fit(table.join(doses), **roles, layers=1, horizon=2, progress=False)
+    assert model._fitted.method.memory.width == 0
+    plans = {name: plan | dict.fromkeys(names, 1) for name, plan in PLANS.items()}
+    found = model.average_effect(table.join(doses), plans, 2, baseline="never")["y"]
+    assert found.tolist() == pytest.approx([0.8, 0.2], abs=0.15)
 
 
 def test_only_eigenvalues_outside_the_unit_circle_move():

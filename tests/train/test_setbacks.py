@@ -3,11 +3,13 @@
 from dataclasses import replace
 from itertools import count
 
+import numpy as np
 import pytest
 import torch
 from tables import PLANS, quick_fit, same
 
 import ctfast
+from bench.accuracy.simulators.feedback import ROLES, SYSTEMS
 from ctfast.methods.iterated.objective import Regressor
 from ctfast.methods.iterated.settling import far_error
 from ctfast.methods.step import FarError, Trainer
@@ -56,6 +58,19 @@ def test_a_checkpoint_remembers_a_setback(table, monkeypatch, tmp_path):
         quick_fit(table, **OPTIONS, checkpoint=tmp_path / "run")
     got = quick_fit(table, **OPTIONS, resume=tmp_path / "run")
     same(got.predict(table, PLANS, 4), want.predict(table, PLANS, 4))
+
+
+@pytest.mark.parametrize("method", ["iterated", "paper"])
+def test_an_epoch_that_draws_harder_rows_has_not_blown_up(monkeypatch, method):
+    table = SYSTEMS["linear"].table(60, 0, 12)
+    table["w"] = np.where(table["unit"] == 3, 0.5, 1 + table["unit"] % 2)
+    table.loc[table["unit"] == 3, "y"] *= 40
+    options = ROLES | OPTIONS | {"epochs": 8, "covariates": None, "weights": "w", "progress": False}
+    log = ctfast.fit(table, **options, method=method).training_log
+    losses = log["outcome_loss"]
+    assert (losses > 3 * losses.shift() + 0.1).any()
+    monkeypatch.setattr(epochs, "_BLOWN_UP", np.inf)  # looking into it changed nothing
+    assert log.equals(ctfast.fit(table, **options, method=method).training_log)
 
 
 @pytest.mark.filterwarnings("ignore:the loss blew up")

@@ -31,6 +31,7 @@ _WEIGHT_POWER = 0.75
 # rare dose is the usual case, and nothing else would find its slow effect.
 _SELDOM = 300, 0.01
 _SELDOM_IF_LONG = 30, 0.001
+_SMALL = 25_000  # rows
 _FLOOR = 1e-2
 _FLOOR_IF_LONG = 1e-4  # the slow sums of a rare dose vary little
 _SHOCK_STEPS = 64
@@ -139,11 +140,13 @@ class _Regressions:
         """The columns of treatments that a table gives on only a few of its many rows. Those
         are unusual in ways that a line cannot follow, and it would take that for their effect."""
         treatments = self.examples.treatments
+        if len(treatments) <= _SMALL:  # too few for the network to find an effect alone
+            return []
         given = np.count_nonzero(treatments != np.median(treatments, 0), axis=0)
         count, share = _SELDOM_IF_LONG if self.memory.is_long else _SELDOM
         seldom = np.flatnonzero(given < min(count, share * len(treatments)))
         sums = np.arange(len(self.read) - self.memory.width, len(self.read))
-        own_sums = sums.reshape(len(self.memory.rates), -1)[:, seldom].ravel()
+        own_sums = sums.reshape(-1, self.memory.signal_count)[:, seldom].ravel()
         return [*seldom[seldom < self.memory.treatments], *own_sums, *(len(self.read) + seldom)]
 
     def covariance(self) -> np.ndarray:
