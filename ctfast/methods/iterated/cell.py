@@ -15,11 +15,12 @@ from ctfast.nn.encodings import Outcome
 from ctfast.nn.memory import Memory
 from ctfast.nn.plan_head import PlanHead, Sizes, forms_of, linear_part, plan_part
 
-_SLOWEST = 16  # steps: the longest time constant of a state, if the fading sums have one as long
+_SLOWEST = 16  # steps: the longest time constant of a state; shorter units get shorter ones
 _DOSE_WEIGHT = 3.0  # well into the bend of ELU
 _STATE_GAIN = 3.0
 _PHI_DECAY = 1.0  # each update shrinks a weight by this much, times the learning rate
-_BEND_DECAY = 0.1
+_BEND_DECAY = 0.03
+_SCARCE_BEND_DECAY = 0.1
 # On long units the cell should find what a step adds from the linear model's state, which holds at
 # every depth. What it starts with is of use to the first few alone.
 _LONG_START = 0.04
@@ -47,7 +48,7 @@ class Blueprint:
         counts = [width // 4, 3 * width // 8, 3 * width // 8]
         states = torch.arange(3).repeat_interleave(torch.tensor(counts))  # the stage of each
         bends = torch.arange(1, 3).repeat_interleave(width // 2)
-        slowest = min(self.memory.slowest, _SLOWEST)
+        slowest = min(2 + self.memory.slowest / 8, _SLOWEST)
         fading = torch.cat([slowest ** -torch.linspace(0, 1, count) for count in counts])
         part.views(fixed)["plan.step.weight"][:, :width] = torch.diag(1 - fading)
         named = part.views(scales)
@@ -93,14 +94,17 @@ class Blueprint:
         bend[:, self._doses] *= _DOSE_WEIGHT
         return flat
 
-    def decays(self) -> Tensor:
+    def decays(self, scarce: bool) -> Tensor:
         """For each weight. The paths through Φ and the bend decay, and the linear ones do not. So
-        what the records say little about, such as a rare treatment, gets a linear effect."""
+        what the records say little about gets a linear effect. They are `scarce` for a treatment
+        that is too rare for the linear model, and for an outcome that is only 0 or 1."""
         part = plan_part(self.sizes)
         flat = torch.zeros(part.size)
         named = part.views(flat)
         named["plan.start.weight"][:, : self.sizes.phi] = _PHI_DECAY
-        bend = _LONG_BEND_DECAY if self.memory.is_long else _BEND_DECAY
+        bend = _SCARCE_BEND_DECAY if scarce else _BEND_DECAY
+        if self.memory.is_long:
+            bend = _LONG_BEND_DECAY
         named["plan.bend.weight"][:] = bend
         named["plan.bend.weight"][:, self._doses] = 0
         named["plan.step.weight"][:, -self.sizes.width :] = bend

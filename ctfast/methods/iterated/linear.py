@@ -231,7 +231,10 @@ def fit_linear(
     levels = (units[:, None] * np.eye(len(transition))[regressions.levels])[anchored]
     count = min(sizes.linear - len(anchored), len(transition))
     outputs = np.vstack([on_state, levels])
-    down, up = balanced_basis(transition, outputs, regressions.covariance(), count)
+    # The cell reads this state. Short units cannot show what a long run of one treatment does, so
+    # there it should not lean on slow sums that the linear model itself has no use for.
+    graded = not memory.is_long
+    down, up = balanced_basis(transition, outputs, regressions.covariance(), count, graded)
     readings = np.hstack([on_state @ up, on_plan])
     step = np.hstack([stable(down @ transition @ up), down @ driven])
     corrections = levels @ up @ (step - np.eye(*step.shape)) - readings[anchored]

@@ -61,12 +61,12 @@ class Regressor(Learner):
         self.config = config
         self.outcome_groups = schema.outcome_groups
         self.memory = blueprint.memory
-        self.decays = blueprint.decays().to(on)
-        self.unlearned = blueprint.head(0 * self.decays, constants)
         # Iterating a regression on means is the g-formula of a linear model only for numbers.
         if constants and not any(self.outcome_groups):
             readings = constants["linear.step.weight"][: config.targets, blueprint.sizes.linear :]
             self.can_stay_linear = bool(readings[:, : config.treatments].any(0).all())
+        self.decays = blueprint.decays(scarce=not self.can_stay_linear).to(on)
+        self.unlearned = blueprint.head(0 * self.decays, constants)
         self.scales = blueprint.fixed_and_scales[1].to(on)
         courses = self.memory.with_curves(random_courses(schema, _COURSES, depth, constants))
         self.courses = torch.from_numpy(courses).to(on)

@@ -30,12 +30,14 @@ def _reach(transition: np.ndarray, outputs: np.ndarray) -> np.ndarray:
 
 
 def balanced_basis(
-    transition: np.ndarray, outputs: np.ndarray, covariance: np.ndarray, count: int
+    transition: np.ndarray, outputs: np.ndarray, covariance: np.ndarray, count: int, graded: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Balanced truncation: the maps to and from the `count` directions of the state that both vary
-    and reach the outputs most. They are in that order, and each has a variance of at most 1."""
+    and reach the outputs most. They are in that order, and each has a variance of at most 1. If
+    `graded`, a direction is the smaller the less it matters."""
     root = np.linalg.cholesky(covariance)
     reach = _reach(transition, outputs) + _IDLE * np.eye(len(transition))
-    _, directions = np.linalg.eigh(root.T @ reach @ root)
+    strengths, directions = np.linalg.eigh(root.T @ reach @ root)
     kept = directions[:, ::-1][:, :count]
-    return np.linalg.solve(root.T, kept).T, root @ kept
+    scales = (strengths[::-1][:count] / strengths[-1]).clip(1e-8) ** (0.25 if graded else 0)
+    return (np.linalg.solve(root.T, kept) * scales).T, root @ kept / scales
