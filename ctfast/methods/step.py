@@ -37,7 +37,7 @@ class Learner(Protocol):
     """A method's losses, and how it updates the weights from them."""
 
     loss_names: tuple[str, ...]  # columns of the training log; the first is "outcome_loss"
-    can_stay_linear = False  # whether its initial heads, which add nothing, are a whole model
+    can_stay_linear: bool = False  # whether its initial heads, adding nothing, are a whole model
 
     def learn(self, trainer: "Trainer", batch: Batch, scalars: Scalars) -> Tensor:
         """Updates both optimisers, and returns the losses before that. It is replayed as a CUDA
