@@ -20,6 +20,7 @@ import torch
 import ctfast
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
 from bench.tables import fit_icu_shape, fit_table, random_plans, random_table
+from bench.test_ward import _ward
 from ctfast.backends.cpu import Cpu
 
 Prepared = tuple[list[float], Callable[[], float]]  # the results, and a timer
@@ -50,13 +51,21 @@ def _shared(path: str, fit: Callable[[], ctfast.Model]) -> ctfast.Model:
 
 
 def serving(path: str, method: str) -> Prepared:
-    options = {"alpha": 0} if method == "g-computation" else {}
+    options = {} if method == "paper" else {"alpha": 0}
     table = random_table(200, 48, 25)
     model = _shared(path, lambda: fit_icu_shape(table, epochs=2, method=method, **options))
     state = model.start(random_table(1, 48, 25, seed=1))
     plans, _ = random_plans(16, 5)
-    repeats = 3 if options else 300
+    repeats = 3 if method == "g-computation" else 300
     return state.predict(plans, 5)["y"].tolist(), _timer(lambda: state.predict(plans, 5), repeats)
+
+
+def ward(path: str, method: str) -> Prepared:
+    """Appends a row to one of 200 units, and predicts for that unit."""
+    table = random_table(200, 48, 25)
+    model = _shared(path, lambda: fit_icu_shape(table, epochs=2, method=method, alpha=0))
+    state, job = _ward(model, 200)
+    return state.predict(random_plans(2, 5)[0], 5)["y"].tolist(), _timer(job, 200)
 
 
 def many_futures(path: str, units: int) -> Prepared:
@@ -85,7 +94,7 @@ def epoch(path: str, roles: dict[str, Any]) -> Prepared:
 
 def main() -> None:
     warnings.simplefilter("ignore", UserWarning)
-    jobs: dict[str, Any] = {x.__name__: x for x in (step, serving, many_futures, epoch)}
+    jobs: dict[str, Any] = {x.__name__: x for x in (step, serving, ward, many_futures, epoch)}
     for line in sys.stdin:
         if line.strip():
             name, *arguments = json.loads(line)

@@ -58,7 +58,7 @@ class Snapshot:
 
     values: dict[str, np.ndarray]  # as last measured; treatments as last given
     keys: np.ndarray | None = None  # uint32: with the seed, they settle the random numbers
-    inputs: np.ndarray | None = None  # at an origin: Series.inputs, and then any fading sums
+    inputs: Any = None  # at an origin: Series.inputs, straightened, and then any fading sums
 
     def __getitem__(self, index: np.ndarray) -> "Snapshot":
         keys = None if self.keys is None else self.keys[index]

@@ -23,12 +23,16 @@ _FARTHEST = 6.0  # of a covariate, in standard deviations; a wild value pulls no
 _LONG = 128  # the longest time constant of units of 256 steps
 _CURVES = 2, 8  # how steeply each rises
 _MOST_SUMS = 256  # a table with many signals gets fewer rates
-_COVARIATE_SUMS = 36  # the covariates are signals only if they add no more sums than this
+_COVARIATE_SUMS = 128  # the covariates are signals only if they add no more sums than this
 
 
 def slowest_for(longest: int) -> int:
     """The longest time constant that units of up to that many steps can show."""
     return min(1 << max((longest // 2).bit_length() - 1, 1), _SLOWEST)
+
+
+def _expanded(covariates: Array) -> Array:
+    return (BEND * library_of(covariates).sinh(covariates / BEND)).clip(-_FARTHEST, _FARTHEST)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,18 +82,25 @@ class Memory:
 
     def straighten(self, inputs: Array) -> Array:
         """Undoes the covariates' compression in place, since it would bend a straight line."""
-        expanded = BEND * library_of(inputs).sinh(inputs[..., self.covariates] / BEND)
-        inputs[..., self.covariates] = expanded.clip(-_FARTHEST, _FARTHEST)
+        inputs[..., self.covariates] = _expanded(inputs[..., self.covariates])
         return inputs
+
+    @cached_property
+    def _levels(self) -> np.ndarray:
+        return np.array([k for k in self.others if k < self.covariates.start], int)
+
+    @cached_property
+    def _summed_covariates(self) -> np.ndarray:
+        return np.array([k for k in self.others if k >= self.covariates.start], int)
 
     def signals(self, inputs: Array) -> Array:
         """Picks them from [..., width] inputs, which are in the order of Series.inputs."""
         library = library_of(inputs)
-        if self.others and self.others[-1] >= self.covariates.start:
-            inputs = self.straighten(1 * inputs)
         treatments = self.with_curves(inputs[..., : self.treatments])
+        levels = inputs[..., self._levels]
+        covariates = _expanded(inputs[..., self._summed_covariates])
         constant = library.ones_like(inputs[..., :1])
-        return library.concat([treatments, inputs[..., self.others], constant], axis=-1)
+        return library.concat([treatments, levels, covariates, constant], axis=-1)
 
     def at(self, series: Series, rows: np.ndarray | slice) -> np.ndarray:
         """The sums at some rows of a series: float32 [rows, width]."""

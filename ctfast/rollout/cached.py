@@ -12,7 +12,7 @@ import torch
 from ctfast.backends.engine import Engine
 from ctfast.backends.seam import Branches, Start
 from ctfast.methods.protocol import Snapshot
-from ctfast.nn.memory import memory_of
+from ctfast.nn.memory import Memory, memory_of
 from ctfast.nn.series import Sequences, Series
 from ctfast.rollout.histories import origin_keys, unit_keys
 from ctfast.rollout.origins import Chunk, chunk_slices, read_histories
@@ -41,13 +41,14 @@ class Selection:
         timeline: Timeline,
         stays: list[Stay],
         read: list[_Read],
+        memory: Memory,
     ) -> None:
         self.schema = schema
         self.timeline = timeline
         self._layout = layout
         self._ends = np.array([stay.end for stay in stays])
         inputs: Any = [stay.inputs[-1] for stay in stays], [stay.sums for stay in stays]
-        self._inputs = np.concatenate(inputs, 1, dtype=np.float32)
+        self._inputs = memory.straighten(np.concatenate(inputs, 1, dtype=np.float32))
         self._phi = np.array([x.phi for x in read])
         self._row = np.array([x.place.row for x in read])
         self._seen = np.array(
@@ -117,7 +118,8 @@ class Cached:
         assert self.calendar
         stays = [self.stays[key] for key in keys]
         read = [self._read[key] for key in keys]
-        return Selection(self.schema, self.layout, self.calendar.timeline(stays), stays, read)
+        timeline = self.calendar.timeline(stays)
+        return Selection(self.schema, self.layout, timeline, stays, read, self._memory)
 
     @torch.inference_mode()
     def _admit(self, stays: dict[str, Stay], into: dict[str, _Read]) -> None:

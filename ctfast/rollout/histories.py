@@ -137,7 +137,7 @@ class Histories:
             starts = [start for _, start in read]
             snapshot = self.snapshot(unit[which], step[which], whole=whole)
             if snapshot.inputs is not None:
-                inputs = np.hstack([snapshot.inputs, sums[origin[which]]])
+                inputs = memory.straighten(np.hstack([snapshot.inputs, sums[origin[which]]]))
                 snapshot = replace(snapshot, inputs=inputs)
             yield Chunk(which, starts, snapshot)
 

@@ -290,6 +290,8 @@ def planned_values(
     name = treatment.name
     if treatment.levels:
         values = cells.level_codes(column, name, treatment.levels)
+        if values.min(initial=0) >= 0 and name not in schema.roles.valid:  # all are known levels
+            return values
     else:
         values = cells.numbers(column, name, where)
     check_treatment(treatment, values, column, where)

@@ -79,13 +79,24 @@ def test_a_small_table_gets_it_without_covariates_too(brief, units, options, met
     assert model.settings["method"] == method
 
 
-@pytest.mark.filterwarnings("ignore:a horizon of")
+@pytest.mark.filterwarnings("ignore:a horizon of", r"ignore:the plan .* for \d(\.\d+)?% of the")
 @pytest.mark.parametrize(
     ("system", "steps"), [("linear", 256), ("levelling dose", 48), ("lasting", 256)]
 )
 def test_it_finds_a_slow_effect_past_the_horizon_and_the_context(brief, system, steps):
-    """Nor does one such dose bring a warning about the support."""
-    assert one_dose(system, "defaults", None, steps, 0, False)["bias"] < 0.1
+    """One such dose lies within the support for over 90% of the histories."""
+    assert one_dose(system, "defaults", None, steps, 100, False)["bias"] < 0.1
+
+
+@pytest.mark.filterwarnings("ignore:the plan")
+def test_it_remembers_many_noisy_readings_of_a_hidden_state(brief):
+    """From the last readings alone, the effect at 12 steps is 40% too large."""
+    system = SYSTEMS["20 covariates"]
+    table = system.table(2000, 100)
+    model = ctfast.fit(table, **system.roles, layers=1, progress=False)
+    last = table[table["time"] == 19]
+    effects = model.effect(table, PLANS, 12, baseline="never").groupby("step")["y"].mean()
+    assert effects[12] == pytest.approx(system.effect(last[:10], 12)[-1], rel=0.2)
 
 
 def lasting_fit(table, **options):

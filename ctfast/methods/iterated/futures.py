@@ -54,13 +54,9 @@ class Planner:
     engine: Engine
     head: PlanHead
 
-    def _values(self, snapshot: Snapshot) -> np.ndarray:
-        assert snapshot.inputs is not None
-        return self.memory.straighten(snapshot.inputs.copy())
-
     def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> States:
         cell = Cell.of(self.head)
-        now = cell.start(start.phi, self.engine.tensor(self._values(snapshot)))
+        now = cell.start(start.phi, self.engine.tensor(snapshot.inputs))
         origin = snapshot.matrix(self.schema.roles.outcomes)
         return States(self.schema, self.memory, cell, now, origin)
 
@@ -68,8 +64,7 @@ class Planner:
         self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
     ) -> Answers:
         plans = self.schema.treatment_inputs(courses.values.transpose(2, 0, 1))
-        values = self._values(snapshot)
         results = self.engine.backend.unroll(
-            self.head, start.phi, values, self.memory.with_curves(plans)
+            self.head, start.phi, snapshot.inputs, self.memory.with_curves(plans)
         )
         return Answers(_levels(self.schema, results, snapshot.matrix(self.schema.roles.outcomes)))
