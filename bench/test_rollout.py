@@ -16,6 +16,7 @@ from bench.timing import Race, largest_difference
 from ctfast.nn.encodings import decode
 from ctfast.nn.heads import open_backbone
 from ctfast.nn.series import Streams
+from ctfast.table.histories import Histories
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def recomputing(
 ) -> Callable[[int], Tensor]:
     """For one unit, from an origin. Plans are one batch, and the table is encoded beforehand."""
     schema, engine = model._schema, model._ensemble.engines[0]
-    series, (count, horizon, _) = schema.encode(schema.read(history)), courses.shape
+    series, (count, horizon, _) = Histories.of(schema, schema.read(history)).series, courses.shape
     encoded, static = (
         [torch.from_numpy(x) for x in series.streams],
         torch.from_numpy(series.static).expand(count, -1),

@@ -1,7 +1,6 @@
 """Sampled rollouts: against recomputing each future's whole history at each step, and in bulk."""
 
 import time
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,9 @@ from bench.peers import Peer
 from bench.tables import fit_icu_shape, fit_table, random_plans, random_table
 from bench.timing import Race, largest_difference
 from ctfast.backends.seam import Branches, Cache
-from ctfast.checks.cautions import read_question
 from ctfast.nn.config import Config
 from ctfast.nn.series import Streams
-from ctfast.rollout.ensemble import Ensemble
+from ctfast.rollout.question import read_question
 
 
 class Recomputing(Peer):
@@ -48,8 +46,8 @@ def test_sampled_rollout(benchmark: Any, races: list[Race]) -> None:
         random_plans(16, 5),
         model._fitted,
     )
-    question = read_question(replace(fitted, support=None), history, plans, 5, None)
-    peer = Ensemble.of(fitted, fitted.ensemble, Recomputing(), torch.device("cpu"))
+    question = read_question(fitted.schema, fitted.schema.read(history), plans, 5, None)
+    peer = fitted.on(Recomputing(), torch.device("cpu"))
 
     def recomputed() -> np.ndarray:
         return question.answers(peer, peer.sampling(100, 0), False)

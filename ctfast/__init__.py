@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 # Python started in a checkout imports this folder; the compiled extension is in the installed one.
 __path__ = extend_path(__path__, __name__)
 
+from ctfast.artifact.migrations import add_old_modules
 from ctfast.base import __version__ as __version__
-from ctfast.old_names import add_old_modules
 
 if TYPE_CHECKING:
     from ctfast.base.errors import BackendError as BackendError

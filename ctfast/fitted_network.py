@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ctfast.artifact.model_file import packed, unpacked
 from ctfast.artifact.record import Fitted
 from ctfast.base.errors import InputError, real, whole
 from ctfast.functional import check_shape, fresh_dropout, represent, step_counts
@@ -15,9 +16,9 @@ from ctfast.methods import Ability, require
 from ctfast.methods.protocol import Encoded
 from ctfast.nn.layout import layout_of
 from ctfast.nn.series import Streams
-from ctfast.rollout.histories import Histories
-from ctfast.rollout.risks import event_columns, tensor_risks
+from ctfast.rollout.risks import tensor_risks
 from ctfast.table.files import History
+from ctfast.table.histories import Histories
 from ctfast.table.plans import PlanSpec, read_plans
 from ctfast.table.queries import find_queries
 from ctfast.table.units import labels_of, plain_label
@@ -49,6 +50,16 @@ class FittedNetwork(nn.Module):
         self.heads = nn.ParameterList(x.heads.clone() for x in fitted.ensemble)
         self._trunk_size = layout_of(fitted.config).trunk.size
         self.eval()
+
+    def __getstate__(self) -> dict:
+        """A pickle holds the model's file, and so names none of the model's classes."""
+        return super().__getstate__() | {"_fitted": packed(self._fitted), "_method": None}
+
+    def __setstate__(self, state: dict) -> None:
+        super().__setstate__(state)
+        if isinstance(state["_fitted"], tuple):
+            self._fitted = unpacked(*state["_fitted"])
+        self._method = self._fitted.method
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.backbones[0].device)
@@ -89,7 +100,7 @@ class FittedNetwork(nn.Module):
                 "a network takes fixed plans from the last rows, and each for every unit; use "
                 "model.predict for rules and origins"
             )
-        values = read.courses.values[queries.course].transpose(2, 0, 1)
+        values = read.courses.values[queries.course]
         return self._tensor(schema.treatment_inputs(values).reshape(shape))
 
     def _streams(self, inputs: Inputs) -> Streams:
@@ -143,10 +154,9 @@ class FittedNetwork(nn.Module):
             own = outcome_head, self.heads[member], network.constants
             each.append(self._method.expected(encoded, *own))
         answers = torch.stack(each).mean(0)
-        roles = self._fitted.schema.roles
-        if not roles.events:
+        if not self._method.columns.events:
             return answers
-        events = event_columns(roles)
+        events = self._method.columns.event_columns
         return torch.cat([answers[..., : events.start], tensor_risks(answers[..., events])], -1)
 
     def export(self, *inputs: Tensor) -> torch.export.ExportedProgram:

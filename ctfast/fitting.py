@@ -1,46 +1,22 @@
-"""`fit`: from a table and its roles to a Model."""
+"""Declares `fit`. It imports nothing heavy, since the command line takes its options from here."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
+from ctfast.base.options import passes_on_to
+from ctfast.table.roles import read_roles
 
-from ctfast.backends import find_backend, find_device
-from ctfast.base.atomic import as_path, check_writable
-from ctfast.base.errors import InputError
-from ctfast.base.notices import warn
-from ctfast.model import Model
-from ctfast.table.files import Table
-from ctfast.table.learning import read_training_table
-from ctfast.table.roles import Names, Ranges, Roles
-from ctfast.table.survey import read_weights
-from ctfast.train.checkpoint import read_checkpoint
-from ctfast.train.job import Job
-from ctfast.train.processes import joined, launched_by_torchrun, own_device
-from ctfast.train.settings import Settings
+if TYPE_CHECKING:
+    import torch
+
+    from ctfast.model import Model
+    from ctfast.table.files import Table
 
 
+@passes_on_to(read_roles)
 def fit(
-    table: Table,
+    table: "Table",
     *,
-    unit: str | Sequence[str],
-    time: str | Sequence[str],
-    treatments: Names,
-    outcomes: Names = None,
-    events: Names = None,
-    censored: Names = None,
-    covariates: Names = None,
-    static: Names = None,
-    categorical: Names = None,
-    valid: Ranges | None = None,
-    missing_treatment: str = "error",
-    date_format: str | None = None,
-    every: str | int | None = None,
-    summed: Names = None,
-    treatment_timing: str | None = None,
     weights: str | None = None,
     method: str = "auto",
     horizon: int | None = None,
@@ -67,7 +43,7 @@ def fit(
     alpha: float | None = None,
     balancing: str | None = None,
     seed: int = 0,
-    device: str | torch.device = "cpu",
+    device: "str | torch.device" = "cpu",
     backend: str = "auto",
     precision: str = "float32",
     recompute: bool = False,
@@ -75,54 +51,55 @@ def fit(
     checkpoint: str | os.PathLike | None = None,
     resume: bool | str | os.PathLike = False,
     progress: bool = True,
-) -> Model:
+    **roles: Any,
+) -> "Model":
     """Trains a Causal Transformer on a table with one row for each unit and time.
 
-    A row holds what was seen at that time and the treatment given after it, unless
-    `treatment_timing` says otherwise. Only the table and the roles are needed; options left as None
-    come from the preset, or suit the table. docs/python.md describes each.
+    Only the table and the roles of its columns are needed. An option that is left as None comes
+    from the preset, or is chosen to suit the table.
+
+    Args:
+        table: A data frame, or the path of a CSV, Parquet, Excel, Stata, SPSS, SAS or R file.
+        **roles: unit, time, treatments, outcomes and the other options of `read_roles`.
+        weights: The column of each unit's survey weight.
+        method: auto, iterated, paper, or g-computation, which also takes rules as plans.
+        horizon: The steps ahead that iterated trains for: 12, or 48 on long units.
+        preset: paper takes the paper's sizes, encoding and training.
+        ensemble: How many networks are averaged; by default 1.
+        refits: Networks on resampled units, for confidence intervals of effects; such as 20.
+        encoding: How outcomes are predicted: auto (the default), level, change or relative.
+        validation: The share that is held out to stop early; by default 0.1.
+        epochs: The most passes over the table.
+        patience: Training stops after this many epochs without gain.
+        batch_size: The units in a batch.
+        token_budget: The steps in a batch, padding included.
+        learning_rate: The rate of both optimisers; by default 0.01.
+        schedule: How that rate changes: decay (the default) or constant.
+        hidden: The network's width; by default 16.
+        heads: The attention heads; by default hidden / 8.
+        layers: The Transformer blocks; by default 2.
+        representation: The width of what the heads read; by default hidden.
+        head_hidden: The width of the heads; by default hidden, and at least 24.
+        max_distance: Longer lags share one relative position; by default 15.
+        context: How many steps attention reads. None is all; auto is 64 on very long units.
+        dropout: The rate of dropout; by default 0.1.
+        crop: The share of units trained from a random step; 0.3 for the paper's method.
+        alpha: The weight of the balancing loss; by default 0.
+        balancing: That loss: confusion (the default) or reversal.
+        seed: The same seed gives the same model.
+        device: cpu, cuda or cuda:N.
+        backend: auto, cpu (C++), triton or reference (plain PyTorch).
+        precision: On a GPU: float32, bfloat16 or float16.
+        recompute: On a GPU, saves memory on very long units.
+        distributed: Whether to train with the other processes; by default, under torchrun.
+        checkpoint: The file that keeps the state of training.
+        resume: Goes on from the checkpoint. In Python it may also name another one.
+        progress: Shows progress on standard error.
+
+    Example:
+        model = ctfast.fit("icu.csv", unit="id", time="hour", treatments="vent", outcomes="dbp")
     """
     options = dict(locals())  # the arguments, by name
-    roles = Roles.of(**options)
-    source, target = _checkpoint_paths(checkpoint, resume)
-    saved = read_checkpoint(source) if source else None
-    resumed = saved.fitted.settings if saved else {}
-    settings = Settings.of(resumed, options)  # so that a bad option is refused before any reading
-    together = launched_by_torchrun() if distributed is None else distributed
-    place = find_device(own_device(find_device(device), together))
-    kernels = find_backend(backend, place, precision, recompute)
-    with joined(place, together) as processes:
-        clock = saved.fitted.schema.clock if saved else None
-        data = read_training_table(
-            table, roles, settings.encoding, settings.validation, settings.seed, clock
-        )
-        if weights is not None:
-            data = replace(data, weights=read_weights(table, roles, data.records.timeline, weights))
-        settings = Settings.of(resumed, options, data)
-        job = Job(settings, kernels, place, processes, progress and processes.rank == 0)
-        try:
-            fitted = job.run(data, saved, target)
-        finally:
-            kernels.release()
-    return Model(fitted, backend, place)
+    from ctfast.training import train
 
-
-def _checkpoint_paths(
-    checkpoint: str | os.PathLike | None, resume: bool | str | os.PathLike
-) -> tuple[Path | None, Path | None]:
-    """The checkpoint to start from, and the one to keep."""
-    target = None if checkpoint is None else as_path(checkpoint)
-    source = Path(resume).expanduser() if isinstance(resume, str | os.PathLike) else None
-    if resume is True:
-        if target is None:
-            raise InputError("resume needs checkpoint, the file to go on from")
-        source = target if target.exists() else None
-        if source is None:
-            warn(f"there is no checkpoint {target} yet, so training starts afresh")
-    if target := target or source:
-        check_writable(target)
-        if target.exists() and not (source and source.exists() and source.samefile(target)):
-            raise InputError(
-                f"the checkpoint {target} already exists; resume from it, or choose another name"
-            )
-    return source, target
+    return train(table, read_roles(**roles), options)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,28 +16,29 @@ from ctfast.backends import find_backend, find_device
 from ctfast.base import limits
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError, whole
+from ctfast.checks.calibration import calibrate_on
 from ctfast.checks.cautions import (
-    read_question,
+    checked_question,
     warn_of_ended_origins,
     warn_of_hazards,
     warn_of_horizon,
     warn_of_no_interval,
 )
-from ctfast.checks.followed import Followed, calibrate_on
+from ctfast.checks.followed import Followed
 from ctfast.checks.natural_course import natural_course
 from ctfast.checks.scoring import score
 from ctfast.fitted_network import FittedNetwork
 from ctfast.methods import Sampling
-from ctfast.population.averages import FEWEST_REFITS, average_table
+from ctfast.population.averages import average_table
 from ctfast.report.diagnosis import Diagnosis, diagnose
 from ctfast.rollout.ensemble import Ensemble, checked_interval
-from ctfast.rollout.histories import Histories
 from ctfast.rollout.question import Question
 from ctfast.search.goal import Goal, Options
 from ctfast.search.tree import Search, usual_beam
 from ctfast.state import State
 from ctfast.table.appending import first_rows
 from ctfast.table.files import History, Table
+from ctfast.table.histories import Histories
 from ctfast.table.next_rows import NextRows
 from ctfast.table.plans import PlanSpec
 from ctfast.table.queries import Origins, check_size, find_origins
@@ -56,7 +57,7 @@ class Model:
         self._schema = fitted.schema
         self._device = find_device(device)
         self._backend = find_backend(backend, self._device)
-        self._ensemble = Ensemble.of(fitted, fitted.ensemble, self._backend, self._device)
+        self._ensemble = fitted.on(self._backend, self._device)
 
     def __repr__(self) -> str:
         roles = self._schema.roles
@@ -117,7 +118,7 @@ class Model:
             raise InputError("an interval is that of the whole ensemble; leave members or it out")
         sampling = self._ensemble.sampling(draws, seed, interval, hazards)
         warn_of_no_interval(self._schema, interval)
-        question = read_question(self._fitted, history, plans, horizon, origins)
+        question = self._question(history, plans, horizon, origins)
         if members:
             return self._by_member(question, sampling, draws, progress)
         answers = question.answers(self._ensemble, sampling, progress)
@@ -156,7 +157,7 @@ class Model:
         """As `predict`, but each other plan's outcomes minus those under the plan `baseline`."""
         sampling = self._ensemble.sampling(draws, seed, hazards=hazards)
         warn_of_hazards(self._schema, hazards)
-        question = read_question(self._fitted, history, plans, horizon, origins)
+        question = self._question(history, plans, horizon, origins)
         others, base = question.against(baseline)
         answers = question.answers(self._ensemble, sampling, progress)
         return question.table(answers[others] - answers[base], question.queries[others])
@@ -185,13 +186,13 @@ class Model:
         ensembles = [self._ensemble]
         if interval is not None:
             interval = checked_interval(interval)
-            if len(self._fitted.refits) < FEWEST_REFITS:
+            if len(self._fitted.refits) < limits.FEWEST_REFITS:
                 raise InputError(
                     "a confidence interval needs networks refitted on resampled units; fit with "
                     "refits=20 (--refits 20)"
                 )
             ensembles += self._refits()
-        question = read_question(self._fitted, history, plans, horizon, origins)
+        question = self._question(history, plans, horizon, origins)
         warn_of_hazards(self._schema, hazards)
         survey = None
         if weights is not None:
@@ -320,7 +321,7 @@ class Model:
         answered = None
         if plans is not None:
             ensembles = [self._ensemble, *self._refits()]
-            if origins is None and self._schema.roles.events and isinstance(plans, Mapping):
+            if origins is None and self._schema.events and isinstance(plans, Mapping):
                 origins = "first"  # at their last rows, most units have ended
             asked = table, plans, horizon, origins
             answered = answer_plans(self._fitted, ensembles, asked, baseline, by, progress)
@@ -344,7 +345,7 @@ class Model:
 
         sampling = self._ensemble.sampling(None, 0, interval)
         origins = None if origin is None else [origin]
-        question = of_units(read_question(self._fitted, history, plans, horizon, origins), units)
+        question = of_units(self._question(history, plans, horizon, origins), units)
         answers = question.answers(self._ensemble, sampling, False)
         return with_every_letter(curves(question, answers))
 
@@ -370,8 +371,8 @@ class Model:
         intervals until it is calibrated."""
         network = getattr(network, "_orig_mod", network)  # if it was compiled
         fitted = network.fitted() if isinstance(network, FittedNetwork) else None
-        own = self._schema, self._fitted.settings | {"refits": 0}
-        if fitted is None or (fitted.schema, fitted.settings) != own:
+        own = asdict(self._schema), self._fitted.settings | {"refits": 0}
+        if fitted is None or (asdict(fitted.schema), fitted.settings) != own:
             raise InputError("with_network takes what this model's network() gave")
         return Model(fitted, self._backend.name, self._device)
 
@@ -379,9 +380,13 @@ class Model:
         """Writes one safetensors file. If that fails, a file already there is left as it was."""
         write_model(self._fitted, path)
 
+    def _question(
+        self, history: History, plans: PlanSpec, horizon: int, origins: Origins
+    ) -> Question[Histories]:
+        return checked_question(self._fitted, self._schema.read(history), plans, horizon, origins)
+
     def _refits(self) -> list[Ensemble]:
-        fitted = self._fitted
-        return [Ensemble.of(fitted, (x,), self._backend, self._device) for x in fitted.refits]
+        return [self._fitted.on(self._backend, self._device, [x]) for x in self._fitted.refits]
 
 
 def load(

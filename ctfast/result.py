@@ -3,16 +3,22 @@
 import math
 import os
 from numbers import Real
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError
+from ctfast.base.notices import collected, warn
 from ctfast.population.analysis import Analysis
+from ctfast.population.cross_fitting import fold_answers, read_study
+from ctfast.population.regressors import Regressors
 from ctfast.population.sensitivity import sensitivity_table
-from ctfast.population.support import support_table
+from ctfast.population.support import cautions, support_table
 from ctfast.population.tables import effects_table, group_column, means_table
+from ctfast.rollout.ensemble import checked_interval
+from ctfast.table.files import Table
+from ctfast.table.roles import Roles
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,3 +78,15 @@ class Estimate:
 
         roles = self._study.schema.roles
         return estimates(self.means, self.effects, self.support, roles, group_column(self._study))
+
+
+def estimate_from(table: Table, roles: Roles, options: dict[str, Any]) -> Estimate:
+    """Takes the arguments of `estimate`."""
+    interval = checked_interval(options["interval"])
+    with collected() as notes:
+        study, data = read_study(table, roles, options)
+        regressors = Regressors.of(study, fold_answers(study, data, options))
+        analysis = Analysis.of(regressors, regressors)
+        for caution in cautions(study, analysis.weights):
+            warn(caution)
+    return Estimate(analysis, interval, notes)

@@ -146,7 +146,7 @@ class State:
                         "a state predicts from each unit's last row, but a plan starts earlier, "
                         f"{timeline.where(int(earlier[0]))}; use model.predict"
                     )
-            warn_of_horizon(self._ensemble.depth, read.horizon)
+            warn_of_horizon(self._fitted.depth, read.horizon)
             warn_of_doses(schema, read)
             warn_of_no_interval(schema, sampling.interval)
             if schema.final:

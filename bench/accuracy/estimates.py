@@ -12,10 +12,12 @@ from bench.accuracy.risks import POLICIES
 from bench.accuracy.runs import Job, Runner, grid, show
 from bench.accuracy.simulators import cohort, hidden
 from bench.accuracy.simulators.feedback import HORIZON, PLANS, ROLES, SYSTEMS
-from ctfast import estimating
+from ctfast.base.options import options_of
 from ctfast.population.analysis import Analysis
+from ctfast.population.cross_fitting import fold_answers, read_study
 from ctfast.population.regressors import Regressors
 from ctfast.population.tables import effects_table
+from ctfast.table.roles import read_roles
 
 _STEPS = [1, 3, 5]
 _STRENGTH = 0.5
@@ -135,9 +137,10 @@ def coverage(run: Runner) -> None:
 def blinded(case: str, seed: int, tiny: bool) -> Job:
     """A blind side reads neither x nor the networks, which have seen it."""
     table, given = question(CASES[case], seed, tiny)
-    options = (estimating.estimate.__kwdefaults__ or {}) | given
-    study, data = estimating.read_study(table, options)
-    seeing = Regressors.of(study, estimating.fold_answers(study, data, options))
+    options = (ctfast.estimate.__kwdefaults__ or {}) | given
+    roles = read_roles(**{x.name: given[x.name] for x in options_of(read_roles) if x.name in given})
+    study, data = read_study(table, roles, options)
+    seeing = Regressors.of(study, fold_answers(study, data, options))
     blind = Regressors.of(study, None, "x")
     sides = {"outcomes": (blind, seeing), "weights": (seeing, blind), "both": (blind, blind)}
     effects = {x: effects_table(study, Analysis.of(*pair).found, 0.95) for x, pair in sides.items()}

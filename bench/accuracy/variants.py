@@ -4,22 +4,17 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 import ctfast
-from ctfast import fitting
-from ctfast.backends.cpu import Cpu
 from ctfast.backends.seam import Optimiser
 from ctfast.methods.step import Scalars, Trainer
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
-from ctfast.table.learning import read_training_table
-from ctfast.table.roles import Roles
-from ctfast.train.job import Job
-from ctfast.train.settings import Settings
 
 
 def _uncrossed(config: Config) -> Tensor:
@@ -78,16 +73,9 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def fit_with(trainer: Callable[..., Trainer], table: pd.DataFrame, **given: Any) -> ctfast.Model:
-    """As `ctfast.fit` on the CPU, with another kind of trainer."""
-    options = (fitting.fit.__kwdefaults__ or {}) | given
-    roles = Roles.of(**options)
-    settings = Settings.of({}, options)
-    data = read_training_table(
-        table, roles, encoding=settings.encoding, validation=settings.validation, seed=settings.seed
-    )
-    settings = Settings.of({}, options, data)
-    job = Job(settings, Cpu(), torch.device("cpu"), new_trainer=trainer)
-    return ctfast.Model(job.run(data, None, None), "cpu", "cpu")
+    """Fits with another kind of trainer."""
+    with patch("ctfast.train.job.Trainer", trainer):
+        return ctfast.fit(table, **given)
 
 
 def timed_fit(

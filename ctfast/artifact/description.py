@@ -13,7 +13,7 @@ from ctfast.base import limits
 from ctfast.base.errors import one_of, whole
 from ctfast.nn.encodings import ENCODINGS, Level
 from ctfast.table.clock import DAY, KINDS, MONTHS_IN, Clock
-from ctfast.table.roles import Roles
+from ctfast.table.roles import Roles, read_roles
 from ctfast.table.schema import Schema
 
 _DIVISORS = ("scale", "deviation", "usual_change", "floor", "log_deviation")
@@ -76,7 +76,11 @@ def _record(kind: Any, entry: dict[str, Any], name: str) -> Any:
     if not required <= entry.keys() <= fields.keys():
         raise Damaged(f"{name} has the wrong fields")
     values = {key: typed(fields[key].annotation, x, key) for key, x in entry.items()}
-    return Roles.of(**values) if kind is Roles else kind(**values)  # checked as a user's are
+    if kind is Roles:  # they are checked as a user's are
+        if stop := values.pop("stop", None):
+            values["time"] = values["time"], stop
+        return read_roles(**values)
+    return kind(**values)
 
 
 def _check_numbers(column: object) -> None:

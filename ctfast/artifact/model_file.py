@@ -4,40 +4,36 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from ctfast.artifact.calibration import POINTS, Calibration
 from ctfast.artifact.description import Damaged, Description, NetworkEntry, check_schema, typed
-from ctfast.artifact.migrations import migrate
-from ctfast.artifact.record import Fitted, HeldOut, Position, Trained
+from ctfast.artifact.migrations import migrate, with_training_ranges
+from ctfast.artifact.record import Fitted, HeldOut, Position
 from ctfast.artifact.support import Support
 from ctfast.base import __version__, limits
 from ctfast.base.atomic import as_path, replacing
 from ctfast.base.errors import InputError, one_of, whole
 from ctfast.methods import METHODS
+from ctfast.methods.protocol import Trained
+from ctfast.nn.config import Config
 from ctfast.nn.layout import Shapes, layout_of
 from ctfast.nn.probe import Probe, probe_part
+from ctfast.rollout.calibration import POINTS, Calibration
 
 FORMAT_VERSION = 6
 Tensors = dict[str, Tensor]
 Progress = tuple[Position, Tensors]  # of a checkpoint, with the trainer's buffers
-_SIZES = (
-    "hidden",
-    "heads",
-    "layers",
-    "max_distance",
-    "context",
-    "representation",
-    "head_hidden",
-    "memory",
-)
+_OF_COLUMNS = ("treatments", "outcomes", "covariates", "static", "targets", "treatment_groups")
+_SIZES = tuple(x.name for x in fields(Config) if x.name not in _OF_COLUMNS)
 _HEADS = "training.classifier."  # the format's name for the optimiser of any method's heads
 
 
@@ -147,7 +143,8 @@ def _fitted(described: Description, tensors: Tensors) -> Fitted:
     settings = {name: x for name, x in entries[0].settings.items() if name != "best_epoch"}
     one_of("the method", settings.get("method"), METHODS)
     whole("the ensemble", settings.get("ensemble"), 1, limits.NETWORKS)
-    fitted = Fitted(described.table, described.table.config(**entries[0].sizes), settings)
+    schema = with_training_ranges(described.table)
+    fitted = Fitted(schema, schema.config(**entries[0].sizes), settings)
     if fitted.depth is not None:
         whole("the horizon", fitted.depth, 1, limits.DEPTH)
     networks = (_network(fitted, x, tensors, f"networks.{k}.") for k, x in enumerate(entries))
@@ -195,20 +192,27 @@ def _opened(
     return _fitted(described, tensors), described.training and (described.training, buffers)
 
 
-def read_model(path: str | os.PathLike) -> tuple[Fitted, Progress | None]:
-    """The model and, if the file is a checkpoint, how far its training had come."""
-    path = as_path(path)
+@contextmanager
+def reading(path: Path, kind: str, remedy: str) -> Iterator[Any]:
+    """Opens the safetensors file of a model or a state, and words any damage that is found."""
     if not path.is_file():
-        raise InputError(f"there is no model file {path}")
-    _check_size(path, path.stat().st_size)
+        raise InputError(f"there is no {kind} file {path}")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return _opened(path, file.metadata() or {}, partial(_load, file))
+            yield file
     except (Damaged, safetensors.SafetensorError, OSError) as error:
         raise InputError(
-            f"the model file {path} is cut off, damaged or not a model ({error}); copy it again, "
-            "or fit again"
+            f"the {kind} file {path} is cut off, damaged or not a {kind} ({error}); copy it again, "
+            f"or {remedy}"
         ) from error
+
+
+def read_model(path: str | os.PathLike) -> tuple[Fitted, Progress | None]:
+    """Gives the model and, if the file is a checkpoint, how far its training had come."""
+    path = as_path(path)
+    _check_size(path, path.stat().st_size if path.is_file() else 0)
+    with reading(path, "model", "fit again") as file:
+        return _opened(path, file.metadata() or {}, partial(_load, file))
 
 
 def packed(fitted: Fitted) -> tuple[dict[str, str], bytes]:

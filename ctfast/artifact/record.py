@@ -1,29 +1,23 @@
 """What training leaves behind, and a model file holds."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
 
-from ctfast.artifact.calibration import Calibration
+from ctfast.artifact.migrations import has_old_digest
 from ctfast.artifact.support import Support
+from ctfast.backends.seam import Backend
 from ctfast.methods import METHODS
-from ctfast.methods.protocol import Ability, Constants, Method
+from ctfast.methods.protocol import Ability, Method, Trained
 from ctfast.nn.config import Config
+from ctfast.rollout.calibration import Calibration
+from ctfast.rollout.ensemble import Ensemble
+from ctfast.table.histories import Histories
 from ctfast.table.schema import Schema
-
-
-@dataclass(frozen=True)
-class Trained:
-    """One network."""
-
-    backbone: Tensor
-    heads: Tensor  # its method's own
-    constants: Constants
-    log: list[dict[str, Any]]  # the losses of each epoch
-    best_epoch: int  # 0 if the heads add nothing to the linear model
 
 
 def kept_weights(best_epoch: int) -> str:
@@ -69,6 +63,21 @@ class Fitted:
     @property
     def refits(self) -> tuple[Trained, ...]:
         return self.networks[self.settings["ensemble"] :]
+
+    def on(
+        self, backend: Backend, device: torch.device, networks: Sequence[Trained] = ()
+    ) -> Ensemble:
+        """Makes the ensemble, or other networks of this model, ready to answer."""
+        ensemble = Ensemble.of(self.method, networks or self.ensemble, backend, device)
+        return replace(ensemble, calibration=self.calibration or ensemble.calibration)
+
+    def kept(self, histories: Histories) -> np.ndarray | None:
+        """Gives each unit's number of steps that were trained on, if this is the training table."""
+        held_out = self.held_out
+        if not held_out or len(held_out.kept) != len(histories.lengths):
+            return None
+        is_same = held_out.digest == histories.digest or has_old_digest(histories, held_out)
+        return held_out.kept if is_same else None
 
 
 @dataclass(frozen=True)

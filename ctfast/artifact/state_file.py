@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 from ctfast.artifact.description import Damaged, check_clock, typed
-from ctfast.artifact.model_file import checksum
+from ctfast.artifact.model_file import checksum, reading
 from ctfast.artifact.record import Fitted
 from ctfast.base.atomic import as_path, replacing
 from ctfast.base.errors import InputError
@@ -118,13 +118,5 @@ def _opened(path: object, file: Any, fitted: Fitted) -> Arrival | None:
 def read_state(path: str | os.PathLike, fitted: Fitted) -> Arrival | None:
     """None for a state that had no unit."""
     path = as_path(path)
-    if not path.is_file():
-        raise InputError(f"there is no state file {path}")
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            return _opened(path, file, fitted)
-    except (Damaged, safetensors.SafetensorError, OSError) as error:
-        raise InputError(
-            f"the state file {path} is cut off, damaged or not a state ({error}); copy it again, "
-            "or start from the histories"
-        ) from error
+    with reading(path, "state", "start from the histories") as file:
+        return _opened(path, file, fitted)

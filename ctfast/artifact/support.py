@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from ctfast.nn.columns import Columns
 from ctfast.nn.features import Treatment
 from ctfast.nn.probe import Probe
-from ctfast.table.schema import Schema
 
 _RARE = 0.02  # of an equal share among a treatment's classes: 1% for a binary one
 _DOUBT = 50  # rows at the usual shares, added so that a small table raises no false alarm
@@ -25,9 +25,9 @@ def rare(treatment: Treatment) -> float:
     return _RARE / treatment.classes
 
 
-def class_offsets(schema: Schema) -> np.ndarray:
+def class_offsets(columns: Columns) -> np.ndarray:
     """Where each treatment's classes begin, when those of all are numbered in one run."""
-    return np.cumsum([0, *schema.classes[:-1]])
+    return np.cumsum([0, *columns.classes[:-1]])
 
 
 @dataclass(frozen=True)
@@ -38,41 +38,41 @@ class Support:
     switches: np.ndarray  # how often the column's class followed the row's
     pairs: np.ndarray  # how often the two were given together
 
-    def _least(self, schema: Schema) -> np.ndarray:
+    def _least(self, columns: Columns) -> np.ndarray:
         """For each class, the chance below which a history almost never gets it. A dose that is
         merely rare in time is ordinary for a history that gets it about as often as others do."""
         each = []
-        for count, treatment in zip(self._counts(schema), schema.treatments, strict=True):
+        for count, treatment in zip(self._counts(columns), columns.treatments, strict=True):
             share = count / max(count.sum(), 1)
             rare_in_time = (count >= _ATTESTED) & (share < _SELDOM * rare(treatment))
             each.append(np.where(rare_in_time, _RARE * share, rare(treatment)))
         return np.concatenate(each)
 
-    def _counts(self, schema: Schema) -> list[np.ndarray]:
-        return np.split(self.pairs.diagonal(), class_offsets(schema)[1:])
+    def _counts(self, columns: Columns) -> list[np.ndarray]:
+        return np.split(self.pairs.diagonal(), class_offsets(columns)[1:])
 
-    def likely(self, schema: Schema, summaries: list[np.ndarray]) -> list[np.ndarray]:
+    def likely(self, columns: Columns, summaries: list[np.ndarray]) -> list[np.ndarray]:
         """For each treatment, [origins, classes]: whether such histories sometimes get it."""
         chances = self.propensity.chances(np.hstack(summaries))
-        bounds = np.split(self._least(schema), class_offsets(schema)[1:])
+        bounds = np.split(self._least(columns), class_offsets(columns)[1:])
         return [
             x + _DOUBT * count / max(count.sum(), 1) ** 2 >= least
-            for x, count, least in zip(chances, self._counts(schema), bounds, strict=True)
+            for x, count, least in zip(chances, self._counts(columns), bounds, strict=True)
         ]
 
-    def follows(self, schema: Schema, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    def follows(self, columns: Columns, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
         """For [..., treatments] classes: whether each sometimes follows the earlier one. This and
         `together` are all that can be said past the origin, where the history is open."""
-        offsets = class_offsets(schema)
-        from_commonest = earlier == [count.argmax() for count in self._counts(schema)]
-        usual = [rare(t) for t in schema.treatments]
-        least = np.where(from_commonest, self._least(schema)[classes + offsets], usual)
+        offsets = class_offsets(columns)
+        from_commonest = earlier == [count.argmax() for count in self._counts(columns)]
+        usual = [rare(t) for t in columns.treatments]
+        least = np.where(from_commonest, self._least(columns)[classes + offsets], usual)
         return self._as_often(earlier, classes, offsets, least)
 
-    def seldom(self, schema: Schema, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    def seldom(self, columns: Columns, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
         """The same shape: whether each switch is one that a plan may make only a few times."""
-        least = _SELDOM * np.array([rare(t) for t in schema.treatments])
-        return ~self._as_often(earlier, classes, class_offsets(schema), least)
+        least = _SELDOM * np.array([rare(t) for t in columns.treatments])
+        return ~self._as_often(earlier, classes, class_offsets(columns), least)
 
     def _as_often(
         self, earlier: np.ndarray, classes: np.ndarray, offsets: np.ndarray, least: np.ndarray
@@ -86,16 +86,16 @@ class Support:
     def _followed(self) -> np.ndarray:
         return self.switches.sum(1)
 
-    def together(self, schema: Schema, classes: np.ndarray) -> np.ndarray:
+    def together(self, columns: Columns, classes: np.ndarray) -> np.ndarray:
         """The same shape: whether each sometimes goes with those of the treatments before it."""
         fine = np.ones(classes.shape, bool)
-        if len(schema.treatments) == 1:
+        if len(columns.treatments) == 1:
             return fine
-        offsets = class_offsets(schema)
+        offsets = class_offsets(columns)
         known = classes >= 0
         used, place = np.unique((classes + offsets)[known], return_inverse=True)
         owner = np.searchsorted(offsets, used, side="right") - 1
-        least = np.array([rare(t) for t in schema.treatments])[owner]
+        least = np.array([rare(t) for t in columns.treatments])[owner]
         share = np.outer(self.pairs[used, used], least)
         apart = self.pairs[np.ix_(used, used)] + 0.5 < np.minimum(share, share.T)
         apart &= owner[:, None] < owner

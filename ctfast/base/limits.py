@@ -16,6 +16,7 @@ WIDTH = 1 << 16  # of a stream, or of any layer
 LAYERS = 64
 MAX_DISTANCE = 1 << 16
 PARAMETERS = 1 << 29
+FEWEST_REFITS = 5  # that give a confidence interval
 NETWORKS = 1_000  # of an ensemble, or refits
 TREATMENT_CLASSES = 4_096  # the levels and dose bins of all treatments together
 PLAN_STEPS = 10_000_000  # plans times horizon, in a mapping

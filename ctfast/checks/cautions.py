@@ -7,11 +7,10 @@ from ctfast.artifact.support import Support, most_seldom
 from ctfast.base import limits
 from ctfast.base.errors import listing
 from ctfast.base.notices import warn
-from ctfast.rollout.histories import Histories
-from ctfast.rollout.question import Question
-from ctfast.table.files import History
-from ctfast.table.plans import Plans, PlanSpec, read_plans
-from ctfast.table.queries import Origins, Queries, find_queries
+from ctfast.rollout.question import Question, read_question
+from ctfast.table.histories import Histories
+from ctfast.table.plans import Plans, PlanSpec
+from ctfast.table.queries import Origins, Queries
 from ctfast.table.records import Records
 from ctfast.table.schema import Schema
 
@@ -140,24 +139,16 @@ def warn_of_no_interval(schema: Schema, interval: float | None) -> None:
         )
 
 
-def read_question(
-    fitted: Fitted, history: History, given: PlanSpec, horizon: int, origins: Origins
-) -> Question[Histories]:
-    return question_of(fitted, fitted.schema.read(history), given, horizon, origins)
-
-
-def question_of(
+def checked_question(
     fitted: Fitted, records: Records, given: PlanSpec, horizon: int, origins: Origins
 ) -> Question[Histories]:
-    """With every warning that the plans call for."""
-    schema = fitted.schema
-    plans = read_plans(given, schema, records.timeline, horizon)
-    queries = find_queries(plans, origins, records.timeline, schema.roles)
-    histories = Histories.through(schema, records, queries.unit, queries.step)
+    """Has a question read, and gives every warning that it calls for."""
+    question = read_question(fitted.schema, records, given, horizon, origins)
+    histories, plans, queries = question.histories, question.plans, question.queries
     warn_of_horizon(fitted.depth, plans.horizon)
-    warn_of_doses(schema, plans)
+    warn_of_doses(fitted.schema, plans)
     if fitted.support:
         _warn_of_plans(fitted.support, histories, plans, queries)
     chosen = origins if plans.origin is None else plans.origin
     warn_of_ended_origins(histories, records, queries.unit, queries.step, chosen)
-    return Question(histories, plans, queries)
+    return question

@@ -55,7 +55,7 @@ def correlations(origins: Followed) -> list[Correlations]:
     treated = torch.cat([known, treatments], 1)
     outcomes = []
     for k, outcome in enumerate(schema.outcomes):
-        measured = histories.records.values[outcome.name][rows + 1]
+        measured = histories.measured[outcome.name][rows + 1]
         y = outcome.encoding.target(measured, series.levels[rows, k])
         ok = np.flatnonzero(~np.isnan(y))
         outcomes.append(_strongest(x[ok], torch.from_numpy(y[ok, None]), treated[ok]))

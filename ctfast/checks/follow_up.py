@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctfast.rollout.histories import Histories
 from ctfast.rollout.risks import risks_of
-from ctfast.table.steps import censored_steps
+from ctfast.table.histories import Histories
 
 
 @dataclass(frozen=True)
@@ -21,9 +20,9 @@ class FollowUp:
     def of(histories: Histories, unit: np.ndarray, step: np.ndarray) -> "FollowUp":
         roles = histories.schema.roles
         last = histories.timeline.last[unit]
-        censored = censored_steps(histories.records, roles)[last]
-        happened = np.array([histories.records.values[name][last] == 1 for name in roles.events])
-        seen = np.maximum(histories.timeline.lengths[unit] - 1 - step - censored, 0)
+        censored = histories.censored[last]
+        happened = np.array([histories.measured[name][last] == 1 for name in roles.events])
+        seen = np.maximum(histories.lengths[unit] - 1 - step - censored, 0)
         event = np.where(happened.any(0) & (seen > 0), happened.argmax(0), -1)
         return FollowUp(seen, event, len(roles.events))
 

@@ -9,8 +9,8 @@ from ctfast.base.errors import listing
 from ctfast.base.notices import warn
 from ctfast.checks.followed import Followed
 from ctfast.checks.partial import partial_correlations
-from ctfast.rollout.histories import Histories
-from ctfast.table.steps import any_is_one, censored_steps
+from ctfast.table.histories import Histories
+from ctfast.table.steps import any_is_one
 
 _SIGMAS = 2.5  # beyond chance, for one pair of columns; low, since a real panel's effects are small
 _CLEAR = 5.0  # standard errors, past which a tie is certain
@@ -34,7 +34,7 @@ def _tied_to_own_row(origins: Followed, given: np.ndarray, k: int) -> str | None
     schema = histories.schema
     series = histories.series
     outcome = schema.outcomes[k]
-    values = histories.records.values[outcome.name]
+    values = histories.measured[outcome.name]
     usable = values[origins.rows + 1] + series.levels[origins.rows, k]
     origins = origins[~np.isnan(usable + given[origins.rows + 1].sum(1))]
     rows = origins.rows
@@ -47,7 +47,7 @@ def _tied_to_own_row(origins: Followed, given: np.ndarray, k: int) -> str | None
     past = np.column_stack([*origins.summaries, origins.step == 0])
     last = series.streams[0][rows + 1]
     covariates = [x[rows + 1] for x in series.streams[2:]]
-    own = joined(schema.treatment_inputs(given[rows + 1].T))
+    own = joined(schema.treatment_inputs(given[rows + 1]))
     target = joined(outcome.encoding.target(values[rows + 1], series.levels[rows, k]))
     to_own, error = partial_correlations(own, target, joined(past, last, *covariates))
     to_last, _ = partial_correlations(joined(last), target, joined(past))
@@ -69,7 +69,7 @@ def _warn_of_timing(origins: Followed) -> None:
     schema = histories.schema
     series = histories.series
     for name in schema.final:
-        if count := np.count_nonzero(histories.records.values[name][series.starts] == 1):
+        if count := np.count_nonzero(histories.measured[name][series.starts] == 1):
             warn(
                 f"{count:,} units have {name!r} on their first row. Under this timing a first row "
                 f"is only history, so they are not learned from. {_WITHIN_ROW}"
@@ -78,7 +78,7 @@ def _warn_of_timing(origins: Followed) -> None:
     width = sum(x.shape[1] for x in (*series.streams, series.static))
     if schema.roles.same_row or width > _WIDEST:
         return
-    given = np.stack(schema.given(histories.records), 1)
+    given = schema.given(histories.records)
     for k, name in enumerate(schema.roles.outcomes[:_OUTCOMES]):
         if name not in schema.final and (treatment := _tied_to_own_row(origins, given, k)):
             warn(
@@ -93,7 +93,7 @@ def _warn_of_timing(origins: Followed) -> None:
 def _warn_of_telling_blanks(histories: Histories) -> None:
     """Under within-row timing, of covariates that are blank just where an event follows."""
     roles = histories.schema.roles
-    values = histories.records.values
+    values = histories.measured
     with_treatment = np.ones(len(histories.series.levels), bool)
     with_treatment[histories.timeline.last] = False
     ends = np.roll(any_is_one(values, histories.schema.final, len(with_treatment)), -1)
@@ -112,10 +112,10 @@ def _warn_of_telling_blanks(histories: Histories) -> None:
 
 def _warn_of_censoring_all(histories: Histories) -> None:
     """If only those with an event are seen in the last period, its hazard is learned as 1."""
-    lengths = histories.series.lengths
+    lengths = histories.lengths
     longest = histories.timeline.last[lengths == lengths.max()]
-    censored = censored_steps(histories.records, histories.schema.roles)[longest]
-    ended = any_is_one(histories.records.values, histories.schema.final, lengths.sum())[longest]
+    censored = histories.censored[longest]
+    ended = any_is_one(histories.measured, histories.schema.final, lengths.sum())[longest]
     if censored.sum() >= _FEWEST_UNITS and ended.any() and (censored | ended).all():
         warn(
             "every unit that reaches the last period has an event or is censored there, which "

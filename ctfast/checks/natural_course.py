@@ -9,18 +9,17 @@ from ctfast.checks.follow_up import FollowUp
 from ctfast.checks.followed import Followed
 from ctfast.methods import Ability, Sampling, require
 from ctfast.methods.protocol import Answers
+from ctfast.nn.rules import Courses
 from ctfast.nn.series import ranges
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.rollout.risks import event_columns, risks_of
-from ctfast.table.plans import Courses
+from ctfast.rollout.risks import risks_of
 from ctfast.table.schema import Schema
-from ctfast.table.steps import censored_steps
 
 
 def _variables(schema: Schema) -> list[tuple[str, str, int | None]]:
     """A label, a column, and the level whose share is meant, if any. Events are left out."""
     variables: list[tuple[str, str, int | None]] = []
-    numbers = [name for name in schema.roles.outcomes if name not in schema.roles.events]
+    numbers = [name for name in schema.roles.outcomes if name not in schema.events]
     for name in (*numbers, *schema.roles.treatments, *schema.roles.covariates):
         levels = schema.levels.get(name, ("0", "1"))
         if levels == ("0", "1"):
@@ -43,7 +42,7 @@ def _table(
 
 def _risk_table(origins: Followed, risks: np.ndarray) -> pd.DataFrame:
     """The model's mean risks, [steps, events], beside the Aalen-Johansen estimate."""
-    events = list(origins.histories.schema.roles.events)
+    events = list(origins.histories.schema.events)
     follow_up = FollowUp.of(origins.histories, origins.unit, origins.step)
     at_risk = np.tile(follow_up.at_risk(len(risks)), (len(events), 1))
     return _table(events, at_risk, follow_up.risks(len(risks)).T, risks.T)
@@ -78,7 +77,6 @@ def _by_drawing(
     variables = _variables(schema)
     counts, totals = np.zeros((2, 2, len(variables), horizon))  # each observed, then simulated
     risks = np.zeros((horizon, len(roles.events)))
-    censored = censored_steps(histories.records, roles)
     unplanned = np.full((horizon, len(schema.treatments)), np.nan)
     asked = histories, origins.unit, origins.step
     for chunk in ensemble.chunks(*asked, horizon, sampling.draws, progress):
@@ -87,10 +85,10 @@ def _by_drawing(
         networks = ensemble.follow(chunk, natural, replace(sampling, traced=True))
         for ahead in range(horizon):
             step = origins.step[chunk.which] + ahead + 1
-            stays = np.flatnonzero(step < histories.series.lengths[unit])
-            rows = histories.series.starts[unit[stays]] + step[stays]
+            stays = np.flatnonzero(step < histories.lengths[unit])
+            rows = histories.starts[unit[stays]] + step[stays]
             observed = histories.snapshot(unit[stays], step[stays], whole=True).values
-            unseen = dict.fromkeys(roles.outcomes, censored[rows])
+            unseen = dict.fromkeys(roles.outcomes, histories.censored[rows])
             unseen |= dict.fromkeys(roles.covariates, histories.closing[rows])
             for k, (_, name, code) in enumerate(variables):
                 seen = ~unseen[name] if name in unseen else slice(None)
@@ -100,7 +98,7 @@ def _by_drawing(
                     counts[side, k, ahead] += len(values)
                     totals[side, k, ahead] += (values if code is None else values == code).sum()
         means = np.mean([x.mean for x in networks], 0)
-        risks += risks_of(means[..., event_columns(roles)]).sum(0)
+        risks += risks_of(means[..., schema.event_columns]).sum(0)
     labels = [label for label, _, _ in variables]
     table = _table(labels, counts[0], *(totals / np.where(counts > 0, counts, np.nan)))
     if not roles.events:
@@ -120,8 +118,8 @@ def _along_the_records(
     )
     hazards = np.zeros((horizon, follow_up.kinds))
     if len(ahead):
-        forecasts, _ = steps.next_step(ensemble, sampling)
-        np.add.at(hazards, ahead, forecasts[:, event_columns(origins.histories.schema.roles)])
+        forecasts = steps.next_step(ensemble, sampling)
+        np.add.at(hazards, ahead, forecasts[:, origins.histories.schema.event_columns])
     at_risk = follow_up.at_risk(horizon)
     return _risk_table(origins, risks_of(hazards / np.where(at_risk, at_risk, np.nan)[:, None]))
 
@@ -132,7 +130,7 @@ def natural_course(
     """Each event's risk, and each other column's mean, beside the observed one. A mean is of values
     as last measured, over the units still observed at each step."""
     horizon = origins.reach(horizon)
-    if origins.histories.schema.roles.events and not ensemble.draws:
+    if origins.histories.schema.events and not ensemble.draws:
         return _along_the_records(ensemble, origins, horizon, sampling)
     require(ensemble.method, Ability.DRAWS, "the natural course")
     return _by_drawing(ensemble, origins, horizon, sampling, progress)

@@ -36,7 +36,7 @@ def learn_support(origins: Followed, updates: int) -> Support:
 
     now = histories.classes
     earlier = np.roll(now, 1, 0)
-    earlier[histories.series.starts] = -1
+    earlier[histories.starts] = -1
     switches, pairs = np.zeros((2, size, size), np.int64)
     for k, count in enumerate(histories.schema.classes):
         own = slice(offsets[k], offsets[k] + count)

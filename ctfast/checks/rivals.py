@@ -9,7 +9,7 @@ from ctfast.artifact.record import Fitted
 from ctfast.base.notices import warn
 from ctfast.checks.followed import Followed
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.rollout.histories import Histories
+from ctfast.table.histories import Histories
 
 _ORIGINS = 5_000  # past these, a sample is judged by ...
 _TAUGHT = 20_000  # ... and learned from
@@ -75,7 +75,7 @@ def _forecasts(taught: Followed, scored: Followed) -> np.ndarray:
     x, new = _inputs(taught), _inputs(scored)
     forecasts = np.full((2, len(new), len(outcomes)), np.nan)
     for k, outcome in enumerate(outcomes):
-        following = histories.records.values[outcome.name][taught.rows + 1]
+        following = histories.measured[outcome.name][taught.rows + 1]
         measured = ~np.isnan(following)
         if measured.any():
             base, unit = outcome.encoding.frame(histories.series.levels[taught.rows, k])
@@ -99,8 +99,8 @@ def _beats(squares: np.ndarray, others: np.ndarray) -> bool:
 def _scored(fitted: Fitted, histories: Histories) -> tuple[Followed, np.ndarray]:
     """The origins to judge by, and the rivals' forecasts there. The rivals learn from what the
     model did. In another table, or with nothing held out, they learn from the other half."""
-    lengths = histories.series.lengths
-    kept = histories.kept(fitted.held_out)
+    lengths = histories.lengths
+    kept = fitted.kept(histories)
     unseen = Followed.unseen(fitted, histories, _ORIGINS)
     if kept is not None and len(unseen.unit) > 1:
         return unseen, _forecasts(Followed.drawn(histories, 0, kept - 1, _TAUGHT), unseen)
@@ -118,9 +118,10 @@ def rivals(fitted: Fitted, ensemble: Ensemble, histories: Histories) -> list[Riv
     outcomes = histories.schema.roles.outcomes
     origins, forecasts = _scored(fitted, histories)
     sampling = ensemble.sampling(_DRAWS if ensemble.draws else None, 0)
-    answers, truth = origins.next_step(ensemble, sampling)
-    kept = histories.kept(fitted.held_out)
-    trained_on_all = kept is not None and (kept >= histories.series.lengths).all()
+    answers = origins.next_step(ensemble, sampling)
+    truth = histories.outcomes_at(origins.rows + 1)
+    kept = fitted.kept(histories)
+    trained_on_all = kept is not None and (kept >= histories.lengths).all()
     found = []
     for name, errors in zip(outcomes, (np.stack([answers, *forecasts]) - truth).T, strict=True):
         squares = errors[~np.isnan(errors).any(1)] ** 2

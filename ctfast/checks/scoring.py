@@ -7,7 +7,6 @@ from ctfast.checks.follow_up import FollowUp
 from ctfast.checks.followed import Followed
 from ctfast.methods import Sampling
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.rollout.risks import event_columns
 from ctfast.table.queries import check_size
 
 _GROUPS = 5  # of origins by their predicted risk, within which calibration is judged
@@ -54,7 +53,7 @@ def score(
     an event's Brier score and calibration."""
     schema = origins.histories.schema
     names = schema.roles.outcomes
-    events = schema.roles.events
+    events = schema.events
     reach = origins.reach(horizon)
     check_size(len(origins.unit) * reach * len(events))
     risks = np.empty((len(origins.unit), reach, len(events)), np.float32)
@@ -64,11 +63,11 @@ def score(
         if sampling.interval:
             answers, low, high = np.moveaxis(answers, -1, 0)
             inside = np.where(schema.outcome_groups, np.nan, (low <= truth) & (truth <= high))
-        risks[which] = answers[..., event_columns(schema.roles)]
+        risks[which] = answers[..., schema.event_columns]
         terms = (1, (answers - truth) ** 2, (level - truth) ** 2, inside)
         scored = ~np.isnan(truth + level)
         sums[:, :reach] += [np.where(scored, term, 0).sum(0) for term in terms]
-    sums[..., event_columns(schema.roles)] = 0
+    sums[..., schema.event_columns] = 0
 
     count, error, carried, covered = (x.T.ravel() for x in sums)
     divisor = np.where(count > 0, count, np.nan)

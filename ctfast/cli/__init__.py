@@ -14,8 +14,7 @@ from typer import Option
 import ctfast
 from ctfast.base.errors import BackendError, InputError
 from ctfast.cli.asking import evaluate, predict, report, search
-from ctfast.cli.estimating import estimate
-from ctfast.cli.fitting import fit
+from ctfast.cli.fitting import estimate, fit
 from ctfast.cli.options import check_out
 from ctfast.cli.serving import serve
 

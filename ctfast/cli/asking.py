@@ -13,7 +13,6 @@ from ctfast.cli.options import (
     FORMATS,
     ORIGINS,
     Columns,
-    besides,
     check_out,
     given_plans,
     option,
@@ -24,7 +23,8 @@ from ctfast.cli.syntax import parse_choices, parse_costs, parse_origins, parse_r
 
 def _passed_on(context: Context, *handled: str) -> dict[str, Any]:
     """The options that the command leaves to the model's method, which has the same names."""
-    given = besides(context, "model", "out", "device", "backend", *handled)
+    handled = ("model", "out", "device", "backend", *handled)
+    given = {name: value for name, value in context.params.items() if name not in handled}
     return given | {"origins": parse_origins(given["origins"])}
 
 

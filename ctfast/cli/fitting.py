@@ -1,108 +1,137 @@
-"""The command that trains a model: `ctfast fit`."""
+"""Defines the commands that learn from a table. Their flags are the Python functions' options."""
 
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Argument, Option
 
-import ctfast
-from ctfast.cli import options, roles
-from ctfast.cli.options import besides, check_out, option
-from ctfast.cli.syntax import parse_context
+from ctfast import estimating, fitting
+from ctfast.base.errors import InputError
+from ctfast.base.options import Function, descriptions, options_of, show_options
+from ctfast.cli import options
+from ctfast.cli.options import FORMATS, Columns, check_out, given_plans, option, table_writer
+from ctfast.cli.syntax import parse_context, parse_names, parse_origins, parse_ranges
+from ctfast.table.roles import Names
 
-_AUTOMATIC = "chosen from the table"
+Table = Annotated[Path, Argument(help=f"One row for each unit and time: {FORMATS}.")]
+_LISTS = [x.name for x in options_of(fitting.fit) if x.annotation == Names]
+_METAVARS = dict.fromkeys(["unit", *_LISTS], "A,B,...") | {"valid": "A=LOW:HIGH"}
+# The flags whose type is not that of their Python option.
+_TYPES: dict[str, Any] = dict.fromkeys(["time", "context", "every", "device", "baseline"], str)
+_TYPES |= dict.fromkeys(_METAVARS, list[str]) | {"checkpoint": Path, "resume": bool}
 
 
+def _with_flags_of(function: Callable) -> Callable[[Function], Function]:
+    """Gives a command a flag for each of the function's options that it has not declared itself."""
+    described = descriptions(function)
+    flags = []
+    for x in options_of(function):
+        flag = Option(
+            help=" ".join(described.get(x.name, "").split()), metavar=_METAVARS.get(x.name)
+        )
+        flags.append(x.replace(annotation=Annotated[_TYPES.get(x.name, x.annotation), flag]))
+
+    def decorate(command: Function) -> Function:
+        show_options(command, flags)
+        return command
+
+    return decorate
+
+
+def _named_columns(table: Path, given: list[str]) -> list[str]:
+    """Splits names at commas, unless the table has one column of that whole name."""
+    if len(given) == 1 and "," in given[0]:
+        from ctfast.table.files import read_columns
+        from ctfast.table.names import Wanted
+
+        with suppress(InputError):
+            return list(read_columns(table, Wanted(given, given)))
+    return parse_names(given)
+
+
+def _with_roles_parsed(table: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    parsed: dict[str, Any] = {role: parse_names(flags[role]) for role in _LISTS}
+    parsed["unit"] = _named_columns(table, flags["unit"])
+    times = _named_columns(table, [flags["time"]])
+    parsed["time"] = times if len(times) > 1 else flags["time"]
+    parsed["valid"] = parse_ranges("--valid", flags["valid"])
+    return flags | parsed
+
+
+@_with_flags_of(fitting.fit)
 def fit(
-    context: Context,
-    table: roles.Table,
-    unit: roles.Unit,
-    time: roles.Time,
-    treatments: roles.Treatments,
+    table: Table,
+    *,
     out: Annotated[Path, option("The model file to write, such as model.safetensors.")],
-    outcomes: roles.Outcomes = None,
-    events: roles.Events = None,
-    censored: roles.Censored = None,
-    covariates: roles.Covariates = None,
-    static: roles.Static = None,
-    categorical: roles.Categorical = None,
-    valid: roles.Valid = None,
-    missing_treatment: roles.MissingTreatment = "error",
-    date_format: roles.DateFormat = None,
-    every: roles.Every = None,
-    summed: roles.Summed = None,
-    treatment_timing: roles.TreatmentTiming = None,
-    weights: options.Weights = None,
-    method: Annotated[
-        str, option("auto, iterated, paper, or g-computation, which also takes rules as plans.")
-    ] = "auto",
-    horizon: Annotated[
-        int | None, option("The steps ahead that iterated trains for.", "12; 48 on long units")
-    ] = None,
-    preset: Annotated[
-        str | None, option("paper: the paper's sizes, encoding and training.")
-    ] = None,
-    ensemble: Annotated[int | None, option("Average this many networks.", "1")] = None,
-    refits: Annotated[
-        int | None,
-        option(
-            "Networks on resampled units, for confidence intervals of effects; such as 20.", "0"
-        ),
-    ] = None,
-    encoding: Annotated[
-        str | None, option("Of outcomes: auto, level, change or relative.", "auto")
-    ] = None,
-    validation: Annotated[float | None, option("The share held out to stop early.", "0.1")] = None,
-    epochs: Annotated[int | None, option("At most this many.", _AUTOMATIC)] = None,
-    patience: Annotated[int | None, option("Stop after this many epochs without gain.")] = None,
-    batch_size: Annotated[int | None, option("Units in a batch.", _AUTOMATIC)] = None,
-    token_budget: Annotated[int | None, option("Steps in a batch, padding included.")] = None,
-    learning_rate: Annotated[float | None, option("Of both optimisers.", "0.01")] = None,
-    schedule: Annotated[str | None, option("Of that rate: decay or constant.", "decay")] = None,
-    hidden: Annotated[int | None, option("The network's width.", "16")] = None,
-    heads: Annotated[int | None, option("Attention heads.", "hidden / 8")] = None,
-    layers: Annotated[int | None, option("Transformer blocks.", "2")] = None,
-    representation: Annotated[
-        int | None, option("The width of what the heads read.", "hidden")
-    ] = None,
-    head_hidden: Annotated[
-        int | None, option("The width of the heads.", "hidden, at least 24")
-    ] = None,
-    max_distance: Annotated[int | None, option("Longer lags share one position.", "15")] = None,
-    window: Annotated[
-        str, Option("--context", help="Attend to this many steps only; or none, or auto.")
-    ] = "auto",
-    dropout: Annotated[float | None, option("The rate.", "0.1")] = None,
-    crop: Annotated[
-        float | None,
-        option("The share of units trained from a random step.", "0.3 for the paper's method"),
-    ] = None,
-    alpha: Annotated[float | None, option("The weight of the balancing loss.", "0")] = None,
-    balancing: Annotated[str | None, option("confusion or reversal.", "confusion")] = None,
-    seed: Annotated[int, option("The same seed gives the same model.")] = 0,
-    device: options.Device = "cpu",
-    backend: options.Backend = "auto",
-    precision: Annotated[str, option("On a GPU: float32, bfloat16 or float16.")] = "float32",
-    recompute: Annotated[bool, option("On a GPU: save memory on very long units.")] = False,
-    distributed: Annotated[
-        bool | None, option("Train with the other processes.", "under torchrun")
-    ] = None,
-    checkpoint: Annotated[Path | None, option("Keep the state of training in this file.")] = None,
-    resume: Annotated[bool, option("Go on from --checkpoint.")] = False,
-    progress: options.Progress = True,
+    **flags: Any,
 ) -> None:
     """Train a model on a table, and save it."""
     check_out(out, table)
-    given = roles.parse_roles(table, besides(context, "table", "out", "window"))
-    given["context"] = parse_context(window)
-    model = ctfast.fit(table, **given)
+    flags["context"] = parse_context(flags["context"])
+    model = fitting.fit(table, **_with_roles_parsed(table, flags))
     import torch.distributed as dist
 
     if dist.is_available() and dist.is_initialized() and dist.get_rank():
         return
     model.save(out)
-    if progress:
+    if flags["progress"]:
         from ctfast.artifact.record import kept_weights
 
         print(f"saved {kept_weights(model.settings['best_epoch'])} to {out}", file=sys.stderr)
+
+
+@_with_flags_of(estimating.estimate)
+def estimate(
+    table: Table,
+    *,
+    plan: Annotated[
+        Columns,
+        Option(
+            metavar="NAME:TREATMENT=VALUES",
+            help="Fixed, as wean:vent=1,1,0; a rule, 'guard:vent=1 if dbp < 55 else 0'; a shift, "
+            "'more:dose=dose + 10'; or usual:natural. Join treatments with ';'. Repeatable.",
+        ),
+    ] = None,
+    plans: options.Plans = None,
+    origins: Annotated[str, option("Where the plans start: first, all, 12,24 or 5:42.")] = "first",
+    out: Annotated[Path | None, option("Write the effects here; of one plan, its means.")] = None,
+    means: Annotated[Path | None, option("Write each plan's means here.")] = None,
+    support: Annotated[Path | None, option("Write how far the plans are followed here.")] = None,
+    sensitivity: Annotated[Path | None, option("Write the sensitivity analysis here.")] = None,
+    strength: Annotated[
+        float | None, option("With --sensitivity: adjust for hidden confounding this strong.")
+    ] = None,
+    report: Annotated[Path | None, option("Write an HTML page of all of it here.")] = None,
+    **flags: Any,
+) -> None:
+    """Estimate plans' average effects, doubly robust and with confidence intervals."""
+    if strength is not None and sensitivity is None:
+        raise InputError(
+            "--strength needs --sensitivity, the file to write the adjusted effects to"
+        )
+    paths = [x.resolve() for x in (out, means, support, sensitivity, report) if x]
+    if len(set(paths)) < len(paths):
+        raise InputError("two results would be written to one file; give each its own name")
+    check_out(report, table, plans)
+    write_effects, write_means, write_support, write_sensitivity = (
+        table_writer(path, table, plans) for path in (out, means, support, sensitivity)
+    )
+    flags = _with_roles_parsed(table, flags)
+    flags |= {"plans": given_plans(plan, plans), "origins": parse_origins(origins)}
+    result = estimating.estimate(table, **flags)
+    # These two may be refused, so they come before any table is written.
+    hidden_causes = result.sensitivity(strength) if sensitivity else None
+    if report:
+        result.report(report)
+        if flags["progress"]:
+            print(f"wrote {report}", file=sys.stderr)
+    write_effects(result.effects if len(result.effects) else result.means)
+    if means:
+        write_means(result.means)
+    if support:
+        write_support(result.support)
+    if sensitivity:
+        write_sensitivity(hidden_causes)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from ctfast.base.atomic import check_writable
 from ctfast.base.errors import InputError
@@ -44,11 +44,6 @@ Seed = Annotated[int, option("G-computation: seeds the draws.")]
 By = Annotated[str | None, option("Give effects for the subgroups of this column.")]
 Baseline = Annotated[str | None, option("Compare the other plans with this.", "the first")]
 Weights = Annotated[str | None, option("The column of each unit's survey weight.")]
-
-
-def besides(context: Context, *names: str) -> dict[str, Any]:
-    """The values of a command's parameters, other than those with these names."""
-    return {name: value for name, value in context.params.items() if name not in names}
 
 
 def check_out(out: Path | None, *inputs: Path | None) -> None:

@@ -1,5 +1,6 @@
 """What a method supplies. The layers above know a method through these protocols alone."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -12,20 +13,21 @@ from torch import Tensor
 from ctfast.backends.engine import Engine
 from ctfast.backends.seam import Start
 from ctfast.methods.step import Learner, Total
+from ctfast.nn.columns import Columns
 from ctfast.nn.config import Config
 from ctfast.nn.layout import Part, Shapes
-from ctfast.nn.series import Batch, Series, Streams
-from ctfast.table.plans import Courses
-from ctfast.table.records import Records
-from ctfast.table.schema import Schema
+from ctfast.nn.rules import Courses
+from ctfast.nn.series import Batch, Streams
+from ctfast.prefill import Snapshot
+from ctfast.trajectories import Trajectories
 
 Constants = dict[str, Tensor]  # fitted before a network's first epoch, and then left alone
 
 
-def weight_power(schema: Schema) -> float:
+def weight_power(columns: Columns) -> float:
     """Of the inverse chances that weight training's rows. An event tells so little that the full
     weights would add more noise than they remove bias."""
-    return 0.5 if schema.final else 1.0
+    return 0.5 if columns.final else 1.0
 
 
 class Ability(Enum):
@@ -53,21 +55,14 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """What the columns of some units or futures stand at."""
+class Trained:
+    """One network."""
 
-    values: dict[str, np.ndarray]  # as last measured; treatments as last given
-    keys: np.ndarray | None = None  # uint32: with the seed, they settle the random numbers
-    inputs: Any = None  # at an origin: Series.inputs, straightened, and then any fading sums
-
-    def __getitem__(self, index: np.ndarray) -> "Snapshot":
-        keys = None if self.keys is None else self.keys[index]
-        inputs = None if self.inputs is None else self.inputs[index]
-        return Snapshot({name: x[index] for name, x in self.values.items()}, keys, inputs)
-
-    def matrix(self, names: Iterable[str]) -> np.ndarray:
-        """[rows, names]."""
-        return np.array([self.values[name] for name in names]).T
+    backbone: Tensor
+    heads: Tensor  # its method's own
+    constants: Constants
+    log: list[dict[str, Any]]  # the losses of each epoch
+    best_epoch: int  # 0 if the heads add nothing to the linear model
 
 
 class Answers(NamedTuple):
@@ -113,7 +108,7 @@ class Encoded(NamedTuple):
     plans: Tensor  # [units, plans, horizon, width]
 
 
-class Method(Protocol):
+class Method(ABC):
     """A way to learn and answer a plan, for one table and size of network."""
 
     name: ClassVar[str]  # in `fit(method=)` and in files
@@ -126,18 +121,20 @@ class Method(Protocol):
     updates: ClassVar[int] = 3000  # by default: a minute or two on two cores, at default sizes
     slack: ClassVar[float] = 0.0  # a later epoch is kept within this share of the lowest loss
 
-    schema: Schema
     ema_decay: float = 0.99
     step_floats: int  # the memory that one step of one future takes
     heads: Part  # the layout of its own heads, which are the second buffer of weights
     constants: Shapes  # those that a network may have
 
-    def __init__(self, schema: Schema, config: Config) -> None: ...
+    def __init__(self, columns: Columns, config: Config) -> None:
+        self.columns = columns
+        self.config = config
 
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         return self.heads.initial(generator)
 
-    def targets(self, records: Records, series: Series, kept: np.ndarray) -> Any:
+    @abstractmethod
+    def targets(self, data: Trajectories, kept: np.ndarray) -> Any:
         """A named tuple of float32 [steps, width] arrays, which become `Batch.targets`. Anything
         that it learns must come from each unit's first `kept` rows, since the rest are held out."""
 
@@ -151,9 +148,11 @@ class Method(Protocol):
         """What `Model.settings` tells of them."""
         return {}
 
+    @abstractmethod
     def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Learner:
         """Its losses and updates."""
 
+    @abstractmethod
     def predictor(
         self, engine: Engine, heads: Tensor, constants: Constants, member: int
     ) -> Predictor:

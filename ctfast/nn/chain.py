@@ -13,6 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ctfast.nn.columns import Columns
+from ctfast.nn.config import Config
+from ctfast.nn.encodings import Outcome
+from ctfast.nn.features import Feature, Treatment
 from ctfast.nn.layout import Part, linear_shapes
 
 HIDDEN = 48
@@ -20,6 +24,18 @@ COMPONENTS = 3  # of a mixture
 _LOG_TAU = math.log(math.tau)
 NARROWEST = 0.03  # of a component, in usual deviations; a repeated value would shrink it to 0
 FARTHEST = 1e4  # stands for the open end of a cell, where infinity would have no gradient
+
+
+def class_count(column: Treatment | Feature) -> int:
+    """Counts a column's levels or few values. A number that may take many has 0."""
+    return len(column.levels or column.values)
+
+
+def is_rounded(column: Outcome | Feature) -> bool:
+    """Tells whether a column is drawn as a number, which then goes to a grid."""
+    if isinstance(column, Outcome):
+        return bool(column.values or column.tick) and not column.encoding.logits
+    return bool(column.tick) and not class_count(column)
 
 
 @dataclass(frozen=True)
@@ -51,6 +67,18 @@ class Examples(NamedTuple):
 class Chain:
     context: int  # the width of what the first link sees
     links: tuple[Link, ...]
+
+    @staticmethod
+    def of(columns: Columns, config: Config) -> "Chain":
+        links = []
+        for t in columns.treatments:
+            links.append(Link(t.width, class_count(t), t.skipped and not class_count(t)))
+        for y in columns.outcomes:
+            links.append(Link(y.width, 2 * y.encoding.logits, y.gaps, is_rounded(y)))
+        for x in columns.covariates:
+            links.append(Link(x.width, class_count(x), x.flagged, is_rounded(x)))
+        context = config.representation + config.treatments + len(columns.remembered)
+        return Chain(context, tuple(links))
 
     @cached_property
     def part(self) -> Part:

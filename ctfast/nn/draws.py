@@ -12,7 +12,7 @@ from torch import Tensor
 from ctfast.base.hashing import absorb
 from ctfast.nn.chain import COMPONENTS, NARROWEST, Chain, affine
 from ctfast.nn.encodings import Outcome
-from ctfast.nn.features import Feature, Treatment
+from ctfast.nn.features import Feature, Treatment, one_hot
 from ctfast.nn.grid import on_grid
 
 
@@ -68,9 +68,11 @@ def treatment_inputs(treatment: Treatment, values: Tensor) -> Tensor:
 
 def covariate_inputs(feature: Feature, values: Tensor, carried: Tensor) -> Tensor:
     """[futures, width], from a step's values and the last measured ones."""
-    inputs = torch.empty(len(values), feature.width, device=values.device)
-    feature.write(inputs, values, carried)
-    return inputs
+    if feature.levels is None:
+        inputs = feature.compressed(carried).nan_to_num()[:, None]
+    else:
+        inputs = one_hot(carried, len(feature.levels)).float()
+    return torch.hstack([inputs, values.isnan()[:, None]]) if feature.flagged else inputs
 
 
 def draw_treatment(

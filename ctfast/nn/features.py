@@ -12,7 +12,7 @@ _BINS = 5  # quantile bins of a dose, for the classifier
 LARGEST = 10  # of a number, in bends, before it is compressed
 
 
-def _one_hot(codes: Array, count: int) -> Array:
+def one_hot(codes: Array, count: int) -> Array:
     return codes[..., None] == library_of(codes).arange(count, device=codes.device)
 
 
@@ -66,7 +66,7 @@ class Treatment:
 
     def inputs(self, values: Array) -> Array:
         if self.width > 1:
-            return _one_hot(values, self.width)
+            return one_hot(values, self.width)
         return (values if self.levels else (values - self.centre) / self.scale)[..., None]
 
     def spelled(self, values: np.ndarray) -> np.ndarray:
@@ -147,13 +147,3 @@ class Feature:
             library.asarray((inputs / BEND).clip(-bound, bound), dtype=library.float64)
         )
         return self.centre + BEND * self.scale * z
-
-    def write(self, out: Array, values: Array, carried: Array) -> None:
-        """Fills [steps, width]. Before the first measurement all but the flag is 0."""
-        library = library_of(out)
-        if self.levels is None:
-            out[:, 0] = library.where(library.isnan(carried), 0, self.compressed(carried))
-        else:
-            out[:, : len(self.levels)] = _one_hot(carried, len(self.levels))
-        if self.flagged:
-            out[:, -1] = library.isnan(values)

@@ -3,6 +3,9 @@
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
 
 from ctfast.nn.encodings import Array, library_of
 
@@ -48,3 +51,39 @@ class TextRule:
                 holds = library.stack([x.holds(values) for x in comparisons]).all(0)
                 chosen = library.where(holds, choice, chosen)
         return chosen
+
+
+class Rule(Protocol):
+    """Chooses a treatment from the simulated state. TextRule is one, and a user's function too."""
+
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def choices(self) -> tuple[float, ...]: ...  # what it may give, as far as that is known
+
+    def choose(self, values: Mapping[str, Array]) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Courses:
+    """Treatments over a horizon."""
+
+    values: np.ndarray  # [courses, horizon, treatments]: doses or level codes; NaN under a rule
+    rule: np.ndarray | None = None  # the same shape: an index into `rules`, or -1
+    rules: tuple[Rule, ...] = ()
+
+    def __getitem__(self, index: Any) -> "Courses":
+        rule = None if self.rule is None else self.rule[index]
+        return Courses(self.values[index], rule, self.rules)
+
+    def at(self, step: int, course: np.ndarray, state: Mapping[str, Array]) -> np.ndarray:
+        """What each future's course gives at a step: [futures, treatments], NaN where natural."""
+        values = self.values[course, step]
+        if self.rule is not None:
+            for treatment, rule in enumerate(self.rule[course, step].T):
+                for index in np.unique(rule[rule >= 0]):
+                    mine = rule == index
+                    seen = {name: x[mine] for name, x in state.items()}
+                    values[mine, treatment] = self.rules[index].choose(seen)
+        return values

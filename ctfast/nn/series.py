@@ -16,6 +16,23 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
+def carried_forward(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The last measured value at each step, NaN before a unit's first; maybe `values` itself."""
+    missing = np.isnan(values)
+    if not missing.any():
+        return values
+    source = np.where(missing, 0, np.arange(len(values)))
+    source[starts] = starts
+    return values[np.maximum.accumulate(source)]
+
+
+def delayed(values: np.ndarray, starts: np.ndarray, first: float) -> np.ndarray:
+    """The value of the step before; `first` at a unit's step 0."""
+    earlier = np.roll(values, 1, axis=0)
+    earlier[starts] = first
+    return earlier
+
+
 @dataclass(frozen=True)
 class Series:
     """Arrays have a row for each step and are float32, but for `static` and `levels`."""

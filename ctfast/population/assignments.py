@@ -9,7 +9,7 @@ from ctfast.base.errors import InputError
 from ctfast.base.notices import warn
 from ctfast.nn.features import Treatment
 from ctfast.population.transitions import Transitions
-from ctfast.rollout.histories import Histories
+from ctfast.table.histories import Histories
 from ctfast.table.plans import Plans
 from ctfast.table.rule_state import Values
 from ctfast.table.shifts import Shift

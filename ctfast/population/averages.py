@@ -7,11 +7,9 @@ import numpy as np
 import pandas as pd
 
 from ctfast.base.errors import InputError, listing
-from ctfast.rollout.histories import Histories
 from ctfast.rollout.question import Question
-from ctfast.rollout.risks import event_columns
+from ctfast.table.histories import Histories
 
-FEWEST_REFITS = 5
 _FEW = 8  # distinct numbers; more are cut at their quartiles
 
 
@@ -57,7 +55,7 @@ def summed_within(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def mean_risks(question: Question, answers: np.ndarray) -> dict[Any, np.ndarray]:
     """Under each plan, the mean over its histories: [steps, events]."""
-    risks = answers[..., event_columns(question.histories.schema.roles)]
+    risks = answers[..., question.histories.schema.event_columns]
     plan = question.plans.plan[question.queries.course]
     return {question.plans.names[k]: risks[plan == k].mean(0) for k in np.unique(plan)}
 

@@ -16,9 +16,9 @@ from ctfast.base.errors import InputError
 from ctfast.methods.protocol import Sampling
 from ctfast.nn.memory import memory_of
 from ctfast.nn.ridge import BENDS, NETWORK, PLAIN, TIMES, Design
+from ctfast.nn.rules import Courses
 from ctfast.population.study import Study
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.table.plans import Courses
 from ctfast.table.schema import Schema
 
 DEPTH = 12  # the most steps ahead that the networks answer
@@ -121,7 +121,7 @@ class Regressors:
         rows = study.rows
         schema = study.schema
         series = study.histories.series
-        straighten = memory_of(schema.columns, schema.config()).straighten
+        straighten = memory_of(schema, schema.config()).straighten
         kept = _owners(schema) != without
 
         def inputs(lag: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from ctfast.base.errors import InputError
 from ctfast.population.assignments import Assignment, assign
 from ctfast.population.averages import subgroups
 from ctfast.population.transitions import Transitions, find_transitions
-from ctfast.rollout.histories import Histories
+from ctfast.table.histories import Histories
 from ctfast.table.plans import Plans
 from ctfast.table.queries import Origins, check_size
 from ctfast.table.schema import Schema
@@ -85,7 +85,7 @@ class Study:
     @cached_property
     def is_event(self) -> np.ndarray:
         """For each outcome."""
-        return np.isin(self.schema.roles.outcomes, self.schema.roles.events)
+        return np.isin(self.schema.roles.outcomes, self.schema.events)
 
     @cached_property
     def is_binary(self) -> np.ndarray:
@@ -105,7 +105,7 @@ class Study:
 
     def inputs(self, assignment: int) -> np.ndarray:
         """Its treatments, as the network takes them: [rows, width]."""
-        return self.schema.treatment_inputs(self.assignments[assignment].values.T)
+        return self.schema.treatment_inputs(self.assignments[assignment].values)
 
 
 def _check_endings(histories: Histories, rows: Transitions) -> None:

@@ -8,9 +8,9 @@ from ctfast.base.errors import InputError
 from ctfast.nn.encodings import Relative
 from ctfast.nn.ridge import Design, linear
 from ctfast.nn.series import ranges
-from ctfast.rollout.histories import Histories
+from ctfast.table.histories import Histories
 from ctfast.table.queries import Origins, check_size, find_origins
-from ctfast.table.steps import any_is_one, censored_steps, closing_steps
+from ctfast.table.steps import any_is_one, closing_steps
 
 _LEARNED_FROM = 100_000  # transitions, at most
 _REACHED_BY = 0.05  # of the units must be followed as far as the horizon of one of all origins
@@ -77,7 +77,7 @@ def _origin_rows(
 def _given(histories: Histories) -> np.ndarray:
     """[steps, treatments]: what followed each step. On a unit's last it may be NaN."""
     schema = histories.schema
-    given = np.stack(schema.given(histories.records), 1)
+    given = schema.given(histories.records)
     if schema.roles.same_row:
         given = np.roll(given, -1, 0)
         given[histories.timeline.last] = np.nan
@@ -98,7 +98,7 @@ def _borrowed(
     if known.all():
         return given
     design = Design.plain(histories.series.inputs(unit, step))
-    expected = design.x @ linear(design, histories.schema.treatment_inputs(given.T), known)
+    expected = design.x @ linear(design, histories.schema.treatment_inputs(given), known)
     expected = expected[:, :8]  # a search in more dimensions is slow
     expected += np.random.default_rng(0).normal(0, 1e-3, expected.shape)  # breaks ties
     _, nearest = KDTree(expected[known]).query(expected[~known])
@@ -119,12 +119,12 @@ def find_transitions(
     """Of the units that are `counted`."""
     roles = histories.schema.roles
     records = histories.records
-    lengths = histories.timeline.lengths
+    lengths = histories.lengths
     unit = np.repeat(np.arange(len(lengths)), lengths)
     step = ranges(0 * lengths, lengths)
     has_next = step < lengths[unit] - 1
     usable = ~closing_steps(records, roles, roles.events) & counted[unit]
-    seen = has_next & ~np.roll(censored_steps(records, roles), -1)
+    seen = has_next & ~np.roll(histories.censored, -1)
     survived = seen & ~np.roll(any_is_one(records.values, roles.events, len(unit)), -1)
     onward = survived & np.roll(usable, -1)
 
@@ -139,7 +139,7 @@ def find_transitions(
     place = np.full(len(unit) + 1, -1)
     place[rows] = np.arange(len(rows))
 
-    values = np.stack([records.values[name] for name in roles.outcomes], 1)
+    values = histories.outcomes_at(slice(None))
     ever_measured = np.zeros((longest, len(roles.outcomes)), bool)
     measured_row, measured_outcome = np.nonzero(~np.isnan(values) & counted[unit, None])
     ever_measured[step[measured_row], measured_outcome] = True

@@ -7,17 +7,18 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ctfast.artifact.record import Fitted
+from ctfast.base import limits
 from ctfast.base.errors import InputError
 from ctfast.base.notices import collected
-from ctfast.checks.cautions import read_question
+from ctfast.checks.cautions import checked_question
 from ctfast.checks.follow_up import FollowUp
-from ctfast.population.averages import FEWEST_REFITS, average_table, mean_risks
+from ctfast.population.averages import average_table, mean_risks
 from ctfast.report.diagnosis import INTERVAL
 from ctfast.report.figures import curves, of_units, risk_curves
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.rollout.histories import Histories
 from ctfast.rollout.question import Question
 from ctfast.table.files import Table
+from ctfast.table.histories import Histories
 from ctfast.table.plans import Plans, PlanSpec
 from ctfast.table.queries import Origins
 from ctfast.table.schema import Schema
@@ -80,7 +81,7 @@ def answer_plans(
 ) -> Answered:
     """`ensembles` are the model's, then each refit's. The first plan is the usual baseline."""
     with collected() as notes:
-        question = read_question(fitted, *asked)
+        question = checked_question(fitted, fitted.schema.read(asked[0]), *asked[1:])
     model = ensembles[0]
     plans = question.plans
     roles = fitted.schema.roles
@@ -107,7 +108,7 @@ def answer_plans(
     subgroups = {}
     if len(plans.names) > 1:
         baseline = plans.names[0] if baseline is None else baseline
-        interval = INTERVAL if len(ensembles) > FEWEST_REFITS else None
+        interval = INTERVAL if len(ensembles) > limits.FEWEST_REFITS else None
         averages = average_table(question, baseline, None, answers, interval)
         for name in roles.static[:_SUBGROUPINGS] if by is None else [by]:
             table = average_table(question, baseline, name, answers, interval)

@@ -16,8 +16,8 @@ from ctfast.methods.protocol import Ability
 from ctfast.report.overlap import treatment_tables
 from ctfast.report.reading import column_table, leaving_table, size_table
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.rollout.histories import Histories
 from ctfast.table.files import Table
+from ctfast.table.histories import Histories
 from ctfast.table.records import place
 
 INTERVAL = 0.9
@@ -61,14 +61,14 @@ def diagnose(
     rows = schema.rows(table)
     as_given = place(rows, schema.roles, schema.clock)
     histories = Histories.whole(schema, as_given)
-    lengths = histories.series.lengths
+    lengths = histories.lengths
     every = Followed.drawn(histories, 0, lengths, _ORIGINS)
     if len(every.unit) < 2:
         raise InputError("a diagnosis needs a table in which at least two rows have a later one")
 
     draws = _DRAWS if ensemble.draws else None
     unseen = Followed.unseen(fitted, histories, _SIMULATED if draws else _ORIGINS)
-    is_training_table = histories.kept(fitted.held_out) is not None
+    is_training_table = fitted.kept(histories) is not None
     errors = course = None
     if len(unseen.unit):
         # On the very units that calibrated a conformal interval, its coverage would prove nothing.
@@ -76,7 +76,7 @@ def diagnose(
         sampling = ensemble.sampling(draws, 0, INTERVAL if bounded else None)
         errors = score(ensemble, unseen, horizon, sampling, progress)
     simulates = ensemble.draws and Ability.RULES in fitted.method.abilities
-    if simulates or schema.roles.events:
+    if simulates or schema.events:
         first = Followed.drawn(histories, 0, lengths.clip(max=1), _SIMULATED if draws else _ORIGINS)
         sampling = ensemble.sampling(10 if draws else None, 0)
         course = natural_course(ensemble, first, max(horizon, 20), sampling, progress)

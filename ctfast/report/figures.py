@@ -73,7 +73,7 @@ def of_units(question: Question, units: Any) -> Question:
         names = [tuple(x) if isinstance(x, list) else x for x in units] if several else [units]
         if not 0 < len(names) <= limits.PLOTTED:
             raise InputError(f"a plot shows from 1 to {limits.PLOTTED} units, not {len(names)}")
-        chosen = question.histories.records.timeline.find(pd.Index(names, tupleize_cols=False))
+        chosen = question.histories.timeline.find(pd.Index(names, tupleize_cols=False))
         if (absent := ~np.isin(chosen, asked)).any():
             name = spell(names[absent.argmax()])
             raise InputError(f"the unit {name} has no history at that origin")

@@ -13,7 +13,7 @@ _OUTSIDE = 0.1  # the share of histories without overlap that is worth a caution
 def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]:
     """Whether each calls for caution, and its text."""
     judged = [Rivals(*row) for row in diagnosis.rivals.itertuples(index=False)]
-    events = method.schema.roles.events
+    events = method.columns.events
     found_wanting = problems(judged, events)
     for problem in found_wanting.values():
         yield True, f"The model has learned little: {problem}. Its effects may be spurious."

@@ -8,7 +8,7 @@ from ctfast.artifact.support import rare
 from ctfast.backends.engine import Engine
 from ctfast.checks.followed import Followed
 from ctfast.checks.propensity import cross_fitted
-from ctfast.rollout.origins import origins_in_chunks
+from ctfast.prefill import origins_in_chunks
 
 _UPDATES = 400
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from ctfast.rollout.histories import Histories
 from ctfast.table import cells
+from ctfast.table.histories import Histories
 from ctfast.table.records import Records
 from ctfast.table.rows import Rows
 from ctfast.table.schema import Schema
@@ -41,7 +41,7 @@ def column_table(schema: Schema, records: Records, rows: Rows) -> pd.DataFrame:
             span = f"{known.min():g} to {known.max():g}" if len(known) else ""
             shown = ", ".join(schema.spellings[name]) if levels else span
             missing = 1 - len(known) / len(values)
-            called = "event" if name in schema.roles.events else role.removesuffix("s")
+            called = "event" if name in schema.events else role.removesuffix("s")
             entries.append((name, called, missing, int(aside.sum()), shown))
     return pd.DataFrame(entries, columns=["column", "role", "missing", "set_aside", "values"])
 
@@ -49,11 +49,11 @@ def column_table(schema: Schema, records: Records, rows: Rows) -> pd.DataFrame:
 def leaving_table(histories: Histories) -> pd.DataFrame:
     """How many units leave early, by the treatment just before their last step. A unit leaves
     early if it ends before the table's last time, is shorter than the longest, and has no event."""
-    timeline = histories.records.timeline
+    timeline = histories.timeline
     ends = timeline.clock.after(timeline.first, timeline.lengths - 1)
     early = (timeline.lengths < timeline.lengths.max()) & (ends < ends.max())
-    events = histories.schema.roles.events
-    early &= ~any_is_one(histories.records.values, events, timeline.lengths.sum())[timeline.last]
+    events = histories.schema.events
+    early &= ~any_is_one(histories.measured, events, timeline.lengths.sum())[timeline.last]
     last = histories.classes[timeline.last[early]]
     entries = []
     for k, treatment in enumerate(histories.schema.treatments):

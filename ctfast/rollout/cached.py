@@ -11,14 +11,13 @@ import torch
 
 from ctfast.backends.engine import Engine
 from ctfast.backends.seam import Branches, Start
-from ctfast.methods.protocol import Snapshot
 from ctfast.nn.memory import Memory, memory_of
 from ctfast.nn.series import Sequences, Series
-from ctfast.rollout.histories import origin_keys, unit_keys
-from ctfast.rollout.origins import Chunk, chunk_slices, read_histories
+from ctfast.prefill import Chunk, Snapshot, chunk_slices, origin_keys, read_histories
 from ctfast.rollout.shelves import Place, Shelf, Shelves, by_shelf, capacity_for
 from ctfast.table.appending import Arrival
 from ctfast.table.ends import Calendar, EndLayout, Ends, Stay
+from ctfast.table.histories import unit_keys
 from ctfast.table.records import Timeline
 from ctfast.table.schema import Schema
 
@@ -109,7 +108,7 @@ class Cached:
         self.shelves = Shelves(engines)
         self._engines = engines
         self._config = engines[0].config
-        self._memory = memory_of(schema.columns, self._config)
+        self._memory = memory_of(schema, self._config)
         self._read: dict[str, _Read] = {}
         edges = np.cumsum([0, *self._config.widths]).tolist()
         self._streams = [slice(a, b) for a, b in pairwise(edges)]

@@ -1,25 +1,23 @@
 """A model's networks together: their options, their chunks, and the mean of their answers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from ctfast.artifact.calibration import Calibration, uncalibrated
-from ctfast.artifact.record import Fitted, Trained
 from ctfast.backends.engine import Engine
 from ctfast.backends.seam import Backend
 from ctfast.base import limits
 from ctfast.base.errors import InputError, real, whole
 from ctfast.methods import require
-from ctfast.methods.protocol import Ability, Answers, Futures, Method, Predictor, Sampling
+from ctfast.methods.protocol import Ability, Answers, Futures, Method, Predictor, Sampling, Trained
 from ctfast.nn.layout import layout_of
-from ctfast.rollout.origins import Chunk, Source
-from ctfast.rollout.risks import event_columns, exclusive, risks_of
-from ctfast.table.plans import Courses
-from ctfast.table.shifts import Shift
+from ctfast.nn.rules import Courses
+from ctfast.prefill import Chunk, Source
+from ctfast.rollout.calibration import Calibration, uncalibrated
+from ctfast.rollout.risks import exclusive, risks_of
 
 _DRAWS = 100
 
@@ -47,22 +45,19 @@ class Ensemble:
     predictors: list[Predictor]
     calibration: Calibration
     draws: bool  # whether the method does
-    depth: int | None  # see Fitted.depth
 
     @staticmethod
     def of(
-        fitted: Fitted, networks: tuple[Trained, ...], backend: Backend, device: torch.device
+        method: Method, networks: Sequence[Trained], backend: Backend, device: torch.device
     ) -> "Ensemble":
-        method = fitted.method
-        split = layout_of(fitted.config).split
-        engines = [Engine(fitted.config, backend, *split(x.backbone.to(device))) for x in networks]
+        split = layout_of(method.config).split
+        engines = [Engine(method.config, backend, *split(x.backbone.to(device))) for x in networks]
         predictors = [
             method.predictor(engines[member], x.heads.to(device), x.constants, member)
             for member, x in enumerate(networks)
         ]
-        calibration = fitted.calibration or uncalibrated(fitted.schema)
         draws = Ability.DRAWS in method.abilities
-        return Ensemble(method, engines, predictors, calibration, draws, fitted.depth)
+        return Ensemble(method, engines, predictors, uncalibrated(method.columns), draws)
 
     def members(self) -> list["Ensemble"]:
         """Each network alone."""
@@ -85,10 +80,10 @@ class Ensemble:
 
     def has_interval(self, horizon: int, interval: float) -> bool:
         """Whether there are outcomes other than 0/1 ones, and each can be given that interval."""
-        schema = self.method.schema
-        if all(schema.outcome_groups):
+        columns = self.method.columns
+        if all(columns.outcome_groups):
             return False
-        return self.draws or not self.calibration.too_few(schema, horizon, interval).any()
+        return self.draws or not self.calibration.too_few(columns, horizon, interval).any()
 
     def chunks(
         self,
@@ -118,11 +113,6 @@ class Ensemble:
 
     def follow(self, chunk: Chunk, courses: Courses, sampling: Sampling) -> list[Answers]:
         """Each network's answers."""
-        if shifts := [rule.text for rule in courses.rules if isinstance(rule, Shift)]:
-            raise InputError(
-                f"a model cannot answer a shift such as {shifts[0]!r}; give doses, or use "
-                "ctfast.estimate (ctfast estimate) for its average effect"
-            )
         if courses.rules:
             require(self.method, Ability.RULES, "a rule, or the natural course,")
         pairs = zip(self.predictors, chunk.starts, strict=True)
@@ -131,7 +121,7 @@ class Ensemble:
     def answer(self, chunk: Chunk, courses: Courses, sampling: Sampling) -> np.ndarray:
         """[queries, horizon, outcomes]; with an interval, [..., outcomes, 3]. An outcome that is
         0 or 1 has NaN for its bounds."""
-        schema = self.method.schema
+        columns = self.method.columns
         networks = self.follow(chunk, courses, sampling)
         means = [x.mean for x in networks]
         answers = means[0] if len(means) == 1 else np.mean(means, 0)
@@ -141,12 +131,12 @@ class Ensemble:
             drawn = np.concatenate([x.drawn for x in networks], 1)
             answers = np.stack([answers, *np.quantile(drawn, tails, 1, method="weibull")], -1)
         if sampling.interval and not self.draws:
-            answers = self.calibration.with_bounds(schema, answers, sampling.interval)
-        if sampling.interval and any(schema.outcome_groups):
-            answers[:, :, np.flatnonzero(schema.outcome_groups), 1:] = np.nan
-        if schema.roles.events:
+            answers = self.calibration.with_bounds(columns, answers, sampling.interval)
+        if sampling.interval and any(columns.outcome_groups):
+            answers[:, :, np.flatnonzero(columns.outcome_groups), 1:] = np.nan
+        if columns.events:
             answers = answers.astype(float)
             expected = answers[..., 0] if sampling.interval else answers
-            events = expected[..., event_columns(schema.roles)]
+            events = expected[..., columns.event_columns]
             events[:] = exclusive(events) if sampling.hazards else risks_of(events)
         return answers

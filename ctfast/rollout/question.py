@@ -1,19 +1,35 @@
 """Histories, plans and origins, and the one path from those to a frame of answers."""
 
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from ctfast.base.errors import InputError
 from ctfast.methods.protocol import Sampling
+from ctfast.prefill import Source
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.rollout.origins import Source
 from ctfast.table.answers import answer_rows, answer_table
-from ctfast.table.plans import Plans
-from ctfast.table.queries import Queries, baseline_of
+from ctfast.table.histories import Histories
+from ctfast.table.plans import Plans, PlanSpec, read_plans
+from ctfast.table.queries import Origins, Queries, baseline_of, find_queries
+from ctfast.table.records import Records, Timeline
+from ctfast.table.schema import Schema
+from ctfast.table.shifts import Shift
 
-Read = TypeVar("Read", bound=Source)
+
+class Dated(Source, Protocol):
+    """Histories whose units have names and times: those of a table, or those of a state."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def timeline(self) -> Timeline: ...
+
+
+Read = TypeVar("Read", bound=Dated)
 
 
 @dataclass(frozen=True)
@@ -26,6 +42,11 @@ class Question(Generic[Read]):
 
     def answers(self, ensemble: Ensemble, sampling: Sampling, progress: bool) -> np.ndarray:
         """As Ensemble.answer, for every query."""
+        if shifts := [rule.text for rule in self.plans.courses.rules if isinstance(rule, Shift)]:
+            raise InputError(
+                f"a model cannot answer a shift such as {shifts[0]!r}; give doses, or use "
+                "ctfast.estimate (ctfast estimate) for its average effect"
+            )
         queries = self.queries
         horizon = self.plans.horizon
         origins = self.histories, queries.unit, queries.step
@@ -58,3 +79,12 @@ class Question(Generic[Read]):
     def against(self, baseline: object) -> tuple[np.ndarray, np.ndarray]:
         """The queries under other plans, and for each the baseline's query beside it."""
         return baseline_of(self.queries, self.plans, baseline, self.histories.timeline)
+
+
+def read_question(
+    schema: Schema, records: Records, given: PlanSpec, horizon: int, origins: Origins
+) -> Question[Histories]:
+    """Reads the plans and the origins, and each history as far as its last origin."""
+    plans = read_plans(given, schema, records.timeline, horizon)
+    queries = find_queries(plans, origins, records.timeline, schema.roles)
+    return Question(Histories.through(schema, records, queries.unit, queries.step), plans, queries)

@@ -4,13 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.table.roles import Roles
-
-
-def event_columns(roles: Roles) -> slice:
-    """Where the events lie among the outcomes."""
-    return slice(len(roles.outcomes) - len(roles.events), None)
-
 
 def exclusive(hazards: np.ndarray) -> np.ndarray:
     """[..., events]. Each has a logit of its own, so their sum must be held to 1."""

@@ -10,14 +10,15 @@ import torch
 from ctfast.artifact.support import Support, most_seldom
 from ctfast.base.errors import InputError
 from ctfast.base.notices import warn
-from ctfast.methods.protocol import Futures, Sampling
+from ctfast.methods.protocol import Ability, Futures, Sampling
+from ctfast.nn.rules import Courses
+from ctfast.prefill import Chunk
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.rollout.histories import Histories
-from ctfast.rollout.origins import Chunk
 from ctfast.rollout.question import Question
-from ctfast.rollout.risks import event_columns, risks_of
+from ctfast.rollout.risks import risks_of
 from ctfast.search.goal import Goal, Options
-from ctfast.table.plans import Courses, Plans
+from ctfast.table.histories import Histories
+from ctfast.table.plans import Plans
 from ctfast.table.queries import Queries
 
 _AT_ONCE = 1 << 21  # floats in the futures whose next outcome is computed together ...
@@ -83,7 +84,7 @@ def usual_beam(ensemble: Ensemble, options: Options, horizon: int) -> int:
     """Narrower with many options, so that the work of a step is bounded. The same goes for a long
     horizon, where a step attends to all before it: in a method that is not trained to a depth."""
     share = min(_MANY_OPTIONS / len(options.values), 1)
-    if ensemble.depth is None:
+    if Ability.DEPTH not in ensemble.method.abilities:
         share = min(_MANY_STEPS / horizon, share)
     return max(int(share * (32 if ensemble.draws else 1024)), 1)
 
@@ -157,9 +158,9 @@ class Search:
             treatments = self.options.values[option[part]]
             means.append(np.mean([x.expected(parent[part], treatments) for x in futures], 0))
         outcomes = np.concatenate(means)
-        roles = self.histories.schema.roles
-        if roles.events:
-            events = event_columns(roles)
+        schema = self.histories.schema
+        if schema.events:
+            events = schema.event_columns
             outcomes = outcomes.astype(float)
             before = nodes.outcomes[parent, None, events]
             outcomes[:, events] = risks_of(outcomes[:, None, events], before)[:, 0]

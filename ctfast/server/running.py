@@ -12,7 +12,6 @@ import uvicorn
 from ctfast.artifact.model_file import read_model
 from ctfast.backends import find_backend, find_device
 from ctfast.base.errors import InputError
-from ctfast.rollout.ensemble import Ensemble
 from ctfast.server.app import application
 from ctfast.server.store import Store
 from ctfast.server.ward import Ward
@@ -68,7 +67,7 @@ def serve(
     warnings.showwarning = lambda *_, **__: None  # they may quote values
     fitted, _ = read_model(model)
     place = find_device(device)
-    ensemble = Ensemble.of(fitted, fitted.ensemble, find_backend(backend, place), place)
+    ensemble = fitted.on(find_backend(backend, place), place)
     with closing(Store(path)) as store:
         ward = Ward(fitted, ensemble, store)
         if unread := ward.rebuild():

@@ -11,7 +11,7 @@ from ctfast.artifact.record import Fitted
 from ctfast.base import limits
 from ctfast.base.errors import InputError, listing
 from ctfast.base.notices import collected, warn
-from ctfast.checks.cautions import question_of, warn_of_no_interval
+from ctfast.checks.cautions import checked_question, warn_of_no_interval
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.server.bed import Bed, NotQuick, check_length, sampling_for
 from ctfast.server.bodies import OPTIONS, QUESTION, Asked, fields
@@ -191,6 +191,6 @@ class Ward:
         check_length(fitted, int(lengths.max()))
         sampling = sampling_for(fitted, self._ensemble, asked, len(lengths), int(lengths.max()))
         warn_of_no_interval(fitted.schema, asked.interval)
-        question = question_of(fitted, records, asked.plans, asked.horizon, None)
+        question = checked_question(fitted, records, asked.plans, asked.horizon, None)
         answers = question.answers(self._ensemble, sampling, False)
         return {"rows": question.rows(answers)}

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from ctfast.base.errors import InputError
-from ctfast.nn.series import ranges
+from ctfast.nn.series import carried_forward, ranges
 from ctfast.table import records as placing
 from ctfast.table.cells import unit_key
 from ctfast.table.ends import Calendar, EndLayout, Ends, Stay, has_offset
 from ctfast.table.files import History
+from ctfast.table.histories import Histories
 from ctfast.table.holidays import with_holidays
 from ctfast.table.records import Records, Timeline
 from ctfast.table.rows import Rows
@@ -28,15 +29,26 @@ class Arrival(NamedTuple):
     stays: dict[str, Stay]  # by unit_key
 
 
+def _ends(histories: Histories, as_given: Records) -> np.ndarray:
+    """Lays out each unit's last step. `as_given` has the same rows as the table has them."""
+    layout = EndLayout(histories.schema.roles)
+    last = histories.timeline.last
+    each = {x: carried_forward(y, histories.starts)[last] for x, y in histories.measured.items()}
+    each |= histories.static
+    carried = np.stack([each[name] for name in layout.names[0]], 1)
+    row = np.stack([as_given.values[name][last] for name in layout.names[2]], 1)
+    given = histories.schema.given(histories.records)[last]
+    return layout.packed(carried, row, given, histories.before[last])
+
+
 def _arrival(
-    schema: Schema, timeline: Timeline, steps: Records, ends: Ends, read: np.ndarray, latest: int
+    timeline: Timeline, steps: Histories, ends: np.ndarray, read: np.ndarray, latest: int
 ) -> Arrival:
     """`timeline` is of the whole histories, and `read` counts the `steps` that are not new."""
-    series = schema.encode(steps)
-    counts = series.lengths - read
+    counts = steps.lengths - read
     unit = np.arange(len(counts)).repeat(counts)
-    inputs = np.split(series.inputs(unit, ranges(read, counts)), np.cumsum(counts)[:-1])
-    rows = (x.copy() for x in EndLayout(schema.roles).packed(ends))  # so that each can be freed
+    inputs = np.split(steps.series.inputs(unit, ranges(read, counts)), np.cumsum(counts)[:-1])
+    rows = (x.copy() for x in ends)  # so that each can be freed
     places = timeline.first.tolist(), timeline.lengths.tolist()
     stays = map(Stay, labels_of(timeline.units), *places, rows, inputs)
     last = timeline.clock.after(timeline.first, timeline.lengths - 1)
@@ -47,10 +59,9 @@ def _arrival(
 def first_rows(schema: Schema, table: History) -> Arrival:
     """Those of a state that has no unit."""
     as_given = schema.read(table)
-    steps = as_steps(as_given, schema.roles, as_given.timeline.lengths)
-    ends = Ends.of(as_given, steps, schema)
-    read = np.zeros_like(steps.timeline.lengths)
-    return _arrival(schema, steps.timeline, steps, ends, read, np.iinfo(np.int64).min)
+    steps = Histories.of(schema, as_steps(as_given, schema.roles, as_given.timeline.lengths))
+    read = np.zeros_like(steps.lengths)
+    return _arrival(steps.timeline, steps, _ends(steps, as_given), read, np.iinfo(np.int64).min)
 
 
 def _known(
@@ -136,9 +147,10 @@ def later_rows(
     for name in roles.outcomes:
         steps.values[name][heads] = ends.values[name]
 
-    after = Ends.of(as_given, steps, schema)
+    histories = Histories.of(schema, steps)
+    after = _ends(histories, as_given)
     unmoved = known & (lengths == 1)
-    for name, x in after.before.items():
+    for name, x in layout.unpacked(after).before.items():
         x[unmoved] = ends.before[name][unmoved[known]]
     whole = replace(old, first=first, lengths=offset + lengths)
-    return _arrival(schema, whole, steps, after, known.astype(np.int64), calendar.latest)
+    return _arrival(whole, histories, after, known.astype(np.int64), calendar.latest)

@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 from ctfast.table.clock import Clock
-from ctfast.table.records import Records, Timeline, carried_forward
+from ctfast.table.records import Timeline
 from ctfast.table.roles import Roles
-from ctfast.table.schema import Schema
 from ctfast.table.units import Label, as_index
 
 
@@ -23,26 +22,6 @@ class Ends(NamedTuple):
     pending: dict[str, np.ndarray]  # the last row's results, if they follow that step
     undecided: dict[str, np.ndarray]  # 1 where a treatment or such a result may yet come
     before: dict[str, np.ndarray]  # each treatment just before the last step
-
-    @staticmethod
-    def of(as_given: Records, records: Records, schema: Schema) -> "Ends":
-        """From the same rows as the table has them, and as steps."""
-        roles = schema.roles
-        timeline = records.timeline
-        last = timeline.last
-        values = {
-            name: carried_forward(x, timeline.starts)[last] for name, x in records.values.items()
-        }
-        given = dict(zip(roles.treatments, schema.given(records), strict=True))
-        values |= {name: x[last] for name, x in given.items()}
-        undecided = {
-            name: np.isnan(records.values[name][last]) & (not roles.same_row) for name in given
-        }
-        before = {name: x[last] for name, x in zip(given, schema.before(records), strict=True)}
-        pending = {name: as_given.values[name][last] for name in roles.results if roles.within_row}
-        # The next spell may still stop within the last period.
-        undecided |= {name: np.isnan(x) | (roles.stop is not None) for name, x in pending.items()}
-        return Ends(values | records.static, pending, undecided, before)
 
 
 @dataclass(frozen=True)
@@ -69,9 +48,27 @@ class EndLayout:
     def width(self) -> int:
         return self.places[-1].stop
 
-    def packed(self, ends: Ends) -> np.ndarray:
-        pairs = zip(ends, self.names, strict=True)
-        return np.stack([each[name] for each, names in pairs for name in names], 1, dtype=float)
+    @cached_property
+    def _may_be_supplied(self) -> tuple[np.ndarray, np.ndarray]:
+        """Marks the treatments and pending results that may still come if they are blank, and
+        those that may in any case, since the next spell can stop within the last period."""
+        is_result = np.arange(len(self.names[2])) >= len(self.roles.treatments)
+        return is_result | (not self.roles.same_row), is_result & (self.roles.stop is not None)
+
+    def packed(
+        self, carried: np.ndarray, row: np.ndarray, given: np.ndarray, before: np.ndarray
+    ) -> np.ndarray:
+        """Lays out one unit's last step, or many units'. Columns are on the last axis.
+
+        `carried` holds each column as last measured, and `row` the table's last row as it came.
+        `given` and `before` hold the treatments after and before the step, with their gaps filled.
+        """
+        if_blank, in_any_case = self._may_be_supplied
+        count = given.shape[-1]
+        awaited = row[..., : len(if_blank)]
+        undecided = (np.isnan(awaited) & if_blank) | in_any_case
+        parts = given, carried[..., count:], awaited[..., count:], undecided, before
+        return np.concatenate(parts, -1)
 
     def unpacked(self, rows: np.ndarray) -> Ends:
         columns = iter(rows.T)

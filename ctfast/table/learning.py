@@ -1,6 +1,7 @@
 """Reads a training table, and learns a Schema from the part that is not held out."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,20 @@ from ctfast.base.notices import warn
 from ctfast.nn.encodings import ENCODINGS, Binary, Outcome, choose_encoding
 from ctfast.nn.features import Feature, Treatment
 from ctfast.nn.grid import few_values, tick_of
+from ctfast.nn.series import carried_forward, delayed
 from ctfast.table import cells
 from ctfast.table.binning import bin_clock, binned
 from ctfast.table.calendars import infer_clock
 from ctfast.table.clock import Clock
 from ctfast.table.files import Table
-from ctfast.table.records import Records, carried_forward, delayed, place
+from ctfast.table.histories import Histories
+from ctfast.table.records import Records, place
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels, Rows, parse_rows, read_table
 from ctfast.table.schema import Schema, filled_treatment
 from ctfast.table.spells import expanded
 from ctfast.table.steps import as_steps, closing_steps
+from ctfast.table.survey import read_weights
 from ctfast.table.times import training_date_format
 from ctfast.table.validation import first_steps, hold_out, needed_labels
 from ctfast.table.wild import learn_spreads, warn_of_wild
@@ -34,14 +38,9 @@ class TrainingTable:
     kept: np.ndarray  # per unit, how many of its first steps are for training; the rest validate
     weights: np.ndarray | None = None  # per unit, from a survey
 
-    @property
-    def covariates_change(self) -> bool:
-        """Whether any has two values within one unit."""
-        starts = self.records.timeline.starts
-        columns = (self.records.values[name] for name in self.schema.roles.covariates)
-        return any(
-            (np.fmax.reduceat(x, starts) > np.fmin.reduceat(x, starts)).any() for x in columns
-        )
+    @cached_property
+    def histories(self) -> Histories:
+        return Histories.of(self.schema, self.records)
 
 
 def _find_levels(columns: cells.Columns, roles: Roles) -> dict[str, dict[str, str]]:
@@ -170,8 +169,10 @@ def read_training_table(
     validation: float,
     seed: int,
     clock: Clock | None = None,
+    weights: str | None = None,
 ) -> TrainingTable:
-    """`clock` is that of a checkpoint, which goes on with the grid that it began with."""
+    """`clock` is that of a checkpoint, which goes on with the grid that it began with.
+    `weights` names a column of survey weights."""
     dotted: set[str] = set()
     columns = read_table(table, roles, roles.categorical, dotted, roles.inputs)
     date_format = training_date_format(columns[roles.time], roles.time, roles.date_format)
@@ -240,7 +241,7 @@ def read_training_table(
         spelled(_feature(name, records.static, training[timeline.starts], levels, static=True))
         for name in roles.static
     )
-    schema = Schema(
-        roles, clock, treatments, outcomes, covariates, static, spreads, tuple(sorted(dotted))
-    )
-    return TrainingTable(schema, records, kept)
+    known: dict[str, Any] = {"spreads": spreads, "dotted": tuple(sorted(dotted))}
+    schema = Schema(treatments, outcomes, covariates, static, roles=roles, clock=clock, **known)
+    survey = None if weights is None else read_weights(table, roles, timeline, weights)
+    return TrainingTable(schema, records, kept, survey)

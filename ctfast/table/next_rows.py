@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from ctfast.nn.features import Feature
 from ctfast.table.appending import Arrival
 from ctfast.table.cells import level_coder, unit_key
 from ctfast.table.ends import Calendar, EndLayout, Stay, has_offset
@@ -63,14 +62,12 @@ class NextRows:
 
         self._given = slice(len(roles.treatments))
         self._results = slice(self._given.stop, self._given.stop + len(roles.results))
-        self._covariates = slice(self._results.stop, len(names) - len(roles.static))
-        self._static = slice(self._covariates.stop, None)
-        self._awaited = slice((self._results if roles.within_row else self._given).stop)
+        self._static = slice(len(names) - len(roles.static), None)
+        self._measured = np.array(places(roles.outcomes + roles.covariates))
         self._endings = places(roles.endings)
         self._events = places(roles.events)
         logits = (y.name for y in schema.outcomes if y.encoding.logits)
         self._binary = places({*roles.endings, *logits})
-        self._covariate_inputs = _CovariateInputs(schema.covariates)
 
     def _cells(self, row: dict) -> np.ndarray | None:
         """As numbers and codes, if they are usual."""
@@ -90,35 +87,30 @@ class NextRows:
         """The unit's end after a row with the cells x, and its new step's inputs."""
         schema = self._schema
         roles = schema.roles
-        values, pending, undecided, before = self._layout.places
+        values, pending, _, _ = self._layout.places
         last = stay.end[values]
-        given = x[self._given].tolist()
-        acting = given if roles.same_row else last[self._given].tolist()
+        given = x[self._given]
+        before = given if roles.same_row else last[self._given]
         fills = roles.missing_treatment != "error"
-        if isnan(sum(acting)) or (fills and isnan(sum(given))):
+        if isnan(sum(before.tolist())) or (fills and isnan(sum(given.tolist()))):
             return None
         for now, first in zip(x[self._static].tolist(), last[self._static].tolist(), strict=True):
             if now != first and not isnan(now):
                 return None
-        end = np.empty_like(stay.end)
-        end[undecided] = np.isnan(x[self._awaited])
-        end[before] = acting
+        step = x
         if roles.within_row:  # the step has the results of the row before
-            end[pending] = x[self._results]
-            x[self._results] = stay.end[pending]
+            step = x.copy()
+            step[self._results] = stay.end[pending]
         for k in self._endings:
-            if 1 in (x[k], last[k]) or (k in self._events and x[k] != 0):
+            if 1 in (step[k], last[k]) or (k in self._events and step[k] != 0):
                 return None
 
-        missing = np.isnan(x)
-        end[values] = carried = np.where(missing, last, x)
-        end[self._given] = given
-        parts = [t.inputs(np.array(a)) for t, a in zip(schema.treatments, acting, strict=True)]
-        for k, y in enumerate(schema.outcomes, self._results.start):
-            parts.append(y.inputs(carried[k], last[k], missing[k]))
-        parts.append(self._covariate_inputs(carried[self._covariates], missing[self._covariates]))
-        parts.append(stay.inputs[-1, sum(map(len, parts)) :])
-        return end, np.concatenate(parts, dtype=np.float32)
+        missing = np.isnan(step)
+        carried = np.where(missing, last, step)
+        measured = self._measured
+        streams = schema.step_inputs(before, carried[measured], missing[measured], last[measured])
+        static = stay.inputs[-1, sum(map(len, streams)) :]
+        return self._layout.packed(carried, x, given, before), np.concatenate([*streams, static])
 
     def _after(self, stay: Stay, calendar: Calendar, row: dict) -> tuple[Stay, int] | None:
         """The unit with its new step's inputs alone, and that step's tick."""
@@ -132,9 +124,8 @@ class NextRows:
         if (x := self._cells(row)) is None or (moved := self._moved(stay, x)) is None:
             return None
         end, inputs = moved
-        return Stay(stay.label, stay.first, stay.length + 1, end, inputs[None], stay.index), int(
-            tick
-        )
+        after = Stay(stay.label, stay.first, stay.length + 1, end, inputs[None], stay.index)
+        return after, int(tick)
 
     def read(self, calendar: Calendar, stays: Mapping[str, Stay], rows: list) -> Arrival | None:
         """None unless all the rows are usual."""
@@ -162,26 +153,3 @@ class NextRows:
             if earlier:
                 stay.inputs = np.concatenate([earlier.inputs, stay.inputs])
         return Arrival(Calendar(calendar.clock, calendar.form, latest), arrived)
-
-
-class _CovariateInputs:
-    """Feature.write for one step of all covariates at once."""
-
-    def __init__(self, features: tuple[Feature, ...]) -> None:
-        scales: Any = np.array([(x.centre, x.scale) for x in features]).reshape(-1, 2).T
-        self._all = Feature("", False, None, *scales)
-        self._levels = [(k, x) for k, x in enumerate(features) if x.levels is not None]
-        # Each input is a number, a flag or a level's, and those are first laid end to end.
-        count = len(features)
-        order: list[int] = []
-        following = 2 * count
-        for k, x in enumerate(features):
-            order += [k] if x.levels is None else range(following, following + len(x.levels))
-            order += [count + k] * x.flagged
-            following += len(x.levels or ())
-        self._order = np.array(order, np.int64)
-
-    def __call__(self, carried: np.ndarray, missing: np.ndarray) -> np.ndarray:
-        numbers = np.where(np.isnan(carried), 0, self._all.compressed(carried))
-        levels = (carried[k] == np.arange(len(x.levels or ())) for k, x in self._levels)
-        return np.concatenate([numbers, missing, *levels])[self._order]

@@ -10,6 +10,7 @@ from ctfast.base import limits
 from ctfast.base.errors import InputError, listing, whole
 from ctfast.base.notices import warn
 from ctfast.nn.features import Treatment
+from ctfast.nn.rules import Courses, Rule
 from ctfast.table import cells
 from ctfast.table.cells import Column, Where
 from ctfast.table.files import Table, read_columns
@@ -17,36 +18,11 @@ from ctfast.table.names import Wanted
 from ctfast.table.records import Timeline
 from ctfast.table.roles import Roles
 from ctfast.table.rows import spell
-from ctfast.table.rule_state import Values
-from ctfast.table.rules import NATURAL, NATURAL_COURSE, Rule, read_rule
+from ctfast.table.rules import NATURAL, NATURAL_COURSE, read_rule
 from ctfast.table.schema import Schema, planned_values
 from ctfast.table.units import read_units
 
 PlanSpec: TypeAlias = Mapping[Any, Mapping[str, Any] | str] | Table
-
-
-@dataclass(frozen=True)
-class Courses:
-    """Treatments over a horizon."""
-
-    values: np.ndarray  # [courses, horizon, treatments]: doses or level codes; NaN under a rule
-    rule: np.ndarray | None = None  # the same shape: an index into `rules`, or -1
-    rules: tuple[Rule, ...] = ()
-
-    def __getitem__(self, index: Any) -> "Courses":
-        rule = None if self.rule is None else self.rule[index]
-        return Courses(self.values[index], rule, self.rules)
-
-    def at(self, step: int, course: np.ndarray, state: Values) -> np.ndarray:
-        """What each future's course gives at a step: [futures, treatments], NaN where natural."""
-        values = self.values[course, step]
-        if self.rule is not None:
-            for treatment, rule in enumerate(self.rule[course, step].T):
-                for index in np.unique(rule[rule >= 0]):
-                    mine = rule == index
-                    seen = {name: x[mine] for name, x in state.items()}
-                    values[mine, treatment] = self.rules[index].choose(seen)
-        return values
 
 
 @dataclass(frozen=True)

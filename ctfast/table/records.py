@@ -10,7 +10,7 @@ import pandas as pd
 from ctfast.base import limits
 from ctfast.base.errors import InputError
 from ctfast.base.notices import warn
-from ctfast.nn.series import ranges
+from ctfast.nn.series import carried_forward, delayed, ranges
 from ctfast.table.calendars import local_zone
 from ctfast.table.cells import Where, unit_key
 from ctfast.table.clock import Clock
@@ -95,23 +95,6 @@ class Records:
         kept = ranges(self.timeline.starts, lengths)
         values = {name: x[kept] for name, x in self.values.items()}
         return Records(replace(self.timeline, lengths=lengths), values, self.static)
-
-
-def carried_forward(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The last measured value at each step, NaN before a unit's first; maybe `values` itself."""
-    missing = np.isnan(values)
-    if not missing.any():
-        return values
-    source = np.where(missing, 0, np.arange(len(values)))
-    source[starts] = starts
-    return values[np.maximum.accumulate(source)]
-
-
-def delayed(values: np.ndarray, starts: np.ndarray, first: float) -> np.ndarray:
-    """The value of the step before; `first` at a unit's step 0."""
-    earlier = np.roll(values, 1, axis=0)
-    earlier[starts] = first
-    return earlier
 
 
 def first_ticks(rows: Rows, ticks: np.ndarray) -> np.ndarray:

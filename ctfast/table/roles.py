@@ -1,21 +1,22 @@
 """Which column plays which role, and the options for reading them."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from numbers import Real
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from ctfast.base.errors import InputError, one_of, whole
+
+if TYPE_CHECKING:  # the command line reads this module for its help, which must be instant
+    import numpy as np
 
 Names = str | Iterable[str] | None
 Ranges = Mapping[str, tuple[float | None, float | None]]
 _ROLES = ("treatments", "outcomes", "covariates", "static", "censored")
-_LISTS = (*_ROLES, "events", "categorical", "summed")
+_FILLS = ("error", "zero", "previous")
 TIMINGS = {
     "next-row": "a row's treatment follows its measurements, and first affects the next row",
     "same-row": "a row's treatment precedes its outcomes and covariates",
@@ -51,19 +52,6 @@ def _interval(every: object) -> str | int | None:
     return whole("every", int(every[:19]) if isinstance(every, str) else every, 1, 2**53)
 
 
-def _with_times(options: dict[str, Any]) -> dict[str, Any]:
-    """With `time` cut into a start and any stop, and with the timing that goes with those."""
-    time = options["time"]
-    if isinstance(time, tuple | list) and len(time) == 2:
-        options = options | dict(zip(("time", "stop"), _names("time", time), strict=True))
-    elif not isinstance(time, str):
-        raise InputError(f"time must name one column as text, or a start and a stop, not {time!r}")
-    if options.get("treatment_timing") is None:
-        timing = "next-row" if options.get("stop") is None else "within-row"
-        return options | {"treatment_timing": timing}
-    return options
-
-
 @dataclass(frozen=True)
 class Roles:
     unit: str | tuple[str, ...]
@@ -82,30 +70,6 @@ class Roles:
     events: tuple[str, ...] = ()
     censored: tuple[str, ...] = ()
     stop: str | None = None  # with one, `time` is each row's start
-
-    @staticmethod
-    def of(**options: Any) -> "Roles":
-        """Checked, from those of `fit`'s arguments that are its fields."""
-        options = _with_times({"outcomes": None} | options)
-        given = Roles(**{x.name: options[x.name] for x in fields(Roles) if x.name in options})
-        if not (units := _names("unit", given.unit)):
-            raise InputError(f"unit must name a column, or several, not {given.unit!r}")
-        given = replace(given, unit=units if len(units) > 1 else units[0])
-        if not isinstance(valid := given.valid, Mapping | None):
-            raise InputError(
-                f"valid must map columns to ranges, as {{'dbp': (20, 200)}}, not {valid!r}"
-            )
-        if not isinstance(date_format := given.date_format, str | None):
-            raise InputError(f"date_format must be text, such as '%d/%m/%Y', not {date_format!r}")
-        lists: dict[str, Any] = {role: _names(role, getattr(given, role)) for role in _LISTS}
-        numbers = (name for name in lists["outcomes"] if name not in lists["events"])
-        lists["outcomes"] = (*numbers, *lists["events"])
-        ranges = {name: checked_range("valid", name, x) for name, x in (valid or {}).items()}
-        one_of("missing_treatment", given.missing_treatment, ("error", "zero", "previous"))
-        one_of("treatment_timing", given.treatment_timing, TIMINGS)
-        roles = replace(given, **lists, valid=ranges, every=_interval(given.every))
-        roles._check()
-        return roles
 
     @property
     def unit_columns(self) -> tuple[str, ...]:
@@ -159,7 +123,7 @@ class Roles:
     def bounds(self, outcome: str) -> tuple[str, str]:
         return self.own_name(f"{outcome}_low"), self.own_name(f"{outcome}_high")
 
-    def invalid(self, name: str, values: np.ndarray) -> np.ndarray:
+    def invalid(self, name: str, values: "np.ndarray") -> "np.ndarray":
         low, high = self.valid.get(name, (None, None))
         too_low = values < (-math.inf if low is None else low)
         too_high = values > (math.inf if high is None else high)
@@ -171,7 +135,7 @@ class Roles:
             name += "_"
         return name
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if not self.treatments or not self.outcomes:
             raise InputError("name at least one column in treatments and one in outcomes or events")
         named_in: dict[str, list[str]] = {}
@@ -230,3 +194,81 @@ class Roles:
             raise InputError(
                 "summed cannot go with a start and a stop, between which a treatment stays the same"
             )
+
+
+def read_roles(
+    *,
+    unit: str | Sequence[str],
+    time: str | Sequence[str],
+    treatments: Names,
+    outcomes: Names = None,
+    events: Names = None,
+    censored: Names = None,
+    covariates: Names = None,
+    static: Names = None,
+    categorical: Names = None,
+    valid: Ranges | None = None,
+    missing_treatment: str = "error",
+    date_format: str | None = None,
+    every: str | int | None = None,
+    summed: Names = None,
+    treatment_timing: str | None = None,
+) -> Roles:
+    """Checks the options that say how to read a table. `fit`, `estimate` and their commands take
+    their own from this signature and docstring.
+
+    Args:
+        unit: The column, or columns, that say whose row it is.
+        time: The column of whole numbers or dates; or, with every, a start and a stop column.
+        treatments: The columns of what was given after each row's measurements.
+        outcomes: The columns of numbers to predict.
+        events: The 0/1 columns that end a unit, such as death.
+        censored: The 0/1 columns that mark a unit as lost.
+        covariates: Other columns that change over time.
+        static: Columns that are fixed for a unit.
+        categorical: Columns whose numbers are codes.
+        valid: A lowest and a highest value for some columns. Others count as not measured.
+        missing_treatment: What to do with a gap in a treatment: error, zero or previous.
+        date_format: The spelling of ambiguous dates, such as %d/%m/%Y.
+        every: Bins irregular times, or cuts start-stop rows: 1h, 7D, '1 month' or a number.
+        summed: With every, the treatments to add up within a bin.
+        treatment_timing: next-row (the default): a row's treatment follows its measurements.
+            same-row: it precedes them. within-row (the default with a start and a stop): it follows
+            the covariates and precedes the outcomes.
+    """
+    stop = None
+    if isinstance(time, tuple | list) and len(time) == 2:
+        time, stop = _names("time", time)
+    elif not isinstance(time, str):
+        raise InputError(f"time must name one column as text, or a start and a stop, not {time!r}")
+    if treatment_timing is None:
+        treatment_timing = "next-row" if stop is None else "within-row"
+    if not (units := _names("unit", unit)):
+        raise InputError(f"unit must name a column, or several, not {unit!r}")
+    if not isinstance(valid, Mapping | None):
+        raise InputError(
+            f"valid must map columns to ranges, as {{'dbp': (20, 200)}}, not {valid!r}"
+        )
+    if not isinstance(date_format, str | None):
+        raise InputError(f"date_format must be text, such as '%d/%m/%Y', not {date_format!r}")
+    events = _names("events", events)
+    roles = Roles(
+        unit=units if len(units) > 1 else units[0],
+        time=time,
+        treatments=_names("treatments", treatments),
+        outcomes=(*(name for name in _names("outcomes", outcomes) if name not in events), *events),
+        covariates=_names("covariates", covariates),
+        static=_names("static", static),
+        categorical=_names("categorical", categorical),
+        valid={name: checked_range("valid", name, x) for name, x in (valid or {}).items()},
+        missing_treatment=one_of("missing_treatment", missing_treatment, _FILLS),
+        date_format=date_format,
+        every=_interval(every),
+        summed=_names("summed", summed),
+        treatment_timing=one_of("treatment_timing", treatment_timing, TIMINGS),
+        events=events,
+        censored=_names("censored", censored),
+        stop=stop,
+    )
+    roles.check()
+    return roles

@@ -14,12 +14,12 @@ import numpy as np
 from ctfast.base import limits
 from ctfast.base.errors import InputError
 from ctfast.nn.features import Treatment
-from ctfast.nn.rules import SIGNS, Comparison, TextRule
+from ctfast.nn.rules import SIGNS, Comparison, Rule, TextRule
 from ctfast.table import cells
 from ctfast.table.names import locate
 from ctfast.table.rule_state import RuleState, Values, compared
 from ctfast.table.schema import Schema, planned_values
-from ctfast.table.shifts import Shift, read_shift
+from ctfast.table.shifts import read_shift
 
 NATURAL = "natural"
 _TOKEN = re.compile(r'"[^"]*"|[<>=!]=|[<>=]|[^\s"<>=!]+|\S')
@@ -77,9 +77,6 @@ class FunctionRule:
         return np.broadcast_to(choices[codes], count)
 
 
-Rule = TextRule | FunctionRule | Shift
-
-
 def _split(tokens: list[str], word: str) -> list[list[str]]:
     parts: list[list[str]] = [[]]
     for token in tokens:
@@ -131,7 +128,7 @@ def _from_text(text: str, treatment: Treatment, schema: Schema, where: str) -> T
 
 def read_rule(cell: object, treatment: Treatment, schema: Schema, where: str) -> Rule | None:
     """None for a plain value. Text that spells one of the treatment's levels is that level."""
-    if isinstance(cell, Rule):
+    if isinstance(cell, TextRule):
         return cell
     if callable(cell):
         return FunctionRule(cell, treatment, schema, where)

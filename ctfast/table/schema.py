@@ -1,26 +1,22 @@
 """All that a model knows of its table: roles, the time step, levels, scaling and encodings."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ctfast.base import limits
 from ctfast.base.errors import InputError, listing
 from ctfast.nn.columns import Columns
-from ctfast.nn.config import Config
 from ctfast.nn.encodings import Outcome
-from ctfast.nn.features import Feature, Treatment
-from ctfast.nn.series import Series, Targets
+from ctfast.nn.features import Treatment
+from ctfast.nn.series import carried_forward, delayed
 from ctfast.table import cells
 from ctfast.table.binning import binned
 from ctfast.table.clock import Clock
 from ctfast.table.dicts import frame_of
 from ctfast.table.files import History
-from ctfast.table.records import Records, Timeline, carried_forward, delayed, place
+from ctfast.table.records import Records, Timeline, place
 from ctfast.table.roles import Roles
 from ctfast.table.rows import (
     LARGEST_CELL,
@@ -87,34 +83,26 @@ def check_treatment(
         )
 
 
-def _inputs(
-    features: tuple[Feature, ...], values: dict[str, np.ndarray], starts: np.ndarray, rows: int
-) -> np.ndarray:
-    # By columns at first: each one written into rows would sweep the whole array through the cache.
-    out = np.empty((rows, sum(feature.width for feature in features)), np.float32, order="F")
-    column = 0
-    for feature in features:
-        x = values[feature.name]
-        feature.write(out[:, column : column + feature.width], x, carried_forward(x, starts))
-        column += feature.width
-    return np.ascontiguousarray(out)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Schema(Columns):
+    """Adds to the engine's columns all that is needed to read a table."""
 
-
-@dataclass(frozen=True)
-class Schema:
     roles: Roles
     clock: Clock
-    treatments: tuple[Treatment, ...]
-    outcomes: tuple[Outcome, ...]
-    covariates: tuple[Feature, ...]
-    static: tuple[Feature, ...]
     spreads: tuple[Spread, ...] | None = None  # before format version 4, none were kept
     dotted: tuple[str, ...] = ()  # the columns in which training had points between thousands
 
-    @cached_property
-    def columns(self) -> Columns:
-        counter = self.roles.own_name("step")
-        return Columns(self.treatments, self.outcomes, self.covariates, self.static, counter)
+    @property
+    def events(self) -> tuple[str, ...]:
+        return self.roles.events
+
+    @property
+    def counter(self) -> str:
+        return self.roles.own_name("step")
+
+    @property
+    def same_row(self) -> bool:
+        return self.roles.same_row
 
     @cached_property
     def levels(self) -> Levels:
@@ -123,34 +111,14 @@ class Schema:
 
     @cached_property
     def _spreads(self) -> tuple[Spread, ...]:
-        """Of the columns of numbers. An older model's are guessed, generously, from its scales."""
-        if self.spreads is not None:
-            return tuple(spread for spread in self.spreads if spread.name not in self.levels)
-        columns = self.treatments + self.covariates + self.static
-        scales = [(x.name, x.centre, x.scale) for x in columns if x.name not in self.levels]
-        scales += [(y.name, y.encoding.mean, y.encoding.deviation) for y in self.outcomes]
-        return tuple(Spread(name, centre, 10 * scale) for name, centre, scale in scales)
-
-    @cached_property
-    def outcome_groups(self) -> tuple[int, ...]:
-        """For each outcome, 1 if the head gives a logit and 0 if it gives a number."""
-        return tuple(outcome.encoding.logits for outcome in self.outcomes)
-
-    @property
-    def classes(self) -> tuple[int, ...]:
-        """How many levels or dose bins each treatment has."""
-        return tuple(treatment.classes for treatment in self.treatments)
+        """Leaves out those of columns that turned out to have levels."""
+        return tuple(spread for spread in self.spreads or () if spread.name not in self.levels)
 
     @cached_property
     def spellings(self) -> Levels:
         """The levels as the training table wrote them."""
         columns = self.treatments + self.covariates + self.static
         return {x.name: x.spellings or x.levels for x in columns if x.levels}
-
-    @cached_property
-    def final(self) -> list[str]:
-        """The outcomes that end a unit's rows, such as death."""
-        return [y.name for y in self.outcomes if y.final]
 
     @property
     def undeclared(self) -> list[str]:
@@ -163,29 +131,6 @@ class Schema:
             return "an event, predicted as a risk"
         hazard = ", and predicted as a hazard, since nothing follows it"
         return f"encoded as {outcome.encoding.name}" + hazard * (outcome.name in self.final)
-
-    @property
-    def looking_back(self) -> tuple[list[int], list[int]]:
-        """The treatment and outcome inputs that tell of the step before."""
-        treatments = 0 if self.roles.same_row else sum(t.width for t in self.treatments)
-        changes = [0 < k < y.encoding.width for y in self.outcomes for k in range(y.width)]
-        return list(range(treatments)), np.flatnonzero(changes).tolist()
-
-    def config(self, **sizes: Any) -> Config:
-        if (classes := sum(self.classes)) > limits.TREATMENT_CLASSES:
-            raise InputError(
-                f"the treatments have {classes:,} levels and dose bins in all, and the limit is "
-                f"{limits.TREATMENT_CLASSES:,}; merge rare levels"
-            )
-        return Config(
-            treatments=sum(treatment.width for treatment in self.treatments),
-            outcomes=sum(outcome.width for outcome in self.outcomes),
-            covariates=sum(feature.width for feature in self.covariates),
-            static=sum(feature.width for feature in self.static),
-            targets=len(self.outcomes),
-            treatment_groups=tuple(treatment.logits for treatment in self.treatments),
-            **sizes,
-        )
 
     def usual_range(self, name: str) -> tuple[float, float]:
         """Within it, a cell or a level's code brings neither an error nor a warning in `rows`. One
@@ -234,53 +179,18 @@ class Schema:
         """As the table has them. The methods below take them as steps; see steps.as_steps."""
         return place(self.rows(table), self.roles, self.clock)
 
-    def given(self, records: Records) -> list[np.ndarray]:
-        """Each treatment on each row."""
-        return [
+    def given(self, records: Records) -> np.ndarray:
+        """Gives the treatments on each row, [steps, treatments], with their gaps filled."""
+        filled = [
             filled_treatment(records.values[name], name, self.levels, records.timeline, self.roles)
             for name in self.roles.treatments
         ]
+        return np.stack(filled, 1)
 
-    def before(self, records: Records) -> list[np.ndarray]:
-        """Each treatment just before each step. It may be NaN at a unit's first."""
+    def before(self, records: Records) -> np.ndarray:
+        """Gives the treatments just before each step. They may be NaN at a unit's first."""
         given = self.given(records)
-        starts = records.timeline.starts
-        return given if self.roles.same_row else [delayed(x, starts, np.nan) for x in given]
-
-    def treatment_classes(self, values: np.ndarray) -> np.ndarray:
-        """The levels or dose bins of [..., treatments] values, with -1 for NaN."""
-        labels = [t.labels(values[..., k]) for k, t in enumerate(self.treatments)]
-        return np.where(np.isnan(values), -1, np.stack(labels, -1)).astype(np.int16)
-
-    def treatment_inputs(self, values: Iterable[np.ndarray]) -> np.ndarray:
-        """The network's inputs, from each treatment's doses or level codes."""
-        inputs = [treatment.inputs(x) for treatment, x in zip(self.treatments, values, strict=True)]
-        return np.concatenate(inputs, -1, dtype=np.float32)
-
-    def encode(self, records: Records) -> Series:
-        starts = records.timeline.starts
-        lengths = records.timeline.lengths
-        levels = []
-        outcomes = []
-        for outcome in self.outcomes:
-            values = records.values[outcome.name]
-            levels.append(level := carried_forward(values, starts))
-            outcomes.append(outcome.inputs(level, delayed(level, starts, np.nan), np.isnan(values)))
-        treatments = np.nan_to_num(self.treatment_inputs(self.before(records)), copy=False)
-        streams = [treatments, np.hstack(outcomes)]
-        if self.covariates:
-            streams.append(_inputs(self.covariates, records.values, starts, int(lengths.sum())))
-        static = _inputs(self.static, records.static, np.arange(len(starts)), len(starts))
-        return Series(starts, lengths, tuple(streams), static, np.stack(levels, 1))
-
-    def targets(self, records: Records, series: Series) -> Targets:
-        following = (np.roll(x, -1) for x in self.before(records))
-        labels = [t.labels(x) for t, x in zip(self.treatments, following, strict=True)]
-        outcomes = [
-            outcome.encoding.target(np.roll(records.values[outcome.name], -1), level)
-            for outcome, level in zip(self.outcomes, series.levels.T, strict=True)
-        ]
-        return Targets(*(np.stack(x, 1, dtype=np.float32) for x in (labels, outcomes)))
+        return given if self.same_row else delayed(given, records.timeline.starts, np.nan)
 
 
 def planned_values(

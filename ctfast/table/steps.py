@@ -5,18 +5,18 @@ a row's outcomes therefore belong to the next step, and its last row's to a step
 An event column is 0 or 1 at each step, and NaN only at a unit's last, if it was censored there.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from ctfast.base.errors import InputError, listing
-from ctfast.nn.series import ranges
-from ctfast.table.records import Records, delayed
+from ctfast.nn.series import delayed, ranges
+from ctfast.table.records import Records
 from ctfast.table.roles import Roles
 
 
-def any_is_one(values: dict[str, np.ndarray], names: Iterable[str], count: int) -> np.ndarray:
+def any_is_one(values: Mapping[str, np.ndarray], names: Iterable[str], count: int) -> np.ndarray:
     """For each of `count` places, whether one of these columns is 1 there."""
     found = np.zeros(count, bool)
     for name in names:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ctfast.table.records import Records, Timeline, delayed
+from ctfast.nn.series import delayed
+from ctfast.table.records import Records, Timeline
 from ctfast.table.roles import Roles
 from ctfast.table.rows import Levels
 

@@ -1,5 +1,7 @@
 """Checkpoints: model files that also hold what training needs to go on exactly as before."""
 
+import hashlib
+import os
 import signal
 import sys
 import threading
@@ -10,11 +12,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ctfast.artifact.model_file import read_model, write_model
 from ctfast.artifact.record import Fitted, Position
+from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError
+from ctfast.base.notices import warn
+from ctfast.table.learning import TrainingTable
 from ctfast.train.epochs import Run
 from ctfast.train.processes import Processes
 
@@ -137,3 +143,35 @@ class Checkpoint:
 
         with _deferred_signals() as caught:
             yield pause
+
+
+def table_digest(data: TrainingTable) -> str:
+    """Of the cells as read. The encoded ones differ in their last bits between processors."""
+    records = data.records
+    digest = hashlib.sha256(records.timeline.lengths.tobytes())
+    for _, values in sorted((records.values | records.static).items()):
+        digest.update(np.where(np.isnan(values), np.inf, values).data)
+    if data.weights is not None:
+        digest.update(data.weights.astype(np.float32).data)
+    return digest.hexdigest()
+
+
+def checkpoint_paths(
+    checkpoint: str | os.PathLike | None, resume: bool | str | os.PathLike
+) -> tuple[Path | None, Path | None]:
+    """The checkpoint to start from, and the one to keep."""
+    target = None if checkpoint is None else as_path(checkpoint)
+    source = Path(resume).expanduser() if isinstance(resume, str | os.PathLike) else None
+    if resume is True:
+        if target is None:
+            raise InputError("resume needs checkpoint, the file to go on from")
+        source = target if target.exists() else None
+        if source is None:
+            warn(f"there is no checkpoint {target} yet, so training starts afresh")
+    if target := target or source:
+        check_writable(target)
+        if target.exists() and not (source and source.exists() and source.samefile(target)):
+            raise InputError(
+                f"the checkpoint {target} already exists; resume from it, or choose another name"
+            )
+    return source, target

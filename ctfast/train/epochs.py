@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ctfast.artifact.record import Trained
 from ctfast.base.errors import InputError
 from ctfast.base.notices import warn
-from ctfast.methods.protocol import Constants
+from ctfast.methods.protocol import Constants, Trained
 from ctfast.methods.step import Trainer
 from ctfast.train.loader import Epoch, Loader
 from ctfast.train.settings import Settings, alpha_ramp
@@ -191,8 +190,9 @@ class Run:
         held_out = self.log[-1]["validation_loss"]
         return text if held_out is None else f"{text}, validation {held_out:.4f}"
 
-    def finish(self, title: str | None, pause: Callable[[], None]) -> None:
-        """A `title` brings a progress bar. `pause` is called wherever the run could be resumed."""
+    def finish(self, title: str | None = None, pause: Callable[[], None] = lambda: None) -> Trained:
+        """Trains to the end. A `title` brings a progress bar, and `pause` is called wherever the
+        run could be resumed."""
         settings = self.settings
         epochs = settings.epochs
         assert epochs
@@ -216,3 +216,12 @@ class Run:
                 if self.log:
                     bar.set_postfix_str(self._losses_text(), refresh=False)
                 pause()
+        if self.stays_linear:
+            return replace(self.trained(), heads=self.initial[1].cpu(), best_epoch=0)
+        if not self.settled and self.training.processes.rank == 0:
+            warn(
+                f"the model has learned little of the later steps: after {len(self.log)} epochs, "
+                "held-out rows still show errors that build up past the first step. More epochs "
+                "or more units may help"
+            )
+        return self.trained()

@@ -9,8 +9,7 @@ from ctfast.base import limits
 from ctfast.base.errors import one_of, real, whole
 from ctfast.methods import METHODS, Ability, Method, method_with, require
 from ctfast.nn.memory import slowest_for
-from ctfast.population.averages import FEWEST_REFITS
-from ctfast.table.learning import TrainingTable
+from ctfast.trajectories import Trajectories
 
 NO_LIMIT = 1 << 40
 _LONG_UNIT = 2048  # past this many steps, full attention would take most of the time
@@ -20,6 +19,8 @@ _WARM_UP = 50  # updates
 _ROUNDS = 2  # but whoever names the epochs wants the network that they give
 _SMALL_UNITS = 500  # a table within this and the next is small
 _SMALL_STEPS = 25_000
+
+_UNSPECIFIED = {"method": "auto", "context": "auto", "precision": "float32", "seed": 0}
 
 # The paper's settings for its tumour benchmark.
 _PAPER = {
@@ -38,17 +39,6 @@ _PAPER = {
     "crop": 0.0,
     "alpha": 0.01,
 }
-# A fold's network adds to a linear model, and a later regression judges what it adds. So it trains
-# briefly, with nothing held out.
-_OF_FOLDS = {
-    "method": method_with(Ability.LINEAR).name,
-    "validation": 0.0,
-    "dropout": 0.0,
-    "context": "auto",
-    "precision": "float32",
-}
-_FOLD_EPOCHS = 3
-_FOLD_UPDATES = 96, 2000  # the fewest and the most
 
 
 def alpha_ramp(epoch: float, epochs: int) -> float:
@@ -56,25 +46,20 @@ def alpha_ramp(epoch: float, epochs: int) -> float:
     return 2 / (1 + math.exp(-10 * epoch / epochs)) - 1
 
 
-def _longest(data: TrainingTable) -> int:
-    return int(data.records.timeline.lengths.max())
-
-
 def _context(given: Any, longest: int) -> Any:
     automatic = _CONTEXT if longest > _LONG_UNIT else None
     return automatic if given == "auto" else given
 
 
-def _needs_linear_model(options: dict[str, Any], data: TrainingTable) -> bool:
+def _needs_linear_model(options: dict[str, Any], data: Trajectories) -> bool:
     """A small table is too little for a network alone, and a context hides slow effects from it."""
-    lengths = data.records.timeline.lengths
-    small = len(lengths) <= _SMALL_UNITS and lengths.sum() <= _SMALL_STEPS
-    has_context = _context(options["context"], _longest(data)) is not None
+    small = len(data.lengths) <= _SMALL_UNITS and data.lengths.sum() <= _SMALL_STEPS
+    has_context = _context(options["context"], data.lengths.max()) is not None
     return has_context or (small and options["epochs"] is None)
 
 
 def _method(
-    resumed: dict[str, Any], options: dict[str, Any], data: TrainingTable | None
+    resumed: dict[str, Any], options: dict[str, Any], data: Trajectories | None
 ) -> type[Method]:
     """The one that was asked for, or that "auto" stands for."""
     name = one_of("method", options["method"], ["auto", *METHODS])
@@ -122,16 +107,15 @@ class Settings:
     refits: int = 0
     memory: int | str | None = None  # see Config.memory
     rounds: int = 1  # of the epochs, at most; above 1, training decides for itself what to keep
-    passes: int = 1  # through the trunk, that the paper's step takes even without balancing
 
     @staticmethod
     def of(
-        resumed: dict[str, Any], options: dict[str, Any], data: TrainingTable | None = None
+        resumed: dict[str, Any], options: dict[str, Any], data: Trajectories | None = None
     ) -> "Settings":
         """From `fit`'s arguments. One that is None is the checkpoint's, the method's, the preset's
         or the default. Without `data`, the defaults that depend on it are provisional."""
         names = [field.name for field in fields(Settings)]
-        options = dict.fromkeys(names) | options
+        options = dict.fromkeys(names) | _UNSPECIFIED | options
         chosen: dict[str, Any] = {}
         if options["preset"] is not None:
             one_of("preset", options["preset"], ["paper"])
@@ -144,25 +128,14 @@ class Settings:
         if options["alpha"]:
             require(method, Ability.BALANCING, "alpha")
         chosen |= method.defaults
-        if data and Ability.DEPTH in method.abilities and _longest(data) > _LONG_UNIT:
+        if data and Ability.DEPTH in method.abilities and data.lengths.max() > _LONG_UNIT:
             chosen["horizon"] = _LONG_HORIZON
-        if data and data.schema.final:
+        if data and data.columns.final:
             chosen = method.event_defaults | chosen
-        if resumed:  # a checkpoint that does not say was begun with two
-            chosen["passes"] = 2
         chosen |= {name: resumed[name] for name in names if name in resumed}
         chosen |= {x: options[x] for x in names if options[x] is not None or x == "context"}
         chosen["method"] = method.name
         return Settings(**chosen)._checked()
-
-    @staticmethod
-    def of_folds(options: dict[str, Any], data: TrainingTable | None) -> "Settings":
-        """From `estimate`'s arguments."""
-        return Settings.of(
-            {},
-            options | _OF_FOLDS | {"layers": 1 if options["layers"] is None else options["layers"]},
-            data,
-        )
 
     def _checked(self) -> "Settings":
         """With plain Python numbers, whatever kind was given."""
@@ -179,6 +152,7 @@ class Settings:
             for name, bound in most.items()
             if getattr(self, name) is not None
         }
+        fewest_refits = limits.FEWEST_REFITS if self.refits else 0
         return replace(
             self,
             **counts,
@@ -190,7 +164,7 @@ class Settings:
             crop=real("crop", self.crop, 0, 1),
             alpha=real("alpha", self.alpha, 0),
             ensemble=whole("ensemble", self.ensemble, 1, limits.NETWORKS),
-            refits=whole("refits", self.refits, FEWEST_REFITS * bool(self.refits), limits.NETWORKS),
+            refits=whole("refits", self.refits, fewest_refits, limits.NETWORKS),
             seed=whole("seed", self.seed, 0, 2**32 - 1),
         )
 
@@ -218,13 +192,6 @@ class Settings:
         most = 256 if on_gpu else 64
         steps = min(max((1 << 22) // (self.hidden * self.layers), 4096), 65_536) if on_gpu else 4096
         return replace(self, batch_size=min(max(sequences // 16, 4), most), token_budget=steps)
-
-    def briefly(self, batches: int) -> "Settings":
-        """With the epochs of a fold's network, for that many batches in one."""
-        fewest, most = _FOLD_UPDATES
-        updates = min(max(_FOLD_EPOCHS * batches, fewest), most)
-        epochs = self.epochs or min(math.ceil(updates / batches), 20)
-        return replace(self, epochs=epochs)
 
     def with_duration(self, batches: int) -> "Settings":
         """With epochs and patience, for that many batches in an epoch."""

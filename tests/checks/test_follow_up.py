@@ -7,7 +7,7 @@ from tables import BOTH_PLANS, followed, followed_fit
 
 from bench.accuracy.simulators.cohort import on_next_rows
 from ctfast.checks.follow_up import FollowUp
-from ctfast.rollout.histories import Histories
+from ctfast.table.histories import Histories
 
 # Of six: one is censored at once, one has event 0 at step 1, and one is censored after that step.
 # At step 2 one has event 1, and at step 3 one has event 0 and one comes through.

@@ -13,6 +13,7 @@ import torch
 from tables import BOTH_PLANS, FIT, PLANS, followed, panel, quick_estimate, same
 
 import ctfast
+from ctfast.base.options import descriptions, options_of
 from ctfast.cli import main
 
 PREDICT = (
@@ -90,15 +91,19 @@ def test_the_commands_in_the_help_lead_from_a_file_to_a_report(run, table, tmp_p
     assert "wean" in (tmp_path / "report.html").read_text("utf-8")
 
 
-def test_the_options_of_fit_have_the_defaults_of_the_function():
+@pytest.mark.parametrize("name", ["fit", "estimate"])
+def test_every_option_is_described_and_is_a_flag_with_the_same_default(name):
     import inspect
 
     from ctfast.cli import fitting as cli
 
-    ours = {name: p.default for name, p in inspect.signature(cli.fit).parameters.items()}
-    ours["context"] = ours.pop("window")
-    for name, parameter in inspect.signature(ctfast.fit).parameters.items():
-        assert ours[name] == parameter.default, name
+    flags = inspect.signature(getattr(cli, name)).parameters
+    function = getattr(ctfast, name)
+    described = descriptions(function)
+    assert {"unit", "treatment_timing", "seed"} <= flags.keys()
+    for option in options_of(function):
+        assert described[option.name].endswith(".")
+        assert flags[option.name].default == option.default or option.name == "plans"
 
 
 def test_results_can_go_to_a_file_of_any_format(run, model, table):

@@ -12,13 +12,13 @@ from tables import PLANS, clinic, quick_fit, same
 
 import ctfast
 from bench.accuracy.simulators import feedback as systems
+from ctfast import prefill
 from ctfast.backends.simulation import survivors
 from ctfast.base.hashing import absorb
 from ctfast.nn.chain import Chain, Examples, Link
 from ctfast.nn.draws import Draw
 from ctfast.nn.grid import cell_of, on_grid
 from ctfast.nn.rules import Comparison, TextRule
-from ctfast.rollout import origins
 from ctfast.table.rules import read_rule
 
 LINEAR = systems.SYSTEMS["linear"]
@@ -131,7 +131,7 @@ def test_draws_depend_on_neither_company_nor_chunks_nor_later_rows(sampler, tabl
     together = sampler.predict(table, PLANS, 4, **options)
     alone = sampler.predict(table.query("id == '000' and hour <= 5"), PLANS, 4, **options)
     same(alone, together[together["id"] == "000"])
-    monkeypatch.setattr(origins, "_BRANCH_FLOATS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(prefill, "_BRANCH_FLOATS", {"cpu": 1, "cuda": 1})
     same(sampler.predict(table, PLANS, 4, **options), together)
 
 

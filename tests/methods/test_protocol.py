@@ -55,13 +55,13 @@ class Drift(Method, Learner):
     loss_names = ("outcome_loss",)
     step_floats = 1
 
-    def __init__(self, schema, config):
-        self.schema = schema
+    def __init__(self, columns, config):
+        super().__init__(columns, config)
         self.heads = Part(linear_shapes(["drift"], 1, 0))
         self.constants = {}
 
-    def targets(self, records, series, kept):
-        return Rises(np.full((len(series.levels), 1), 2, np.float32))
+    def targets(self, data, kept):
+        return Rises(np.full((len(data.before), 1), 2, np.float32))
 
     def learner(self, settings, constants, on):
         return self
@@ -75,7 +75,7 @@ class Drift(Method, Learner):
         return torch.sum((trainer.heads.average - batch.targets.change[batch.scored]) ** 2)
 
     def predictor(self, engine, heads, constants, member):
-        return Drifting(self.schema.roles.outcomes, float(heads))
+        return Drifting(self.columns.outcome_names, float(heads))
 
 
 def test_a_third_method_needs_only_its_entry(table, tmp_path, monkeypatch):

@@ -152,13 +152,13 @@ def test_either_side_may_be_blind():
 
 def test_no_network_trains_on_its_own_fold_and_a_cluster_lies_in_one(monkeypatch):
     trained_on = []
-    train = Job._next_network
+    begin = Job.begin
 
-    def noting(job, fitted, loaders, *rest):
-        trained_on.append(set(loaders[0].sequences.unit))
-        return train(job, fitted, loaders, *rest)
+    def noting(job):
+        trained_on.append(set(job.training.sequences.unit))
+        return begin(job)
 
-    monkeypatch.setattr(Job, "_next_network", noting)
+    monkeypatch.setattr(Job, "begin", noting)
     table = panel(units=36).assign(site=lambda x: "site " + (x["id"] % 12).astype(str))
     folds = quick_estimate(table, folds=3, cluster="site")._study.sample.folds
     assert trained_on == [set(np.flatnonzero(folds != k)) for k in range(3)]

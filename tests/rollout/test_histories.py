@@ -4,12 +4,12 @@ import pytest
 from tables import FORMATS, clinic
 
 import ctfast
-from ctfast.rollout.histories import Histories
+from ctfast.table.histories import Histories
 
 
 def is_training_table(model, table):
     schema = model._schema
-    return Histories.of(schema, schema.read(table)).kept(model._fitted.held_out) is not None
+    return model._fitted.kept(Histories.of(schema, schema.read(table))) is not None
 
 
 def test_it_is_known_in_another_order_and_as_text(model, table, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from tables import PLANS, clinic, quick_fit, same
 
 import ctfast
-from ctfast.rollout import origins
+from ctfast import prefill
 
 
 def plan_table(**extra):
@@ -60,8 +60,8 @@ def test_a_unit_does_not_depend_on_its_company_or_on_chunks(model, table, monkey
             model.predict(table[table["id"] == unit], PLANS, 4, origins="all"),
             together[together["id"] == unit],
         )
-    monkeypatch.setattr(origins, "_HISTORY_FLOATS", 20_000)
-    monkeypatch.setattr(origins, "_BRANCH_FLOATS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(prefill, "_HISTORY_FLOATS", 20_000)
+    monkeypatch.setattr(prefill, "_BRANCH_FLOATS", {"cpu": 1, "cuda": 1})
     same(model.predict(table.sample(frac=1, random_state=0), PLANS, 4, origins="all"), together)
 
 

@@ -9,12 +9,12 @@ from tables import BOTH_PLANS, followed, followed_fit, same
 import ctfast
 from bench.accuracy.simulators.cohort import ROLES, on_next_rows
 from ctfast.table.learning import read_training_table
-from ctfast.table.roles import Roles
+from ctfast.table.roles import read_roles
 
 
 def steps_of(rows, **options):
     table = pd.DataFrame(rows, columns=["id", "t", "x", "a", "y", "event", "other", "lost"])
-    roles = Roles.of(**ROLES | {"static": None, "outcomes": "y"} | options)
+    roles = read_roles(**ROLES | {"static": None, "outcomes": "y"} | options)
     return read_training_table(table, roles, "level", 0, 0)
 
 

@@ -8,7 +8,7 @@ from tables import BOTH_PLANS, followed, followed_fit, same
 
 import ctfast
 from ctfast.table.learning import read_training_table
-from ctfast.table.roles import Roles
+from ctfast.table.roles import read_roles
 
 COLUMNS = ["id", "start", "stop", "a", "x", "dead"]
 SPELLS = [
@@ -23,7 +23,7 @@ SPELLS = [
 
 def read(table, **options):
     roles = {"unit": "id", "time": ("start", "stop"), "treatments": "a", "covariates": "x"}
-    roles = Roles.of(**roles | {"events": "dead", "every": 10} | options)
+    roles = read_roles(**roles | {"events": "dead", "every": 10} | options)
     return read_training_table(table, roles, "auto", 0, 0).records
 
 

@@ -1,6 +1,6 @@
 """What the table layer makes of roles, times, gaps and bad cells."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
@@ -12,12 +12,12 @@ import ctfast
 from ctfast.nn.encodings import ENCODINGS
 from ctfast.nn.features import Treatment
 from ctfast.table.learning import read_training_table
-from ctfast.table.roles import Roles
+from ctfast.table.roles import read_roles
 
 
 def read(table, validation=0.0, encoding="auto", **roles):
     return read_training_table(
-        table, Roles.of(**ROLES | roles), encoding=encoding, validation=validation, seed=0
+        table, read_roles(**ROLES | roles), encoding=encoding, validation=validation, seed=0
     )
 
 
@@ -39,7 +39,7 @@ def test_gaps_are_carried_forward_with_a_flag_and_never_backward():
         }
     )
     data = read(table, treatments="a", outcomes="y", covariates="x", static=[], encoding="level")
-    series = data.schema.encode(data.records)
+    series = data.histories.series
     treatments, outcomes, covariates = series.streams
     z = 1 / np.std([1, 2, 3])
     assert treatments[:, 0].tolist() == [0, 1, 0, 1, 0, 0]
@@ -47,7 +47,7 @@ def test_gaps_are_carried_forward_with_a_flag_and_never_backward():
         outcomes.T, [[0, -z, -z, z, 0, 0], [1, 0, 1, 0, 1, 0], [1, 0, 0, 0, 1, 0]], rtol=1e-6
     )
     assert np.sign(covariates).T.tolist() == [[0, -1, -1, 1, 0, 0], [1, 0, 1, 0, 1, 0]]
-    targets = data.schema.targets(data.records, series)
+    targets = data.histories.targets()
     np.testing.assert_allclose(targets.outcomes[[0, 1, 2, 4], 0], [-z, np.nan, z, 0], rtol=1e-6)
 
 
@@ -59,13 +59,13 @@ def test_scaling_and_levels_come_from_the_training_units_alone(table):
     changed.loc[held_out, "rhythm"] = "flutter"
     assert 0 < held_out.mean() < 0.5
     got, want = (replace(x.schema, spreads=()) for x in (read(changed, validation=0.3), data))
-    assert got == want  # spreads serve only warnings, and are of every cell
+    assert asdict(got) == asdict(want)  # spreads serve only warnings, and are of every cell
 
 
 @pytest.mark.filterwarnings("ignore:.*far from its other values")
 def test_one_wild_covariate_does_not_wreck_the_scaling(table):
     clean, wild = (read(x) for x in (table, with_cell(table, "hr", 7e9, row=len(table) - 1)))
-    inputs = [data.schema.encode(data.records).streams[2][:, 0] for data in (clean, wild)]
+    inputs = [data.histories.series.streams[2][:, 0] for data in (clean, wild)]
     np.testing.assert_allclose(inputs[1][:-1], inputs[0][:-1], atol=0.2)
     assert inputs[1][-1] < 10
 

@@ -7,7 +7,7 @@ from tables import PLANS, ROLES, quick_fit, same
 
 import ctfast
 from ctfast.table.learning import read_training_table
-from ctfast.table.roles import Roles
+from ctfast.table.roles import read_roles
 
 START = pd.Timestamp("2024-03-01")
 
@@ -39,7 +39,7 @@ def test_a_bin_ends_at_its_time_and_keeps_the_last_value_or_the_sum():
     roles = {"unit": "u", "time": "t", "treatments": "dose", "outcomes": "y", "every": 1}
 
     def read(**more):
-        given = Roles.of(**roles, **more, missing_treatment="zero")
+        given = read_roles(**roles, **more, missing_treatment="zero")
         return read_training_table(table, given, encoding="level", validation=0, seed=0).records
 
     np.testing.assert_equal(read(summed="dose").values["y"], [1, 3, 4, np.nan, 5])

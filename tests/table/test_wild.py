@@ -7,14 +7,15 @@ import pytest
 from tables import PANEL_PLANS, panel, panel_fit
 
 import ctfast
+from ctfast.artifact.migrations import with_training_ranges
 from ctfast.table.learning import read_training_table
-from ctfast.table.roles import Roles
+from ctfast.table.roles import read_roles
 
 ROLES = {"unit": "id", "time": "t", "treatments": "a", "outcomes": "y", "covariates": "x"}
 
 
 def read(table, **options):
-    return read_training_table(table, Roles.of(**ROLES | options), "auto", 0.1, 0)
+    return read_training_table(table, read_roles(**ROLES | options), "auto", 0.1, 0)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_a_static_value_counts_once_for_its_unit():
 def test_a_history_and_a_new_row_are_held_against_training(kept):
     table = panel()
     fitted = panel_fit(table)._fitted
-    schema = fitted.schema if kept else replace(fitted.schema, spreads=None)
+    schema = fitted.schema if kept else with_training_ranges(replace(fitted.schema, spreads=None))
     model = ctfast.Model(replace(fitted, schema=schema), "auto", "cpu")
     row = table[:1].assign(t=8, y=9999)
     with pytest.warns(UserWarning, match="'y' has 9999 for unit 0 at time 8"):

@@ -94,9 +94,10 @@ def test_a_checkpoint_of_each_format_version_resumes(version, tmp_path):
         options |= {"learning_rate": 0.004}
         options |= {"preset": "paper", "validation": 0.1, "representation": 4}
         options["head_hidden"] = resumed.settings["head_hidden"]
-    elif version < 4:  # they took the classifier's own pass, as any balancing still does
-        options["alpha"] = 1e-30
-    same(resumed.training_log, quick_fit(FORMATS / "history.csv", **options).training_log)
+    logs = resumed.training_log, quick_fit(FORMATS / "history.csv", **options).training_log
+    if version in (2, 3):  # the classifier, which only watches, then had a pass of its own
+        logs = tuple(x.drop(columns=["classifier_loss", "balancing_loss"]) for x in logs)
+    same(*logs)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from tables import same
 
 import ctfast
-from ctfast.rollout import origins
+from ctfast import prefill
 from ctfast.train import loader
 
 ROLES = {"unit": "u", "time": "t", "treatments": "a", "outcomes": "y", "progress": False}
@@ -68,7 +68,7 @@ def test_reading_in_stretches_changes_no_prediction(monkeypatch, method):
     table = series([300, 50])
     model = ctfast.fit(table, epochs=1, context=9, layers=2, method=method, **ROLES)
     whole = model.predict(table, PLANS, 3, origins="all")
-    monkeypatch.setattr(origins, "_STRETCH", 23)
+    monkeypatch.setattr(prefill, "_STRETCH", 23)
     same(model.predict(table, PLANS, 3, origins="all"), whole)
 
 

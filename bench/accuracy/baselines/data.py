@@ -8,9 +8,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ctfast.table.histories import Histories
 from ctfast.table.learning import read_training_table
 from ctfast.table.records import Records
-from ctfast.table.roles import Roles
+from ctfast.table.roles import read_roles
 from ctfast.table.schema import Schema
 
 
@@ -30,8 +31,9 @@ class Panel:
 
     @staticmethod
     def of(schema: Schema, records: Records) -> "Panel":
-        series = schema.encode(records)
-        targets, t = schema.targets(records, series), np.arange(series.lengths.max())
+        histories = Histories.of(schema, records)
+        series = histories.series
+        targets, t = histories.targets(), np.arange(series.lengths.max())
         now, ahead = (
             series.starts[:, None] + np.minimum(t + k, series.lengths[:, None] - 1) for k in (0, 1)
         )
@@ -70,7 +72,7 @@ def split(
 ) -> tuple[Schema, Panel, Panel]:
     """The schema, and the units for training and for validation. Outcomes must have no gaps."""
     data = read_training_table(
-        table, Roles.of(**roles), encoding=encoding, validation=0.1, seed=seed
+        table, read_roles(**roles), encoding=encoding, validation=0.1, seed=seed
     )
     panel = Panel.of(data.schema, data.records)
     return data.schema, panel[data.kept > 0], panel[data.kept == 0]

@@ -71,7 +71,9 @@ def predictor(model: Baseline, task: Task) -> Predictor:
         for first in range(0, len(panel), _CHUNK):
             units = slice(first, first + _CHUNK)
             given = [code[questions.plans[units, ..., k]] for k, code in enumerate(codes)]
-            inputs = torch.from_numpy(model.schema.treatment_inputs(given)).flatten(1, 2)
+            inputs = torch.from_numpy(model.schema.treatment_inputs(np.stack(given, -1))).flatten(
+                1, 2
+            )
             levels = model.roll_out(panel[units], origins.expand(len(inputs), -1), inputs)
             answers[units] = levels.view(len(inputs), count, plans, horizon, -1)
         return answers

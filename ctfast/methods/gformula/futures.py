@@ -10,18 +10,18 @@ from ctfast.backends.engine import Engine
 from ctfast.backends.seam import Simulated, Simulation, Start
 from ctfast.backends.simulation import Draws, Values, step_by_step
 from ctfast.base.hashing import absorb
-from ctfast.methods.protocol import Answers, Sampling, Snapshot
+from ctfast.methods.protocol import Answers, Sampling
+from ctfast.nn.columns import Columns
 from ctfast.nn.joint import JointHead
-from ctfast.nn.rules import TextRule
-from ctfast.table.plans import Courses
-from ctfast.table.schema import Schema
+from ctfast.nn.rules import Courses, TextRule
+from ctfast.prefill import Snapshot
 
 
 @dataclass(frozen=True)
 class Sampled:
     """Futures that are each some draws. See protocol.Futures."""
 
-    schema: Schema
+    columns: Columns
     draws: Draws
 
     def _rows(self, index: np.ndarray) -> np.ndarray:
@@ -34,7 +34,7 @@ class Sampled:
         return replace(self, draws=self.draws.select(self._rows(index)))
 
     def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
-        inputs = self._for_each_draw(self.schema.treatment_inputs(treatments.T))
+        inputs = self._for_each_draw(self.columns.treatment_inputs(treatments))
         levels = self.draws.expected(self._rows(index), inputs)
         return levels.unflatten(0, (len(index), -1)).mean(1).cpu().numpy()
 
@@ -47,7 +47,7 @@ class Sampled:
 class Sampler:
     """See protocol.Predictor."""
 
-    schema: Schema
+    columns: Columns
     engine: Engine
     head: JointHead
     member: int
@@ -61,7 +61,7 @@ class Sampler:
 
     def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> Sampled:
         origins = self._origins(snapshot, sampling)
-        return Sampled(self.schema, Draws.at(self.engine, self.head, start, *origins, room))
+        return Sampled(self.columns, Draws.at(self.engine, self.head, start, *origins, room))
 
     def _with_functions(self, simulation: Simulation, courses: Courses) -> Simulated:
         """A user's function is code, and so is called between the steps."""

@@ -4,14 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctfast.nn.columns import class_count, is_rounded
+from ctfast.nn.chain import class_count, is_rounded
 from ctfast.nn.encodings import Outcome
 from ctfast.nn.features import Feature, Treatment
 from ctfast.nn.grid import cell_of, nearest
-from ctfast.nn.series import Series
-from ctfast.table.records import Records, carried_forward
-from ctfast.table.schema import Schema
-from ctfast.table.steps import censored_steps, closing_steps
+from ctfast.nn.series import carried_forward
+from ctfast.trajectories import Trajectories
 
 
 def _class_of(column: Treatment | Feature, values: np.ndarray) -> np.ndarray:
@@ -37,40 +35,42 @@ class JointTargets(NamedTuple):
     reached: np.ndarray  # how many of the links are scored
 
 
-def _reached(schema: Schema, records: Records) -> np.ndarray:
+def _reached(data: Trajectories) -> np.ndarray:
     """A step's chain stops where its unit does. So the later links are those of a unit that goes
     on, whatever the table has on a closing row."""
-    treatments = len(schema.treatments)
-    outcomes = schema.roles.outcomes
-    closing = closing_steps(records, schema.roles, schema.final)
-    reached = treatments + len(outcomes) + len(schema.covariates) * ~closing
-    for name in reversed(schema.final):
-        reached[records.values[name] == 1] = treatments + outcomes.index(name) + 1
-    reached[censored_steps(records, schema.roles)] = treatments
+    columns = data.columns
+    treatments = len(columns.treatments)
+    outcomes = columns.outcome_names
+    reached = treatments + len(outcomes) + len(columns.covariates) * ~data.closing
+    for name in reversed(columns.final):
+        reached[data.measured[name] == 1] = treatments + outcomes.index(name) + 1
+    reached[data.censored] = treatments
     return np.roll(reached, -1)
 
 
-def joint_targets(schema: Schema, records: Records, series: Series) -> JointTargets:
+def joint_targets(data: Trajectories) -> JointTargets:
+    columns = data.columns
+    series = data.series
     rows = len(series.levels)
     nothing = np.zeros(rows, np.float32)
     values = []
     tops = []
     dose_anchors = []
     covariate_anchors = []
-    for treatment, before in zip(schema.treatments, schema.before(records), strict=True):
+    for treatment, before in zip(columns.treatments, data.before.T, strict=True):
         given = np.roll(before, -1)
         counted = bool(class_count(treatment))
         dose = np.where(given == 0, np.nan, (given - treatment.centre) / treatment.scale)
         values.append(_class_of(treatment, given) if counted else dose)
         dose_anchors.append(nothing if counted else np.nan_to_num(treatment.inputs(before)[:, 0]))
-    for outcome, level in zip(schema.outcomes, series.levels.T, strict=True):
-        ends = _ends(outcome, np.roll(records.values[outcome.name], -1))
+    for outcome, level in zip(columns.outcomes, series.levels.T, strict=True):
+        ends = _ends(outcome, np.roll(data.measured[outcome.name], -1))
         value, *top = (outcome.encoding.target(end, level) for end in ends)
         values.append(value)
         tops += top
-    reached = _reached(schema, records)
-    for feature in schema.covariates:
-        x = records.values[feature.name]
+    reached = _reached(data)
+    for feature in columns.covariates:
+        x = data.measured[feature.name]
         counted = bool(class_count(feature))
         ends = _ends(feature, np.where(reached > len(values), np.roll(x, -1), np.nan))
         value, *top = (_class_of(feature, e) if counted else feature.compressed(e) for e in ends)
@@ -79,16 +79,16 @@ def joint_targets(schema: Schema, records: Records, series: Series) -> JointTarg
         carried = carried_forward(x, series.starts)
         covariate_anchors.append(nothing if counted else np.nan_to_num(feature.compressed(carried)))
 
-    def joined(columns: list[np.ndarray]) -> np.ndarray:
-        return np.array(columns, np.float32).reshape(len(columns), rows).T.copy()
+    def joined(parts: list[np.ndarray]) -> np.ndarray:
+        return np.array(parts, np.float32).reshape(len(parts), rows).T.copy()
 
     return JointTargets(
-        schema.targets(records, series).outcomes,
+        data.targets().outcomes,
         joined(values),
         joined(tops),
         joined(dose_anchors),
         joined(covariate_anchors),
         np.roll(series.streams[1], -1, 0),
-        np.roll(series.streams[2], -1, 0) if schema.covariates else joined([]),
+        np.roll(series.streams[2], -1, 0) if columns.covariates else joined([]),
         joined([reached]),
     )

@@ -7,11 +7,11 @@ from ctfast.methods.gformula.odds import odds_decays
 from ctfast.methods.protocol import weight_power
 from ctfast.methods.step import Learner, Scalars, Trainer
 from ctfast.nn.chain import Chain, Examples
+from ctfast.nn.columns import Columns
 from ctfast.nn.config import Config
 from ctfast.nn.heads import group_loss, open_backbone
 from ctfast.nn.joint import Lines, Odds
 from ctfast.nn.series import Batch
-from ctfast.table.schema import Schema
 
 _LONGEST = 1.0  # of a gradient; a narrow component can make one batch's very long
 _HEAVIEST = 20.0  # inverse propensity; a treatment with a chance below 5% weighs no more
@@ -38,19 +38,19 @@ class JointLearner(Learner):
 
     def __init__(
         self,
-        schema: Schema,
+        columns: Columns,
         config: Config,
         chain: Chain,
         lines: Lines | None,
         odds: Odds | None,
         on: torch.device,
     ) -> None:
-        self._schema = schema
+        self._columns = columns
         self._chain = chain
         self._lines = lines
         self._odds = odds
-        self._decays = odds_decays(schema, config).to(on)
-        self._remembered = torch.tensor(schema.columns.remembered, dtype=torch.int64, device=on)
+        self._decays = odds_decays(columns, config).to(on)
+        self._remembered = torch.tensor(columns.remembered, dtype=torch.int64, device=on)
 
     def _losses(
         self, trainer: Trainer, weights: tuple[Tensor, ...], batch: Batch, scalars: Scalars | None
@@ -85,18 +85,18 @@ class JointLearner(Learner):
         by_link, surprise = trainer.backend.chain_losses(self._chain, joint, examples)
         link = torch.arange(len(by_link), device=by_link.device)[:, None]
         by_link = by_link * (link < targets.reached.flatten())
-        treatments = len(self._schema.treatments)
-        others = len(self._schema.covariates)
-        by_role = by_link.split([treatments, len(self._schema.outcomes), others])
+        treatments = len(self._columns.treatments)
+        others = len(self._columns.covariates)
+        by_role = by_link.split([treatments, len(self._columns.outcomes), others])
         of_treatments, of_outcomes, of_covariates = (x.sum(0) for x in by_role)
         of_results = of_outcomes + of_covariates * _COVARIATES / max(others, _COVARIATES)
 
         # The treatments' own loss is never weighted, since the weights come from it.
         rows = scored = batch.scored.float()
         if scalars:
-            power = weight_power(self._schema)
+            power = weight_power(self._columns)
             rows = _inverse_propensities(trainer, power * surprise[:treatments].sum(0), scored)
-        groups = self._schema.outcome_groups
+        groups = self._columns.outcome_groups
         outcome_loss = group_loss(means, groups, targets.outcomes, batch.scored, rows)
         joint_loss = of_results @ rows.flatten()
         treatment_loss = of_treatments @ scored.flatten() / treatments

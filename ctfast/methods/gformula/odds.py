@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.methods.step import Total
+from ctfast.nn.columns import Columns
 from ctfast.nn.config import Config
 from ctfast.nn.joint import Odds
 from ctfast.nn.layout import layout_of
 from ctfast.nn.series import Batch
-from ctfast.table.schema import Schema
 
 _MOST = 256  # weights; the cost of a fit grows with their square
 _PASSES = 6  # of Newton's method
@@ -24,15 +24,15 @@ _DECAY = 1.0  # each update shrinks a weight by this much, times the learning ra
 
 
 def fit_odds(
-    schema: Schema, batches: Iterable[Batch], on: torch.device, total: Total
+    columns: Columns, batches: Iterable[Batch], on: torch.device, total: Total
 ) -> Tensor | None:
     """With a ridge penalty, from each outcome's usual logit. None if there is nothing to fit."""
-    binary = [k for k, logits in enumerate(schema.outcome_groups) if logits]
-    odds = Odds(schema.columns, torch.zeros(Odds.shape(schema.columns), device=on))
+    binary = [k for k, logits in enumerate(columns.outcome_groups) if logits]
+    odds = Odds(columns, torch.zeros(Odds.shape(columns), device=on))
     count = odds.weights.shape[1]
     if not binary or count > _MOST:
         return None
-    usual = torch.tensor([y.usual for y in schema.outcomes], device=on)
+    usual = torch.tensor([y.usual for y in columns.outcomes], device=on)
     for _ in range(_PASSES):
         sums = odds.weights.new_zeros(len(binary), count, count + 1, dtype=torch.float64)
         for batch in batches:
@@ -52,9 +52,9 @@ def fit_odds(
     return odds.weights.cpu()
 
 
-def odds_decays(schema: Schema, config: Config) -> Tensor:
+def odds_decays(columns: Columns, config: Config) -> Tensor:
     """For each weight of the backbone: the decay of the outcome head's additions."""
     part = layout_of(config).backbone
     flat = torch.zeros(part.size)
-    part.views(flat)["outcome.out.weight"][torch.tensor(schema.outcome_groups) > 0] = _DECAY
+    part.views(flat)["outcome.out.weight"][torch.tensor(columns.outcome_groups) > 0] = _DECAY
     return flat

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ctfast.methods.protocol import Constants
+from ctfast.nn.columns import Columns
 from ctfast.nn.features import Treatment
 from ctfast.nn.series import Batch
-from ctfast.table.schema import Schema
 
 _CONCENTRATION = 0.5  # of a course's own chances; below 1, many courses favour one class
 _OFTEN = 0.15  # a treatment that is given or repeated at this share of the steps is not thinned
@@ -46,12 +46,12 @@ def _values(treatment: Treatment, shape: tuple[int, int], rng: np.random.Generat
     return _doses(treatment, shape, rng)
 
 
-def _inputs_of_each(schema: Schema) -> np.ndarray:
+def _inputs_of_each(columns: Columns) -> np.ndarray:
     """The treatment that each input belongs to."""
-    return np.arange(len(schema.treatments)).repeat([x.width for x in schema.treatments])
+    return np.arange(len(columns.treatments)).repeat([x.width for x in columns.treatments])
 
 
-def habits(schema: Schema, batches: Iterable[Batch]) -> Constants:
+def habits(columns: Columns, batches: Iterable[Batch]) -> Constants:
     """The treatments' usual inputs, and how often each treatment departs from them: at any step, or
     straight after another departure, whichever is more."""
     parts = []
@@ -63,19 +63,20 @@ def habits(schema: Schema, batches: Iterable[Batch]) -> Constants:
             break
     pairs = torch.cat(parts)
     usual = pairs[:, 1].median(0).values
-    departs = (pairs != usual).split([x.width for x in schema.treatments], -1)
+    departs = (pairs != usual).split([x.width for x in columns.treatments], -1)
     before, now = torch.stack([x.any(-1) for x in departs], -1).float().unbind(1)
     repeats = (before * now).sum(0) / before.sum(0).clamp(min=1)
     return {"usual": usual, "departures": now.mean(0).maximum(repeats)}
 
 
-def random_courses(schema: Schema, count: int, steps: int, constants: Constants) -> np.ndarray:
+def random_courses(columns: Columns, count: int, steps: int, constants: Constants) -> np.ndarray:
     """As the network's inputs: [count, steps, width]. With `habits`, a rare dose is rare here too.
     Otherwise its effects would pile up far past anything in the records, and teach only noise."""
     rng = np.random.default_rng(0)
-    courses = schema.treatment_inputs([_values(x, (count, steps), rng) for x in schema.treatments])
+    values = [_values(x, (count, steps), rng) for x in columns.treatments]
+    courses = columns.treatment_inputs(np.stack(values, -1))
     if "usual" not in constants:
         return courses
     shares = (constants["departures"].numpy() / _OFTEN) ** 1.5
     kept = rng.random((count, steps, len(shares))) < shares
-    return np.where(kept[..., _inputs_of_each(schema)], courses, constants["usual"].numpy())
+    return np.where(kept[..., _inputs_of_each(columns)], courses, constants["usual"].numpy())

@@ -6,17 +6,18 @@ import numpy as np
 
 from ctfast.backends.engine import Engine
 from ctfast.backends.seam import Start
-from ctfast.methods.protocol import Answers, Sampling, Snapshot
+from ctfast.methods.protocol import Answers, Sampling
+from ctfast.nn.columns import Columns
 from ctfast.nn.memory import Memory
 from ctfast.nn.plan_head import Cell, CellState, PlanHead
-from ctfast.table.plans import Courses
-from ctfast.table.schema import Schema
+from ctfast.nn.rules import Courses
+from ctfast.prefill import Snapshot
 
 
-def _levels(schema: Schema, results: np.ndarray, origin: np.ndarray) -> np.ndarray:
+def _levels(columns: Columns, results: np.ndarray, origin: np.ndarray) -> np.ndarray:
     """From results, [futures, steps, outcomes], and the levels at the origins."""
     levels = np.empty(results.shape)
-    for k, outcome in enumerate(schema.outcomes):
+    for k, outcome in enumerate(columns.outcomes):
         levels[..., k] = outcome.decode(results[..., k], origin[:, k, None])
     return levels
 
@@ -25,7 +26,7 @@ def _levels(schema: Schema, results: np.ndarray, origin: np.ndarray) -> np.ndarr
 class States:
     """Futures that are states of the cell. See protocol.Futures."""
 
-    schema: Schema
+    columns: Columns
     memory: Memory
     cell: Cell
     now: CellState
@@ -38,10 +39,10 @@ class States:
     def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
         moved = self.select(index).after(treatments)
         results = moved.now.results.numpy(force=True)
-        return _levels(self.schema, results[:, None], moved.origin)[:, 0]
+        return _levels(self.columns, results[:, None], moved.origin)[:, 0]
 
     def after(self, treatments: np.ndarray) -> "States":
-        inputs = self.memory.with_curves(self.schema.treatment_inputs(treatments.T))
+        inputs = self.memory.with_curves(self.columns.treatment_inputs(treatments))
         return replace(self, now=self.cell.step(self.now, self.now.state.new_tensor(inputs)))
 
 
@@ -49,7 +50,7 @@ class States:
 class Planner:
     """See protocol.Predictor."""
 
-    schema: Schema
+    columns: Columns
     memory: Memory
     engine: Engine
     head: PlanHead
@@ -57,14 +58,14 @@ class Planner:
     def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> States:
         cell = Cell.of(self.head)
         now = cell.start(start.phi, self.engine.tensor(snapshot.inputs))
-        origin = snapshot.matrix(self.schema.roles.outcomes)
-        return States(self.schema, self.memory, cell, now, origin)
+        origin = snapshot.matrix(self.columns.outcome_names)
+        return States(self.columns, self.memory, cell, now, origin)
 
     def follow(
         self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
     ) -> Answers:
-        plans = self.schema.treatment_inputs(courses.values.transpose(2, 0, 1))
+        plans = self.columns.treatment_inputs(courses.values)
         results = self.engine.backend.unroll(
             self.head, start.phi, snapshot.inputs, self.memory.with_curves(plans)
         )
-        return Answers(_levels(self.schema, results, snapshot.matrix(self.schema.roles.outcomes)))
+        return Answers(_levels(self.columns, results, snapshot.matrix(self.columns.outcome_names)))

@@ -14,11 +14,11 @@ from ctfast.methods.iterated.settling import far_error
 from ctfast.methods.iterated.values import values_of
 from ctfast.methods.protocol import Constants
 from ctfast.methods.step import FarError, Learner, Scalars, Trainer
+from ctfast.nn.columns import Columns
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
 from ctfast.nn.plan_head import Cell, PlanHead
 from ctfast.nn.series import Batch
-from ctfast.table.schema import Schema
 
 _COURSES = 2048
 _NEAR = 12  # depths that every row trains
@@ -51,7 +51,7 @@ class Regressor(Learner):
 
     def __init__(
         self,
-        schema: Schema,
+        columns: Columns,
         config: Config,
         blueprint: Blueprint,
         constants: Constants,
@@ -59,7 +59,7 @@ class Regressor(Learner):
         on: torch.device,
     ) -> None:
         self.config = config
-        self.outcome_groups = schema.outcome_groups
+        self.outcome_groups = columns.outcome_groups
         self.memory = blueprint.memory
         # Iterating a regression on means is the g-formula of a linear model only for numbers.
         if constants and not any(self.outcome_groups):
@@ -68,7 +68,7 @@ class Regressor(Learner):
         self.decays = blueprint.decays(scarce=not self.can_stay_linear).to(on)
         self.unlearned = blueprint.head(0 * self.decays, constants)
         self.scales = blueprint.fixed_and_scales[1].to(on)
-        courses = self.memory.with_curves(random_courses(schema, _COURSES, depth, constants))
+        courses = self.memory.with_curves(random_courses(columns, _COURSES, depth, constants))
         self.courses = torch.from_numpy(courses).to(on)
         self.depth = depth
         self.near = min(depth, _NEAR)

@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ctfast.methods.protocol import weight_power
+from ctfast.nn.columns import Columns
 from ctfast.nn.encodings import Array
 from ctfast.nn.memory import Memory
 from ctfast.nn.probe import train_probe
 from ctfast.nn.series import Series
-from ctfast.table.records import Records
-from ctfast.table.schema import Schema
-from ctfast.table.steps import censored_steps, closing_steps
+from ctfast.trajectories import Trajectories
 
 _LARGEST_WEIGHT = 50.0
 _LARGEST_RELATIVE = 20.0
@@ -52,7 +51,7 @@ def _chances(
 
 
 def _row_weights(
-    schema: Schema, memory: Memory, chances: np.ndarray, labels: np.ndarray
+    columns: Columns, memory: Memory, chances: np.ndarray, labels: np.ndarray
 ) -> np.ndarray:
     """Inverse chances, capped. Any weight is unbiased in the limit, and this one spends the network
     where plans lead and the records seldom go.
@@ -61,7 +60,7 @@ def _row_weights(
     histories in which a dose is unusual. So there a chance is held against the dose's overall
     share. The share itself counts by its root, since a slow effect shows on the rows after a dose.
     """
-    power = weight_power(schema)
+    power = weight_power(columns)
     if not memory.is_long:
         return np.maximum(chances, 1 / _LARGEST_WEIGHT) ** -power
     codes = (np.unique(x, return_inverse=True)[1] for x in labels.T)
@@ -70,27 +69,27 @@ def _row_weights(
     return relative**-power * np.maximum(shares, 1 / _LARGEST_WEIGHT) ** -0.5
 
 
-def plan_targets(
-    schema: Schema, memory: Memory, records: Records, series: Series, kept: np.ndarray
-) -> PlanTargets:
-    labels, outcomes = schema.targets(records, series)
+def plan_targets(memory: Memory, data: Trajectories, kept: np.ndarray) -> PlanTargets:
+    columns = data.columns
+    series = data.series
+    labels, outcomes = data.targets()
     shifts = np.empty_like(outcomes)
     ratios = np.empty_like(outcomes)
-    for k, outcome in enumerate(schema.outcomes):
+    for k, outcome in enumerate(columns.outcomes):
         base, unit = outcome.encoding.frame(series.levels[:, k])
         shifts[:, k] = (np.roll(base, -1) - base) / unit
         ratios[:, k] = np.roll(unit, -1) / unit
-    shifts[np.roll(closing_steps(records, schema.roles, schema.final), -1)] = np.nan
+    shifts[np.roll(data.closing, -1)] = np.nan
 
-    censored = np.roll(censored_steps(records, schema.roles), -1)
-    classes = schema.classes
+    censored = np.roll(data.censored, -1)
+    classes = columns.classes
     if censored.any():  # a plan also keeps units in view
         labels = np.column_stack([labels, censored])
         classes += (2,)
     step = np.arange(len(labels)) - series.starts.repeat(series.lengths)
     trained_on = np.flatnonzero(step < kept.repeat(series.lengths) - 1)
     labels = np.nan_to_num(labels).astype(int)
-    weights = _row_weights(schema, memory, _chances(series, labels, classes, trained_on), labels)
+    weights = _row_weights(columns, memory, _chances(series, labels, classes, trained_on), labels)
     weights *= ~censored / weights[trained_on].mean()
     keys = np.random.default_rng(0).integers(1 << 20, size=len(weights)).astype(np.float32)
     weights = weights.astype(np.float32)

@@ -10,11 +10,11 @@ from ctfast.backends.engine import Engine
 from ctfast.methods.paper.futures import MeanPredictor, recomputed
 from ctfast.methods.paper.objective import Balancer
 from ctfast.methods.protocol import Ability, Constants, Encoded, Method
+from ctfast.nn.columns import Columns
 from ctfast.nn.config import Config
 from ctfast.nn.layout import layout_of
-from ctfast.nn.series import Series, Targets
-from ctfast.table.records import Records
-from ctfast.table.schema import Schema
+from ctfast.nn.series import Targets
+from ctfast.trajectories import Trajectories
 
 
 class Paper(Method):
@@ -25,27 +25,25 @@ class Paper(Method):
     event_defaults: ClassVar[dict[str, Any]] = {"crop": 0.0}
     masks_covariates = True
 
-    def __init__(self, schema: Schema, config: Config) -> None:
-        self.schema = schema
-        self.config = config
+    def __init__(self, columns: Columns, config: Config) -> None:
+        super().__init__(columns, config)
         self.step_floats = config.cached
         self.heads = layout_of(config).classifier
         self.constants = {}
 
-    def targets(self, records: Records, series: Series, kept: np.ndarray) -> Targets:
-        return self.schema.targets(records, series)
+    def targets(self, data: Trajectories, kept: np.ndarray) -> Targets:
+        return data.targets()
 
     def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Balancer:
         reversal = settings["balancing"] == "reversal"
-        balances = settings["alpha"] > 0 or settings["passes"] == 2
-        return Balancer(self.schema.outcome_groups, reversal, balances)
+        return Balancer(self.columns.outcome_groups, reversal, balances=settings["alpha"] > 0)
 
     def predictor(
         self, engine: Engine, heads: Tensor, constants: Constants, member: int
     ) -> MeanPredictor:
-        return MeanPredictor(self.schema, engine)
+        return MeanPredictor(self.columns, engine)
 
     def expected(
         self, question: Encoded, outcome_head: Tensor, heads: Tensor, constants: Constants
     ) -> Tensor:
-        return recomputed(self.schema, self.config, question, outcome_head)
+        return recomputed(self.columns, self.config, question, outcome_head)

@@ -10,62 +10,63 @@ from torch import Tensor
 from ctfast.backends.definitions import mean_step
 from ctfast.backends.engine import Engine, Tips
 from ctfast.backends.seam import Rollout, Start
-from ctfast.methods.protocol import Answers, Encoded, Sampling, Snapshot
+from ctfast.methods.protocol import Answers, Encoded, Sampling
+from ctfast.nn.columns import Columns
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import decode
 from ctfast.nn.heads import Head
+from ctfast.nn.rules import Courses
 from ctfast.nn.series import Streams, at_last
-from ctfast.table.plans import Courses
-from ctfast.table.schema import Schema
+from ctfast.prefill import Snapshot
 
 
 @dataclass(frozen=True)
 class Means:
     """Futures of means. See protocol.Futures."""
 
-    schema: Schema
+    columns: Columns
     tips: Tips
     level: Tensor  # the latest outcomes
 
     def _inputs(self, treatments: np.ndarray) -> Tensor:
-        return self.tips.engine.tensor(self.schema.treatment_inputs(treatments.T))
+        return self.tips.engine.tensor(self.columns.treatment_inputs(treatments))
 
     def select(self, index: np.ndarray) -> "Means":
-        return Means(self.schema, self.tips.select(index), self.level[index])
+        return Means(self.columns, self.tips.select(index), self.level[index])
 
     def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
         prediction = self.tips.engine.predict(self.tips.phi[index], self._inputs(treatments))
-        level, _ = decode(self.schema.outcomes, prediction, self.level[index])
+        level, _ = decode(self.columns.outcomes, prediction, self.level[index])
         return level.cpu().numpy()
 
     def after(self, treatments: np.ndarray) -> "Means":
         inputs = self._inputs(treatments)
-        return Means(self.schema, *mean_step(self.tips, self.schema.outcomes, self.level, inputs))
+        return Means(self.columns, *mean_step(self.tips, self.columns.outcomes, self.level, inputs))
 
 
 @dataclass(frozen=True)
 class MeanPredictor:
     """See protocol.Predictor."""
 
-    schema: Schema
+    columns: Columns
     engine: Engine
 
     def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> Means:
-        level = self.engine.tensor(snapshot.matrix(self.schema.roles.outcomes))
-        return Means(self.schema, Tips.at(self.engine, start, room), level)
+        level = self.engine.tensor(snapshot.matrix(self.columns.outcome_names))
+        return Means(self.columns, Tips.at(self.engine, start, room), level)
 
     def follow(
         self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
     ) -> Answers:
         engine = self.engine
-        level = snapshot.matrix(self.schema.roles.outcomes)
-        plans = self.schema.treatment_inputs(courses.values.transpose(2, 0, 1))
-        rollout = Rollout(start, level, plans, self.schema.outcomes)
+        level = snapshot.matrix(self.columns.outcome_names)
+        plans = self.columns.treatment_inputs(courses.values)
+        rollout = Rollout(start, level, plans, self.columns.outcomes)
         means = engine.backend.roll_out(engine.config, engine.trunk, engine.outcome_head, rollout)
         return Answers(means)
 
 
-def recomputed(schema: Schema, config: Config, question: Encoded, outcome_head: Tensor) -> Tensor:
+def recomputed(columns: Columns, config: Config, question: Encoded, outcome_head: Tensor) -> Tensor:
     """The same rollout without a cache, so that it has gradients. See Method.expected."""
     represent, streams, levels, plans = question
     units, count, horizon, _ = plans.shape
@@ -81,7 +82,7 @@ def recomputed(schema: Schema, config: Config, question: Encoded, outcome_head: 
     for ahead, treatments in enumerate(plans.flatten(0, 1).unbind(1)):
         lengths = splits + ahead
         phi = at_last(represent(Streams(tuple(values), static, lengths, splits)), lengths)
-        level, inputs = decode(schema.outcomes, head(phi, treatments).double(), level)
+        level, inputs = decode(columns.outcomes, head(phi, treatments).double(), level)
         answers.append(level)
         is_next = (steps == lengths[:, None])[..., None]
         values[0] = torch.where(is_next, treatments[:, None], values[0])

@@ -1,7 +1,8 @@
 """Reads histories up to their origins, in chunks whose memory does not grow with the table."""
 
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -9,10 +10,8 @@ from torch import Tensor
 from ctfast.backends.engine import Engine
 from ctfast.backends.packing import Packer
 from ctfast.backends.seam import CACHE_UNIT, Cache, Start
-from ctfast.methods.protocol import Snapshot
+from ctfast.base.hashing import absorb
 from ctfast.nn.series import Sequences, Series, ranges
-from ctfast.table.records import Timeline
-from ctfast.table.schema import Schema
 
 # Floats in the histories that are read at once, and in the branches that advance together. The
 # second fits a CPU's last-level cache; a GPU wants more work in each launch.
@@ -20,6 +19,24 @@ _HISTORY_FLOATS = 1 << 23
 _BRANCH_FLOATS = {"cpu": 1 << 22, "cuda": 1 << 26}
 _FEWEST = 32  # queries in a chunk, however long their futures, up to the size of a GPU's chunk
 _STRETCH = 4096
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What the columns of some units or futures stand at."""
+
+    values: dict[str, np.ndarray]  # as last measured; treatments as last given
+    keys: np.ndarray | None = None  # uint32: with the seed, they settle the random numbers
+    inputs: Any = None  # at an origin: Series.inputs, straightened, and then any fading sums
+
+    def __getitem__(self, index: np.ndarray) -> "Snapshot":
+        keys = None if self.keys is None else self.keys[index]
+        inputs = None if self.inputs is None else self.inputs[index]
+        return Snapshot({name: x[index] for name, x in self.values.items()}, keys, inputs)
+
+    def matrix(self, names: Iterable[str]) -> np.ndarray:
+        """[rows, names]."""
+        return np.array([self.values[name] for name in names]).T
 
 
 class Chunk(NamedTuple):
@@ -33,17 +50,15 @@ class Chunk(NamedTuple):
 class Source(Protocol):
     """Histories that futures can start from: those of a table, or those cached in a state."""
 
-    @property
-    def schema(self) -> Schema: ...
-
-    @property
-    def timeline(self) -> Timeline: ...
-
     def chunks(
         self, engines: list[Engine], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
     ) -> Iterator[Chunk]:
         """Of the (unit, step) queries. One query's futures take that many `floats`. Snapshots
         hold every column if `whole`, and otherwise the outcomes and the step's inputs."""
+
+
+def origin_keys(unit_keys: np.ndarray, step: np.ndarray) -> np.ndarray:
+    return absorb(unit_keys, 0, step.astype(np.uint32))
 
 
 def reaching(

@@ -1,0 +1,148 @@
+"""Does the work of `fit`: reads the table, has the engine train, and checks before and after."""
+
+import hashlib
+import sys
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ctfast.artifact.record import Fitted, HeldOut
+from ctfast.backends import find_backend, find_device
+from ctfast.checks.calibration import calibrate
+from ctfast.checks.cautions import warn_of_hazards
+from ctfast.checks.feedback import warn_of_feedback
+from ctfast.checks.followed import Followed
+from ctfast.checks.layout import warn_of_layout
+from ctfast.checks.propensity import learn_support
+from ctfast.checks.rivals import rivals, warn_of_rivals
+from ctfast.methods import Ability
+from ctfast.model import Model
+from ctfast.table.files import Table
+from ctfast.table.learning import TrainingTable, read_training_table
+from ctfast.table.roles import TIMINGS, Roles
+from ctfast.train.checkpoint import (
+    Checkpoint,
+    Saved,
+    check_resumable,
+    checkpoint_paths,
+    read_checkpoint,
+    restore,
+    table_digest,
+)
+from ctfast.train.job import Job
+from ctfast.train.processes import joined, launched_by_torchrun, own_device
+from ctfast.train.settings import Settings
+
+_CHECKED = 5000  # steps
+_CALIBRATED = 24  # steps ahead
+
+
+def train(table: Table, roles: Roles, options: dict[str, Any]) -> Model:
+    """Takes the arguments of `fit`."""
+    source, target = checkpoint_paths(options["checkpoint"], options["resume"])
+    saved = read_checkpoint(source) if source else None
+    resumed = saved.fitted.settings if saved else {}
+    settings = Settings.of(resumed, options)  # so that a bad option is refused before any reading
+    together = launched_by_torchrun() if options["distributed"] is None else options["distributed"]
+    device = find_device(own_device(find_device(options["device"]), together))
+    backend = find_backend(options["backend"], device, options["precision"], options["recompute"])
+    with joined(device, together) as processes:
+        clock = saved.fitted.schema.clock if saved else None
+        reading = settings.encoding, settings.validation, settings.seed
+        data = read_training_table(table, roles, *reading, clock, options["weights"])
+        settings = Settings.of(resumed, options, data.histories)
+        try:
+            job = Job.of(
+                settings, data.histories, data.kept, backend, device, data.weights, processes
+            )
+            fitted = _networks(job, data, saved, target, options["progress"] and not processes.rank)
+            fitted = _with_checks(job, data, fitted)
+        finally:
+            backend.release()
+    return Model(fitted, options["backend"], device)
+
+
+def _networks(
+    job: Job, data: TrainingTable, saved: Saved | None, target: Path | None, progress: bool
+) -> Fitted:
+    """Trains them in turn. It goes on from the checkpoint `saved`, and keeps one at `target`."""
+    processes = job.training.processes
+    histories = data.histories
+    fitted = Fitted(data.schema, job.method.config, asdict(job.settings))
+    digest = table_digest(data) if target or processes.size > 1 else ""
+    checkpoint = Checkpoint(target, digest, processes) if target else None
+    if saved:
+        check_resumable(saved, fitted, digest)
+        fitted = replace(fitted, networks=saved.fitted.networks[:-1])
+    if processes.size > 1:
+        state = digest, data.schema.roles, fitted.settings, saved and saved.position
+        processes.check_same(hashlib.sha256(repr(state).encode()).hexdigest())
+
+    if progress:
+        print(_summary(job, fitted), file=sys.stderr)
+    if processes.rank == 0:
+        warn_of_layout(Followed.drawn(histories, 0, histories.lengths, _CHECKED))
+        warn_of_hazards(data.schema, wanted=False)
+        if Ability.FEEDBACK not in job.method.abilities:
+            warn_of_feedback(job.method, Followed.drawn(histories, 0, data.kept - 1, _CHECKED))
+
+    count = job.settings.ensemble + job.settings.refits
+    for index in range(len(fitted.networks), count):
+        run = job.begin(fitted.networks, saved.fitted.networks[-1].constants if saved else None)
+        if saved:
+            restore(run, saved, processes)
+            saved = None  # it held only the network that was in training
+        title = "training" if count == 1 else f"training {index + 1} of {count}"
+        with checkpoint.kept(fitted, run) if checkpoint else nullcontext(lambda: None) as pause:
+            network = run.finish(title if progress else None, pause)
+        fitted = replace(fitted, networks=(*fitted.networks, network))
+    return fitted
+
+
+def _with_checks(job: Job, data: TrainingTable, fitted: Fitted) -> Fitted:
+    """Adds the support and the calibration, and warns if the model has learned little. Their
+    effort follows that of training."""
+    histories = data.histories
+    packer = job.training.packer
+    epoch = job.training.epoch(0)
+    epochs = len(fitted.networks[0].log)
+    updates = min(max(epoch.count * epochs // 2, 40), 600)
+    support = learn_support(Followed.drawn(histories, 0, data.kept - 1, 100 * updates), updates)
+    fitted = replace(fitted, support=support, held_out=HeldOut(histories.digest, data.kept))
+    most = min(max(int(epoch.count * epoch.mean_steps) * epochs // 1000, 300), 10_000)
+    unseen = Followed.unseen(fitted, histories, most)
+    interpreted = packer.backend.name == "triton" and packer.device.type == "cpu"
+    backend = find_backend("cpu", packer.device) if interpreted else packer.backend
+    ensemble = fitted.on(backend, packer.device)
+    if job.training.processes.rank == 0:
+        warn_of_rivals(rivals(fitted, ensemble, histories), fitted.schema.events)
+    if Ability.CALIBRATION not in job.method.abilities or not len(unseen.unit):
+        return fitted
+    horizon = max(_CALIBRATED, job.settings.horizon or 0)
+    return replace(fitted, calibration=calibrate(ensemble, unseen, horizon))
+
+
+def _summary(job: Job, fitted: Fitted) -> str:
+    schema = fitted.schema
+    packer = job.training.packer
+    processes = job.training.processes.size
+    training, validation = (
+        f"{(x.lengths - x.lead).sum():,} steps of {len(np.unique(x.unit)):,} units"
+        for x in (job.training.sequences, job.validation.sequences)
+    )
+    facts = [f"method {job.method.name}"]
+    facts += [f"training on {training}, validating on {validation}"]
+    facts += [f"a step is {schema.clock}"]
+    facts += [f"{y.name} is {schema.manner(y)}" for y in schema.outcomes]
+    if fitted.config.context:
+        facts.append(f"the context is {fitted.config.context} steps")
+    together = f" in {processes} processes" if processes > 1 else ""
+    facts.append(f"backend {packer.backend.name}{together}")
+    if packer.device.type == "cpu" and torch.cuda.device_count():
+        facts.append('a GPU is present but unused; device="cuda" (--device cuda) takes it')
+    timing = schema.roles.treatment_timing
+    return "; ".join(facts) + f'\nThe timing is "{timing}": {TIMINGS[timing]}.'
