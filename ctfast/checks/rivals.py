@@ -8,6 +8,7 @@ import numpy as np
 from ctfast.artifact.record import Fitted
 from ctfast.base.notices import warn
 from ctfast.checks.followed import Followed
+from ctfast.nn.ridge import NormalEquations
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.table.histories import Histories
 
@@ -50,14 +51,14 @@ class Rivals:
 def _ridge(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
     """Its predictions for the `new` inputs, with the penalty that cross-validates best."""
     centre = x.mean(0)
-    u, s, vt = np.linalg.svd(x - centre, full_matrices=False)
-    centred = y - y.mean()
-    along = u.T @ centred
-    kept = s**2 / (s**2 + _PENALTIES[:, None])
-    squares = np.square(centred - (kept * along) @ u.T).sum(1)
-    spare = np.maximum(len(y) - 1 - kept.sum(1), 1e-9)
-    penalty = _PENALTIES[np.argmin(squares / spare**2)]
-    return y.mean() + (new - centre) @ (vt.T @ (along * s / (s**2 + penalty)))
+    basis, _ = np.linalg.qr((x - centre).T)  # a wide table then needs only as many columns as rows
+    x = (x - centre) @ basis
+    centred = (y - y.mean())[:, None]
+    equations = NormalEquations(x.T @ x, x.T @ centred, np.square(centred).sum(0), len(y) - 1)
+    penalties = min(
+        (np.full(x.shape[1], size) for size in _PENALTIES), key=equations.expected_error
+    )
+    return y.mean() + (new - centre) @ basis @ equations.solve(penalties)[:, 0]
 
 
 def _inputs(origins: Followed) -> np.ndarray:

@@ -38,16 +38,40 @@ class Design(NamedTuple):
         return Design(np.hstack([x for x, _ in parts]), np.concatenate([x for _, x in parts]))
 
 
-class _Sums(NamedTuple):
-    """All that least squares needs of the rows."""
+class NormalEquations(NamedTuple):
+    """Holds all that least squares needs of the rows. Every regression in ctfast is solved here."""
 
     gram: np.ndarray  # [columns, columns]
     moments: np.ndarray  # [columns, targets]
     squares: np.ndarray | None  # of each target; None where the noise is known to be 1
     rows: float
 
+    @staticmethod
+    def of_logits(
+        x: np.ndarray,
+        logits: np.ndarray,
+        labels: np.ndarray,
+        weights: np.ndarray,
+        offset: float = 0,
+    ) -> "NormalEquations":
+        """Gives those of Newton's method for a logistic regression, whose solution is the next
+        coefficients. The `logits` are those of the present ones, before any `offset` is added."""
+        chances = sigmoid(logits + offset)
+        curvature = weights * chances * (1 - chances)
+        scaled = x * np.sqrt(curvature)[:, None]
+        moments = x.T @ (curvature * logits + weights * (labels - chances))
+        return NormalEquations(scaled.T @ scaled, moments[:, None], None, len(x))
+
     def solve(self, penalties: np.ndarray) -> np.ndarray:
         return np.linalg.solve(self.gram + np.diag(penalties), self.moments)
+
+    def expected_error(self, penalties: np.ndarray) -> float:
+        """Gives one target's squared error on new rows, by generalised cross-validation."""
+        inverse = np.linalg.inv(self.gram + np.diag(penalties))
+        weights = inverse @ self.moments
+        error = self.squares - weights.T @ (2 * self.moments - self.gram @ weights)
+        spare = max(self.rows - (inverse * self.gram).sum(), 1e-9)
+        return error.item() * self.rows / spare**2
 
     def evidence(self, penalties: np.ndarray) -> float:
         """Twice its logarithm, but for a constant, as a mean over the targets."""
@@ -82,7 +106,7 @@ def linear(design: Design, targets: np.ndarray, weights: np.ndarray) -> np.ndarr
     found = []
     for own in targets.reshape(len(targets), -1, targets.shape[-1]).swapaxes(0, 1):
         y = own[used] * roots
-        sums = _Sums(gram, x.T @ y, np.square(y).sum(0), weights.sum())
+        sums = NormalEquations(gram, x.T @ y, np.square(y).sum(0), weights.sum())
         penalties = sums.best_penalties(design.groups, _without_additions(design.groups))
         found.append(sums.solve(penalties))
     return np.stack(found, 1, dtype=np.float32).reshape(-1, *targets.shape[1:])
@@ -102,11 +126,7 @@ def logistic(design: Design, labels: np.ndarray, weights: np.ndarray) -> np.ndar
     coefficients = np.zeros(x.shape[1])
     logits = np.zeros(len(x))
     for number in range(_PASSES):
-        chances = sigmoid(logits)
-        curvature = weights * chances * (1 - chances)
-        scaled = x * np.sqrt(curvature)[:, None]
-        moments = x.T @ (curvature * logits + weights * (labels - chances))
-        sums = _Sums(scaled.T @ scaled, moments[:, None], None, len(x))
+        sums = NormalEquations.of_logits(x, logits, labels, weights)
         if number in _CHOOSING:
             penalties = sums.best_penalties(design.groups, penalties)
         change = sums.solve(penalties)[:, 0] - coefficients

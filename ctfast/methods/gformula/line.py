@@ -5,12 +5,14 @@ A line is wrong for a number that itself levels off, so only one that shows no b
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ctfast.methods.step import Total
 from ctfast.nn.chain import Chain
 from ctfast.nn.joint import FARTHEST, Lines, expanded
+from ctfast.nn.ridge import NormalEquations
 from ctfast.nn.series import Batch
 
 _STEPS = 20  # for each weight of a line, at least
@@ -18,15 +20,10 @@ _MOST = 64  # weights; the cost of a fit grows with their square
 _STRAIGHT = 0.99  # of a line's squared error must remain, once every input may bend
 
 
-def _ridge(products: Tensor, count: int, steps: float) -> tuple[Tensor, float]:
-    """Of the last column on the first `count`: the weights, and the squared error to expect on
-    new steps, by generalised cross-validation."""
-    gram = products[:count, :count]
-    across = products[:count, -1]
-    inverse = torch.linalg.inv(gram + torch.eye(count))
-    weights = inverse @ across
-    error = products[-1, -1] - 2 * weights @ across + weights @ gram @ weights
-    return weights, float(error * steps / (steps - (inverse * gram).sum()) ** 2)
+def _of_first(products: np.ndarray, count: int, steps: float) -> NormalEquations:
+    """Gives the regression of the last column on the first `count`."""
+    own = products[:count]
+    return NormalEquations(own[:, :count], own[:, -1:], products[-1, -1:], steps)
 
 
 def _examples(lines: Lines, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -61,12 +58,14 @@ def fit_lines(
             known = torch.cat([x, target[:, None]], 1)[~target.isnan()].double()
             sums.addmm_(known.T, known)
     weights = lines.weights.cpu()
-    for k, sums in zip(numbers, total(products).cpu(), strict=True):
-        steps = float(sums[count - 1, count - 1])
-        line, error = _ridge(sums, count, steps)
+    for k, summed in zip(numbers, total(products).numpy(force=True), strict=True):
+        steps = summed[count - 1, count - 1]
+        straight = _of_first(summed, count, steps)
         if like is not None:
-            weights[k] = line * like[k].any()
-        elif steps >= _STEPS * count:
-            _, bent_error = _ridge(sums, size - 1, steps)
-            weights[k] = line * (bent_error >= _STRAIGHT * error)
+            wanted = bool(like[k].any())
+        elif wanted := steps >= _STEPS * count:
+            bent_error = _of_first(summed, size - 1, steps).expected_error(np.ones(size - 1))
+            wanted = bent_error >= _STRAIGHT * straight.expected_error(np.ones(count))
+        if wanted:
+            weights[k] = torch.from_numpy(straight.solve(np.ones(count))[:, 0])
     return weights if weights.any() else None

@@ -6,8 +6,8 @@ addition decays, and stays only where the records keep asking for it.
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.methods.step import Total
@@ -15,6 +15,7 @@ from ctfast.nn.columns import Columns
 from ctfast.nn.config import Config
 from ctfast.nn.joint import Odds
 from ctfast.nn.layout import layout_of
+from ctfast.nn.ridge import NormalEquations
 from ctfast.nn.series import Batch
 
 _MOST = 256  # weights; the cost of a fit grows with their square
@@ -32,24 +33,22 @@ def fit_odds(
     count = odds.weights.shape[1]
     if not binary or count > _MOST:
         return None
-    usual = torch.tensor([y.usual for y in columns.outcomes], device=on)
+    weights = np.zeros(odds.weights.shape)
     for _ in range(_PASSES):
-        sums = odds.weights.new_zeros(len(binary), count, count + 1, dtype=torch.float64)
+        sums = np.zeros((len(binary), count, count + 1))
         for batch in batches:
-            streams = batch.streams
-            x = odds.inputs(batch.treatments, streams.values, streams.static)[batch.scored]
-            chances = (usual + F.linear(x, odds.weights)).sigmoid()
-            errors = batch.targets.outcomes[batch.scored] - chances
-            curvatures = chances * (1 - chances) * ~errors.isnan()
+            inputs = odds.inputs(batch.treatments, batch.streams.values, batch.streams.static)
+            x, y = (
+                z[batch.scored].double().numpy(force=True) for z in (inputs, batch.targets.outcomes)
+            )
             for own, k in zip(sums, binary, strict=True):
-                terms = torch.cat([x * curvatures[:, k, None], errors[:, k, None].nan_to_num()], 1)
-                own += x.T @ terms
-        curvature, slope = total(sums).split(count, -1)
-        slope = slope[..., 0] - odds.weights[binary]
-        change = torch.linalg.solve(curvature + torch.eye(count, device=on), slope).float()
-        excess = (change.abs().amax(1, keepdim=True) / _LONGEST).clamp(min=1)
-        odds.weights[binary] += change / excess
-    return odds.weights.cpu()
+                rows = x, x @ weights[k], np.nan_to_num(y[:, k]), ~np.isnan(y[:, k])
+                own += np.hstack(NormalEquations.of_logits(*rows, columns.outcomes[k].usual)[:2])
+        for own, k in zip(total(torch.from_numpy(sums)).numpy(), binary, strict=True):
+            equations = NormalEquations(own[:, :-1], own[:, -1:], None, 0)
+            change = equations.solve(np.ones(count))[:, 0] - weights[k]
+            weights[k] += change / max(np.abs(change).max() / _LONGEST, 1)
+    return torch.from_numpy(weights).float()
 
 
 def odds_decays(columns: Columns, config: Config) -> Tensor:
