@@ -24,7 +24,7 @@ def serve(
     backend: options.Backend = "auto",
 ) -> None:
     """Answer plans over HTTP, and keep each unit's rows as they come."""
-    if not all(map(find_spec, ("orjson", "starlette", "uvicorn"))):
+    if not all(map(find_spec, ("orjson", "prometheus_client", "pydantic", "starlette", "uvicorn"))):
         raise InputError('the server needs more packages: pip install "ctfast[serve]"')
     check_out(store, model, token_file)
     import torch

@@ -8,10 +8,11 @@ import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from functools import partial
+from functools import cache, partial
 from weakref import WeakValueDictionary
 
 import orjson
+import prometheus_client as prometheus
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -23,9 +24,8 @@ from ctfast.base import limits
 from ctfast.base.errors import InputError
 from ctfast.base.notices import collected
 from ctfast.server.bed import NotQuick
-from ctfast.server.bodies import OPTIONS, QUESTION, Asked, TooLarge, fields, rows_in
+from ctfast.server.bodies import AskedOfHistory, NewRows, TooLarge
 from ctfast.server.description import model_facts, openapi
-from ctfast.server.metrics import Metrics
 from ctfast.server.store import StoreError
 from ctfast.server.ward import UnknownUnit, Ward
 
@@ -35,6 +35,7 @@ _WORKERS = 8  # so that a short request need not wait for a long one to end
 _QUICK_BYTES = 4096
 _PATIENCE = 30  # seconds, for a large body's next part
 _STATUS = {UnknownUnit: 404, TooLarge: 413, StoreError: 503}
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _LONGEST_MESSAGE = 2000
 _LOG = logging.getLogger("ctfast.server")
 
@@ -97,13 +98,12 @@ def _jobs(ward: Ward) -> dict[tuple[str, str], Job]:
     def predict(unit: str, body: bytes, quick: bool) -> dict:
         if quick:
             raise NotQuick
-        found = fields(body, ("history", *QUESTION), OPTIONS)
-        return ward.predict(rows_in(found, "history"), Asked.of(found))
+        return ward.predict(AskedOfHistory.read(body))
 
     def write(afresh: bool, unit: str, body: bytes, quick: bool) -> dict:
         if quick and afresh:
             raise NotQuick
-        rows = rows_in(fields(body, ("rows",)), "rows")
+        rows = NewRows.read(body).rows
         return ward.append_quickly(unit, rows) if quick else ward.write(unit, rows, afresh)
 
     def without_body(action: Callable[[str], dict], unit: str, body: bytes, quick: bool) -> dict:
@@ -123,7 +123,15 @@ def _jobs(ward: Ward) -> dict[tuple[str, str], Job]:
 
 def application(fitted: Fitted, ward: Ward, token: str | None) -> Starlette:
     """With a `token`, all but /healthz needs it."""
-    metrics = Metrics()
+    registry = prometheus.CollectorRegistry()  # routes go by their patterns, so no unit is named
+    units = prometheus.Gauge("ctfast_units", "Units that are held.", registry=registry)
+    units.set_function(ward.__len__)
+    counts = prometheus.Counter(
+        "ctfast_requests", "Answers.", ["route", "status"], registry=registry
+    )
+    seconds = prometheus.Histogram(
+        "ctfast_request_seconds", "Time to answer.", ["route"], registry=registry, buckets=_SECONDS
+    )
     workers = ThreadPoolExecutor(_WORKERS)
     turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -150,6 +158,9 @@ def application(fitted: Fitted, ward: Ward, token: str | None) -> Starlette:
         return endpoint
 
     def route(method: str, path: str, endpoint: Endpoint) -> Route:
+        timer = seconds.labels(f"{method} {path}")
+        counter = cache(partial(counts.labels, f"{method} {path}"))
+
         async def measured(request: Request) -> Response:
             start = time.perf_counter()
             try:
@@ -158,7 +169,8 @@ def application(fitted: Fitted, ward: Ward, token: str | None) -> Starlette:
                 response = await endpoint(request)
             except Exception as error:
                 response = _refusal(request, error)
-            metrics.add(f"{method} {path}", response.status_code, time.perf_counter() - start)
+            timer.observe(time.perf_counter() - start)
+            counter(response.status_code).inc()
             return response
 
         return Route(path.replace("{id}", "{id:path}"), measured, methods=[method])
@@ -166,7 +178,7 @@ def application(fitted: Fitted, ward: Ward, token: str | None) -> Starlette:
     pages = {
         "/healthz": lambda: _json({"status": "ok"}),
         "/v1/model": lambda: _json(model_facts(fitted)),
-        "/metrics": lambda: PlainTextResponse(metrics.text(len(ward))),
+        "/metrics": lambda: PlainTextResponse(prometheus.generate_latest(registry)),
         "/openapi.json": lambda: _json(openapi(fitted, token is not None)),
     }
     routes = [route("GET", path, telling(page)) for path, page in pages.items()]

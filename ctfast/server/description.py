@@ -4,9 +4,22 @@ from typing import Any
 
 from ctfast.artifact.record import Fitted
 from ctfast.base import __version__, limits
+from ctfast.server.bodies import Asked, AskedOfHistory, NewRows
 from ctfast.table.schema import Schema
 
 _ROLES = ("treatments", "outcomes", "events", "censored", "covariates", "static")
+# Each route's method, path and summary, and the schemas of its request and its answer.
+_OPERATIONS = [
+    ("post", "/v1/predict", "Predict, and keep nothing.", "HistoryAndQuestion", "Answer"),
+    ("get", "/v1/units/{id}/rows", "Get a unit's rows, as they were sent.", None, "Rows"),
+    ("post", "/v1/units/{id}/rows", "Append a unit's rows.", "Rows", "Written"),
+    ("put", "/v1/units/{id}/rows", "Replace a unit's history.", "Rows", "Written"),
+    ("post", "/v1/units/{id}/predict", "Predict from a unit's last row.", "Question", "Answer"),
+    ("delete", "/v1/units/{id}", "Forget a unit.", None, None),
+    ("get", "/v1/model", "Get the model's columns, and the server's limits.", None, None),
+    ("get", "/healthz", "Ask whether the server is up.", None, None),
+    ("get", "/metrics", "Get counts and times, for Prometheus.", None, None),
+]
 
 
 def model_facts(fitted: Fitted) -> dict[str, Any]:
@@ -55,68 +68,43 @@ def _schemas(schema: Schema) -> dict[str, Any]:
         cells[name] = {"type": ["string", "number", "boolean", "null"], "examples": list(levels)}
     course = {"oneOf": [label, _array(label)], "description": "One value or rule, or one a step."}
     plan = _object(dict.fromkeys(roles.treatments, course), *roles.treatments)
-    question = {
-        "plans": {
-            "type": "object",
-            "additionalProperties": {"oneOf": [plan, {"const": "natural"}]},
-        },
-        "horizon": {"type": "integer", "minimum": 1},
-        "interval": {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1},
-        "hazards": {"type": "boolean"},
-        "draws": {"type": "integer", "minimum": 1},
-        "seed": {"type": "integer", "minimum": 0},
+    plans = {"type": "object", "additionalProperties": {"oneOf": [plan, {"const": "natural"}]}}
+    rows = _array(_named("Row"))
+    own = {"plans": plans, "rows": rows, "history": rows}  # what depends on the model's columns
+    bodies: dict[str, Any] = {
+        "Rows": NewRows,
+        "Question": Asked,
+        "HistoryAndQuestion": AskedOfHistory,
     }
+    requests = {name: body.model_json_schema() for name, body in bodies.items()}
+    for request in requests.values():
+        request["properties"] |= {x: own[x] for x in own if x in request["properties"]}
     answer = dict.fromkeys(roles.result_keys, label) | dict.fromkeys(roles.with_bounds, number)
     warnings = {"warnings": _array({"type": "string"})}
     counts = dict.fromkeys(("added", "repeated", "steps"), {"type": "integer"})  # noqa: RUF024
     return {
         "Row": _object(cells, *roles.time_columns),
-        "Rows": _object({"rows": _array(_named("Row"))}, "rows"),
-        "Question": _object(question, "plans", "horizon"),
-        "HistoryAndQuestion": _object(
-            {"history": _array(_named("Row")), **question}, "history", "plans", "horizon"
-        ),
+        **requests,
         "Answer": _object({"rows": _array(_object(answer)), **warnings}, "rows", "warnings"),
         "Written": _object(counts | warnings, *counts),
         "Error": _object({"error": {"type": "string"}}, "error"),
     }
 
 
-def _operation(summary: str, takes: str | None = None, gives: str | None = None) -> dict[str, Any]:
-    def content(name: str) -> dict[str, Any]:
-        return {"content": {"application/json": {"schema": _named(name)}}}
-
-    responses = {
-        "200": {"description": "Done.", **(content(gives) if gives else {})},
-        "4XX": {"description": "Refused, and nothing has changed.", **content("Error")},
-    }
-    body = {"requestBody": {"required": True, **content(takes)}} if takes else {}
-    return {"summary": summary, "responses": responses, **body}
+def _content(name: str | None) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": _named(name)}}} if name else {}
 
 
 def openapi(fitted: Fitted, needs_token: bool) -> dict[str, Any]:
-    unit = {
-        "parameters": [{"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}]
-    }
-    paths = {
-        "/v1/predict": {
-            "post": _operation(
-                "Predict from a history, and keep nothing.", "HistoryAndQuestion", "Answer"
-            )
-        },
-        "/v1/units/{id}/rows": unit
-        | {
-            "get": _operation("A unit's rows, as they were sent.", None, "Rows"),
-            "post": _operation("Append a unit's rows.", "Rows", "Written"),
-            "put": _operation("Replace a unit's history.", "Rows", "Written"),
-        },
-        "/v1/units/{id}/predict": unit
-        | {"post": _operation("Predict from a unit's last row.", "Question", "Answer")},
-        "/v1/units/{id}": unit | {"delete": _operation("Forget a unit.")},
-        "/v1/model": {"get": _operation("The model's columns, and the server's limits.")},
-        "/healthz": {"get": _operation("Whether the server is up.") | {"security": []}},
-        "/metrics": {"get": _operation("Counts and times, for Prometheus.")},
-    }
+    unit = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+    refused = {"description": "Refused, and nothing has changed.", **_content("Error")}
+    paths: dict[str, Any] = {}
+    for method, path, summary, takes, gives in _OPERATIONS:
+        responses = {"200": {"description": "Done.", **_content(gives)}, "4XX": refused}
+        body = {"requestBody": {"required": True, **_content(takes)}} if takes else {}
+        paths.setdefault(path, {"parameters": [unit]} if "{id}" in path else {})
+        paths[path][method] = {"summary": summary, "responses": responses, **body}
+    paths["/healthz"]["get"]["security"] = []
     return {
         "openapi": "3.1.0",
         "info": {"title": "ctfast", "version": __version__},

@@ -14,7 +14,7 @@ from ctfast.base.notices import collected, warn
 from ctfast.checks.cautions import checked_question, warn_of_no_interval
 from ctfast.rollout.ensemble import Ensemble
 from ctfast.server.bed import Bed, NotQuick, check_length, sampling_for
-from ctfast.server.bodies import OPTIONS, QUESTION, Asked, fields
+from ctfast.server.bodies import Asked, AskedOfHistory
 from ctfast.server.store import Row, Store
 from ctfast.table.cells import unit_key
 from ctfast.table.dicts import named_rows
@@ -48,7 +48,7 @@ class _Standing:
 
 
 def _read_question(body: bytes) -> _Standing:
-    return _Standing(Asked.of(fields(body, QUESTION, OPTIONS)))
+    return _Standing(Asked.read(body))
 
 
 class Ward:
@@ -183,10 +183,10 @@ class Ward:
         standing.plans, rows = bed.answer(standing.plans or asked.plans, asked.horizon, sampling)
         return {"rows": rows}
 
-    def predict(self, history: list, asked: Asked) -> dict:
+    def predict(self, asked: AskedOfHistory) -> dict:
         """As Model.predict."""
         fitted = self._fitted
-        records = fitted.schema.read(history)
+        records = fitted.schema.read(asked.history)
         lengths = records.timeline.lengths
         check_length(fitted, int(lengths.max()))
         sampling = sampling_for(fitted, self._ensemble, asked, len(lengths), int(lengths.max()))
