@@ -16,6 +16,7 @@ from ctfast.backends.seam import (
     Cache,
     Dropout,
     Mask,
+    NextSteps,
     Objective,
     Optimiser,
     Regression,
@@ -78,6 +79,10 @@ def _plan_head(head: PlanHead) -> tuple:
     sizes = head.sizes
     arrays = _array(head.weights), _array(head.linear), _array(head.forms)
     return *arrays, sizes.width, sizes.linear, sizes.sums
+
+
+# The arrays are views, so they stay true. A serving state asks the same few heads again and again.
+_lasting_plan_head = lru_cache(maxsize=16)(_plan_head)
 
 
 def _regression(regression: Regression, grad: np.ndarray | None) -> tuple:
@@ -253,6 +258,18 @@ class Cpu(Native):
         self._kernels.advance(origins, _array(branches.split), *step, phi, torch.get_num_threads())
         return torch.from_numpy(phi)
 
+    def extend(self, config: Config, trunk: Tensor, cache: Cache, steps: NextSteps) -> np.ndarray:
+        """Stays in NumPy, since a server's single row would spend as long on making tensors."""
+        row, seen, inputs = steps
+        phi = np.empty((len(row), config.representation), np.float32)
+        own = np.empty((len(row), 1, config.cached), np.float32)
+        memory = cache.memory.numpy()
+        origins = _layout(config), _array(trunk), memory, _array(cache.static), row, seen
+        split = seen + 1 if config.covariates else seen
+        self._kernels.advance(origins, split, own, 0, inputs, phi, torch.get_num_threads())
+        memory[row, :, seen] = own[:, 0]
+        return phi
+
     def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
         levels = np.empty((*rollout.plans.shape[:2], config.targets))
         self._kernels.roll_out(
@@ -293,7 +310,7 @@ class Cpu(Native):
     ) -> np.ndarray:
         results = np.empty((*plans.shape[:2], head.sizes.outcomes), np.float32)
         inputs = _array(phi), values, np.ascontiguousarray(plans)
-        self._kernels.unroll(_plan_head(head), *inputs, results, torch.get_num_threads())
+        self._kernels.unroll(_lasting_plan_head(head), *inputs, results, torch.get_num_threads())
         return results
 
     def attention_forward(

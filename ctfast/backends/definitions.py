@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctfast.backends.engine import Engine, Tips
-from ctfast.backends.seam import Backend, Objective, Regression, Rollout
+from ctfast.backends.engine import Engine, Tips, send
+from ctfast.backends.seam import Backend, Branches, Cache, NextSteps, Objective, Regression, Rollout
 from ctfast.nn.chain import Chain, Examples
 from ctfast.nn.config import Config
 from ctfast.nn.encodings import Outcome, decode
@@ -49,6 +49,18 @@ def roll_out(
     tips = Tips.at(engine, rollout.start, rollout.plans.shape[1] - 1)
     level, plans = map(engine.tensor, (rollout.level, rollout.plans))
     return mean_levels(tips, rollout.outcomes, level, plans).cpu().numpy()
+
+
+@torch.inference_mode()
+def extend(
+    backend: Backend, config: Config, trunk: Tensor, cache: Cache, steps: NextSteps
+) -> np.ndarray:
+    """Defines Backend.extend."""
+    row, seen, *inputs = (send(x, trunk.device) for x in (steps.row, steps.seen, *steps.inputs))
+    branches = Branches.at(cache, row, seen, 1).with_covariates(bool(config.covariates))
+    phi = backend.advance(config, trunk, branches, tuple(inputs))
+    cache.memory[row, :, seen] = branches.own[:, 0]
+    return phi.cpu().numpy()
 
 
 def chain_losses(

@@ -122,6 +122,7 @@ class Triton(Native):
     precision: torch.dtype = torch.float32
     recompute: bool = False
     name = "triton"
+    extend = definitions.extend
 
     def __str__(self) -> str:
         return "Triton, interpreted" if INTERPRETED else "Triton"

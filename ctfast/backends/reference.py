@@ -81,6 +81,7 @@ class Reference:
         return self.run(config, layout_of(config).trunk.views(trunk), streams, dropout)
 
     differentiate = definitions.differentiate
+    extend = definitions.extend
     roll_out = definitions.roll_out
     simulate = simulation.simulate
     chain_losses = definitions.chain_losses

@@ -113,6 +113,14 @@ class Branches:
         return replace(self, taken=self.taken + 1)
 
 
+class NextSteps(NamedTuple):
+    """Holds one further step for each of some cached histories."""
+
+    row: np.ndarray  # of the cache
+    seen: np.ndarray  # the steps that it holds so far
+    inputs: list[np.ndarray]  # of each stream
+
+
 @dataclass(frozen=True)
 class Start:
     """The origins of some futures, in histories that have been read."""
@@ -212,6 +220,9 @@ class Backend(Protocol):
         `inputs` are [branches, width]. Covariates are read where the split covers the step, and
         may be left out if it nowhere does.
         """
+
+    def extend(self, config: Config, trunk: Tensor, cache: Cache, steps: NextSteps) -> np.ndarray:
+        """Writes one more step of some histories into their cache, and gives Φ there."""
 
     def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
         """The outcomes, [futures, horizon, outcomes]. definitions.roll_out defines this in terms

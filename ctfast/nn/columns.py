@@ -34,7 +34,7 @@ class _FeatureInputs:
         """Takes [..., features]. Before its first measurement, a feature has only its flag."""
         numbers = np.where(np.isnan(carried), 0, self._all.compressed(carried))
         levels = (carried[..., k, None] == np.arange(count) for k, count in self._levels)
-        return np.concatenate([numbers, missing, *levels], -1)[..., self._order]
+        return np.concatenate([numbers, missing, *levels], -1).take(self._order, -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,8 +124,17 @@ class Columns:
         labels = [t.labels(values[..., k]) for k, t in enumerate(self.treatments)]
         return np.where(np.isnan(values), -1, np.stack(labels, -1)).astype(np.int16)
 
+    @cached_property
+    def _dose_scales(self) -> tuple[np.ndarray, ...] | None:
+        """Gives the treatments' centres and scales, if each is a single input."""
+        scales = np.array([(t.centre, t.scale) for t in self.treatments])
+        return tuple(scales.T) if all(t.width == 1 for t in self.treatments) else None
+
     def treatment_inputs(self, values: np.ndarray) -> np.ndarray:
         """Turns [..., treatments] doses or level codes into the network's inputs."""
+        if self._dose_scales is not None:
+            centres, scales = self._dose_scales
+            return ((values - centres) / scales).astype(np.float32, order="C")
         inputs = [treatment.inputs(values[..., k]) for k, treatment in enumerate(self.treatments)]
         return np.concatenate(inputs, -1, dtype=np.float32)
 
@@ -134,7 +143,7 @@ class Columns:
         return _FeatureInputs(self.covariates)
 
     def static_inputs(self, values: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(_FeatureInputs(self.static)(values, np.isnan(values)))
+        return _FeatureInputs(self.static)(values, np.isnan(values))
 
     def step_inputs(
         self, before: np.ndarray, carried: np.ndarray, missing: np.ndarray, previous: np.ndarray
@@ -147,8 +156,7 @@ class Columns:
         """
         count = len(self.outcomes)
         outcomes = [
-            y.inputs(carried[..., k], previous[..., k], missing[..., k])
-            for k, y in enumerate(self.outcomes)
+            y.inputs(carried.T[k], previous.T[k], missing.T[k]) for k, y in enumerate(self.outcomes)
         ]
         covariates = self._covariate_inputs(carried[..., count:], missing[..., count:])
         return [self.treatment_inputs(before), np.concatenate(outcomes, -1), covariates]

@@ -20,7 +20,16 @@ def library_of(x: Array) -> Any:
     return torch if isinstance(x, torch.Tensor) else np
 
 
-def _as_type(x: Array, name: str) -> Array:
+def clipped(x: Array, bound: float) -> Array:
+    """Holds x within ±bound. On a few numbers, NumPy's own `clip` takes twice as long."""
+    return (
+        x.clip(-bound, bound)
+        if isinstance(x, torch.Tensor)
+        else np.minimum(np.maximum(x, -bound), bound)
+    )
+
+
+def as_type(x: Array, name: str) -> Array:
     """A tensor keeps its gradient."""
     return x.to(getattr(torch, name)) if isinstance(x, torch.Tensor) else np.asarray(x, name)
 
@@ -209,11 +218,10 @@ class Outcome:
         if self.late:
             columns.append(level != level)
         x = _joined([column[..., None] for column in columns])
-        x = library.where(x == x, x, 0).clip(-BOUND, BOUND)
-        return _as_type(x, "float32")
+        return as_type(clipped(library.where(x == x, x, 0), BOUND), "float32")
 
     def decode(self, prediction: Array, level: Array) -> Array:
-        following = self.encoding.decode(_as_type(prediction, "float64"), level)
+        following = self.encoding.decode(as_type(prediction, "float64"), level)
         return following.clip(0, None) if self.nonnegative else following
 
 

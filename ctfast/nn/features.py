@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctfast.nn.encodings import Array, library_of
+from ctfast.nn.encodings import Array, as_type, clipped, library_of
 from ctfast.nn.grid import few_values, on_grid, tick_of
 
 BEND = 3  # standard deviations; compression is nearly linear within them
@@ -134,16 +134,14 @@ class Feature:
 
     def compressed(self, values: Array) -> Array:
         """Logarithmic beyond the bend, and bounded."""
-        library = library_of(values)
         z = (values - self.centre) / (BEND * self.scale)
-        return BEND * library.asinh(
-            library.asarray(z.clip(-LARGEST, LARGEST), dtype=library.float32)
-        )
+        return BEND * library_of(values).asinh(as_type(clipped(z, LARGEST), "float32"))
 
     def expanded(self, inputs: Array) -> Array:
-        library = library_of(inputs)
-        bound = float(np.arcsinh(LARGEST))
-        z = library.sinh(
-            library.asarray((inputs / BEND).clip(-bound, bound), dtype=library.float64)
-        )
-        return self.centre + BEND * self.scale * z
+        z = as_type(clipped(inputs / BEND, float(np.arcsinh(LARGEST))), "float64")
+        return self.centre + BEND * self.scale * library_of(inputs).sinh(z)
+
+
+def decompressed(inputs: Array) -> Array:
+    """Turns a feature's inputs into standard deviations, in which a straight line is straight."""
+    return BEND * library_of(inputs).sinh(inputs / BEND)

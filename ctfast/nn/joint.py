@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ctfast.nn.chain import Chain
 from ctfast.nn.columns import Columns
-from ctfast.nn.features import BEND
+from ctfast.nn.features import BEND, decompressed
 
 FARTHEST = 6.0  # of an input, in standard deviations; a wild value pulls a line no harder
 
@@ -21,11 +21,6 @@ FARTHEST = 6.0  # of an input, in standard deviations; a wild value pulls a line
 def lines_shape(columns: Columns) -> tuple[int, int]:
     """A row for each outcome and covariate, and a column for each regressor."""
     return len(columns.outcomes) + len(columns.covariates), Regressors.count(columns)
-
-
-def expanded(x: Tensor) -> Tensor:
-    """Undoes a covariate's compression, which would bend a straight line."""
-    return BEND * (x / BEND).sinh()
 
 
 def first_inputs(columns: tuple) -> list[int]:
@@ -47,7 +42,7 @@ class Regressors:
 
     def __call__(self, planned: Tensor, streams: tuple[Tensor, ...]) -> Tensor:
         levels = streams[1].index_select(-1, self.levels)
-        seen = expanded(streams[-1].index_select(-1, self.remembered))
+        seen = decompressed(streams[-1].index_select(-1, self.remembered))
         x = torch.cat([planned, streams[0], levels, seen], -1).clamp(-FARTHEST, FARTHEST)
         return F.pad(x, (0, 1), value=1.0)
 
@@ -68,7 +63,7 @@ class Lines:
 
     def inputs(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """The regressors, and the last value of each covariate."""
-        last = expanded(streams[-1].index_select(-1, self.firsts))
+        last = decompressed(streams[-1].index_select(-1, self.firsts))
         return self._regressors(planned, streams), last
 
     def __call__(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:

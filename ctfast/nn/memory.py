@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ctfast.nn.columns import Columns
 from ctfast.nn.config import Config
-from ctfast.nn.encodings import Array, library_of
-from ctfast.nn.features import BEND
+from ctfast.nn.encodings import Array, clipped, library_of
+from ctfast.nn.features import decompressed
 from ctfast.nn.series import Series
 
 _SLOWEST = 512  # steps: the longest time constant
@@ -29,10 +29,6 @@ _COVARIATE_SUMS = 128  # the covariates are signals only if they add no more sum
 def slowest_for(longest: int) -> int:
     """The longest time constant that units of up to that many steps can show."""
     return min(1 << max((longest // 2).bit_length() - 1, 1), _SLOWEST)
-
-
-def _expanded(covariates: Array) -> Array:
-    return (BEND * library_of(covariates).sinh(covariates / BEND)).clip(-_FARTHEST, _FARTHEST)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,25 +78,27 @@ class Memory:
 
     def straighten(self, inputs: Array) -> Array:
         """Undoes the covariates' compression in place, since it would bend a straight line."""
-        inputs[..., self.covariates] = _expanded(inputs[..., self.covariates])
+        inputs[..., self.covariates] = clipped(
+            decompressed(inputs[..., self.covariates]), _FARTHEST
+        )
         return inputs
 
     @cached_property
-    def _levels(self) -> np.ndarray:
-        return np.array([k for k in self.others if k < self.covariates.start], int)
-
-    @cached_property
-    def _summed_covariates(self) -> np.ndarray:
-        return np.array([k for k in self.others if k >= self.covariates.start], int)
+    def _picked(self) -> tuple[np.ndarray, slice]:
+        """Gives the input behind each signal, and says which of the signals are covariates."""
+        inputs = [*range(self.treatments), *self.doses * len(_CURVES), *self.others, 0]
+        covariates = sum(k >= self.covariates.start for k in self.others)
+        return np.array(inputs), slice(-1 - covariates, -1)
 
     def signals(self, inputs: Array) -> Array:
         """Picks them from [..., width] inputs, which are in the order of Series.inputs."""
-        library = library_of(inputs)
-        treatments = self.with_curves(inputs[..., : self.treatments])
-        levels = inputs[..., self._levels]
-        covariates = _expanded(inputs[..., self._summed_covariates])
-        constant = library.ones_like(inputs[..., :1])
-        return library.concat([treatments, levels, covariates, constant], axis=-1)
+        picked, covariates = self._picked
+        signals = inputs[..., picked]
+        if self.doses:
+            signals[..., : self.plan_width] = self.with_curves(inputs[..., : self.treatments])
+        signals[..., covariates] = clipped(decompressed(signals[..., covariates]), _FARTHEST)
+        signals[..., -1] = 1
+        return signals
 
     def at(self, series: Series, rows: np.ndarray | slice) -> np.ndarray:
         """The sums at some rows of a series: float32 [rows, width]."""

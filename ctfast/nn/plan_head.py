@@ -92,7 +92,7 @@ def forms_of(outcomes: tuple[Outcome, ...], persistence: Tensor | None) -> Tenso
     return forms
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PlanHead:
     sizes: Sizes
     weights: Tensor  # flat, as `plan_part` lays them out

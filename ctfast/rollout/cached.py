@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from ctfast.backends.engine import Engine
-from ctfast.backends.seam import Branches, Start
+from ctfast.backends.seam import NextSteps, Start
 from ctfast.nn.memory import Memory, memory_of
 from ctfast.nn.series import Sequences, Series
 from ctfast.prefill import Chunk, Snapshot, chunk_slices, origin_keys, read_histories
-from ctfast.rollout.shelves import Place, Shelf, Shelves, by_shelf, capacity_for
+from ctfast.rollout.shelves import Place, Shelves, by_shelf, capacity_for
 from ctfast.table.appending import Arrival
 from ctfast.table.ends import Calendar, EndLayout, Ends, Stay
 from ctfast.table.histories import unit_keys
@@ -157,25 +157,6 @@ class Cached:
         self._read[key] = _Read(moved, phi)
         self.shelves.free(place)
 
-    def _step(self, shelf: Shelf, row: np.ndarray, seen: np.ndarray, inputs: np.ndarray) -> list:
-        """Writes one more step of some rows, and gives each network's Φ there."""
-        phi = []
-        for engine, cache in zip(self._engines, shelf.caches, strict=True):
-            unit = engine.tensor(row)
-            before = engine.tensor(seen)
-            own = cache.memory.new_empty(len(row), 1, self._config.cached)
-            split = engine.tensor(seen + 1) if self._config.covariates else before
-            branches = Branches(cache, unit, before, split, own)
-            streams = tuple([engine.tensor(inputs[:, x]) for x in self._streams])
-            found = engine.backend.advance(self._config, engine.trunk, branches, streams)
-            if len(row) == 1 and own.is_cpu:  # several times faster
-                cache.memory.numpy()[row[0], :, seen[0]] = own.numpy()[0, 0]
-            else:
-                with torch.inference_mode():
-                    cache.memory[unit, :, before] = own[:, 0]
-            phi.append((found if found.is_cpu else found.cpu()).numpy())
-        return phi
-
     def _extend(self, stays: dict[str, Stay]) -> dict[str, _Read]:
         """By their `inputs`. That writes only past what the units hold now."""
         going = [key for key, stay in stays.items() if len(stay.inputs)]
@@ -189,7 +170,11 @@ class Cached:
                 row = np.array([places[i].row for i in which])
                 seen = [self.stays[going[i]].length + step - places[i].skipped for i in which]
                 inputs = np.array([stays[going[i]].inputs[step] for i in which])
-                found = self._step(shelf, row, np.array(seen), inputs)
+                steps = NextSteps(row, np.array(seen), [inputs[:, x].copy() for x in self._streams])
+                found = [
+                    engine.backend.extend(self._config, engine.trunk, cache, steps)
+                    for engine, cache in zip(self._engines, shelf.caches, strict=True)
+                ]
                 for k, i in enumerate(which):
                     read[going[i]] = _Read(places[i], [phi[k].copy() for phi in found])
             step += 1

@@ -176,7 +176,9 @@ def level_codes(column: Column, name: str, levels: tuple[str, ...]) -> np.ndarra
     """Each cell's index in `levels` as float64: NaN if it is missing, UNSEEN if it is not there."""
     if isinstance(column, list):
         with suppress(TypeError):  # `distinct` names the fault
-            return np.fromiter(map(level_coder(levels), column), np.float64, len(column))
+            code_of = level_coder(levels)
+            known = {cell: code_of(cell) for cell in set(column)}
+            return np.fromiter(map(known.__getitem__, column), np.float64, len(column))
     codes, cells = distinct(column, name)
     return np.array([*map(level_coder(levels), cells), np.nan])[codes]
 

@@ -82,11 +82,35 @@ def _encode(
     return Courses(values, rule.T[order].reshape(values.shape), tuple(rules))
 
 
-def _as_steps(course: Any, horizon: int) -> Sequence:
+def _checked_plan(name: object, plan: object, treatments: tuple[str, ...]) -> Mapping:
+    if isinstance(plan, str) and plan.strip().lower() == NATURAL:
+        return dict.fromkeys(treatments, NATURAL_COURSE)
+    if not isinstance(plan, Mapping):
+        raise InputError(
+            f"the plan {name!r} must map treatments to values, as in "
+            f"{{{name!r}: {{{treatments[0]!r}: ...}}}}, not be {plan!r}"
+        )
+    unknown = [key for key in plan if key not in treatments]
+    lacking = [key for key in treatments if key not in plan]
+    if unknown or lacking:
+        fault = f"names {unknown[0]!r}" if unknown else f"lacks {listing(lacking)}"
+        raise InputError(
+            f"the plan {name!r} {fault}; it must give exactly the treatments {listing(treatments)}"
+        )
+    return plan
+
+
+def _as_steps(name: object, treatment: str, given: Any, horizon: int) -> Sequence:
     """A single value stands for every step."""
-    if hasattr(course, "tolist"):
-        course = course.tolist()
-    return course if isinstance(course, (list, tuple, range)) else [course] * horizon
+    if hasattr(given, "tolist"):
+        given = given.tolist()
+    steps = given if isinstance(given, (list, tuple, range)) else [given] * horizon
+    if len(steps) != horizon:
+        raise InputError(
+            f"the plan {name!r} gives {treatment!r} {len(steps)} values, but the horizon is "
+            f"{horizon}; give one value for each step, or a single value for all"
+        )
+    return steps
 
 
 def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
@@ -102,30 +126,12 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
     columns: dict[str, list] = {treatment: [] for treatment in treatments}
     wanted = columns.keys()
     for name, plan in plans.items():
-        if isinstance(plan, str) and plan.strip().lower() == NATURAL:
-            plan = dict.fromkeys(treatments, NATURAL_COURSE)
-        if not isinstance(plan, (dict, Mapping)):
-            raise InputError(
-                f"the plan {name!r} must map treatments to values, as in "
-                f"{{{name!r}: {{{treatments[0]!r}: ...}}}}, not be {plan!r}"
-            )
-        if plan.keys() != wanted:
-            unknown = [key for key in plan if key not in columns]
-            lacking = wanted - plan.keys()
-            fault = f"names {unknown[0]!r}" if unknown else f"lacks {listing(lacking)}"
-            raise InputError(
-                f"the plan {name!r} {fault}; it must give exactly the treatments "
-                f"{listing(treatments)}"
-            )
-        for treatment, course in plan.items():
-            if not isinstance(course, list):
-                course = _as_steps(course, horizon)
-            if len(course) != horizon:
-                raise InputError(
-                    f"the plan {name!r} gives {treatment!r} {len(course)} values, but the horizon "
-                    f"is {horizon}; give one value for each step, or a single value for all"
-                )
-            columns[treatment] += course
+        if type(plan) is not dict or plan.keys() != wanted:
+            plan = _checked_plan(name, plan, treatments)
+        for treatment, steps in plan.items():
+            if type(steps) is not list or len(steps) != horizon:
+                steps = _as_steps(name, treatment, steps, horizon)
+            columns[treatment] += steps
 
     def where(row: int) -> str:
         return f"in the plan {names[row // horizon]!r} at step {row % horizon + 1}"

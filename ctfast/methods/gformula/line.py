@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ctfast.methods.step import Total
 from ctfast.nn.chain import Chain
-from ctfast.nn.joint import FARTHEST, Lines, expanded
+from ctfast.nn.features import decompressed
+from ctfast.nn.joint import FARTHEST, Lines
 from ctfast.nn.ridge import NormalEquations
 from ctfast.nn.series import Batch
 
@@ -34,7 +35,7 @@ def _examples(lines: Lines, batch: Batch) -> tuple[Tensor, Tensor]:
     x, last = lines.inputs(batch.treatments[batch.scored], streams)
     first_covariate = targets.values.shape[1] - last.shape[1]
     unmeasured = targets.values[:, first_covariate:].isnan()
-    following = expanded(targets.next_covariates[:, lines.firsts])
+    following = decompressed(targets.next_covariates[:, lines.firsts])
     changes = (following - last).masked_fill(unmeasured | (following.abs() > FARTHEST), torch.nan)
     bent = [x, (x - 1).relu(), (x + 1).clamp(max=0)]
     tame = (x.abs() < FARTHEST).all(1)
