@@ -36,8 +36,10 @@ class Inputs(NamedTuple):
 
 
 class FittedNetwork(nn.Module):
-    """Made by `Model.network`. It has its own copy of each ensemble member's two flat buffers of
-    weights, in `backbones` and `heads`, and starts in evaluation mode."""
+    """Runs a fitted model on tensors. `Model.network` makes one, in evaluation mode.
+
+    `backbones` and `heads` hold its own copy of each ensemble member's two buffers of weights.
+    """
 
     def __init__(self, fitted: Fitted, backend: str) -> None:
         super().__init__()
@@ -71,10 +73,17 @@ class FittedNetwork(nn.Module):
         return Histories.through(schema, records, np.arange(len(lengths)), lengths - 1)
 
     def units(self, history: History) -> list:
-        """Those of the rows of `encode`."""
+        """Lists the units of `history`, in the order of the rows of `encode`.
+
+        Example: dict(zip(network.units(history), answers))
+        """
         return [plain_label(x) for x in labels_of(self._histories(history).timeline.units)]
 
     def encode(self, history: History) -> Inputs:
+        """Turns the table `history` into the tensors that `embed` and `forward` take.
+
+        Example: inputs = network.encode("new.csv")
+        """
         series = self._histories(history).series
         present = np.arange(series.lengths.max()) < series.lengths[:, None]
         streams = []
@@ -85,7 +94,11 @@ class FittedNetwork(nn.Module):
         return Inputs(*map(self._tensor, (*streams, series.static, series.lengths, levels)))
 
     def encode_plans(self, history: History, plans: PlanSpec, horizon: int) -> Tensor:
-        """[units, plans, horizon, width]. Every unit needs every plan, and none may be a rule."""
+        """Turns `plans` for the units of `history` into [units, plans, `horizon`, width]. Every unit
+        needs every plan, and none may be a rule.
+
+        Example: planned = network.encode_plans("new.csv", {"on": {"vent": 1}}, 3)
+        """
         schema = self._fitted.schema
         timeline = self._histories(history).timeline
         read = read_plans(plans, schema, timeline, horizon)
@@ -128,7 +141,10 @@ class FittedNetwork(nn.Module):
         return represent(self.config, trunk, streams, dropout, self.backend)
 
     def embed(self, *inputs: Tensor, member: int = 0) -> Tensor:
-        """Φ of every step, [units, steps, width], from the fields of Inputs."""
+        """Gives one ensemble `member`'s Φ, [units, steps, width], for the `inputs` from `encode`.
+
+        Example: network.embed(*inputs)
+        """
         member = whole("member", member, 0, len(self.backbones) - 1)
         return self._phi(member, self._streams(Inputs(*inputs)))
 
@@ -142,7 +158,11 @@ class FittedNetwork(nn.Module):
         levels: Tensor,
         plans: Tensor,
     ) -> Tensor:
-        """What `predict` gives from each last row, as float64 [units, plans, horizon, outcomes]."""
+        """Answers as `predict` does from each last row: float64 [units, plans, horizon, outcomes].
+        `plans` comes from `encode_plans`, and the other arguments from `encode`.
+
+        Example: network(*inputs, planned)
+        """
         require(self._method, Ability.GRADIENTS, "a network's own prediction")
         streams = self._streams(Inputs(treatments, outcomes, covariates, static, lengths, levels))
         shape = treatments.shape[0], None, None, self.config.treatments
@@ -160,8 +180,10 @@ class FittedNetwork(nn.Module):
         return torch.cat([answers[..., : events.start], tensor_risks(answers[..., events])], -1)
 
     def export(self, *inputs: Tensor) -> torch.export.ExportedProgram:
-        """torch.export of `forward`, for any number of units, steps and plans. The horizon is that
-        of these inputs."""
+        """Exports `forward` for any number of units, steps and plans, at the horizon of `inputs`.
+
+        Example: torch.onnx.export(network.export(*inputs, planned), f="model.onnx")
+        """
         free = torch.export.Dim.DYNAMIC
         axes = [(0, 1), (0, 1), (0, 1), (0,), (0,), (0,), (0, 1)]
         examples = []

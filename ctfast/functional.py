@@ -111,13 +111,21 @@ def attention(
     seed: int | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Causal attention with relative positions on both keys and values.
+    """Computes causal attention with relative positions on both keys and values.
 
-    q, k, v and the result are [batch, heads, steps, width]. The tables are [L + 1, width]. With
-    r = min(i - j, L), query i weighs v[j] + relative_values[r] by the softmax of
-    q[i] . (k[j] + relative_keys[r]) / sqrt(width), over the keys j <= i with j < key_counts[batch]
-    and i - j < context. The result is 0 past query_counts[batch], and where a query has no key.
-    If q has fewer steps than k, as in decoding, they are the last ones.
+    With r = min(i - j, L), query i weighs v[j] + relative_values[r] by the softmax of
+    q[i] . (k[j] + relative_keys[r]) / sqrt(width), over the keys j <= i. A query with no key has 0.
+
+    Args:
+        q, k, v: [batch, heads, steps, width]. If q has fewer steps than k, they are the last ones.
+        relative_keys, relative_values: [L + 1, width].
+        query_counts: [batch]. The result is 0 from there on.
+        key_counts: [batch]. The keys from there on are not read.
+        context: Only the keys with i - j < context are read.
+        dropout, seed: The rate of dropout on the weights, and the seed of its mask.
+        backend: auto, cpu (C++), triton or reference (plain PyTorch).
+
+    Example: ctfast.attention(*torch.randn(3, 2, 4, 100, 8), *torch.randn(2, 16, 8), context=64)
     """
     device = q.device if isinstance(q, Tensor) else torch.device("cpu")
     check_shape("q", q, (None,) * 4, device)

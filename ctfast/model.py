@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """Made by `ctfast.fit` or `ctfast.load`. `draws` and `seed` are for G-computation."""
+    """A fitted Causal Transformer, as `ctfast.fit` and `ctfast.load` give it."""
 
     def __init__(self, fitted: Fitted, backend: str, device: str | torch.device) -> None:
         self._fitted = fitted
@@ -81,7 +81,7 @@ class Model:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The options that the model was trained with, those that `fit` chose included."""
+        """Gives the options that the model was trained with, those that `fit` chose included."""
         first = self._fitted.networks[0]
         encodings = {outcome.name: outcome.encoding.name for outcome in self._schema.outcomes}
         chosen = {"best_epoch": first.best_epoch, "encoding": encodings}
@@ -89,7 +89,7 @@ class Model:
 
     @property
     def training_log(self) -> pd.DataFrame:
-        """The first network's losses, with a row for each epoch."""
+        """Gives the first network's losses, with a row for each epoch."""
         return pd.DataFrame(self._fitted.networks[0].log)
 
     def predict(
@@ -106,13 +106,20 @@ class Model:
         seed: int = 0,
         progress: bool = False,
     ) -> pd.DataFrame:
-        """The expected outcomes under each plan, with a row for each unit, plan, origin and step.
+        """Predicts the mean outcomes, with a row for each unit, plan, origin and step.
 
-        `plans` maps names to {treatment: one value, one for each step, or a rule}, or is a table.
-        `origins` is "last", "all" or a list of times. By default it is "last", or the origins that
-        a plan table names. `interval`, such as 0.9, adds bounds for the unit's future outcome.
-        An event's column holds its risk by each step or, with `hazards`, its hazard at that step.
-        `members` gives each ensemble member's and refit's own answers, in place of the mean.
+        Args:
+            history: The rows so far: a frame, a file, or a list of dicts.
+            plans: {name: {treatment: a value, one for each step, or a rule}}, or a table of plans.
+            horizon: How many steps are predicted.
+            origins: The last rows to read: "last" (or a plan table's), "first", "all" or times.
+            interval: A probability such as 0.9, which adds bounds for the unit's future outcome.
+            hazards: Gives each event's hazard at a step, in place of its risk by then.
+            members: Gives each ensemble member's and refit's own answers, in place of the mean.
+            draws, seed: The number and the seed of G-computation's futures.
+            progress: Shows a progress bar.
+
+        Example: model.predict("new.csv", {"on": {"vent": 1}, "wean": {"vent": [1, 0, 0]}}, 3)
         """
         if members and interval is not None:
             raise InputError("an interval is that of the whole ensemble; leave members or it out")
@@ -154,7 +161,14 @@ class Model:
         seed: int = 0,
         progress: bool = False,
     ) -> pd.DataFrame:
-        """As `predict`, but each other plan's outcomes minus those under the plan `baseline`."""
+        """Predicts each plan's outcomes minus those under a baseline plan, for each history.
+
+        Args:
+            baseline: The name of that plan.
+            history, plans, horizon, origins, hazards, draws, seed, progress: As for `predict`.
+
+        Example: model.effect("new.csv", {"on": {"vent": 1}, "off": {"vent": 0}}, 3, baseline="off")
+        """
         sampling = self._ensemble.sampling(draws, seed, hazards=hazards)
         warn_of_hazards(self._schema, hazards)
         question = self._question(history, plans, horizon, origins)
@@ -178,10 +192,15 @@ class Model:
         seed: int = 0,
         progress: bool = False,
     ) -> pd.DataFrame:
-        """The mean of `effect` over the histories, or within the subgroups of the column `by`.
+        """Averages `effect` over the histories.
 
-        `interval` adds a confidence interval, and needs a model fitted with `refits`. `weights`
-        names a column of survey weights.
+        Args:
+            by: A column, within whose subgroups the means are taken.
+            weights: A column of survey weights.
+            interval: The level of a confidence interval, for a model fitted with `refits`.
+            history, plans, horizon, baseline, origins, hazards, draws, seed, progress: See `effect`.
+
+        Example: model.average_effect("icu.csv", plans, 3, baseline="off", by="age")
         """
         ensembles = [self._ensemble]
         if interval is not None:
@@ -224,9 +243,20 @@ class Model:
         seed: int = 0,
         progress: bool = False,
     ) -> pd.DataFrame:
-        """Each history's `best` plans, numbered from 1, with their predicted outcomes.
+        """Finds each history's best plans, numbered from 1, with their predicted outcomes.
 
-        With a `budget`, `costs` limit the plans. Without one they are added to the score.
+        Args:
+            minimise, maximise, within: The goal: an outcome, or {outcome: (low, high)}. Give one.
+            over: Scores the "last" step or the "mean" of all, which is the default with `within`.
+            choices: {treatment: the values to try}.
+            costs: {treatment: a number, or one for each level}.
+            budget: The most that a plan may cost. Without it, costs are added to the score.
+            best: How many plans each history gets.
+            beam: How many beginnings of plans are kept at each step.
+            supported: Leaves out the plans that are outside the support of the data.
+            history, horizon, origins, draws, seed, progress: As for `predict`.
+
+        Example: model.search("new.csv", 6, within={"dbp": (60, 80)}, budget=2)
         """
         schema = self._schema
         horizon = whole("horizon", horizon, 1, limits.HORIZON)
@@ -264,10 +294,17 @@ class Model:
         seed: int = 0,
         progress: bool = False,
     ) -> pd.DataFrame:
-        """The error under the treatments really given, beside carrying the last value forward. For
-        an event, the Brier score and the calibration of its risks.
+        """Scores forecasts under the treatments really given, which cannot prove effects right.
 
-        This is a forecasting score. It cannot show whether effects are right.
+        A number gets its error, beside that of carrying the last value forward. An event gets its
+        Brier score and the calibration of its risks.
+
+        Args:
+            table: Records that training did not see.
+            interval: A probability such as 0.9, which adds that interval's coverage.
+            horizon, origins, draws, seed, progress: As for `predict`.
+
+        Example: model.evaluate("test.csv", 5)
         """
         sampling = self._ensemble.sampling(draws, seed, interval)
         origins = "all" if origins is None else origins
@@ -284,21 +321,36 @@ class Model:
         seed: int = 0,
         progress: bool = False,
     ) -> pd.DataFrame:
-        """Each event's risk when units are treated as the records did, beside the observed one.
-        G-computation also gives each other column's mean."""
+        """Compares each event's risk under the records' own way of treating with the observed one.
+        G-computation also compares each other column's mean.
+
+        Args:
+            table: The records.
+            horizon, origins, draws, seed, progress: As for `predict`.
+
+        Example: model.natural_course("cohort.csv", 12)
+        """
         origins = "first" if origins is None else origins
         followed = Followed.read(self._schema, table, origins, horizon)
         sampling = self._ensemble.sampling(draws, seed)
         return natural_course(self._ensemble, followed, int(horizon), sampling, progress)
 
     def calibrate(self, table: Table, horizon: int) -> "Model":
-        """A copy whose conformal intervals come from these units, which must be new to it."""
+        """Gives a copy with conformal intervals up to `horizon` steps, from the units of `table`.
+        They must be new to the model.
+
+        Example: model.calibrate("other_site.csv", 12).predict(history, plans, 12, interval=0.9)
+        """
         calibration = calibrate_on(self._ensemble, self._fitted, table, horizon)
         calibrated = replace(self._fitted, calibration=calibration)
         return Model(calibrated, self._backend.name, self._device)
 
     def diagnose(self, table: Table, horizon: int = 5, *, progress: bool = False) -> Diagnosis:
-        """Tables that show how far the model can be trusted, on its training table or another."""
+        """Checks how far the model can be trusted on `table`, its training table or another.
+        Forecasts are scored for `horizon` steps, and `progress` shows a bar.
+
+        Example: model.diagnose("icu.csv").overlap
+        """
         return diagnose(self._fitted, self._ensemble, table, horizon, progress)
 
     def report(
@@ -313,7 +365,15 @@ class Model:
         origins: Origins = None,
         progress: bool = False,
     ) -> None:
-        """Writes the diagnosis, and the answers under any plans, as a self-contained HTML page."""
+        """Writes the diagnosis, and the answers under any plans, as a self-contained HTML page.
+
+        Args:
+            table: The training table, or other records.
+            path: The file to write.
+            plans, horizon, baseline, by, origins, progress: As for `average_effect`.
+
+        Example: model.report("icu.csv", "report.html", plans, 3)
+        """
         from ctfast.report.answers import answer_plans
         from ctfast.report.page import write_page
 
@@ -339,7 +399,15 @@ class Model:
         origin: Any = None,
         interval: float | None = None,
     ) -> "Figure":
-        """A few units' histories, and their predicted outcomes under each plan."""
+        """Draws a few units' histories, and their predicted outcomes under each plan.
+
+        Args:
+            units: The units to show; by default the first three.
+            origin: The time from which they are predicted; by default each one's last.
+            history, plans, horizon, interval: As for `predict`.
+
+        Example: model.plot("new.csv", plans, 6, units=[17]).savefig("unit.png")
+        """
         from ctfast.report.figures import curves, of_units
         from ctfast.report.letters import with_every_letter
 
@@ -354,21 +422,33 @@ class Model:
         return NextRows(self._schema)
 
     def start(self, history: History | None = None) -> State:
-        """Reads histories once, for many later calls of `append` and `predict`."""
+        """Reads a `history`, if there is one, for many later calls of `append` and `predict`.
+
+        Example: state = model.start("so_far.csv")
+        """
         arrival = None if history is None else first_rows(self._schema, history)
         return State(self._fitted, self._ensemble, self._next_rows, arrival)
 
     def restore(self, path: str | os.PathLike) -> State:
-        """Opens what `State.save` wrote for this model."""
+        """Opens the file at `path`, which `State.save` wrote for this model.
+
+        Example: state = model.restore("units.state")
+        """
         return State(self._fitted, self._ensemble, self._next_rows, read_state(path, self._fitted))
 
     def network(self) -> FittedNetwork:
-        """A torch module with a copy of the weights, on the model's device."""
+        """Gives a torch module with a copy of the weights, on the model's device.
+
+        Example: network = model.network(); phi = network.embed(*network.encode(history))
+        """
         return FittedNetwork(self._fitted, self._backend.name).to(self._device)
 
     def with_network(self, network: FittedNetwork) -> "Model":
-        """A copy with the weights of that module, as after fine-tuning. It has no refits, and no
-        intervals until it is calibrated."""
+        """Gives a copy with the weights of `network`, as after fine-tuning. It has no refits, and no
+        intervals until it is calibrated.
+
+        Example: tuned = model.with_network(network)
+        """
         network = getattr(network, "_orig_mod", network)  # if it was compiled
         fitted = network.fitted() if isinstance(network, FittedNetwork) else None
         own = asdict(self._schema), self._fitted.settings | {"refits": 0}
@@ -377,7 +457,10 @@ class Model:
         return Model(fitted, self._backend.name, self._device)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes one safetensors file. If that fails, a file already there is left as it was."""
+        """Writes a safetensors file at `path`. If that fails, a file there is left as it was.
+
+        Example: model.save("model.safetensors")
+        """
         write_model(self._fitted, path)
 
     def _question(
@@ -392,5 +475,8 @@ class Model:
 def load(
     path: str | os.PathLike, *, backend: str = "auto", device: str | torch.device = "cpu"
 ) -> Model:
-    """Opens a saved model, or the best weights in a checkpoint, on any backend and device."""
+    """Opens the model at `path`, or a checkpoint's best weights, on any `backend` and `device`.
+
+    Example: model = ctfast.load("model.safetensors", device="cuda")
+    """
     return Model(read_model(path)[0], backend, device)

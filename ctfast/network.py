@@ -24,7 +24,16 @@ class Output(NamedTuple):
 
 
 class Network(nn.Module):
-    """Has two flat parameters, one for each of the method's optimisers: backbone and classifier."""
+    """Runs the Causal Transformer on tensors. Its flat parameters are `backbone` and `classifier`.
+
+    Args:
+        config: The sizes.
+        dropout, backend, precision, recompute: As for `ctfast.fit`.
+
+    Example:
+        config = ctfast.Config(treatments=1, outcomes=1, targets=1, treatment_groups=(1,))
+        ctfast.Network(config)(torch.ones(8, 30, 1), torch.randn(8, 30, 1)).next_outcome
+    """
 
     def __init__(
         self,
@@ -45,7 +54,10 @@ class Network(nn.Module):
         self.classifier = nn.Parameter(layout_of(config).classifier.initial(None))
 
     def named_weights(self) -> dict[str, Tensor]:
-        """Views of the parameters by name. Writing to one changes the network."""
+        """Gives views of the parameters by name. Writing to one changes the network.
+
+        Example: network.named_weights()["relative_keys"].zero_()
+        """
         layout = layout_of(self.config)
         backbone = layout.backbone.views(self.backbone.detach())
         return backbone | layout.classifier.views(self.classifier.detach())
@@ -60,9 +72,15 @@ class Network(nn.Module):
         lengths: Tensor | None = None,
         splits: Tensor | None = None,
     ) -> Output:
-        """Takes A(t), Y(t) and X(t) as [batch, steps, width], and static as [batch, width].
+        """Computes Φ, the treatments' logits and the next outcomes.
 
-        Steps from `lengths` on are ignored, and so are covariates from `splits` on.
+        Args:
+            treatments, outcomes, covariates: A(t), Y(t) and X(t), each [batch, steps, width].
+            static: [batch, width].
+            lengths: [batch]. The steps from there on are ignored.
+            splits: [batch]. The covariates from there on are ignored.
+
+        Example: network(treatments, outcomes, lengths=torch.tensor([30, 12])).phi
         """
         config = self.config
         device = self.backbone.device

@@ -61,11 +61,11 @@ def origin_keys(unit_keys: np.ndarray, step: np.ndarray) -> np.ndarray:
     return absorb(unit_keys, 0, step.astype(np.uint32))
 
 
-def reaching(
+def _needed_steps(
     engine: Engine, series: Series, unit: np.ndarray, first: np.ndarray, last: np.ndarray
 ) -> Sequences:
     """What must be read of each unit, for its steps from `first` to `last` to be origins."""
-    lead = first if engine.config.reach is None else np.minimum(first, engine.config.reach)
+    lead = first if engine.config.lookback is None else np.minimum(first, engine.config.lookback)
     return Sequences(unit, series.starts[unit] + first - lead, last + 1 - first + lead, lead)
 
 
@@ -93,13 +93,13 @@ def origins_in_chunks(
 ) -> Iterator[tuple[np.ndarray, Start]]:
     """Yields the indices of some of the (unit, step) queries, and where they start."""
     # With a context, a long unit is read in stretches, each with the steps that can reach it.
-    stretch = series.starts[unit] + (0 if engine.config.reach is None else step // _STRETCH)
+    stretch = series.starts[unit] + (0 if engine.config.lookback is None else step // _STRETCH)
     order = np.argsort(series.starts[unit] + step, kind="stable")  # an origin's plans side by side
     first = np.flatnonzero(np.diff(stretch[order], prepend=-1))
     counts = np.diff(first, append=len(order))
     earliest = np.minimum.reduceat(step[order], first)
     latest = np.maximum.reduceat(step[order], first)
-    sequences = reaching(engine, series, unit[order[first]], earliest, latest)
+    sequences = _needed_steps(engine, series, unit[order[first]], earliest, latest)
 
     for batch, phi, cache in read_histories(engine, series, sequences):
         index = order[ranges(first[batch], counts[batch])]

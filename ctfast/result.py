@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Estimate:
-    """Made by `ctfast.estimate`. Its frames are `means`, `effects` and `support`."""
+    """Holds what `ctfast.estimate` found, in the frames `means`, `effects` and `support`."""
 
     def __init__(self, analysis: Analysis, interval: float, notes: list[str]) -> None:
         self._analysis = analysis
@@ -44,10 +44,11 @@ class Estimate:
         return f"ctfast.Estimate {what}, with {100 * self._interval:g}% intervals\n{last}"
 
     def sensitivity(self, strength: float | None = None) -> pd.DataFrame:
-        """For each difference, its E-value and the strength of hidden confounding at which it would
-        vanish, beside the strength that leaving out each measured column amounts to.
+        """Gives each difference's E-value, and the strength of hidden confounding at which it would
+        vanish, beside the strength that leaving out each measured column amounts to. A `strength`
+        adds the effect that would be left after such confounding.
 
-        With a `strength`, also the effect that would be left after such confounding.
+        Example: result.sensitivity(0.1)
         """
         if not self._study.others:
             raise InputError("a sensitivity analysis needs an effect; give at least two plans")
@@ -59,13 +60,19 @@ class Estimate:
         )
 
     def plot(self) -> "Figure":
-        """For each outcome, the means and the differences with their bands, and the support."""
+        """Draws each outcome's means and differences with their bands, and the support.
+
+        Example: result.plot().savefig("effects.png")
+        """
         from ctfast.report.letters import with_every_letter
 
         return with_every_letter(self._figure())
 
     def report(self, path: str | os.PathLike) -> None:
-        """Writes all of it, and a paragraph of method, as a self-contained HTML page."""
+        """Writes all of it, and a paragraph of method, as a self-contained HTML page at `path`.
+
+        Example: result.report("estimate.html")
+        """
         from ctfast.report.estimate_page import write_estimate
 
         check_writable(as_path(path))

@@ -31,8 +31,10 @@ from ctfast.table.units import in_order, plain_label
 
 
 class State:
-    """Made by `Model.start` or `Model.restore`. Threads may share one, and take turns. A copy is
-    independent of its original. A change that fails leaves it as it was."""
+    """Holds histories that are read once and then extended. `Model.start` and `restore` make one.
+
+    Threads may share it, and take turns. A change that fails leaves it as it was.
+    """
 
     def __init__(
         self, fitted: Fitted, ensemble: Ensemble, next_rows: NextRows, arrival: Arrival | None
@@ -61,7 +63,7 @@ class State:
 
     @property
     def units(self) -> list:
-        """In the order of the answers. A unit of several columns is a tuple."""
+        """Lists the units in the order of the answers. One of several columns is a tuple."""
         with self._lock:
             return [plain_label(self._cached.stays[key].label) for key in self._keys(None)]
 
@@ -92,17 +94,26 @@ class State:
         return usual or later_rows(self._fitted.schema, calendar, known, rows)
 
     def append(self, rows: History) -> None:
-        """Adds later rows of known units, or rows of new ones. A list of dicts is fastest."""
+        """Adds later `rows` of known units, or rows of new ones. A list of dicts is fastest.
+
+        Example: state.append([{"id": 7, "hour": 13, "vent": 1, "dbp": 61}])
+        """
         with self._lock:
             self._take(self._read(rows, self._cached.stays), afresh=False)
 
     def replace(self, history: History) -> None:
-        """Reads the units of this table again, from all their rows, as after a correction."""
+        """Reads the units in `history` again, from all their rows, as after a correction.
+
+        Example: state.replace(table[table["id"] == 7])
+        """
         with self._lock:
             self._take(self._read(history, {}), afresh=True)
 
     def remove(self, units: Any) -> None:
-        """Forgets a unit or several, and frees their memory."""
+        """Forgets one or several `units`, and frees their memory.
+
+        Example: state.remove([7, 8])
+        """
         if units is None:
             raise InputError("name the units to remove; for all, give state.units")
         with self._lock:
@@ -110,7 +121,10 @@ class State:
             self._cached.remove(self._keys(units))
 
     def save(self, path: str | os.PathLike) -> None:
-        """For `Model.restore`. If it fails, a file already there is left as it was."""
+        """Writes a file at `path` for `Model.restore`. If that fails, one there is left as it was.
+
+        Example: state.save("units.state")
+        """
         with self._lock:
             calendar = self._cached.calendar
             stays = list(self._cached.stays.values())
@@ -167,8 +181,15 @@ class State:
         draws: int | None = None,
         seed: int = 0,
     ) -> pd.DataFrame:
-        """Equals `Model.predict` from the last row of every history, or of those of `units`. Of the
-        support of the data, it checks only the doses and the horizon."""
+        """Answers as `Model.predict` does from each last row. Of the support of the data, it checks
+        only the doses and the horizon.
+
+        Args:
+            units: One unit or several; by default all.
+            plans, horizon, interval, hazards, draws, seed: As for `Model.predict`.
+
+        Example: state.predict({"on": {"vent": 1}}, 3, units=[7])
+        """
         sampling = self._ensemble.sampling(draws, seed, interval, hazards)
         question, answers = self._answer(plans, horizon, units, sampling)
         return question.table(answers, question.queries)

@@ -173,7 +173,7 @@ def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
     return lanes
 
 
-def _reach(mask: Mask, dropout: Dropout | None) -> tuple:
+def _mask_arguments(mask: Mask, dropout: Dropout | None) -> tuple:
     """The arguments of `attention` that say which keys a query reads."""
     counts = _array(mask.queries), _array(mask.keys)
     return *counts, mask.context or _NO_CONTEXT, mask.first, _noise(dropout)
@@ -322,7 +322,7 @@ class Cpu(Native):
         lse = torch.zeros_like(lanes[0, :, :, 0])
         arrays = map(_array, (lanes, lse, tables))
         threads = torch.get_num_threads()
-        self._kernels.attention(*arrays, *_reach(mask, dropout), None, None, threads)
+        self._kernels.attention(*arrays, *_mask_arguments(mask, dropout), None, None, threads)
         asked = torch.arange(steps) < mask.queries[:, None, None]
         out = _from_lanes(lanes[3], steps).masked_fill_(~asked[..., None], 0)
         return out, lse[..., :steps].contiguous()
@@ -338,7 +338,9 @@ class Cpu(Native):
         lse = torch.nn.functional.pad(lse, (0, lanes.shape[-1] - steps))
         arrays = map(_array, (lanes, lse, tables))
         results = grads.numpy(), sums.numpy()
-        self._kernels.attention(*arrays, *_reach(mask, dropout), *results, torch.get_num_threads())
+        self._kernels.attention(
+            *arrays, *_mask_arguments(mask, dropout), *results, torch.get_num_threads()
+        )
         return *(_from_lanes(x, steps) for x in grads[1:]), sums.sum((0, 1))
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:

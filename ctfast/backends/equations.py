@@ -30,7 +30,7 @@ def attend(
     return out.masked_fill(hidden.all(-1, keepdim=True), 0)  # a query with no key
 
 
-def out_of_reach(distance: Tensor, context: int | None) -> Tensor:
+def outside_context(distance: Tensor, context: int | None) -> Tensor:
     return distance < 0 if context is None else (distance < 0) | (distance >= context)
 
 

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ctfast.backends.gpu_attention import attend, attend_backward
+from ctfast.backends.gpu_attention import attend_backward, attend_forward
 from ctfast.backends.reference import Reference
 from ctfast.backends.seam import Dropout, Mask
 from ctfast.base.errors import BackendError
@@ -42,7 +42,7 @@ def _of_kernels(use: Use, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, .
     """The result, and perhaps its gradients."""
     there = tuple(x.to(use.device) for x in inputs)
     options = _options(use, use.device)
-    out, lse = attend(there, *options)
+    out, lse = attend_forward(there, *options)
     if not use.backward:
         return (out,)
     return out, *attend_backward((*there, out, lse), *options, grad.to(use.device))
@@ -74,7 +74,7 @@ def _error_once(use: Use) -> float:
         return pool.submit(largest_error, use).result()
 
 
-def check(use: Use) -> None:
+def check_first_use(use: Use) -> None:
     exact = use.dtype == torch.float32 and use.precision == "ieee"
     error = _error_once(use)
     if not error < (_EXACT if exact else _ROUNDED):

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ctfast.backends import definitions, first_use, gpu_attention, gpu_futures
+from ctfast.backends import definitions, gpu_futures
 from ctfast.backends.engine import Engine
-from ctfast.backends.gpu_attention import launching, noise_of
-from ctfast.backends.gpu_objective import differentiate
+from ctfast.backends.first_use import Use, check_first_use
+from ctfast.backends.gpu_attention import attend_backward, attend_forward, launching, noise_of
+from ctfast.backends.gpu_objective import _differentiate
 from ctfast.backends.native import Native
 from ctfast.backends.seam import (
     Branches,
@@ -69,7 +70,7 @@ def _check(tables: Tensor, dtype: torch.dtype, dropout: Dropout | None, backward
         raise InputError(f'backend="triton" takes heads up to {_WIDEST_HEAD} wide, not {width}')
     if _checks_first_use(tables):
         kind = tables.device, dtype, precision_for(dtype), width, rows - 1
-        first_use.check(first_use.Use(*kind, dropout.rate if dropout else 0, backward))
+        check_first_use(Use(*kind, dropout.rate if dropout else 0, backward))
 
 
 def _trunk(
@@ -150,7 +151,7 @@ class Triton(Native):
     ) -> tuple[Tensor, Tensor]:
         with launching(trunk):
             net = _trunk(config, trunk, self.precision, objective.dropout, objective.trains_trunk)
-            return differentiate(net, streams, objective, self.recompute)
+            return _differentiate(net, streams, objective, self.recompute)
 
     def regress(self, phi: Tensor, regression: Regression, scored: Tensor) -> tuple[Tensor, Tensor]:
         with launching(phi):
@@ -234,13 +235,13 @@ class Triton(Native):
         self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
     ) -> tuple[Tensor, Tensor]:
         _check(inputs[3], inputs[0].dtype, dropout, False)
-        return gpu_attention.attend(inputs, mask, dropout)
+        return attend_forward(inputs, mask, dropout)
 
     def attention_backward(
         self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
     ) -> tuple[Tensor, ...]:
         _check(saved[3], saved[0].dtype, dropout, True)
-        return gpu_attention.attend_backward(saved, mask, dropout, out_grad)
+        return attend_backward(saved, mask, dropout, out_grad)
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
         buffers = optimiser.weights, optimiser.mean, optimiser.square, optimiser.average

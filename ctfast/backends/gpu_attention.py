@@ -47,7 +47,7 @@ def _arguments(inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None) 
     return attention, *map(_one_stream, (q, k, folded_values))
 
 
-def attend(
+def attend_forward(
     inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
 ) -> tuple[Tensor, Tensor]:
     """Native.attention_forward."""

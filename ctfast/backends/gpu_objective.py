@@ -33,7 +33,7 @@ def _regress(phi: Tensor, objective: Objective) -> tuple[Tensor, ...]:
 
 
 @torch.no_grad()
-def differentiate(
+def _differentiate(
     trunk: Trunk, streams: Streams, objective: Objective, recompute: bool
 ) -> tuple[Tensor, Tensor]:
     """Backend.differentiate."""

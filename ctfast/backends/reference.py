@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.backends import definitions, simulation
-from ctfast.backends.equations import Recalled, Trunk, attend, out_of_reach
+from ctfast.backends.equations import Recalled, Trunk, attend, outside_context
 from ctfast.backends.seam import Branches, Cache, Dropout, Mask, Optimiser, Regression
 from ctfast.base.hashing import absorb, keep_mask
 from ctfast.nn.config import Config
@@ -59,10 +59,10 @@ class Reference:
         distance = t[:, None] - t
         counts = streams.lengths, streams.lengths, streams.splits
         present = [t < count[:, None] for count in counts]
-        unreachable = out_of_reach(distance, config.context)
-        hidden = [unreachable, unreachable]  # causality already hides the steps past a length
+        too_far = outside_context(distance, config.context)
+        hidden = [too_far, too_far]  # causality already hides the steps past a length
         if config.covariates:
-            hidden.append(unreachable | ~present[2][:, None, None])
+            hidden.append(too_far | ~present[2][:, None, None])
 
         def recall(layer: int, a: int, b: int, k: Tensor, v: Tensor) -> Recalled:
             if memory is not None:
@@ -111,7 +111,7 @@ class Reference:
             shared = memory[branches.unit, layer, b, a].permute(0, 3, 1, 2)
             k, v = torch.cat([shared, own[:, : taken + 1, layer, b, a]], 1).unbind(2)
             present = exists & (position < split) if b == 2 else exists
-            hidden = ~present | out_of_reach(distance, config.context)
+            hidden = ~present | outside_context(distance, config.context)
             return _only(present, k), _only(present, v), hidden[:, None, None]
 
         has_covariates = split > seen + taken
@@ -140,7 +140,7 @@ class Reference:
         t = torch.arange(q.shape[2], device=q.device)
         distance = t[:, None] - t
         asked, present = (t < count[:, None, None] for count in (mask.queries, mask.keys))
-        hidden = out_of_reach(distance, mask.context) | ~present[:, None]
+        hidden = outside_context(distance, mask.context) | ~present[:, None]
         pairs = _by_pair(list(tables.to(q.dtype)), distance[None])
         q = _only(asked, q)
         k = _only(present, k)
@@ -151,8 +151,8 @@ class Reference:
         update, rate, decay = schedule
         optimiser.mean.lerp_(grad, 1 - 0.9)
         optimiser.square.lerp_(grad * grad, 1 - 0.999)
-        spread = (optimiser.square / (1 - 0.999**update)).sqrt() + 1e-8
-        optimiser.weights.sub_(rate / (1 - 0.9**update) * optimiser.mean / spread)
+        deviation = (optimiser.square / (1 - 0.999**update)).sqrt() + 1e-8
+        optimiser.weights.sub_(rate / (1 - 0.9**update) * optimiser.mean / deviation)
         optimiser.average.lerp_(optimiser.weights, (1 - decay).float())
 
     def bucket(

@@ -17,7 +17,7 @@ _ERRORS = 2_000_000  # origins times steps, in a calibration
 
 def calibrate(ensemble: Ensemble, origins: Followed, horizon: int) -> Calibration:
     """The quantiles of its scaled absolute errors, for each step and outcome."""
-    chunks = origins.factual(ensemble, origins.reach(horizon), Sampling(hazards=True))
+    chunks = origins.factual(ensemble, origins.horizon_seen(horizon), Sampling(hazards=True))
     _, answers, truth, _ = map(np.concatenate, zip(*chunks, strict=True))
     errors = np.abs(answers - truth) / error_scales(origins.histories.schema, answers)
     counts = np.count_nonzero(~np.isnan(errors), 0)

@@ -47,7 +47,7 @@ def warn_of_doses(schema: Schema, plans: Plans) -> None:
             first = np.array([[*x[treatment.never_given(x)], np.nan][0] for x in choices] + [0])
             doses = np.where(courses.rule[..., k] < 0, doses, first[courses.rule[..., k]])
         if (outside := treatment.never_given(doses)).any():
-            span = "0 and " * treatment.skipped + "{:g} to {:g}".format(*treatment.given)
+            span = ("0 and " if treatment.skipped else "") + "{:g} to {:g}".format(*treatment.given)
             had = ", ".join(f"{x:g}" for x in treatment.values) or span
             plan = plans.names[plans.plan[outside.any(1).argmax()]]
             dose = doses[outside][0]

@@ -72,7 +72,7 @@ def correlations(origins: Followed) -> list[Correlations]:
 def warn_of_feedback(method: Method, origins: Followed) -> None:
     """For a method that such covariates mislead."""
     names = [x.covariate for x in correlations(origins) if x.confounds]
-    if names and origins.reach(2) > 1:
+    if names and origins.horizon_seen(2) > 1:
         better = method_with(Ability.FEEDBACK).name
         warn(
             f"some covariates drive both treatment and outcome ({listing(names, 6)}). "

@@ -50,7 +50,6 @@ class Followed:
         histories: Histories, begin: np.ndarray | int, end: np.ndarray, most: int
     ) -> "Followed":
         """Each unit's steps from `begin` to before `end`, or a seeded sample of them."""
-        begin = begin + 0 * end
         counts = np.maximum(np.minimum(end, histories.lengths - 1) - begin, 0)
         total = int(counts.sum())
         ends = counts.cumsum()
@@ -68,7 +67,7 @@ class Followed:
             return np.arange(len(unit)) < len(unit) // 2
         return np.random.default_rng(0).permutation(len(units))[unit] % 2 == 0
 
-    def reach(self, horizon: int) -> int:
+    def horizon_seen(self, horizon: int) -> int:
         """How much of that horizon any of them has rows for."""
         return min(horizon, int((self.histories.lengths[self.unit] - 1 - self.step).max()))
 

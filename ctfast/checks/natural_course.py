@@ -112,7 +112,7 @@ def _along_the_records(
     """Without draws, a step's hazards are the mean forecast for the units that were seen there."""
     follow_up = FollowUp.of(origins.histories, origins.unit, origins.step)
     seen = follow_up.seen.clip(max=horizon)
-    ahead = ranges(0 * seen, seen)
+    ahead = ranges(0, seen)
     steps = Followed(
         origins.histories, origins.unit.repeat(seen), origins.step.repeat(seen) + ahead
     )
@@ -129,7 +129,7 @@ def natural_course(
 ) -> pd.DataFrame:
     """Each event's risk, and each other column's mean, beside the observed one. A mean is of values
     as last measured, over the units still observed at each step."""
-    horizon = origins.reach(horizon)
+    horizon = origins.horizon_seen(horizon)
     if origins.histories.schema.events and not ensemble.draws:
         return _along_the_records(ensemble, origins, horizon, sampling)
     require(ensemble.method, Ability.DRAWS, "the natural course")

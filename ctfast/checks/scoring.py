@@ -54,11 +54,11 @@ def score(
     schema = origins.histories.schema
     names = schema.roles.outcomes
     events = schema.events
-    reach = origins.reach(horizon)
-    check_size(len(origins.unit) * reach * len(events))
-    risks = np.empty((len(origins.unit), reach, len(events)), np.float32)
+    steps_seen = origins.horizon_seen(horizon)
+    check_size(len(origins.unit) * steps_seen * len(events))
+    risks = np.empty((len(origins.unit), steps_seen, len(events)), np.float32)
     sums = np.zeros((4, horizon, len(names)))
-    for which, answers, truth, level in origins.factual(ensemble, reach, sampling, progress):
+    for which, answers, truth, level in origins.factual(ensemble, steps_seen, sampling, progress):
         inside: np.ndarray | bool = False
         if sampling.interval:
             answers, low, high = np.moveaxis(answers, -1, 0)
@@ -66,7 +66,7 @@ def score(
         risks[which] = answers[..., schema.event_columns]
         terms = (1, (answers - truth) ** 2, (level - truth) ** 2, inside)
         scored = ~np.isnan(truth + level)
-        sums[:, :reach] += [np.where(scored, term, 0).sum(0) for term in terms]
+        sums[:, :steps_seen] += [np.where(scored, term, 0).sum(0) for term in terms]
     sums[..., schema.event_columns] = 0
 
     count, error, carried, covered = (x.T.ravel() for x in sums)
@@ -84,9 +84,9 @@ def score(
     if not events:
         return table
     follow_up = FollowUp.of(origins.histories, origins.unit, origins.step)
-    weights = follow_up.weights(reach)
+    weights = follow_up.weights(steps_seen)
     for kind, name in enumerate(events):
-        rows = names.index(name) * horizon + np.arange(reach)
+        rows = names.index(name) * horizon + np.arange(steps_seen)
         for column, values in _event_scores(follow_up, weights, risks[..., kind], kind).items():
             table.loc[rows, column] = values.to_numpy()
     return table

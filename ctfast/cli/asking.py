@@ -12,7 +12,7 @@ from ctfast.cli import options
 from ctfast.cli.options import (
     FORMATS,
     ORIGINS,
-    Columns,
+    Repeated,
     check_out,
     given_plans,
     option,
@@ -92,16 +92,16 @@ def search(
     ] = None,
     maximise: Annotated[str | None, option("The outcome to make high.")] = None,
     within: Annotated[
-        Columns, Option(metavar="A=LOW:HIGH", help="The range to keep an outcome in.")
+        Repeated, Option(metavar="A=LOW:HIGH", help="The range to keep an outcome in.")
     ] = None,
     over: Annotated[
         str | None, option("Score the last step, or the mean.", "last; mean with --within")
     ] = None,
     choices: Annotated[
-        Columns, Option(metavar="A=X,Y", help="The values to try for a treatment. Repeatable.")
+        Repeated, Option(metavar="A=X,Y", help="The values to try for a treatment. Repeatable.")
     ] = None,
     cost: Annotated[
-        Columns, option("Of a treatment: vent=1, or drug=low:1,high:2. Repeatable.")
+        Repeated, option("Of a treatment: vent=1, or drug=low:1,high:2. Repeatable.")
     ] = None,
     budget: Annotated[
         float | None, option("The most that a plan may cost. Without it, costs add to the score.")

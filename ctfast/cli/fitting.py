@@ -12,7 +12,7 @@ from ctfast import estimating, fitting
 from ctfast.base.errors import InputError
 from ctfast.base.options import Function, descriptions, options_of, show_options
 from ctfast.cli import options
-from ctfast.cli.options import FORMATS, Columns, check_out, given_plans, option, table_writer
+from ctfast.cli.options import FORMATS, Repeated, check_out, given_plans, option, table_writer
 from ctfast.cli.syntax import parse_context, parse_names, parse_origins, parse_ranges
 from ctfast.table.roles import Names
 
@@ -88,7 +88,7 @@ def estimate(
     table: Table,
     *,
     plan: Annotated[
-        Columns,
+        Repeated,
         Option(
             metavar="NAME:TREATMENT=VALUES",
             help="Fixed, as wean:vent=1,1,0; a rule, 'guard:vent=1 if dbp < 55 else 0'; a shift, "

@@ -16,7 +16,7 @@ def option(text: str, shown: str | bool = True) -> Any:
     return Option(help=text, show_default=shown)
 
 
-Columns = list[str] | None
+Repeated = list[str] | None
 FORMATS = "a CSV (also compressed), Parquet, Excel, Stata, SPSS, SAS or R file"
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A file written by ctfast fit.")]
 Horizon = Annotated[int, option("How many steps ahead to predict.")]

@@ -115,14 +115,14 @@ class Chain:
             if link.classes:
                 loss = -out.log_softmax(0).gather(0, known[i, None].long())[0]
             else:
-                shares, shift, spread = out.chunk(3)
+                shares, shift, deviation = out.chunk(3)
                 mean = shift + weights["joint.anchor.weight"][i, :, None] * anchors[i]
-                spread = F.softplus(spread) + NARROWEST
+                deviation = F.softplus(deviation) + NARROWEST
                 if link.rounded:
                     ends = (end.clamp(-FARTHEST, FARTHEST) for end in (known[i], next(top)))
-                    fit = _log_mass(*((end - mean) / spread for end in ends))
+                    fit = _log_mass(*((end - mean) / deviation for end in ends))
                 else:
-                    fit = -(((known[i] - mean) / spread) ** 2 + _LOG_TAU) / 2 - spread.log()
+                    fit = -(((known[i] - mean) / deviation) ** 2 + _LOG_TAU) / 2 - deviation.log()
                 loss = -(shares.log_softmax(0) + fit).logsumexp(0)
             loss = loss * present[i]
             presence = (F.softplus(gate) - gate * present[i]).sum(0)  # 0 without a gate

@@ -11,11 +11,16 @@ STREAMS = ("treatments", "outcomes", "covariates")
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """`treatments`, `outcomes`, `covariates` and `static` are the widths of the inputs.
+    """Holds the sizes of a network.
 
-    `targets` is the width of the outcome head's result. `treatment_groups` gives the classifier's
-    logits for each treatment: 1 for a binary one, and otherwise the number of classes.
-    `memory` is the longest time constant of the fading sums, if the plan head has a linear model.
+    Args:
+        treatments, outcomes, covariates, static: The widths of the inputs.
+        targets: The width of the outcome head's result.
+        treatment_groups: Each treatment's logits: 1 if it is binary, and otherwise its classes.
+        hidden, heads, layers, max_distance, context, representation, head_hidden: As for `fit`.
+        memory: The longest time constant of the fading sums, if the plan head has a linear model.
+
+    Example: ctfast.Config(treatments=1, outcomes=1, targets=1, treatment_groups=(1,), hidden=32)
     """
 
     treatments: int
@@ -69,7 +74,7 @@ class Config:
         return self.hidden // self.heads
 
     @property
-    def reach(self) -> int | None:
+    def lookback(self) -> int | None:
         """How many earlier steps can affect a step, if there is a context."""
         return None if self.context is None else self.layers * (self.context - 1)
 

@@ -43,13 +43,13 @@ class Draw:
         out = out[int(link.gated) :]
         if link.classes:
             return _pick(out, uniform[1]), present
-        shares, shifts, spreads = out.split(COMPONENTS)
+        shares, shifts, deviations = out.split(COMPONENTS)
         picked = _pick(shares, uniform[1])
         shift = shifts.gather(0, picked[None])[0]
-        spread = F.softplus(spreads.gather(0, picked[None])[0]) + NARROWEST
+        deviation = F.softplus(deviations.gather(0, picked[None])[0]) + NARROWEST
         normal = (-2 * uniform[2].log()).sqrt() * (math.tau * uniform[3]).cos()
         slope = self._weights["joint.anchor.weight"][i, picked]
-        return shift + slope * anchor + spread * normal, present
+        return shift + slope * anchor + deviation * normal, present
 
     def settle(self, inputs: Tensor) -> None:
         """Moves on from a link, whose value gives these [futures, width] inputs."""

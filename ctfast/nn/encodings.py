@@ -39,7 +39,7 @@ def _joined(parts: list[Array]) -> Array:
     return parts[0] if len(parts) == 1 else library_of(parts[0]).concat(parts, axis=-1)
 
 
-def _spread(values: np.ndarray) -> float:
+def _root_mean_square(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values)))) if len(values) else 0.0
 
 
@@ -57,7 +57,7 @@ class Level:
     def learn(cls, values: np.ndarray, before: np.ndarray, after: np.ndarray) -> "Level":
         """From the measured training values, and the pairs of a level and the next measurement."""
         mean = float(values.mean())
-        return Level(mean, _spread(values - mean) or abs(mean) or 1.0)
+        return Level(mean, _root_mean_square(values - mean) or abs(mean) or 1.0)
 
     def frame(self, level: Array) -> tuple[Array, Array]:
         """The base and the unit: next level = base + unit * prediction."""
@@ -95,7 +95,9 @@ class Binary(Level):
         return Binary(0.5, 0.5, not before.any(), logit)
 
     def inputs(self, level: Array, previous: Array) -> list[Array]:
-        return super().inputs(0 * level if self.final else level, previous)
+        if self.final:  # a 1 is read as a 0, and NaN stays
+            level = library_of(level).where(level == level, 0.0, level)
+        return super().inputs(level, previous)
 
     def target(self, following: Array, level: Array) -> Array:
         return following
@@ -115,10 +117,12 @@ class Change(Level):
     @classmethod
     def learn(cls, values: np.ndarray, before: np.ndarray, after: np.ndarray) -> "Change":
         level = Level.learn(values, before, after)
-        return Change(level.mean, level.deviation, _spread(after - before) or level.deviation)
+        return Change(
+            level.mean, level.deviation, _root_mean_square(after - before) or level.deviation
+        )
 
     def unit(self, level: Array) -> Array:
-        return 0 * level + self.usual_change
+        return library_of(level).full_like(level, self.usual_change)
 
     def frame(self, level: Array) -> tuple[Array, Array]:
         where = library_of(level).where
@@ -139,8 +143,8 @@ def _best_floor(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
         return 1.0, 0.0
     floors = size.mean() * 10.0 ** np.arange(-5, 1.1, 0.5)
     units = (size + floor for floor in floors)
-    costs = [np.log(_spread(change / unit)) + np.log(unit).mean() for unit in units]
-    return float(floors[np.argmin(costs)]), float(np.log(_spread(change)) - min(costs))
+    costs = [np.log(_root_mean_square(change / unit)) + np.log(unit).mean() for unit in units]
+    return float(floors[np.argmin(costs)]), float(np.log(_root_mean_square(change)) - min(costs))
 
 
 @dataclass(frozen=True)
@@ -156,7 +160,7 @@ class Relative(Change):
     def learn(cls, values: np.ndarray, before: np.ndarray, after: np.ndarray) -> "Relative":
         floor, _ = _best_floor(before, after)
         level, log = (Level.learn(x, before, after) for x in (values, np.arcsinh(values / floor)))
-        usual = _spread((after - before) / (np.abs(before) + floor)) or 1.0
+        usual = _root_mean_square((after - before) / (np.abs(before) + floor)) or 1.0
         return Relative(level.mean, level.deviation, usual, floor, log.mean, log.deviation)
 
     def unit(self, level: Array) -> Array:
@@ -176,7 +180,7 @@ ENCODINGS: dict[str, type[Level]] = {kind.name: kind for kind in (Level, Change,
 
 def choose_encoding(values: np.ndarray, before: np.ndarray, after: np.ndarray) -> str:
     """Relative where changes grow with the level; otherwise whichever leaves less to predict."""
-    if not len(before) or _spread(after - before) >= values.std():
+    if not len(before) or _root_mean_square(after - before) >= values.std():
         return "level"
     # Half a nat is about what levels that span a factor of 50 gain; noise alone gains nothing.
     return "relative" if values.min() >= 0 and _best_floor(before, after)[1] > 0.5 else "change"
@@ -214,7 +218,7 @@ class Outcome:
         library = library_of(level)
         columns = self.encoding.inputs(level, previous)
         if self.gaps:
-            columns.append(0 * level if unmeasured is None else unmeasured)
+            columns.append(library.zeros_like(level) if unmeasured is None else unmeasured)
         if self.late:
             columns.append(level != level)
         x = _joined([column[..., None] for column in columns])

@@ -118,10 +118,10 @@ class Feature:
         last = len(measured) - 1
         median = float(ordered[last // 2] + ordered[(last + 1) // 2]) / 2
         distance = np.abs(measured - median)
-        spread = _lower_quantile(distance, 0.9) / 1.645  # a normal's standard deviation
-        if spread == 0 and distance.any():
-            spread = _lower_quantile(distance[distance > 0], 0.5)
-        scale = float(spread) or abs(median) or 1.0
+        deviation = _lower_quantile(distance, 0.9) / 1.645  # a normal's standard deviation
+        if deviation == 0 and distance.any():
+            deviation = _lower_quantile(distance[distance > 0], 0.5)
+        scale = float(deviation) or abs(median) or 1.0
         centre = median
         if static:  # a missing value is the training mean, so that is where its input is 0
             centre = float(measured.clip(median - 10 * scale, median + 10 * scale).mean())

@@ -49,5 +49,5 @@ def cell_of(x: np.ndarray, values: tuple[float, ...], tick: int) -> tuple[np.nda
     """The ends of the range that `on_grid` rounds to the same value as x. NaN stays NaN."""
     if values:
         edges = np.r_[-np.inf, _midpoints(values), np.inf]
-        return tuple(edges[nearest(values, x) + end] + 0 * x for end in (0, 1))
+        return tuple(np.where(np.isnan(x), x, edges[nearest(values, x) + end]) for end in (0, 1))
     return tuple(on_grid(x, (), tick) + half * tick / PARTS for half in (-0.5, 0.5))

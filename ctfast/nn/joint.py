@@ -20,7 +20,7 @@ FARTHEST = 6.0  # of an input, in standard deviations; a wild value pulls a line
 
 def lines_shape(columns: Columns) -> tuple[int, int]:
     """A row for each outcome and covariate, and a column for each regressor."""
-    return len(columns.outcomes) + len(columns.covariates), Regressors.count(columns)
+    return len(columns.outcomes) + len(columns.covariates), LastStepInputs.count(columns)
 
 
 def first_inputs(columns: tuple) -> list[int]:
@@ -28,7 +28,7 @@ def first_inputs(columns: tuple) -> list[int]:
     return np.cumsum([0, *(x.width for x in columns)])[:-1].tolist()
 
 
-class Regressors:
+class LastStepInputs:
     """The planned treatments, the last step's treatments, outcomes and covariates, and a 1."""
 
     def __init__(self, columns: Columns, on: torch.device) -> None:
@@ -55,16 +55,16 @@ class Lines:
         on = weights.device
         self.weights = weights
         self.firsts = torch.tensor(first_inputs(columns.covariates), dtype=torch.int64, device=on)
-        self._regressors = Regressors(columns, on)
+        self._last_step = LastStepInputs(columns, on)
         self._outcomes = len(columns.outcomes)
-        seen = self._regressors.remembered
+        seen = self._last_step.remembered
         own = torch.searchsorted(seen, self.firsts) - len(seen) - 1
         self._own = weights[self._outcomes :, own].diagonal()  # each covariate's, on itself
 
     def inputs(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """The regressors, and the last value of each covariate."""
         last = decompressed(streams[-1].index_select(-1, self.firsts))
-        return self._regressors(planned, streams), last
+        return self._last_step(planned, streams), last
 
     def __call__(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """What to add to the outcome head's results, and the covariates' anchors."""
@@ -80,16 +80,16 @@ class Odds:
 
     def __init__(self, columns: Columns, weights: Tensor) -> None:
         self.weights = weights
-        self._regressors = Regressors(columns, weights.device)
+        self._last_step = LastStepInputs(columns, weights.device)
 
     @staticmethod
     def shape(columns: Columns) -> tuple[int, int]:
         static = sum(feature.width for feature in columns.static)
-        return len(columns.outcomes), Regressors.count(columns) + static
+        return len(columns.outcomes), LastStepInputs.count(columns) + static
 
     def inputs(self, planned: Tensor, streams: tuple[Tensor, ...], static: Tensor) -> Tensor:
         """`static` is [units, width], and the others may have an axis of steps too."""
-        x = self._regressors(planned, streams)
+        x = self._last_step(planned, streams)
         static = static if x.ndim == 2 else static[:, None].expand(-1, x.shape[1], -1)
         return torch.cat([x, static], -1)
 

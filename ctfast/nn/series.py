@@ -11,7 +11,7 @@ from ctfast.nn.encodings import Array
 _RECENT = 8  # steps in the recent mean of a summary
 
 
-def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     """The ranges from each start, of each length, end to end."""
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 

@@ -95,8 +95,8 @@ def average_table(
     if interval:
         from scipy.stats import t as student  # here, since it is slow to import
 
-        reach = student.ppf((1 + interval) / 2, len(refits) - 1) * np.std(refits, 0, ddof=1)
-        result = np.stack([result, result - reach, result + reach], -1)
+        margin = student.ppf((1 + interval) / 2, len(refits) - 1) * np.std(refits, 0, ddof=1)
+        result = np.stack([result, result - margin, result + margin], -1)
     row, step = np.divmod(np.arange(len(cells) * result.shape[1]), result.shape[1])
     plan, group = np.divmod(cells[row], len(names))
     table: dict[str, Any] = {roles.own_name("plan"): [question.plans.names[k] for k in plan]}

@@ -86,6 +86,6 @@ def plan_means(
     clusters = study.sample.clusters[rows.unit[rows.origins[origins]]]
     influence = summed_within(clusters, errors * share[:, None, None])
     estimate = _tidied(study, values, origins)
-    influence += 0 * estimate
+    influence[:, np.isnan(estimate)] = np.nan
     others = plug_in(study, terms, plan, origins), _weighted(study, weights, origins)
     return Means(estimate, influence, _doubt(Followers(study, weights, origins)), *others)

@@ -36,7 +36,7 @@ def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
     rows = study.rows
     depth = min(study.horizon, DEPTH)
     depths = np.unique([0, depth // 3, depth - 1])
-    usual = np.quantile(rows.given, 0.5, 0, method="lower") + 0 * rows.given
+    usual = np.broadcast_to(np.quantile(rows.given, 0.5, 0, method="lower"), rows.given.shape)
     held = [*(x.values for x in study.assignments), usual]
     answers = np.zeros((len(held), len(rows.unit), len(depths), len(rows.scales)), np.float32)
     for ensemble, fold in zip(ensembles, study.folds, strict=True):
@@ -47,7 +47,7 @@ def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
             for found, values in zip(answers, held, strict=True):
                 courses = Courses(values[which, None].repeat(depth, 1))
                 outcomes = ensemble.answer(chunk, courses, Sampling())[:, depths]
-                standard = (outcomes - rows.centres) / rows.scales / rows.units[which, None]
+                standard = (outcomes - rows.centres) / rows.scales / rows.magnitudes[which, None]
                 found[which] = standard.clip(-_FARTHEST, _FARTHEST)
     binary = np.flatnonzero(study.is_binary)
     chances = answers[:, :, 0, binary].clip(_RAREST, 1 - _RAREST)

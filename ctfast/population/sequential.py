@@ -49,19 +49,19 @@ def _first_steps(
     """For each assignment. Later regressions read these predictions, which gives their straight
     lines a hazard's curve."""
     binary = study.is_binary
-    units = study.rows.units
-    outcomes = study.rows.outcomes / units
+    magnitudes = study.rows.magnitudes
+    outcomes = study.rows.outcomes / magnitudes
     coefficients = regress(designs[0], outcomes, study.schema.outcome_groups, weights)
     steps = []
     for assignment, design in enumerate(designs):
-        expected = design.x @ coefficients * units
+        expected = design.x @ coefficients * magnitudes
         expected[:, binary] = sigmoid(expected[:, binary])
         hazards = exclusive(expected * study.is_event)
         exposures = (study.inputs(assignment) - study.inputs(0))[:, exposed]
         chances = expected[:, binary]
         curves = Design.of(PLAIN, _STRETCH * chances, _STRETCH * np.sqrt(chances))
         gains = np.hstack([hazards, exposures])
-        means = np.hstack([expected * ~study.is_event, 0 * exposures])
+        means = np.hstack([expected * ~study.is_event, np.zeros_like(exposures)])
         steps.append(_Step(design.beside(curves), gains, means, 1 - hazards.sum(1, keepdims=True)))
     return steps
 
@@ -72,10 +72,10 @@ def _one_step_back(
     """The coefficients, [regressors, columns], of each rest's total at the following transition."""
     rows = study.rows
     targets = np.stack([x[rows.following] for x in totals.values()], -1)
-    targets[:, : rows.units.shape[1]] /= rows.units[..., None]
-    reach = rows.reach(1 + len(next(iter(totals))))
-    exposures = targets.shape[1] - reach.shape[1]
-    teaches = np.column_stack([reach, *[reach.any(1)] * exposures])
+    targets[:, : rows.magnitudes.shape[1]] /= rows.magnitudes[..., None]
+    measured = rows.measured_ahead(1 + len(next(iter(totals))))
+    exposures = targets.shape[1] - measured.shape[1]
+    teaches = np.column_stack([measured, *[measured.any(1)] * exposures])
     found = np.empty((first.design.x.shape[1], *targets.shape[1:]), np.float32)
     left = np.ones(targets.shape[1], bool)
     while left.any():  # the columns that learn from the same rows are fitted together
@@ -92,7 +92,7 @@ def _later(study: Study, step: _Step, coefficients: np.ndarray | None) -> np.nda
     if coefficients is None:
         return step.means
     later = (step.design.x @ coefficients).astype(float)
-    later[:, : len(study.is_event)] *= study.rows.units
+    later[:, : len(study.is_event)] *= study.rows.magnitudes
     binary = np.flatnonzero(study.is_binary)
     later[:, binary] = later[:, binary].clip(0, 1)
     return later

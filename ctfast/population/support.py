@@ -70,7 +70,7 @@ def cautions(study: Study, weights: list[Weights]) -> Iterator[str]:
         found = {x: _shortfall(study, Followers(study, own, y)) for x, y in study.groups.items()}
         if short := [group for group, text in found.items() if text]:
             place = f" where {study.by!r} is {short[0]}" if study.by else ""
-            place += f" (one of {len(short)} such subgroups)" * (len(short) > 1)
+            place += f" (one of {len(short)} such subgroups)" if len(short) > 1 else ""
             yield (
                 f"the records say too little about the plan {name!r}{place}: {found[short[0]]}. "
                 "The estimate there rests on extrapolation and on a few units, and its interval is "

@@ -11,7 +11,7 @@ from ctfast.population.means import Means
 from ctfast.population.study import Study
 
 Found = Mapping[tuple[int, str], Means]  # by plan and subgroup
-Columns = dict[str, Any]
+Fields = dict[str, Any]
 # The names of the columns of every such frame. A subgroup's column must differ from them.
 _OURS = re.compile(
     "plan|outcome|scale|step|estimate|se|low|high|plug_in|ipw|followers|largest_weight|capped|"
@@ -28,7 +28,7 @@ def group_column(study: Study) -> str | None:
     return f"by_{name}" if _OURS.fullmatch(name) else name
 
 
-def keyed(study: Study, plan: int, group: str, columns: Columns) -> pd.DataFrame:
+def keyed(study: Study, plan: int, group: str, columns: Fields) -> pd.DataFrame:
     """Those columns, after ones that name the plan and any subgroup."""
     frame = pd.DataFrame(columns)
     if label := group_column(study):
@@ -37,7 +37,7 @@ def keyed(study: Study, plan: int, group: str, columns: Columns) -> pd.DataFrame
     return frame
 
 
-def by_outcome(study: Study, columns: Columns) -> Columns:
+def by_outcome(study: Study, columns: Fields) -> Fields:
     """From arrays of [horizon, outcomes] to columns with a row for each outcome and step."""
     names = study.schema.roles.outcomes
     steps = np.arange(1, study.horizon + 1)
@@ -56,33 +56,33 @@ def _error(
     return error, error * stdtrit(freedom, (1 + interval) / 2)
 
 
-def _mean(study: Study, means: Means, interval: float) -> Columns:
+def _mean(study: Study, means: Means, interval: float) -> Fields:
     """The interval of a chance is symmetric in its logit, and so stays within 0 and 1."""
     estimate = means.estimate
-    error, reach = _error(means.influence, means.doubt, interval)
+    error, margin = _error(means.influence, means.doubt, interval)
     binary = study.is_binary
     inside = binary & (estimate > 0) & (estimate < 1) & (means.doubt == 0)
     chance = np.where(inside, estimate, 0.5)
     ends = {}
     for name, sign in (("low", -1), ("high", 1)):
         odds = (
-            np.exp((sign * reach / (chance * (1 - chance))).clip(-99, 99)) * chance / (1 - chance)
+            np.exp((sign * margin / (chance * (1 - chance))).clip(-99, 99)) * chance / (1 - chance)
         )
-        plain = estimate + sign * reach
+        plain = estimate + sign * margin
         ends[name] = np.select([inside, binary], [odds / (1 + odds), plain.clip(0, 1)], plain)
     return {"estimate": estimate, "se": error, **ends, "plug_in": means.plug_in, "ipw": means.ipw}
 
 
-def difference(means: Means, base: Means, interval: float) -> Columns:
+def difference(means: Means, base: Means, interval: float) -> Fields:
     estimate = means.estimate - base.estimate
     doubt = np.hypot(means.doubt, base.doubt)
-    error, reach = _error(means.influence - base.influence, doubt, interval)
-    ends = {"low": estimate - reach, "high": estimate + reach}
+    error, margin = _error(means.influence - base.influence, doubt, interval)
+    ends = {"low": estimate - margin, "high": estimate + margin}
     others = {"plug_in": means.plug_in - base.plug_in, "ipw": means.ipw - base.ipw}
     return {"estimate": estimate, "se": error} | ends | others
 
 
-def ratio(means: Means, base: Means, interval: float) -> Columns:
+def ratio(means: Means, base: Means, interval: float) -> Fields:
     """Its interval is symmetric in the logarithm. Beside a chance of 0 it is NaN."""
 
     def positive(x: np.ndarray) -> np.ndarray:
@@ -92,8 +92,8 @@ def ratio(means: Means, base: Means, interval: float) -> Columns:
     below = positive(base.estimate)
     estimate = above / below
     doubt = np.hypot(means.doubt / above, base.doubt / below)
-    error, reach = _error(means.influence / above - base.influence / below, doubt, interval)
-    factor = np.exp(np.minimum(reach, 99))
+    error, margin = _error(means.influence / above - base.influence / below, doubt, interval)
+    factor = np.exp(np.minimum(margin, 99))
     ends = {"low": estimate / factor, "high": estimate * factor}
     others = {
         "plug_in": means.plug_in / positive(base.plug_in),

@@ -27,7 +27,7 @@ class Transitions:
     seen: np.ndarray  # whether the unit has a next step, and was not censored there
     survived: np.ndarray  # whether it was seen, and had no event
     outcomes: np.ndarray  # [rows, outcomes]: the next ones, standardised; NaN if not measured
-    units: np.ndarray  # [rows, outcomes]: the level, where changes grow with it, and otherwise 1
+    magnitudes: np.ndarray  # [rows, outcomes]: the level, where changes grow with it; otherwise 1
     onward: np.ndarray  # whether it survived to another transition ...
     following: np.ndarray  # ... and which row that is, where it is learned from or on a path
     learned: np.ndarray  # whether the regressions may learn from it
@@ -40,7 +40,7 @@ class Transitions:
     def origins(self) -> np.ndarray:
         return self.paths[:, 0]
 
-    def reach(self, depth: int) -> np.ndarray:
+    def measured_ahead(self, depth: int) -> np.ndarray:
         """[rows, outcomes]: whether the table has the outcome that many steps on, for any unit.
         Where it has not, the row can teach nothing about that depth."""
         steps = self.step + depth
@@ -121,7 +121,7 @@ def find_transitions(
     records = histories.records
     lengths = histories.lengths
     unit = np.repeat(np.arange(len(lengths)), lengths)
-    step = ranges(0 * lengths, lengths)
+    step = ranges(0, lengths)
     has_next = step < lengths[unit] - 1
     usable = ~closing_steps(records, roles, roles.events) & counted[unit]
     seen = has_next & ~np.roll(histories.censored, -1)
@@ -147,26 +147,26 @@ def find_transitions(
     centres = np.array([0 if x.logits or isinstance(x, Relative) else x.mean for x in encodings])
     scales = np.array([1 if x.logits else x.deviation for x in encodings])
     outcomes = (values[(rows + 1) % len(unit)] - centres) / scales
-    units = np.ones(outcomes.shape)
+    magnitudes = np.ones(outcomes.shape)
     for k, encoding in enumerate(encodings):
         if isinstance(encoding, Relative):
             level = np.nan_to_num(histories.series.levels[rows, k], nan=encoding.mean)
-            units[:, k] = (np.abs(level) + encoding.floor) / scales[k]
+            magnitudes[:, k] = (np.abs(level) + encoding.floor) / scales[k]
     is_event = np.isin(roles.outcomes, roles.events)
     outcomes[~np.where(is_event, seen[rows, None], survived[rows, None])] = np.nan
     return Transitions(
-        unit[rows],
-        step[rows],
-        _borrowed(histories, unit[rows], step[rows], _given(histories)[rows]),
-        seen[rows],
-        survived[rows],
-        outcomes,
-        units,
-        onward[rows],
-        place[rows + 1],
-        np.isin(rows, learned),
-        np.where(reached, place[paths], -1),
-        ever_measured,
-        centres,
-        scales,
+        unit=unit[rows],
+        step=step[rows],
+        given=_borrowed(histories, unit[rows], step[rows], _given(histories)[rows]),
+        seen=seen[rows],
+        survived=survived[rows],
+        outcomes=outcomes,
+        magnitudes=magnitudes,
+        onward=onward[rows],
+        following=place[rows + 1],
+        learned=np.isin(rows, learned),
+        paths=np.where(reached, place[paths], -1),
+        ever_measured=ever_measured,
+        centres=centres,
+        scales=scales,
     )

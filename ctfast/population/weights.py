@@ -91,7 +91,9 @@ def _in_view(regressors: Regressors) -> tuple[np.ndarray, np.ndarray, np.ndarray
     measured = np.zeros(rows.outcomes.shape)
     for k in np.flatnonzero(~study.is_event):
         has = ~np.isnan(rows.outcomes[:, k])
-        measured[:, k] = has / _chance(study, design, has, rows.survived & rows.reach(1)[:, k])
+        measured[:, k] = has / _chance(
+            study, design, has, rows.survived & rows.measured_ahead(1)[:, k]
+        )
     return seen, onward, measured
 
 

@@ -65,11 +65,14 @@ def model_facts(fitted: Fitted) -> dict[str, str]:
     config = fitted.config
     network = fitted.networks[0]
     size = len(network.backbone) + len(network.heads)
+    sizes = [f"{size:,} parameters", f"depth {config.layers}, width {config.hidden}"]
+    if len(fitted.ensemble) > 1:
+        sizes.append(f"an ensemble of {len(fitted.ensemble)}")
+    if fitted.refits:
+        sizes.append(f"{len(fitted.refits)} refits")
     return table_facts(fitted.schema) | {
         "Method": f"Causal Transformer with {fitted.method.title}",
-        "Network": f"{size:,} parameters; depth {config.layers}, width {config.hidden}"
-        + f"; an ensemble of {len(fitted.ensemble)}" * (len(fitted.ensemble) > 1)
-        + f"; {len(fitted.refits)} refits" * bool(fitted.refits),
+        "Network": "; ".join(sizes),
         "Training": f"{len(network.log)} epochs; kept {kept_weights(network.best_epoch)}",
     }
 

@@ -130,7 +130,7 @@ class Cached:
         streams = tuple(np.ascontiguousarray(inputs[:, x]) for x in self._streams)
         static = np.ascontiguousarray(inputs[starts, self._streams[-1].stop :])
         series = Series(starts, lengths, streams, static, inputs[:, :0])
-        sequences = Sequences(np.arange(len(keys)), starts, lengths, 0 * lengths)
+        sequences = Sequences(np.arange(len(keys)), starts, lengths, np.zeros_like(lengths))
         readers = (read_histories(engine, series, sequences) for engine in self._engines)
         for found in zip(*readers, strict=True):
             batch = found[0][0]
@@ -187,8 +187,8 @@ class Cached:
         if sums is None:
             sums = self._memory.after(earlier.sums if earlier else None, stay.inputs)
         inputs = np.concatenate([earlier.inputs, stay.inputs] if earlier else [stay.inputs])
-        if (reach := self._config.reach) is not None and len(inputs) > reach + 1:
-            inputs = inputs[-reach - 1 :].copy()
+        if (lookback := self._config.lookback) is not None and len(inputs) > lookback + 1:
+            inputs = inputs[-lookback - 1 :].copy()
         named = earlier or stay
         return Stay(named.label, stay.first, stay.length, stay.end, inputs, named.index, sums)
 

@@ -46,9 +46,9 @@ class Calibration:
         if len(quantiles) < horizon:  # so all the outcomes are 0 or 1
             quantiles = np.zeros((*rank.shape, POINTS))
         widths = np.take_along_axis(quantiles, point.clip(max=POINTS - 1)[..., None], -1)[..., 0]
-        reach = widths * error_scales(columns, answers)
+        margin = widths * error_scales(columns, answers)
         lowest = [0 if y.nonnegative else -np.inf for y in columns.outcomes]
-        ends = (np.maximum(answers + sign * reach, lowest) for sign in (-1, 1))
+        ends = (np.maximum(answers + sign * margin, lowest) for sign in (-1, 1))
         return np.stack([answers, *ends], -1)
 
 

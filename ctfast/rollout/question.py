@@ -1,6 +1,7 @@
 """Histories, plans and origins, and the one path from those to a frame of answers."""
 
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -10,13 +11,22 @@ from ctfast.base.errors import InputError
 from ctfast.methods.protocol import Sampling
 from ctfast.prefill import Source
 from ctfast.rollout.ensemble import Ensemble
-from ctfast.table.answers import answer_rows, answer_table
+from ctfast.table.answers import (
+    _blocks,
+    _index,
+    _names,
+    _plain,
+    _range,
+    _take,
+    create_dataframe_from_blocks,
+)
 from ctfast.table.histories import Histories
 from ctfast.table.plans import Plans, PlanSpec, read_plans
 from ctfast.table.queries import Origins, Queries, baseline_of, find_queries
 from ctfast.table.records import Records, Timeline
 from ctfast.table.schema import Schema
 from ctfast.table.shifts import Shift
+from ctfast.table.units import unit_parts
 
 
 class Dated(Source, Protocol):
@@ -58,14 +68,41 @@ class Question(Generic[Read]):
             answers[chunk.which] = ensemble.answer(chunk, courses, sampling)
         return answers
 
-    def table(self, answers: np.ndarray, queries: Queries) -> pd.DataFrame:
+    def _columns(
+        self, answers: np.ndarray, queries: Queries
+    ) -> tuple[tuple, np.ndarray, np.ndarray, list]:
+        """Gives all the names, the number of each row's unit and plan, and the other columns."""
         roles = self.histories.schema.roles
-        return answer_table(answers, queries, self.plans, self.histories.timeline, roles)
+        timeline = self.histories.timeline
+        horizon = self.plans.horizon
+        query, step = np.divmod(np.arange(len(queries.unit) * horizon), horizon)
+        unit = queries.unit[query]
+        origin = queries.step[query]
+        later = origin + step
+        step += 1
+        times = timeline.times(unit, later if roles.within_row else later + 1)
+        rest = [timeline.times(unit, origin), step, times, *answers.reshape(len(step), -1).T]
+        names = *roles.result_keys, *(roles.with_bounds if answers.ndim == 4 else roles.outcomes)
+        return names, unit, self.plans.plan[queries.course][query], rest
+
+    def table(self, answers: np.ndarray, queries: Queries) -> pd.DataFrame:
+        """`answers` is [queries, horizon, outcomes], with one more axis for any bounds."""
+        names, unit, plan, rest = self._columns(answers, queries)
+        units = [_take(part, unit) for part in unit_parts(self.histories.timeline.units)]
+        columns = [*units, _names(self.plans.names, plan), *rest]
+        if create_dataframe_from_blocks is None:
+            return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
+        rows = _range(len(unit)).view()
+        return create_dataframe_from_blocks(_blocks(columns), rows, _index(*names).view())
 
     def rows(self, answers: np.ndarray) -> list[dict]:
-        """The table of all its queries, in plain values."""
-        roles = self.histories.schema.roles
-        return answer_rows(answers, self.queries, self.plans, self.histories.timeline, roles)
+        """Gives the table of all its queries as dicts, with times in ISO 8601."""
+        names, unit, plan, rest = self._columns(answers, self.queries)
+        parts = unit_parts(self.histories.timeline.units)
+        units = [map(part.tolist().__getitem__, unit.tolist()) for part in parts]
+        plans = map(self.plans.names.__getitem__, plan.tolist())
+        rows = zip(*units, plans, *map(_plain, rest), strict=True)
+        return list(map(dict, map(zip, repeat(names), rows)))
 
     @property
     def positions(self) -> np.ndarray:

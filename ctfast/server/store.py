@@ -76,7 +76,7 @@ class Store:
             self._database.execute("PRAGMA locking_mode = EXCLUSIVE")  # against a second server
             _prepare(self._database, path)
         except (OSError, sqlite3.Error) as error:
-            hint = "; another server may be using it" * ("locked" in str(error))
+            hint = "; another server may be using it" if "locked" in str(error) else ""
             raise InputError(f"cannot open the store {path}: {error}{hint}") from error
 
     @contextmanager

@@ -2,17 +2,10 @@
 rollout, so its labels are cached, and its columns are given to pandas as it stores them."""
 
 from functools import lru_cache
-from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pandas as pd
-
-from ctfast.table.plans import Plans
-from ctfast.table.queries import Queries
-from ctfast.table.records import Timeline
-from ctfast.table.roles import Roles
-from ctfast.table.units import unit_parts
 
 try:
     from pandas.api.internals import create_dataframe_from_blocks
@@ -29,6 +22,8 @@ def _index(*names: object) -> pd.Index:
     return pd.Index(names, tupleize_cols=False)
 
 
+# The usual ways to build a frame take longer than a small rollout. So its labels are cached, and its
+# columns are given to pandas as it stores them.
 def _take(values: pd.Index, positions: np.ndarray) -> Any:
     if isinstance(values.dtype, np.dtype):
         return values.values[positions]
@@ -63,53 +58,7 @@ def _blocks(columns: list) -> list[tuple[Any, np.ndarray]]:
     return blocks + [(np.array([columns[i] for i in x]), np.array(x)) for x in alike.values()]
 
 
-def _columns(
-    answers: np.ndarray, queries: Queries, plans: Plans, timeline: Timeline, roles: Roles
-) -> tuple[np.ndarray, np.ndarray, list]:
-    """Each row's unit and plan, by their numbers, and the columns that follow those."""
-    query, step = np.divmod(np.arange(len(queries.unit) * plans.horizon), plans.horizon)
-    unit = queries.unit[query]
-    origin = queries.step[query]
-    later = origin + step
-    step += 1
-    rest = [
-        timeline.times(unit, origin),
-        step,
-        timeline.times(unit, later if roles.within_row else later + 1),
-        *answers.reshape(len(step), -1).T,
-    ]
-    return unit, plans.plan[queries.course][query], rest
-
-
-def _column_names(answers: np.ndarray, roles: Roles) -> tuple[str, ...]:
-    return *roles.result_keys, *(roles.with_bounds if answers.ndim == 4 else roles.outcomes)
-
-
-def answer_table(
-    answers: np.ndarray, queries: Queries, plans: Plans, timeline: Timeline, roles: Roles
-) -> pd.DataFrame:
-    """`answers` is [queries, horizon, outcomes], with one more axis for any bounds."""
-    unit, plan, rest = _columns(answers, queries, plans, timeline, roles)
-    units = [_take(part, unit) for part in unit_parts(timeline.units)]
-    columns = [*units, _names(plans.names, plan), *rest]
-    names = _column_names(answers, roles)
-    if create_dataframe_from_blocks is None:
-        return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
-    rows = _range(len(unit)).view()
-    return create_dataframe_from_blocks(_blocks(columns), rows, _index(*names).view())
-
-
 def _plain(column: Any) -> list:
     if isinstance(column, np.ndarray):
         return column.tolist()
     return [str(x) if isinstance(x, pd.Period) else x.isoformat() for x in column]
-
-
-def answer_rows(
-    answers: np.ndarray, queries: Queries, plans: Plans, timeline: Timeline, roles: Roles
-) -> list[dict]:
-    """The same table as dicts, with times in ISO 8601."""
-    unit, plan, rest = _columns(answers, queries, plans, timeline, roles)
-    units = [map(part.tolist().__getitem__, unit.tolist()) for part in unit_parts(timeline.units)]
-    rows = zip(*units, map(plans.names.__getitem__, plan.tolist()), *map(_plain, rest), strict=True)
-    return list(map(dict, map(zip, repeat(_column_names(answers, roles)), rows)))

@@ -9,13 +9,21 @@ import pandas as pd
 
 from ctfast.base.errors import InputError
 from ctfast.nn.series import carried_forward, ranges
-from ctfast.table import records as placing
 from ctfast.table.cells import unit_key
 from ctfast.table.ends import Calendar, EndLayout, Ends, Stay, has_offset
 from ctfast.table.files import History
 from ctfast.table.histories import Histories
 from ctfast.table.holidays import with_holidays
-from ctfast.table.records import Records, Timeline
+from ctfast.table.records import (
+    Records,
+    Timeline,
+    first_ticks,
+    grid_lengths,
+    may_have_holidays,
+    scatter,
+    split_off_static,
+    steps_of,
+)
 from ctfast.table.rows import Rows
 from ctfast.table.schema import Schema
 from ctfast.table.steps import as_steps
@@ -120,16 +128,16 @@ def later_rows(
         ticks = old.read_ticks(rows.columns[roles.time], roles.time, roles, rows.where)
     else:
         ticks = old.ticks(rows.times, f"the column {roles.time!r}")
-    if placing.may_have_holidays(old.clock, roles):
+    if may_have_holidays(old.clock, roles):
         old = _with_new_holidays(old, rows, ticks, calendar.latest)
 
     if has_offset(old.clock, old.form) and rows.times.dtype.kind == "M":
         old = replace(old, form=rows.times.dtype)
 
     # A known unit starts with its last step again.
-    first = np.where(known, old.first, placing.first_ticks(rows, ticks))
+    first = np.where(known, old.first, first_ticks(rows, ticks))
     offset = old.lengths - known
-    step = placing.steps_of(rows, old.clock, first, ticks) - offset[rows.unit]
+    step = steps_of(rows, old.clock, first, ticks) - offset[rows.unit]
     settled = known.copy()
     settled[known] = ~np.any(list(ends.undecided.values()), axis=0)
     if (late := (step < 0) | ((step == 0) & settled[rows.unit])).any():
@@ -137,12 +145,12 @@ def later_rows(
             f"the row {rows.where(int(late.argmax()))} is not later than the rows that were "
             "already read; append only new rows, or replace that unit's history"
         )
-    lengths = placing.grid_lengths(rows, step, old.clock)
+    lengths = grid_lengths(rows, step, old.clock)
     timeline = replace(old, first=old.clock.after(first, offset), lengths=lengths)
-    values = placing.scatter(rows, step, timeline)
+    values = scatter(rows, step, timeline)
     heads = timeline.starts[known]
     _fill_last_rows(values, ends, heads, timeline, schema)
-    as_given = placing.split_off_static(values, timeline, roles)
+    as_given = split_off_static(values, timeline, roles)
     steps = as_steps(as_given, roles, lengths)
     for name in roles.outcomes:
         steps.values[name][heads] = ends.values[name]

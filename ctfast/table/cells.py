@@ -25,7 +25,7 @@ _STRAY = 0.05  # words for each other cell
 UNSEEN = -1.0  # the code of a level that training did not see
 
 Column: TypeAlias = pd.Series | list
-Columns = dict[str, pd.Series]
+RawColumns = dict[str, pd.Series]
 Where = Callable[[int], str]  # names a row, for a message
 
 

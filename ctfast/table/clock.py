@@ -159,11 +159,11 @@ class Clock:
             return f"{_counted(self.step, 'week')} (52 in each year)"
         if self.closed or self.holidays:
             skipped = [_WEEKDAYS[day] for day in self.closed]
-            skipped += [_counted(len(self.holidays), "holiday")] * bool(self.holidays)
+            skipped += [_counted(len(self.holidays), "holiday")] if self.holidays else []
             days = _counted(self.step // DAY, "working day" if self.closed else "day")
             return f"{days} (without {', '.join(skipped)})"
         return str(self.step if self.kind == "number" else pd.Timedelta(self.step, "us"))
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" + "s" * (count > 1)
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"

@@ -15,7 +15,7 @@ from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from ctfast.base.errors import InputError
 from ctfast.base.notices import warn
-from ctfast.table.cells import Columns
+from ctfast.table.cells import RawColumns
 from ctfast.table.decoding import decoded
 from ctfast.table.names import HEADER_ROWS, Wanted, header_row, header_scores, locate
 from ctfast.table.numerals import matching, mostly_numerals, plain_numbers, without_missing
@@ -162,7 +162,7 @@ def _warn_of_encoding(columns: dict[str, Any], path: Path) -> None:
             return
 
 
-def read_delimited(path: Path, wanted: Wanted) -> Columns:
+def read_delimited(path: Path, wanted: Wanted) -> RawColumns:
     """The named columns: `labels` as they are written, and others as numbers where they can be."""
     data, guessed = decoded(path)
     try:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timezone
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,8 +42,7 @@ class EndLayout:
     @cached_property
     def places(self) -> list[slice]:
         """Of each field."""
-        ends = np.cumsum([len(x) for x in self.names]).tolist()
-        return [slice(end - len(x), end) for end, x in zip(ends, self.names, strict=True)]
+        return [slice(*edges) for edges in pairwise([0, *accumulate(map(len, self.names))])]
 
     @property
     def width(self) -> int:
@@ -58,7 +58,7 @@ class EndLayout:
     def packed(
         self, carried: np.ndarray, row: np.ndarray, given: np.ndarray, before: np.ndarray
     ) -> np.ndarray:
-        """Lays out one unit's last step, or many units'. Columns are on the last axis.
+        """Lays out one unit's last step, or many units'. RawColumns are on the last axis.
 
         `carried` holds each column as last measured, and `row` the table's last row as it came.
         `given` and `before` hold the treatments after and before the step, with their gaps filled.

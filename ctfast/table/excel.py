@@ -13,7 +13,7 @@ from openpyxl.utils.escape import unescape
 
 from ctfast.base.errors import InputError
 from ctfast.base.notices import warn
-from ctfast.table.cells import Columns
+from ctfast.table.cells import RawColumns
 from ctfast.table.names import HEADER_ROWS, Wanted, header_row, header_scores, locate
 
 _RECALCULATE = "open the workbook in a spreadsheet program, recalculate it and save it"
@@ -69,7 +69,7 @@ def _check_errors(cells: list, place: str) -> None:
         )
 
 
-def read_excel(path: Path, wanted: Wanted) -> Columns:
+def read_excel(path: Path, wanted: Wanted) -> RawColumns:
     """Reads the first sheet that has the most of the names."""
     with _sheets(path, formulas=False) as computed, _sheets(path, formulas=True) as written:
         tops = [

@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ctfast.base.errors import InputError
-from ctfast.table.cells import Columns
+from ctfast.table.cells import RawColumns
 from ctfast.table.delimited import read_delimited
 from ctfast.table.frames import from_arrow, from_pandas, read_parquet_folder
 from ctfast.table.names import Wanted
@@ -37,7 +37,7 @@ _BAD_FILE = (OSError, EOFError, ValueError, KeyError, SyntaxError, csv.Error, st
 _BAD_ARCHIVE = (lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 
 
-def _read_typed(path: Path, wanted: Wanted) -> Columns | None:
+def _read_typed(path: Path, wanted: Wanted) -> RawColumns | None:
     """Chooses the reader by the file's ending; None for text. A new format is one more case."""
     name = re.sub(r"(?<=\.parquet)\.(gzip|snappy|zstd)$", "", path.name.lower())  # within it
     match Path(name).suffix:
@@ -61,7 +61,7 @@ def _read_typed(path: Path, wanted: Wanted) -> Columns | None:
     return None
 
 
-def _read_file(path: Path, wanted: Wanted) -> Columns:
+def _read_file(path: Path, wanted: Wanted) -> RawColumns:
     try:
         if (columns := _read_typed(path, wanted)) is None:
             return read_delimited(path, wanted)
@@ -73,7 +73,7 @@ def _read_file(path: Path, wanted: Wanted) -> Columns:
     return with_plain_numbers(columns, wanted, str(path))
 
 
-def _read_frame(frame: object, wanted: Wanted) -> Columns:
+def _read_frame(frame: object, wanted: Wanted) -> RawColumns:
     if isinstance(frame, pd.DataFrame):
         columns = from_pandas(frame, wanted, "the table")
     elif hasattr(frame, "__arrow_c_stream__") and not isinstance(frame, pd.Series):
@@ -82,12 +82,12 @@ def _read_frame(frame: object, wanted: Wanted) -> Columns:
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise InputError(f"cannot read this {type(frame).__name__}: {error}") from error
     else:
-        hint = "; collect() it first" * hasattr(frame, "collect")
+        hint = "; collect() it first" if hasattr(frame, "collect") else ""
         raise InputError(f"a table must be a DataFrame or a path, not {type(frame).__name__}{hint}")
     return with_plain_numbers(columns, wanted, "the table")
 
 
-def read_columns(table: Table, wanted: Wanted) -> Columns:
+def read_columns(table: Table, wanted: Wanted) -> RawColumns:
     """The columns by the names asked for, without the rows that are empty in all of them."""
     if isinstance(table, str | os.PathLike):
         columns = _read_file(Path(table).expanduser(), wanted)

@@ -7,12 +7,12 @@ import pandas as pd
 import pyarrow as pa
 
 from ctfast.base.errors import InputError, listing
-from ctfast.table.cells import Columns
+from ctfast.table.cells import RawColumns
 from ctfast.table.delimited import as_given
 from ctfast.table.names import Wanted, locate
 
 
-def from_pandas(frame: pd.DataFrame, wanted: Wanted, where: str) -> Columns:
+def from_pandas(frame: pd.DataFrame, wanted: Wanted, where: str) -> RawColumns:
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     if levels:
         frame = frame.reset_index(levels)
@@ -27,12 +27,12 @@ def _series(column: Any, is_label: bool) -> pd.Series:
     return column.to_pandas(date_as_object=False, integer_object_nulls=is_label)
 
 
-def from_arrow(table: Any, wanted: Wanted, where: str) -> Columns:
+def from_arrow(table: Any, wanted: Wanted, where: str) -> RawColumns:
     found = locate(table.column_names, wanted.names, where, wanted.optional)
     return {name: _series(table[at], name in wanted.labels) for name, at in found.items()}
 
 
-def read_parquet_folder(path: Path, wanted: Wanted) -> Columns:
+def read_parquet_folder(path: Path, wanted: Wanted) -> RawColumns:
     """A value in a folder's name, as in site=007, is read as it would be in a text file."""
     from pyarrow import dataset
 

@@ -43,7 +43,7 @@ class TrainingTable:
         return Histories.of(self.schema, self.records)
 
 
-def _find_levels(columns: cells.Columns, roles: Roles) -> dict[str, dict[str, str]]:
+def _find_levels(columns: cells.RawColumns, roles: Roles) -> dict[str, dict[str, str]]:
     """Each categorical column's levels, and their spellings."""
     levels = {}
     for name in roles.inputs:
@@ -126,7 +126,8 @@ def _event(name: str, records: Records, training: np.ndarray) -> Outcome:
                 'on its own row, fit with treatment_timing="within-row"'
             )
         raise InputError(f"the event {name!r} {fault}")
-    return Outcome(name, Binary.learn(seen, 0 * seen, seen), False, False, True, (0.0, 1.0))
+    encoding = Binary.learn(seen, np.zeros_like(seen), seen)
+    return Outcome(name, encoding, gaps=False, late=False, nonnegative=True, values=(0.0, 1.0))
 
 
 def _check_blank_events(rows: Rows, roles: Roles) -> None:

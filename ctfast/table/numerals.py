@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from ctfast.base.errors import InputError
 from ctfast.base.notices import warn
-from ctfast.table.cells import MISSING, Columns, distinct
+from ctfast.table.cells import MISSING, RawColumns, distinct
 from ctfast.table.names import Wanted
 
 _SPACES = " \u00a0\u2009\u202f'\u2019"  # these only ever separate thousands
@@ -155,7 +155,7 @@ def plain_numbers(
     return plain
 
 
-def with_plain_numbers(columns: Columns, wanted: Wanted, where: str) -> Columns:
+def with_plain_numbers(columns: RawColumns, wanted: Wanted, where: str) -> RawColumns:
     """The same for the text cells of a frame or a workbook."""
     texts = {}
     for name, column in columns.items():

@@ -140,7 +140,7 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
     return Plans(names, courses, np.arange(len(names)))
 
 
-def _check_columns(columns: cells.Columns, roles: Roles) -> None:
+def _check_columns(columns: cells.RawColumns, roles: Roles) -> None:
     """Of a plan table: those that a user may expect to do what they do not."""
     origin = roles.own_name("origin")
     if roles.time in columns and origin not in columns:

@@ -71,9 +71,9 @@ def find_origins(
     if origins is None or (isinstance(origins, str) and origins == "last"):
         return units, timeline.lengths - 1
     if isinstance(origins, str) and origins == "first":
-        return units, 0 * units
+        return units, np.zeros_like(units)
     if isinstance(origins, str) and origins == "all":
-        return np.repeat(units, timeline.lengths), ranges(np.zeros_like(units), timeline.lengths)
+        return np.repeat(units, timeline.lengths), ranges(0, timeline.lengths)
     listed = list(origins) if isinstance(origins, Iterable) and not isinstance(origins, str) else []
     if not listed:
         raise InputError(

@@ -225,8 +225,8 @@ def read_roles(
         events: The 0/1 columns that end a unit, such as death.
         censored: The 0/1 columns that mark a unit as lost.
         covariates: Other columns that change over time.
-        static: Columns that are fixed for a unit.
-        categorical: Columns whose numbers are codes.
+        static: RawColumns that are fixed for a unit.
+        categorical: RawColumns whose numbers are codes.
         valid: A lowest and a highest value for some columns. Others count as not measured.
         missing_treatment: What to do with a gap in a treatment: error, zero or previous.
         date_format: The spelling of ambiguous dates, such as %d/%m/%Y.

@@ -25,7 +25,7 @@ class Rows:
     unit: np.ndarray  # per row, an index into `units`
     times: Times
     values: dict[str, np.ndarray]  # float64; NaN where missing, cells.UNSEEN for an unknown level
-    columns: cells.Columns  # the cells as given, for messages
+    columns: cells.RawColumns  # the cells as given, for messages
 
     def where(self, row: int) -> str:
         return f"for unit {spell(self.units[self.unit[row]])} at time {self.times[row]}"
@@ -43,7 +43,7 @@ def read_table(
     categorical: Iterable[str],
     dotted: set[str],
     undecided: Sequence[str] = (),
-) -> cells.Columns:
+) -> cells.RawColumns:
     """See Wanted."""
     labels = (*roles.unit_columns, *roles.time_columns, *categorical)
     numeric = (*roles.time_columns, *roles.results)
@@ -82,7 +82,7 @@ def read_values(
     return values
 
 
-def parse_rows(columns: cells.Columns, roles: Roles, levels: Levels) -> Rows:
+def parse_rows(columns: cells.RawColumns, roles: Roles, levels: Levels) -> Rows:
     units, unit = read_units(columns, roles)
     times = read_times(
         columns[roles.time],

@@ -129,8 +129,8 @@ class Schema(Columns):
         """How it is predicted, in words."""
         if outcome.name in self.roles.events:
             return "an event, predicted as a risk"
-        hazard = ", and predicted as a hazard, since nothing follows it"
-        return f"encoded as {outcome.encoding.name}" + hazard * (outcome.name in self.final)
+        hazard = ", and predicted as a hazard, since nothing follows it" if outcome.final else ""
+        return f"encoded as {outcome.encoding.name}{hazard}"
 
     def usual_range(self, name: str) -> tuple[float, float]:
         """Within it, a cell or a level's code brings neither an error nor a warning in `rows`. One
@@ -144,7 +144,7 @@ class Schema(Columns):
         bounds = ((t.centre, _DOSE_BOUND * t.scale / 2) for t in self.treatments if t.name == name)
         ranges += [(centre - bound, centre + bound) for centre, bound in bounds]
         binary = [y.name for y in self.outcomes if y.encoding.logits]
-        ranges += [(0, 1)] * (name in (*binary, *self.roles.endings))
+        ranges += [(0, 1)] if name in (*binary, *self.roles.endings) else []
         return max(low for low, _ in ranges), min(high for _, high in ranges)
 
     def rows(self, table: History, known: Known | None = None) -> Rows:

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 
 from ctfast.base.errors import InputError
-from ctfast.table.cells import Columns, level_of, unit_key
+from ctfast.table.cells import RawColumns, level_of, unit_key
 from ctfast.table.frames import from_pandas
 from ctfast.table.names import Wanted, header_scores
 
@@ -43,7 +43,7 @@ def _evenly_spaced(column: pd.Series) -> bool:
     return column.dtype.kind in "if" and codes.min() >= 0 and codes.diff().nunique() < 2
 
 
-def _labelled(columns: Columns, wanted: Wanted) -> Columns:
+def _labelled(columns: RawColumns, wanted: Wanted) -> RawColumns:
     return {
         name: column
         for name, column in columns.items()
@@ -62,7 +62,7 @@ def _told_apart(labels: dict[Any, str]) -> dict[Any, str]:
     return apart
 
 
-def read_stata(path: Path, wanted: Wanted) -> Columns:
+def read_stata(path: Path, wanted: Wanted) -> RawColumns:
     columns = from_pandas(pd.read_stata(path, convert_categoricals=False), wanted, str(path))
     labelled = {name: column.name for name, column in _labelled(columns, wanted).items()}
     with pd.read_stata(path, iterator=True) as reader:
@@ -85,7 +85,7 @@ def _with_labels(column: pd.Series, labels: dict[Any, str]) -> pd.Series:
     return column.map(lambda code: labels.get(code, code)) if labels else column
 
 
-def read_spss_or_sas(path: Path, wanted: Wanted) -> Columns:
+def read_spss_or_sas(path: Path, wanted: Wanted) -> RawColumns:
     with _reader("pyreadstat", path) as pyreadstat:
         read = getattr(pyreadstat, f"read_{READSTAT[path.suffix.lower()]}")
         frame, about = read(str(path), dates_as_pandas_datetime=True)
@@ -100,7 +100,7 @@ def read_spss_or_sas(path: Path, wanted: Wanted) -> Columns:
     return columns
 
 
-def read_r(path: Path, wanted: Wanted) -> Columns:
+def read_r(path: Path, wanted: Wanted) -> RawColumns:
     """Reads the data frame that has the most of the names."""
     with _reader("pyreadr", path) as pyreadr:
         frames = pyreadr.read_r(str(path))

@@ -30,9 +30,9 @@ def needed_labels(
         if name in roles.events:
             yield after_first + records.values[name]
     for name in roles.covariates:
-        yield np.where(closing, np.nan, records.values[name] * 0)
+        yield np.where(closing | np.isnan(records.values[name]), np.nan, 0)
     for name in roles.static:
-        yield np.repeat(records.static[name] * 0, records.timeline.lengths)
+        yield np.where(np.isnan(records.static[name]), np.nan, 0).repeat(records.timeline.lengths)
 
 
 def first_steps(timeline: Timeline, counts: np.ndarray) -> np.ndarray:

@@ -123,7 +123,7 @@ def warn_of_wild(rows: Rows, roles: Roles, spreads: tuple[Spread, ...]) -> None:
         low, high = roles.valid.get(name, (None, None))
         wild = wild[np.where(values[wild] < spread.centre, low is None, high is None)]
         if len(wild):
-            more = f", and {len(wild) - 1:,} more such cells" * (len(wild) > 1)
+            more = f", and {len(wild) - 1:,} more such cells" if len(wild) > 1 else ""
             warn(
                 f"the column {name!r} has {values[wild[0]]:.15g} {rows.where(int(wild[0]))}{more}, "
                 f"far from its other values, which are within about {spread.reach:.3g} of "

@@ -12,7 +12,7 @@ from ctfast.nn.config import Config
 from ctfast.nn.series import Batch, Sequences, Series, ranges
 from ctfast.train.processes import ALONE, Processes
 
-_WINDOW = 256  # scored steps, unless the reach is so long that its warm-up would dominate
+_WINDOW = 256  # scored steps, unless the lookback is so long that its warm-up would dominate
 _MIXED = 0.95  # the share of sequences that may be padded to one length
 _CROPPED = 16  # in a shorter unit, the time since its start is too likely to matter
 
@@ -24,12 +24,12 @@ def cut_sequences(series: Series, config: Config, begin: np.ndarray, end: np.nda
     can reach it, so its predictions are exactly those of the whole unit.
     """
     scored = np.maximum(end - begin, 0)
-    reach = int(series.lengths.max()) if config.reach is None else config.reach
-    counts = -(-scored // max(_WINDOW, 4 * reach))
+    lookback = int(series.lengths.max()) if config.lookback is None else config.lookback
+    counts = -(-scored // max(_WINDOW, 4 * lookback))
     unit = np.repeat(np.arange(len(counts)), counts)
-    index = ranges(np.zeros_like(counts), counts)
+    index = ranges(0, counts)
     first, last = (begin[unit] + scored[unit] * i // counts[unit] for i in (index, index + 1))
-    lead = np.minimum(first, reach)
+    lead = np.minimum(first, lookback)
     return Sequences(unit, series.starts[unit] + first - lead, last - first + lead, lead)
 
 

@@ -134,7 +134,7 @@ def test_an_unsupported_device_is_named():
         ctfast.attention(q, q, q, q[0, 0], q[0, 0], backend="triton")
 
 
-@pytest.mark.parametrize("broken", [None, "attend", "attend_backward"])
+@pytest.mark.parametrize("broken", [None, "attend_forward", "attend_backward"])
 def test_a_first_use_refuses_a_card_that_computes_wrongly(broken, monkeypatch):
     """It also holds within inference mode and an autocast, which the check must not inherit."""
     triton_backend()

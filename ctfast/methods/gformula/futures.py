@@ -18,7 +18,7 @@ from ctfast.prefill import Snapshot
 
 
 @dataclass(frozen=True)
-class Sampled:
+class SampledFutures:
     """Futures that are each some draws. See protocol.Futures."""
 
     columns: Columns
@@ -30,7 +30,7 @@ class Sampled:
     def _for_each_draw(self, x: np.ndarray) -> Tensor:
         return self.draws.tips.engine.tensor(x.repeat(self.draws.count, 0))
 
-    def select(self, index: np.ndarray) -> "Sampled":
+    def select(self, index: np.ndarray) -> "SampledFutures":
         return replace(self, draws=self.draws.select(self._rows(index)))
 
     def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
@@ -38,7 +38,7 @@ class Sampled:
         levels = self.draws.expected(self._rows(index), inputs)
         return levels.unflatten(0, (len(index), -1)).mean(1).cpu().numpy()
 
-    def after(self, treatments: np.ndarray) -> "Sampled":
+    def after(self, treatments: np.ndarray) -> "SampledFutures":
         step = self.draws.draw_step(self._for_each_draw(treatments.astype(float)))
         return replace(self, draws=self.draws.through(step))
 
@@ -59,9 +59,11 @@ class Sampler:
         keys = absorb(snapshot.keys[:, None], sampling.seed, draw)
         return np.ascontiguousarray(snapshot.matrix(self.head.columns.names), float), keys
 
-    def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> Sampled:
+    def futures(
+        self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling
+    ) -> SampledFutures:
         origins = self._origins(snapshot, sampling)
-        return Sampled(self.columns, Draws.at(self.engine, self.head, start, *origins, room))
+        return SampledFutures(self.columns, Draws.at(self.engine, self.head, start, *origins, room))
 
     def _with_functions(self, simulation: Simulation, courses: Courses) -> Simulated:
         """A user's function is code, and so is called between the steps."""

@@ -14,7 +14,9 @@ from ctfast.trajectories import Trajectories
 
 def _class_of(column: Treatment | Feature, values: np.ndarray) -> np.ndarray:
     """A number that training lacked counts as the nearest that it had."""
-    return values if column.levels else nearest(column.values, values) + 0 * values
+    if column.levels:
+        return values
+    return np.where(np.isnan(values), values, nearest(column.values, values))
 
 
 def _ends(column: Outcome | Feature, x: np.ndarray) -> tuple[np.ndarray, ...]:

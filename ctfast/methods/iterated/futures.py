@@ -23,7 +23,7 @@ def _levels(columns: Columns, results: np.ndarray, origin: np.ndarray) -> np.nda
 
 
 @dataclass(frozen=True)
-class States:
+class CellFutures:
     """Futures that are states of the cell. See protocol.Futures."""
 
     columns: Columns
@@ -32,7 +32,7 @@ class States:
     now: CellState
     origin: np.ndarray  # the levels there
 
-    def select(self, index: np.ndarray) -> "States":
+    def select(self, index: np.ndarray) -> "CellFutures":
         now = CellState._make(x[index] for x in self.now)
         return replace(self, now=now, origin=self.origin[index])
 
@@ -41,7 +41,7 @@ class States:
         results = moved.now.results.numpy(force=True)
         return _levels(self.columns, results[:, None], moved.origin)[:, 0]
 
-    def after(self, treatments: np.ndarray) -> "States":
+    def after(self, treatments: np.ndarray) -> "CellFutures":
         inputs = self.memory.with_curves(self.columns.treatment_inputs(treatments))
         return replace(self, now=self.cell.step(self.now, self.now.state.new_tensor(inputs)))
 
@@ -55,11 +55,13 @@ class Planner:
     engine: Engine
     head: PlanHead
 
-    def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> States:
+    def futures(
+        self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling
+    ) -> CellFutures:
         cell = Cell.of(self.head)
         now = cell.start(start.phi, self.engine.tensor(snapshot.inputs))
         origin = snapshot.matrix(self.columns.outcome_names)
-        return States(self.columns, self.memory, cell, now, origin)
+        return CellFutures(self.columns, self.memory, cell, now, origin)
 
     def follow(
         self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling

@@ -16,13 +16,13 @@ import torch
 from ctfast.methods.iterated.systems import balanced_basis, stable
 from ctfast.methods.iterated.values import values_of
 from ctfast.methods.protocol import Constants
-from ctfast.nn import ridge
 from ctfast.nn.encodings import Change, Outcome, Relative
 from ctfast.nn.memory import Memory
 from ctfast.nn.plan_head import Sizes, linear_part
+from ctfast.nn.ridge import BENDS, CONSTANT, NETWORK, PLAIN, TIMES, Design, linear, regress
 from ctfast.nn.series import Batch
 
-_CELLS = 1 << 25  # no further batch is read once the examples hold this many numbers
+_CELLS = 1 << 25  # no further batch is read once the steps hold this many numbers
 _WIDEST = 400  # further inputs that are read; the cost of a fit grows with their cube
 _OWN_PENALTIES = 12  # so many regressions may each choose theirs, and more share them
 _UNWEIGHTED = 3000  # rows
@@ -36,10 +36,10 @@ _FLOOR = 1e-2
 _FLOOR_IF_LONG = 1e-4  # the slow sums of a rare dose vary little
 _SHOCK_STEPS = 64
 _PERSISTENCE_IF_LONG = 0.9  # at most; the cell's noise would otherwise add up over many depths
-_DOSE_SUMS, _OTHER_SUMS, _CURVES = ridge.NETWORK, ridge.TIMES, ridge.BENDS
+_DOSE_SUMS, _OTHER_SUMS, _CURVES = NETWORK, TIMES, BENDS
 
 
-class Examples(NamedTuple):
+class _Steps(NamedTuple):
     """A row for each scored step."""
 
     values: np.ndarray
@@ -50,7 +50,7 @@ class Examples(NamedTuple):
     weights: np.ndarray
 
 
-def _examples(memory: Memory, batches: Iterable[Batch]) -> Examples:
+def _steps(memory: Memory, batches: Iterable[Batch]) -> _Steps:
     parts = []
     cells = 0
     for batch in batches:
@@ -66,7 +66,7 @@ def _examples(memory: Memory, batches: Iterable[Batch]) -> Examples:
         cells += parts[-1][0].size
         if cells >= _CELLS:
             break
-    return Examples._make(np.concatenate(x) for x in zip(*parts, strict=True))
+    return _Steps._make(np.concatenate(x) for x in zip(*parts, strict=True))
 
 
 def _changes_per_level(outcome: Outcome) -> float:
@@ -83,7 +83,7 @@ class _Regressions:
 
     outcomes: tuple[Outcome, ...]
     memory: Memory
-    examples: Examples
+    steps: _Steps
 
     @cached_property
     def levels(self) -> np.ndarray:
@@ -91,9 +91,9 @@ class _Regressions:
         return np.array(self.memory.others[: len(self.outcomes)])
 
     @cached_property
-    def read(self) -> np.ndarray:
+    def kept(self) -> np.ndarray:
         """The values that make up the state: all, but for the weakest inputs of a wide table."""
-        values, _, outcomes, changes, *_ = self.examples
+        values, _, outcomes, changes, *_ = self.steps
         inputs = values[:, : changes.shape[1]]
         optional = np.arange(self.memory.covariates.start, inputs.shape[1])
         optional = np.setdiff1d(optional, self.memory.others)
@@ -109,65 +109,63 @@ class _Regressions:
         """Where a line is wrong, the rows' weights make it right on average for plans that the
         records seldom follow. They also add noise, so a small table goes without. They add up to
         the number of plain rows that they are worth."""
-        power = np.log10(len(self.examples.weights) / _UNWEIGHTED).clip(0, _WEIGHT_POWER)
-        weights = np.where(self.examples.weights > 0, self.examples.weights**power, 0)
+        power = np.log10(len(self.steps.weights) / _UNWEIGHTED).clip(0, _WEIGHT_POWER)
+        weights = np.where(self.steps.weights > 0, self.steps.weights**power, 0)
         return weights * weights.sum() / np.square(weights).sum()
 
     @cached_property
     def mean(self) -> np.ndarray:
-        return self.examples.values.mean(0, dtype=float)[self.read]
+        return self.steps.values.mean(0, dtype=float)[self.kept]
 
     @cached_property
-    def _design(self) -> tuple[ridge.Design, np.ndarray]:
+    def _design(self) -> tuple[Design, np.ndarray]:
         """Its columns are those of a map, each divided by the scale that comes with it. The sums
         and the curves are additions, which drop out unless the records call for them."""
         memory = self.memory
         curves = [_CURVES] * (memory.plan_width - memory.treatments)
-        planned = [ridge.PLAIN] * memory.treatments + curves
+        planned = [PLAIN] * memory.treatments + curves
         signals = [_DOSE_SUMS] * memory.treatments + curves
         signals += [_OTHER_SUMS] * (len(memory.others) + 1)
-        inputs = [ridge.PLAIN] * (len(self.read) - memory.width)
-        groups = np.array([*inputs, *signals * len(memory.rates), *planned, ridge.CONSTANT])
-        values, treatments, *_ = self.examples
-        x = np.hstack([values[:, self.read], treatments, np.ones_like(values[:, :1])])
-        x[:, : len(self.read)] -= self.mean
-        scales = np.where(groups > ridge.PLAIN, x.std(0).clip(1e-3), 1)
+        inputs = [PLAIN] * (len(self.kept) - memory.width)
+        groups = np.array([*inputs, *signals * len(memory.rates), *planned, CONSTANT])
+        values, treatments, *_ = self.steps
+        x = np.hstack([values[:, self.kept], treatments, np.ones_like(values[:, :1])])
+        x[:, : len(self.kept)] -= self.mean
+        scales = np.where(groups > PLAIN, x.std(0).clip(1e-3), 1)
         x /= scales
         x[:, self._seldom_given()] = 0
-        return ridge.Design(x, groups), scales
+        return Design(x, groups), scales
 
     def _seldom_given(self) -> list[int]:
         """The columns of treatments that a table gives on only a few of its many rows. Those
         are unusual in ways that a line cannot follow, and it would take that for their effect."""
-        treatments = self.examples.treatments
+        treatments = self.steps.treatments
         if len(treatments) <= _SMALL:  # too few for the network to find an effect alone
             return []
         given = np.count_nonzero(treatments != np.median(treatments, 0), axis=0)
         count, share = _SELDOM_IF_LONG if self.memory.is_long else _SELDOM
         seldom = np.flatnonzero(given < min(count, share * len(treatments)))
-        sums = np.arange(len(self.read) - self.memory.width, len(self.read))
+        sums = np.arange(len(self.kept) - self.memory.width, len(self.kept))
         own_sums = sums.reshape(-1, self.memory.signal_count)[:, seldom].ravel()
-        return [*seldom[seldom < self.memory.treatments], *own_sums, *(len(self.read) + seldom)]
+        return [*seldom[seldom < self.memory.treatments], *own_sums, *(len(self.kept) + seldom)]
 
     def covariance(self) -> np.ndarray:
         """Of the state, with a floor, since plans go where the records seldom do."""
         (x, _), scales = self._design
-        own = slice(len(self.read))
+        own = slice(len(self.kept))
         states = x[:: len(x) // 50_000 + 1, own] * scales[own].astype(float)
         floor = _FLOOR_IF_LONG if self.memory.is_long else _FLOOR
-        return states.T @ states / len(states) + floor * np.eye(len(self.read))
+        return states.T @ states / len(states) + floor * np.eye(len(self.kept))
 
     def readings(self) -> np.ndarray:
         """Before an outcome's first measurement its target has another unit, and is left out."""
         design, scales = self._design
-        targets = self.examples.outcomes.copy()
+        targets = self.steps.outcomes.copy()
         for own, level, outcome in zip(targets.T, self.levels, self.outcomes, strict=True):
             if outcome.late and _changes_per_level(outcome):
-                own[self.examples.values[:, level + outcome.width - 1] > 0] = np.nan
+                own[self.steps.values[:, level + outcome.width - 1] > 0] = np.nan
         return (
-            ridge.regress(
-                design, targets, [y.encoding.logits for y in self.outcomes], self.weights
-            ).T
+            regress(design, targets, [y.encoding.logits for y in self.outcomes], self.weights).T
             / scales
         )
 
@@ -175,18 +173,18 @@ class _Regressions:
         """Outcomes and covariates are regressed. All the rest follows from them and the plan."""
         memory = self.memory
         design, scales = self._design
-        states = len(self.read)
+        states = len(self.kept)
         step = np.eye(states, len(scales))
-        moving = np.flatnonzero(self.read < memory.covariates.stop)[memory.treatments :]
-        changes = self.examples.changes[:, self.read[moving]]
+        moving = np.flatnonzero(self.kept < memory.covariates.stop)[memory.treatments :]
+        changes = self.steps.changes[:, self.kept[moving]]
         sets = changes[:, :, None] if len(moving) <= _OWN_PENALTIES else changes
-        found = ridge.linear(design, sets, self.examples.goes_on * self.weights)
+        found = linear(design, sets, self.steps.goes_on * self.weights)
         step[moving] += found.reshape(len(scales), -1).T / scales
 
         step[:, -1] += self.mean  # the rows now give the next values themselves
         planned, (constant,) = np.split(np.eye(len(scales))[states:], [-1])
         step[: memory.treatments] = planned[: memory.treatments]
-        signals = np.vstack([planned, step[np.searchsorted(self.read, memory.others)], constant])
+        signals = np.vstack([planned, step[np.searchsorted(self.kept, memory.others)], constant])
         sums = step[states - memory.width :].reshape(len(memory.rates), *signals.shape)
         sums += (1 - memory.rates[:, None, None]) * (signals - sums)
         step[:, -1] -= self.mean
@@ -195,14 +193,13 @@ class _Regressions:
     def persistence(self, transition: np.ndarray) -> np.ndarray:
         """For each outcome, the one rate that best describes how a shock to it fades."""
         count = len(self.outcomes)
-        shocks = np.zeros((count, self.examples.changes.shape[1]))
+        shocks = np.zeros((count, self.steps.changes.shape[1]))
         for shock, level, outcome in zip(shocks, self.levels, self.outcomes, strict=True):
             shock[level : level + outcome.encoding.width] = 1
             shock[level + 1 : level + outcome.encoding.width] = _changes_per_level(outcome)
-        sums = [
-            self.memory.after(None, x[None]) - self.memory.after(None, 0 * x[None]) for x in shocks
-        ]
-        states = np.hstack([shocks, sums])[:, self.read]
+        unshocked = self.memory.after(None, np.zeros_like(shocks[:1]))
+        sums = [self.memory.after(None, x[None]) - unshocked for x in shocks]
+        states = np.hstack([shocks, sums])[:, self.kept]
         left = np.empty((_SHOCK_STEPS, count))
         for step in range(_SHOCK_STEPS):
             left[step] = states[np.arange(count), self.levels]
@@ -221,8 +218,8 @@ def fit_linear(
     for each such outcome holds how far its last reading was from the move of that level, and the
     next reading makes up for it. That also carries a change across steps without a measurement.
     """
-    regressions = _Regressions(outcomes, memory, _examples(memory, batches))
-    transition, driven = np.split(regressions.transition(), [len(regressions.read)], 1)
+    regressions = _Regressions(outcomes, memory, _steps(memory, batches))
+    transition, driven = np.split(regressions.transition(), [len(regressions.kept)], 1)
     on_state, on_plan = np.split(regressions.readings(), [len(transition)], 1)
     transition = stable(transition)
 
@@ -245,7 +242,7 @@ def fit_linear(
     whole[: len(rows), sizes.linear :] = rows[:, count:]
     whole[anchored, count + np.arange(len(anchored))] = 1
     start = np.zeros((sizes.linear, sizes.inputs + sizes.sums + 1))
-    start[:count, regressions.read] = down
+    start[:count, regressions.kept] = down
     start[:count, -1] = -down @ regressions.mean
     found = start[:, :-1], start[:, -1], whole[:, :-1], whole[:, -1]
     named = dict(zip(linear_part(sizes).shapes, found, strict=True))

@@ -66,7 +66,7 @@ class Regressor(Learner):
             readings = constants["linear.step.weight"][: config.targets, blueprint.sizes.linear :]
             self.can_stay_linear = bool(readings[:, : config.treatments].any(0).all())
         self.decays = blueprint.decays(scarce=not self.can_stay_linear).to(on)
-        self.unlearned = blueprint.head(0 * self.decays, constants)
+        self.unlearned = blueprint.head(torch.zeros_like(self.decays), constants)
         self.scales = blueprint.fixed_and_scales[1].to(on)
         courses = self.memory.with_curves(random_courses(columns, _COURSES, depth, constants))
         self.courses = torch.from_numpy(courses).to(on)

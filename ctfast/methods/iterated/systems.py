@@ -18,7 +18,7 @@ def stable(transition: np.ndarray) -> np.ndarray:
     return basis @ triangle @ basis.T
 
 
-def _reach(transition: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+def _observability(transition: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     """The observability Gramian, in which each doubling of the horizon counts alike."""
     mean = total = outputs.T @ outputs
     power = transition
@@ -36,8 +36,8 @@ def balanced_basis(
     and reach the outputs most. They are in that order, and each has a variance of at most 1. If
     `graded`, a direction is the smaller the less it matters."""
     root = np.linalg.cholesky(covariance)
-    reach = _reach(transition, outputs) + _IDLE * np.eye(len(transition))
-    strengths, directions = np.linalg.eigh(root.T @ reach @ root)
+    gramian = _observability(transition, outputs) + _IDLE * np.eye(len(transition))
+    strengths, directions = np.linalg.eigh(root.T @ gramian @ root)
     kept = directions[:, ::-1][:, :count]
     scales = (strengths[::-1][:count] / strengths[-1]).clip(1e-8) ** (0.25 if graded else 0)
     return (np.linalg.solve(root.T, kept) * scales).T, root @ kept / scales

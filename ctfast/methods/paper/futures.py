@@ -21,7 +21,7 @@ from ctfast.prefill import Snapshot
 
 
 @dataclass(frozen=True)
-class Means:
+class MeanFutures:
     """Futures of means. See protocol.Futures."""
 
     columns: Columns
@@ -31,17 +31,19 @@ class Means:
     def _inputs(self, treatments: np.ndarray) -> Tensor:
         return self.tips.engine.tensor(self.columns.treatment_inputs(treatments))
 
-    def select(self, index: np.ndarray) -> "Means":
-        return Means(self.columns, self.tips.select(index), self.level[index])
+    def select(self, index: np.ndarray) -> "MeanFutures":
+        return MeanFutures(self.columns, self.tips.select(index), self.level[index])
 
     def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
         prediction = self.tips.engine.predict(self.tips.phi[index], self._inputs(treatments))
         level, _ = decode(self.columns.outcomes, prediction, self.level[index])
         return level.cpu().numpy()
 
-    def after(self, treatments: np.ndarray) -> "Means":
+    def after(self, treatments: np.ndarray) -> "MeanFutures":
         inputs = self._inputs(treatments)
-        return Means(self.columns, *mean_step(self.tips, self.columns.outcomes, self.level, inputs))
+        return MeanFutures(
+            self.columns, *mean_step(self.tips, self.columns.outcomes, self.level, inputs)
+        )
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,11 @@ class MeanPredictor:
     columns: Columns
     engine: Engine
 
-    def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> Means:
+    def futures(
+        self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling
+    ) -> MeanFutures:
         level = self.engine.tensor(snapshot.matrix(self.columns.outcome_names))
-        return Means(self.columns, Tips.at(self.engine, start, room), level)
+        return MeanFutures(self.columns, Tips.at(self.engine, start, room), level)
 
     def follow(
         self, start: Start, snapshot: Snapshot, courses: Courses, sampling: Sampling
