@@ -21,7 +21,7 @@ import ctfast
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
 from bench.tables import fit_icu_shape, fit_table, random_plans, random_table
 from bench.test_ward import _ward
-from ctfast.backends.cpu import Cpu
+from ctfast.engine.backends.cpu import Cpu
 
 Prepared = tuple[list[float], Callable[[], float]]  # the results, and a timer
 

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 import torch
 
-from ctfast.backends.cpu import Cpu
+from ctfast.engine.backends.cpu import Cpu
 
 _RACES: list[object] = []
 

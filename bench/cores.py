@@ -9,7 +9,7 @@ import torch
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
 from bench.tables import fit_table, random_table
 from bench.timing import Job, seconds
-from ctfast.backends.cpu import Cpu
+from ctfast.engine.backends.cpu import Cpu
 
 
 def _step(name: str) -> Job:

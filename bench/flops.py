@@ -6,8 +6,8 @@ from operator import matmul
 import torch
 
 from bench.timing import seconds
-from ctfast.nn.config import Config
-from ctfast.nn.series import Streams
+from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.config import Config
 
 _SIDE = 1536
 

@@ -15,7 +15,7 @@ from bench.peers import Peer
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
 from bench.tables import fit_table, random_table
 from bench.timing import seconds
-from ctfast.backends.cpu import Cpu
+from ctfast.engine.backends.cpu import Cpu
 
 
 @dataclass(frozen=True)

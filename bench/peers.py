@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ctfast.backends.reference import Reference
-from ctfast.backends.seam import Dropout
-from ctfast.nn.config import Config
-from ctfast.nn.series import Streams
+from ctfast.engine.backends.interface import Dropout
+from ctfast.engine.backends.reference import Reference
+from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.config import Config
 
 
 class Peer(Reference):

@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctfast.backends.seam import Backend, Optimiser
-from ctfast.methods.paper.objective import Balancer
-from ctfast.methods.step import Trainer
-from ctfast.nn.config import Config
-from ctfast.nn.layout import layout_of
-from ctfast.nn.series import Batch, Streams, Targets
+from ctfast.engine.backends.interface import Backend, Optimiser
+from ctfast.engine.methods.paper import Balancer
+from ctfast.engine.methods.step import Trainer
+from ctfast.engine.nn.batches import Batch, Streams, Targets
+from ctfast.engine.nn.config import Config, layout_of
 
 
 @dataclass(frozen=True)

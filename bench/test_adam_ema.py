@@ -7,9 +7,9 @@ import torch
 
 from bench.shapes import SHAPES
 from bench.timing import Race
-from ctfast.backends.cpu import Cpu
-from ctfast.backends.seam import Optimiser
-from ctfast.nn.layout import layout_of
+from ctfast.engine.backends.cpu import Cpu
+from ctfast.engine.backends.interface import Optimiser
+from ctfast.engine.nn.config import layout_of
 
 
 @pytest.mark.parametrize("name", ["icu", "gpu-long"])

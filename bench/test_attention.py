@@ -11,7 +11,7 @@ import ctfast
 from bench.flops import attention_flops, share_of_peak
 from bench.peers import Peer
 from bench.timing import Race, largest_difference
-from ctfast.backends.seam import Dropout, Mask
+from ctfast.engine.backends.interface import Dropout, Mask
 
 
 def test_attention(benchmark: Any, races: list[Race], compiler: str | None) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from bench.timing import Race, largest_difference
-from ctfast.backends.cpu import Cpu
-from ctfast.backends.reference import Reference
-from ctfast.train.settings import NO_LIMIT
+from ctfast.engine.backends.cpu import Cpu
+from ctfast.engine.backends.reference import Reference
+from ctfast.engine.train.settings import NO_LIMIT
 
 
 def test_bucketing(benchmark: Any, races: list[Race]) -> None:

@@ -13,7 +13,7 @@ from bench.flops import advance_flops, share_of_peak, step_flops
 from bench.shapes import SHAPES, random_batch
 from bench.tables import fit_table, random_table
 from bench.timing import Race, largest_difference
-from ctfast.backends.cpu import VARIANTS
+from ctfast.engine.backends.cpu import VARIANTS
 
 Compare = Callable[..., None]
 _FASTEST = next(iter(VARIANTS))

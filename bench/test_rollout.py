@@ -13,10 +13,10 @@ import ctfast
 from bench.peers import Peer
 from bench.tables import fit_icu_shape, random_plans, random_table
 from bench.timing import Race, largest_difference
-from ctfast.nn.encodings import decode
-from ctfast.nn.heads import open_backbone
-from ctfast.nn.series import Streams
-from ctfast.table.histories import Histories
+from ctfast.data.table.schema import Histories
+from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.encodings import decode
+from ctfast.engine.nn.heads import open_backbone
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +28,8 @@ def recomputing(
     model: ctfast.Model, history: pd.DataFrame, courses: Tensor, peer: Peer
 ) -> Callable[[int], Tensor]:
     """For one unit, from an origin. Plans are one batch, and the table is encoded beforehand."""
-    schema, engine = model._schema, model._ensemble.engines[0]
-    series, (count, horizon, _) = Histories.of(schema, schema.read(history)).series, courses.shape
+    schema, engine = model._schema, model._ensemble.runners[0]
+    series, (count, horizon, _) = Histories.of(schema, schema.read(history)).encoded, courses.shape
     encoded, static = (
         [torch.from_numpy(x) for x in series.streams],
         torch.from_numpy(series.static).expand(count, -1),

@@ -12,20 +12,20 @@ from bench.footprint import footprint
 from bench.peers import Peer
 from bench.tables import fit_icu_shape, fit_table, random_plans, random_table
 from bench.timing import Race, largest_difference
-from ctfast.backends.seam import Branches, Cache
-from ctfast.nn.config import Config
-from ctfast.nn.series import Streams
-from ctfast.rollout.question import read_question
+from ctfast.data.plans.question import read_question
+from ctfast.engine.backends.interface import Branches, Cache
+from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.config import Config
 
 
 class Recomputing(Peer):
     """The reference without a cache, for futures of one history that are not forked."""
 
-    def read(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
+    def prefill(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         self.history = streams
-        return super().read(config, trunk, streams)
+        return super().prefill(config, trunk, streams)
 
-    def advance(self, config: Config, trunk: Tensor, branches: Branches, inputs: Any) -> Tensor:
+    def decode_step(self, config: Config, trunk: Tensor, branches: Branches, inputs: Any) -> Tensor:
         if not branches.taken:
             self.values = [x[branches.unit] for x in self.history.values]
         self.values = [

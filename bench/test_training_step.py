@@ -10,9 +10,9 @@ from bench.peers import Peer
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
 from bench.tables import fit_icu_shape, random_table
 from bench.timing import Job, Race, largest_difference
-from ctfast.backends.cpu import VARIANTS, Cpu
-from ctfast.backends.reference import Reference
-from ctfast.backends.seam import Backend
+from ctfast.engine.backends.cpu import VARIANTS, Cpu
+from ctfast.engine.backends.interface import Backend
+from ctfast.engine.backends.reference import Reference
 
 TARGETS = {
     "tumour": {"reference": 20, "compiled": 12},

@@ -1,4 +1,4 @@
-// A table's columns, and rules on them. These mirror ctfast/nn/: encodings.py, features.py, grid.py
+// A table's columns, and rules on them. These mirror engine/nn/: encodings.py, columns.py
 // and rules.py. A value is a number or a level's code, and NaN if it has not been measured.
 #pragma once
 

@@ -30,23 +30,23 @@ Origins checked_origins(const OriginArrays& arrays, Index futures, Index room) {
           .seen = counts("seen", seen, futures, capacity)};
 }
 
-void advance(const Variant& variant, const OriginArrays& origins, const Array& split,
-             const Array& own, Index taken, const std::vector<Array>& inputs, const Array& phi,
-             int threads) {
+void decode_step(const Variant& variant, const OriginArrays& origins, const Array& split,
+                 const Array& own, Index taken, const std::vector<Array>& inputs, const Array& phi,
+                 int threads) {
   const Layout& layout = std::get<0>(origins);
   float* steps = output("own", own, {kAny, kAny, layout.cached()});
   const Index branches = own.shape(0), room = own.shape(1);
   require(taken >= 0 && taken < room, "the branches have no room for another step");
   require(std::ssize(inputs) >= 2 && std::ssize(inputs) <= layout.streams,
           "there must be one input for each stream, covariates aside");
-  AdvanceCall call{.origins = checked_origins(origins, branches, room),
-                   .split = nullptr,
-                   .own = steps,
-                   .room = room,
-                   .taken = taken,
-                   .inputs = {},
-                   .phi = output("phi", phi, {branches, layout.phi.outputs}),
-                   .threads = checked_threads(threads)};
+  DecodeStepCall call{.origins = checked_origins(origins, branches, room),
+                      .split = nullptr,
+                      .own = steps,
+                      .room = room,
+                      .taken = taken,
+                      .inputs = {},
+                      .phi = output("phi", phi, {branches, layout.phi.outputs}),
+                      .threads = checked_threads(threads)};
   const bool covariates = std::ssize(inputs) > kCovariates;
   call.split = counts("split", split, branches,
                       [&](Index i) { return call.origins.seen[i] + taken + covariates; });
@@ -54,7 +54,7 @@ void advance(const Variant& variant, const OriginArrays& origins, const Array& s
     call.inputs[a] = input("a stream", inputs[a], {branches, layout.embed[a].inputs});
   }
   const py::gil_scoped_release unlocked;
-  variant.advance(call);
+  variant.decode_step(call);
 }
 
 Term outcome_head(const Layout& layout, const Array& weights, Index hidden,
@@ -224,7 +224,7 @@ void bind_futures(py::module_& module, py::class_<Variant>& variant) {
   py::class_<Rule>(module, "Rule").def(py::init<Numbers, std::vector<Rule::Condition>>());
   py::class_<Chain>(module, "Chain")
       .def(py::init<Index, const std::vector<std::tuple<Index, Index, bool, bool>>&>());
-  variant.def("advance", advance)
+  variant.def("decode_step", decode_step)
       .def("roll_out", roll_out)
       .def("simulate", simulate)
       .def("chain_losses", chain_losses);

@@ -1,4 +1,4 @@
-// The network's sizes, and where each weight lies in the flat buffer. ctfast/nn/layout.py defines
+// The network's sizes, and where each weight lies in the flat buffer. engine/nn/config.py defines
 // that order.
 #pragma once
 

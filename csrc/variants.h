@@ -50,7 +50,7 @@ struct StackBackward {
   float* statics_grad;                          // may be null
 };
 
-// A head, out(ELU(hidden([representation, extra]))), and its loss. See ctfast/nn/heads.py.
+// A head, out(ELU(hidden([representation, extra]))), and its loss. See engine/nn/heads.py.
 struct Term {
   Index size() const { return out.bias + out.outputs; }
 
@@ -65,7 +65,7 @@ struct Term {
   float* weights_grad;  // or null
 };
 
-// How the plan head treats an outcome. `logit` and `final` are 0 or 1. See ctfast/nn/plan_head.py.
+// How the plan head treats an outcome. `logit` and `final` are 0 or 1. See engine/nn/plan_head.py.
 struct Form {
   float keep, growth, logit, final, persistence;
 };
@@ -94,7 +94,7 @@ struct UnrollCall {
   int threads;
 };
 
-// The plan head's loss at each depth. See ctfast/backends/seam.py.
+// The plan head's loss at each depth. See engine/backends/interface.py.
 struct Regression {
   PlanHead head;
   Index depth;
@@ -137,7 +137,7 @@ struct Origins {
 };
 
 // One step. A future's first `split` steps, those of the memory included, have covariates.
-struct AdvanceCall {
+struct DecodeStepCall {
   Origins origins;
   const std::int64_t* split;
   float* own;                                    // [futures, room, layout.cached()]
@@ -147,7 +147,7 @@ struct AdvanceCall {
   int threads;
 };
 
-// See Rollout in ctfast/backends/seam.py.
+// See Rollout in engine/backends/interface.py.
 struct RolloutCall {
   Origins origins;
   Term head;
@@ -160,7 +160,7 @@ struct RolloutCall {
   int threads;
 };
 
-// See Simulation in ctfast/backends/seam.py. Each of the origins' futures is a query.
+// See Simulation in engine/backends/interface.py. Each of the origins' futures is a query.
 struct SimulateCall {
   Origins origins;
   Term head;
@@ -182,7 +182,7 @@ struct SimulateCall {
   int threads;
 };
 
-// The chain's losses or, given their gradient, the backward pass. See ctfast/nn/chain.py.
+// The chain's losses or, given their gradient, the backward pass. See engine/nn/chain.py.
 struct ChainCall {
   const Chain& chain;
   const float* weights;
@@ -227,7 +227,7 @@ struct Variant {
   void (*objective)(const StackCall&, const StackInputs&, const Objective&);
   void (*regress)(const RegressCall&);
   void (*unroll)(const UnrollCall&);
-  void (*advance)(const AdvanceCall&);
+  void (*decode_step)(const DecodeStepCall&);
   void (*roll_out)(const RolloutCall&);
   void (*simulate)(const SimulateCall&);
   void (*chain_losses)(const ChainCall&);

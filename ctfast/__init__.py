@@ -7,38 +7,38 @@ from typing import TYPE_CHECKING, Any
 # Python started in a checkout imports this folder; the compiled extension is in the installed one.
 __path__ = extend_path(__path__, __name__)
 
-from ctfast.artifact.migrations import add_old_modules
 from ctfast.base import __version__ as __version__
+from ctfast.stored.migrations import add_old_modules
 
 if TYPE_CHECKING:
+    from ctfast.analysis.checks.diagnosis import Diagnosis as Diagnosis
+    from ctfast.api import estimate as estimate
+    from ctfast.api import fit as fit
     from ctfast.base.errors import BackendError as BackendError
     from ctfast.base.errors import InputError as InputError
-    from ctfast.estimating import estimate as estimate
-    from ctfast.fitting import fit as fit
-    from ctfast.functional import attention as attention
+    from ctfast.engine.nn.config import Config as Config
     from ctfast.model import Model as Model
     from ctfast.model import load as load
     from ctfast.network import Network as Network
-    from ctfast.nn.config import Config as Config
-    from ctfast.report.diagnosis import Diagnosis as Diagnosis
+    from ctfast.network import attention as attention
     from ctfast.result import Estimate as Estimate
-    from ctfast.state import State as State
+    from ctfast.serving.state import State as State
 
 add_old_modules()
 
 # Imported on first use, since torch takes seconds and `ctfast --help` does not need it.
 _HOMES = {
     "BackendError": "base.errors",
-    "Config": "nn.config",
-    "Diagnosis": "report.diagnosis",
+    "Config": "engine.nn.config",
+    "Diagnosis": "analysis.checks.diagnosis",
     "Estimate": "result",
     "InputError": "base.errors",
     "Model": "model",
     "Network": "network",
-    "State": "state",
-    "attention": "functional",
-    "estimate": "estimating",
-    "fit": "fitting",
+    "State": "serving.state",
+    "attention": "network",
+    "estimate": "api",
+    "fit": "api",
     "load": "model",
 }
 __all__ = list(_HOMES)

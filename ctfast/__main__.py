@@ -1,4 +1,4 @@
-"""`python -m ctfast`."""
+"""Runs the command line, as `python -m ctfast`."""
 
 from ctfast.cli import main
 

@@ -1,4 +1,4 @@
-"""A fitted model as a torch module, for embeddings, attribution, fine-tuning and export."""
+"""Offers a fitted model as a torch module, for embeddings, attribution, fine-tuning and export."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ctfast.artifact.model_file import packed, unpacked
-from ctfast.artifact.record import Fitted
 from ctfast.base.errors import InputError, real, whole
-from ctfast.functional import check_shape, fresh_dropout, represent, step_counts
-from ctfast.methods import Ability, require
-from ctfast.methods.protocol import Encoded
-from ctfast.nn.layout import layout_of
-from ctfast.nn.series import Streams
-from ctfast.rollout.risks import tensor_risks
-from ctfast.table.files import History
-from ctfast.table.histories import Histories
-from ctfast.table.plans import PlanSpec, read_plans
-from ctfast.table.queries import find_queries
-from ctfast.table.units import labels_of, plain_label
+from ctfast.data.files import History
+from ctfast.data.plans.plans import PlanSpec, read_plans
+from ctfast.data.plans.question import find_queries
+from ctfast.data.table.rows import labels_of, plain_label
+from ctfast.data.table.schema import Histories
+from ctfast.engine.methods import Ability, require
+from ctfast.engine.methods.protocol import TensorQuestion
+from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.config import layout_of
+from ctfast.engine.rollout import tensor_risks
+from ctfast.network import check_shape, fresh_dropout, represent, step_counts
+from ctfast.stored.model_file import packed, unpacked
+from ctfast.stored.record import Fitted
 
 
 class Inputs(NamedTuple):
@@ -68,9 +68,9 @@ class FittedNetwork(nn.Module):
 
     def _histories(self, history: History) -> Histories:
         schema = self._fitted.schema
-        records = schema.read(history)
-        lengths = records.timeline.lengths
-        return Histories.through(schema, records, np.arange(len(lengths)), lengths - 1)
+        panel = schema.read(history)
+        lengths = panel.timeline.lengths
+        return Histories.through(schema, panel, np.arange(len(lengths)), lengths - 1)
 
     def units(self, history: History) -> list:
         """Lists the units of `history`, in the order of the rows of `encode`.
@@ -84,18 +84,18 @@ class FittedNetwork(nn.Module):
 
         Example: inputs = network.encode("new.csv")
         """
-        series = self._histories(history).series
-        present = np.arange(series.lengths.max()) < series.lengths[:, None]
+        encoded = self._histories(history).encoded
+        present = np.arange(encoded.lengths.max()) < encoded.lengths[:, None]
         streams = []
-        for rows in (*series.streams, series.streams[0][:, :0])[:3]:
+        for rows in (*encoded.streams, encoded.streams[0][:, :0])[:3]:
             streams.append(np.zeros((*present.shape, rows.shape[1]), np.float32))
             streams[-1][present] = rows
-        levels = series.levels[series.starts + series.lengths - 1]
-        return Inputs(*map(self._tensor, (*streams, series.static, series.lengths, levels)))
+        levels = encoded.levels[encoded.starts + encoded.lengths - 1]
+        return Inputs(*map(self._tensor, (*streams, encoded.static, encoded.lengths, levels)))
 
     def encode_plans(self, history: History, plans: PlanSpec, horizon: int) -> Tensor:
-        """Turns `plans` for the units of `history` into [units, plans, `horizon`, width]. Every unit
-        needs every plan, and none may be a rule.
+        """Turns `plans` for the units of `history` into [units, plans, `horizon`, width]. Every
+        unit needs every plan, and none may be a rule.
 
         Example: planned = network.encode_plans("new.csv", {"on": {"vent": 1}}, 3)
         """
@@ -105,7 +105,7 @@ class FittedNetwork(nn.Module):
         queries = find_queries(read, None, timeline, schema.roles)
         shape = len(timeline.lengths), len(read.names), read.horizon, -1
         if (
-            read.courses.rules
+            read.regimes.rules
             or read.origin is not None
             or len(queries.unit) != shape[0] * shape[1]
         ):
@@ -113,7 +113,7 @@ class FittedNetwork(nn.Module):
                 "a network takes fixed plans from the last rows, and each for every unit; use "
                 "model.predict for rules and origins"
             )
-        values = read.courses.values[queries.course]
+        values = read.regimes.values[queries.regime]
         return self._tensor(schema.treatment_inputs(values).reshape(shape))
 
     def _streams(self, inputs: Inputs) -> Streams:
@@ -170,7 +170,7 @@ class FittedNetwork(nn.Module):
         each = []
         for member, network in enumerate(self._fitted.ensemble):
             outcome_head = self.backbones[member][self._trunk_size :]
-            encoded = Encoded(partial(self._phi, member), streams, levels, plans)
+            encoded = TensorQuestion(partial(self._phi, member), streams, levels, plans)
             own = outcome_head, self.heads[member], network.constants
             each.append(self._method.expected(encoded, *own))
         answers = torch.stack(each).mean(0)

@@ -1,4 +1,4 @@
-"""A fitted model, and all that can be asked of it. docs/python.md describes each option."""
+"""Defines a fitted model, and all that can be asked of it."""
 
 import os
 from collections.abc import Mapping
@@ -9,41 +9,39 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import torch
 
-from ctfast.artifact.model_file import packed, read_model, unpacked, write_model
-from ctfast.artifact.record import Fitted
-from ctfast.artifact.state_file import read_state
-from ctfast.backends import find_backend, find_device
-from ctfast.base import limits
-from ctfast.base.atomic import as_path, check_writable
-from ctfast.base.errors import InputError, whole
-from ctfast.checks.calibration import calibrate_on
-from ctfast.checks.cautions import (
+from ctfast.analysis.averages import average_table
+from ctfast.analysis.checks.cautions import (
     checked_question,
     warn_of_ended_origins,
     warn_of_hazards,
     warn_of_horizon,
     warn_of_no_interval,
 )
-from ctfast.checks.followed import Followed
-from ctfast.checks.natural_course import natural_course
-from ctfast.checks.scoring import score
+from ctfast.analysis.checks.diagnosis import Diagnosis, diagnose
+from ctfast.analysis.checks.natural_course import natural_course
+from ctfast.analysis.checks.observed import ObservedOrigins
+from ctfast.analysis.checks.scoring import calibrate_on, score
+from ctfast.analysis.search.goal import Goal, Options
+from ctfast.analysis.search.tree import Search, usual_beam
+from ctfast.base import limits
+from ctfast.base.atomic import as_path, check_writable
+from ctfast.base.errors import InputError, whole
+from ctfast.data.files import History, Table
+from ctfast.data.plans.plans import PlanSpec
+from ctfast.data.plans.question import Origins, Question, check_size, find_origins
+from ctfast.data.table.roles import Ranges
+from ctfast.data.table.schema import Histories
+from ctfast.data.table.survey import read_weights
+from ctfast.engine.backends import find_backend, find_device
+from ctfast.engine.methods import Sampling
+from ctfast.engine.rollout import Ensemble, checked_interval
 from ctfast.fitted_network import FittedNetwork
-from ctfast.methods import Sampling
-from ctfast.population.averages import average_table
-from ctfast.report.diagnosis import Diagnosis, diagnose
-from ctfast.rollout.ensemble import Ensemble, checked_interval
-from ctfast.rollout.question import Question
-from ctfast.search.goal import Goal, Options
-from ctfast.search.tree import Search, usual_beam
-from ctfast.state import State
-from ctfast.table.appending import first_rows
-from ctfast.table.files import History, Table
-from ctfast.table.histories import Histories
-from ctfast.table.next_rows import NextRows
-from ctfast.table.plans import PlanSpec
-from ctfast.table.queries import Origins, check_size, find_origins
-from ctfast.table.roles import Ranges
-from ctfast.table.survey import read_weights
+from ctfast.serving.appending import first_rows
+from ctfast.serving.next_rows import NextRows
+from ctfast.serving.state import State
+from ctfast.stored.model_file import packed, read_model, unpacked, write_model
+from ctfast.stored.record import Fitted
+from ctfast.stored.state_file import read_state
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -67,7 +65,7 @@ class Model:
         )
 
     def _repr_html_(self) -> str:
-        from ctfast.report.html import model_facts, render
+        from ctfast.analysis.report import model_facts, render
 
         return render("summary.html", facts=model_facts(self._fitted))
 
@@ -198,7 +196,8 @@ class Model:
             by: A column, within whose subgroups the means are taken.
             weights: A column of survey weights.
             interval: The level of a confidence interval, for a model fitted with `refits`.
-            history, plans, horizon, baseline, origins, hazards, draws, seed, progress: See `effect`.
+            history, plans, horizon, baseline, origins, hazards, draws, seed, progress:
+                As for `effect`.
 
         Example: model.average_effect("icu.csv", plans, 3, baseline="off", by="age")
         """
@@ -272,12 +271,12 @@ class Model:
                 "version 1; fit it again, or search with supported=False"
             )
         sampling = self._ensemble.sampling(draws, seed)
-        records = schema.read(history)
-        unit, step = find_origins(origins, records.timeline, schema.roles)
+        panel = schema.read(history)
+        unit, step = find_origins(origins, panel.timeline, schema.roles)
         check_size(len(unit) * best * horizon)
-        histories = Histories.through(schema, records, unit, step)
+        histories = Histories.through(schema, panel, unit, step)
         warn_of_horizon(self._fitted.depth, horizon)
-        warn_of_ended_origins(histories, records, unit, step, origins)
+        warn_of_ended_origins(histories, panel, unit, step, origins)
         search = Search(
             self._ensemble, histories, goal, options, support, sampling, horizon, beam, best
         )
@@ -300,7 +299,7 @@ class Model:
         Brier score and the calibration of its risks.
 
         Args:
-            table: Records that training did not see.
+            table: Panel that training did not see.
             interval: A probability such as 0.9, which adds that interval's coverage.
             horizon, origins, draws, seed, progress: As for `predict`.
 
@@ -308,7 +307,7 @@ class Model:
         """
         sampling = self._ensemble.sampling(draws, seed, interval)
         origins = "all" if origins is None else origins
-        followed = Followed.read(self._schema, table, origins, horizon)
+        followed = ObservedOrigins.read(self._schema, table, origins, horizon)
         return score(self._ensemble, followed, int(horizon), sampling, progress)
 
     def natural_course(
@@ -331,7 +330,7 @@ class Model:
         Example: model.natural_course("cohort.csv", 12)
         """
         origins = "first" if origins is None else origins
-        followed = Followed.read(self._schema, table, origins, horizon)
+        followed = ObservedOrigins.read(self._schema, table, origins, horizon)
         sampling = self._ensemble.sampling(draws, seed)
         return natural_course(self._ensemble, followed, int(horizon), sampling, progress)
 
@@ -374,8 +373,7 @@ class Model:
 
         Example: model.report("icu.csv", "report.html", plans, 3)
         """
-        from ctfast.report.answers import answer_plans
-        from ctfast.report.page import write_page
+        from ctfast.analysis.report.pages import answer_plans, write_page
 
         check_writable(as_path(path))
         answered = None
@@ -408,8 +406,7 @@ class Model:
 
         Example: model.plot("new.csv", plans, 6, units=[17]).savefig("unit.png")
         """
-        from ctfast.report.figures import curves, of_units
-        from ctfast.report.letters import with_every_letter
+        from ctfast.analysis.report.figures import curves, of_units, with_every_letter
 
         sampling = self._ensemble.sampling(None, 0, interval)
         origins = None if origin is None else [origin]
@@ -426,8 +423,8 @@ class Model:
 
         Example: state = model.start("so_far.csv")
         """
-        arrival = None if history is None else first_rows(self._schema, history)
-        return State(self._fitted, self._ensemble, self._next_rows, arrival)
+        update = None if history is None else first_rows(self._schema, history)
+        return State(self._fitted, self._ensemble, self._next_rows, update)
 
     def restore(self, path: str | os.PathLike) -> State:
         """Opens the file at `path`, which `State.save` wrote for this model.
@@ -444,8 +441,8 @@ class Model:
         return FittedNetwork(self._fitted, self._backend.name).to(self._device)
 
     def with_network(self, network: FittedNetwork) -> "Model":
-        """Gives a copy with the weights of `network`, as after fine-tuning. It has no refits, and no
-        intervals until it is calibrated.
+        """Gives a copy with the weights of `network`, as after fine-tuning. It has no refits, and
+        no intervals until it is calibrated.
 
         Example: tuned = model.with_network(network)
         """

@@ -1,4 +1,4 @@
-"""The Causal Transformer as a torch module, for people with their own training loop."""
+"""Offers the attention as a function and the network as a module, for one's own training loop."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,162 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ctfast.backends import NAMES, PRECISIONS
-from ctfast.base.errors import InputError, one_of, real
-from ctfast.functional import check_shape, fresh_dropout, represent, step_counts
-from ctfast.nn.config import Config
-from ctfast.nn.heads import Head, open_backbone
-from ctfast.nn.layout import layout_of
-from ctfast.nn.series import Streams
+from ctfast.base import limits
+from ctfast.base.errors import InputError, one_of, real, whole
+from ctfast.engine.backends import NAMES, PRECISIONS, backend_name, find_backend
+from ctfast.engine.backends.interface import Dropout, Mask
+from ctfast.engine.backends.reference import Reference
+from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.config import Config, layout_of
+from ctfast.engine.nn.heads import Head, open_backbone
+
+
+def check_shape(name: str, x: object, shape: tuple[int | None, ...], device: torch.device) -> None:
+    """None stands for any size."""
+    if not isinstance(x, Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(x).__name__}")
+    sizes = zip(shape, x.shape, strict=True)
+    if x.ndim != len(shape) or any(n is not None and n != m for n, m in sizes):
+        wanted = ", ".join("any" if n is None else str(n) for n in shape)
+        raise InputError(f"{name} must have the shape [{wanted}], not {list(x.shape)}")
+    if x.device != device:
+        raise InputError(f"{name} must be on the device {device}, not on {x.device}")
+
+
+def step_counts(name: str, counts: Tensor | None, most: Tensor) -> Tensor:
+    """Counts per sequence, `most` by default. A GPU's are clamped, since a check would stall it."""
+    if counts is None:
+        return most
+    check_shape(name, counts, most.shape, most.device)
+    if counts.dtype not in (torch.int32, torch.int64):
+        raise InputError(f"{name} must hold int32 or int64, not {counts.dtype}")
+    clamped = torch.minimum(counts.long().clamp(min=0), most)
+    if counts.is_cpu and not torch.compiler.is_compiling():
+        wrong = torch.func.debug_unwrap(clamped != counts)  # under vmap, those of all samples
+        if wrong.any() and wrong.ndim > 1:
+            raise InputError(f"{name} must be from 0 to the number of steps, in every sample")
+        if wrong.any():
+            index = int(wrong.nonzero()[0])
+            raise InputError(
+                f"{name}[{index}] must be from 0 to {most[index]}, not {counts[index]}"
+            )
+    return clamped
+
+
+def fresh_dropout(rate: float, seed: int | None, device: torch.device) -> Dropout | None:
+    """Without a seed, the masks follow PyTorch's generator for the device."""
+    if rate == 0:
+        return None
+    if seed is None:
+        return Dropout(rate, torch.randint(2**32, (2,), device=device))
+    return Dropout(rate, torch.arange(1, -1, -1, device=device) * whole("seed", seed, 0, 2**32 - 1))
+
+
+def _autocast_type(x: Tensor) -> torch.dtype | None:
+    """What an autocast on its device makes of it. float64 is left alone, as in PyTorch."""
+    kind = x.device.type
+    on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if on else None
+
+
+def _attend(name: str, inputs: list[Tensor], mask: Mask, dropout: Dropout | None) -> Tensor:
+    q, k, v, tables = inputs
+    if torch.compiler.is_compiling() and name != "reference":
+        import ctfast.engine.backends.operators as operators
+
+        counter, rate = (dropout.counter, dropout.rate) if dropout else (None, 0.0)
+        options = counter, mask.context, mask.first, float(rate), name
+        return operators.attention(q, k, v, tables, mask.queries, mask.keys, *options)[0]
+    return find_backend(name, q.device).attention(q, k, v, tables, mask, dropout)
+
+
+def represent(
+    config: Config,
+    trunk: Tensor,
+    streams: Streams,
+    dropout: Dropout | None,
+    backend: str,
+    precision: str = "float32",
+    recompute: bool = False,
+) -> Tensor:
+    """Backend.represent, for PyTorch's tools. Under autocast the kernels keep their own precision.
+    A compiled graph calls them as one operator, and an exported one holds the reference."""
+    name = "reference" if torch.compiler.is_exporting() else backend_name(backend, trunk.device)
+    if _autocast_type(trunk):
+        values = tuple(x.float() for x in streams.values)
+        streams = Streams(values, streams.static.float(), streams.lengths, streams.splits)
+    if torch.compiler.is_compiling() and name == "reference":
+        return Reference().represent(config, trunk, streams, dropout)
+    if torch.compiler.is_compiling():
+        import ctfast.engine.backends.operators as operators
+
+        return operators.represent(config, trunk, streams, dropout, (name, precision, recompute))
+    kernels = find_backend(name, trunk.device, precision, recompute)
+    return kernels.represent(config, trunk, streams, dropout)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    relative_keys: Tensor,
+    relative_values: Tensor,
+    *,
+    query_counts: Tensor | None = None,
+    key_counts: Tensor | None = None,
+    context: int | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Computes causal attention with relative positions on both keys and values.
+
+    With r = min(i - j, L), query i weighs v[j] + relative_values[r] by the softmax of
+    q[i] . (k[j] + relative_keys[r]) / sqrt(width), over the keys j <= i. A query with no key has 0.
+
+    Args:
+        q, k, v: [batch, heads, steps, width]. If q has fewer steps than k, they are the last ones.
+        relative_keys, relative_values: [L + 1, width].
+        query_counts: [batch]. The result is 0 from there on.
+        key_counts: [batch]. The keys from there on are not read.
+        context: Only the keys with i - j < context are read.
+        dropout, seed: The rate of dropout on the weights, and the seed of its mask.
+        backend: auto, cpu (C++), triton or reference (plain PyTorch).
+
+    Example: ctfast.attention(*torch.randn(3, 2, 4, 100, 8), *torch.randn(2, 16, 8), context=64)
+    """
+    device = q.device if isinstance(q, Tensor) else torch.device("cpu")
+    check_shape("q", q, (None,) * 4, device)
+    batch, heads, asked, width = q.shape
+    check_shape("k", k, (batch, heads, None, width), device)
+    steps = k.shape[2]
+    if steps < asked:
+        raise InputError(f"k must have at least the {asked} steps of q, not {steps}")
+    check_shape("v", v, k.shape, device)
+    check_shape("relative_keys", relative_keys, (None, width), device)
+    check_shape("relative_values", relative_values, relative_keys.shape, device)
+    name = backend_name(backend, device)
+    lowered = _autocast_type(q)
+    if lowered:
+        q, k, v = (x.to(lowered) if x.is_floating_point() else x for x in (q, k, v))
+    if not (q.is_floating_point() and q.dtype == k.dtype == v.dtype):
+        raise InputError(f"q, k and v must share a float type, not {q.dtype}, {k.dtype}, {v.dtype}")
+    if relative_keys.numel() == 0:
+        raise InputError("the relative tables need at least one row and one column")
+    first = steps - asked
+    queries = step_counts("query_counts", query_counts, torch.full((batch,), asked, device=device))
+    keys = step_counts("key_counts", key_counts, torch.full((batch,), steps, device=device))
+    context = None if context is None else whole("context", context, 1, limits.STEPS)
+    noise = fresh_dropout(real("dropout", dropout, 0, 1), seed, device)
+    at_least_float32 = torch.promote_types(q.dtype, torch.float32)
+    tables = torch.stack([relative_keys, relative_values]).to(at_least_float32)
+    if first:
+        q = F.pad(q, (0, 0, first, 0))
+        queries = queries + first
+    if lowered and name == "cpu":  # whose kernels are float32
+        q, k, v = (x.float() for x in (q, k, v))
+    out = _attend(name, [q, k, v, tables], Mask(queries, keys, context, first), noise)
+    return out[:, :, first:].to(lowered or out.dtype, copy=bool(first))  # frees the padding
 
 
 class Output(NamedTuple):

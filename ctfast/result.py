@@ -1,4 +1,4 @@
-"""What `estimate` found. docs/estimates.md describes each column."""
+"""Does the work of `estimate`, and holds what it found. docs/estimates.md describes each column."""
 
 import math
 import os
@@ -7,18 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from ctfast.analysis.estimate.cross_fitting import fold_answers, read_study
+from ctfast.analysis.estimate.regressors import Regressors
+from ctfast.analysis.estimate.sdr import Analysis
+from ctfast.analysis.estimate.sensitivity import sensitivity_table
+from ctfast.analysis.estimate.tables import (
+    cautions,
+    effects_table,
+    group_column,
+    means_table,
+    support_table,
+)
 from ctfast.base.atomic import as_path, check_writable
-from ctfast.base.errors import InputError
-from ctfast.base.notices import collected, warn
-from ctfast.population.analysis import Analysis
-from ctfast.population.cross_fitting import fold_answers, read_study
-from ctfast.population.regressors import Regressors
-from ctfast.population.sensitivity import sensitivity_table
-from ctfast.population.support import cautions, support_table
-from ctfast.population.tables import effects_table, group_column, means_table
-from ctfast.rollout.ensemble import checked_interval
-from ctfast.table.files import Table
-from ctfast.table.roles import Roles
+from ctfast.base.errors import InputError, collected, warn
+from ctfast.data.files import Table
+from ctfast.data.table.roles import Roles
+from ctfast.engine.rollout import checked_interval
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -64,7 +68,7 @@ class Estimate:
 
         Example: result.plot().savefig("effects.png")
         """
-        from ctfast.report.letters import with_every_letter
+        from ctfast.analysis.report.figures import with_every_letter
 
         return with_every_letter(self._figure())
 
@@ -73,7 +77,7 @@ class Estimate:
 
         Example: result.report("estimate.html")
         """
-        from ctfast.report.estimate_page import write_estimate
+        from ctfast.analysis.report.pages import write_estimate
 
         check_writable(as_path(path))
         frames = {"means": self.means, "effects": self.effects, "support": self.support}
@@ -81,7 +85,7 @@ class Estimate:
         write_estimate(path, self._analysis, frames, self._figure(), self._interval, self._notes)
 
     def _figure(self) -> "Figure":
-        from ctfast.report.figures import estimates
+        from ctfast.analysis.report.figures import estimates
 
         roles = self._study.schema.roles
         return estimates(self.means, self.effects, self.support, roles, group_column(self._study))

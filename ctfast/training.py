@@ -10,21 +10,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from ctfast.artifact.record import Fitted, HeldOut
-from ctfast.backends import find_backend, find_device
-from ctfast.checks.calibration import calibrate
-from ctfast.checks.cautions import warn_of_hazards
-from ctfast.checks.feedback import warn_of_feedback
-from ctfast.checks.followed import Followed
-from ctfast.checks.layout import warn_of_layout
-from ctfast.checks.propensity import learn_support
-from ctfast.checks.rivals import rivals, warn_of_rivals
-from ctfast.methods import Ability
+from ctfast.analysis.checks.assumptions import warn_of_feedback, warn_of_layout
+from ctfast.analysis.checks.baselines import forecast_errors, warn_of_baselines
+from ctfast.analysis.checks.cautions import warn_of_hazards
+from ctfast.analysis.checks.observed import ObservedOrigins
+from ctfast.analysis.checks.overlap import learn_support
+from ctfast.analysis.checks.scoring import calibrate
+from ctfast.data.files import Table
+from ctfast.data.table.learning import TrainingTable, read_training_table
+from ctfast.data.table.roles import TIMINGS, Roles
+from ctfast.engine.backends import find_backend, find_device
+from ctfast.engine.methods import Ability
+from ctfast.engine.train.job import Job
+from ctfast.engine.train.processes import joined, launched_by_torchrun, own_device
+from ctfast.engine.train.settings import Settings
 from ctfast.model import Model
-from ctfast.table.files import Table
-from ctfast.table.learning import TrainingTable, read_training_table
-from ctfast.table.roles import TIMINGS, Roles
-from ctfast.train.checkpoint import (
+from ctfast.stored.checkpoint import (
     Checkpoint,
     Saved,
     check_resumable,
@@ -33,9 +34,7 @@ from ctfast.train.checkpoint import (
     restore,
     table_digest,
 )
-from ctfast.train.job import Job
-from ctfast.train.processes import joined, launched_by_torchrun, own_device
-from ctfast.train.settings import Settings
+from ctfast.stored.record import Fitted, HeldOut
 
 _CHECKED = 5000  # steps
 _CALIBRATED = 24  # steps ahead
@@ -85,10 +84,12 @@ def _networks(
     if progress:
         print(_summary(job, fitted), file=sys.stderr)
     if processes.rank == 0:
-        warn_of_layout(Followed.drawn(histories, 0, histories.lengths, _CHECKED))
+        warn_of_layout(ObservedOrigins.drawn(histories, 0, histories.lengths, _CHECKED))
         warn_of_hazards(data.schema, wanted=False)
         if Ability.FEEDBACK not in job.method.abilities:
-            warn_of_feedback(job.method, Followed.drawn(histories, 0, data.kept - 1, _CHECKED))
+            warn_of_feedback(
+                job.method, ObservedOrigins.drawn(histories, 0, data.kept - 1, _CHECKED)
+            )
 
     count = job.settings.ensemble + job.settings.refits
     for index in range(len(fitted.networks), count):
@@ -111,15 +112,17 @@ def _with_checks(job: Job, data: TrainingTable, fitted: Fitted) -> Fitted:
     epoch = job.training.epoch(0)
     epochs = len(fitted.networks[0].log)
     updates = min(max(epoch.count * epochs // 2, 40), 600)
-    support = learn_support(Followed.drawn(histories, 0, data.kept - 1, 100 * updates), updates)
+    support = learn_support(
+        ObservedOrigins.drawn(histories, 0, data.kept - 1, 100 * updates), updates
+    )
     fitted = replace(fitted, support=support, held_out=HeldOut(histories.digest, data.kept))
     most = min(max(int(epoch.count * epoch.mean_steps) * epochs // 1000, 300), 10_000)
-    unseen = Followed.unseen(fitted, histories, most)
+    unseen = ObservedOrigins.unseen(fitted, histories, most)
     interpreted = packer.backend.name == "triton" and packer.device.type == "cpu"
     backend = find_backend("cpu", packer.device) if interpreted else packer.backend
     ensemble = fitted.on(backend, packer.device)
     if job.training.processes.rank == 0:
-        warn_of_rivals(rivals(fitted, ensemble, histories), fitted.schema.events)
+        warn_of_baselines(forecast_errors(fitted, ensemble, histories), fitted.schema.events)
     if Ability.CALIBRATION not in job.method.abilities or not len(unseen.unit):
         return fitted
     horizon = max(_CALIBRATED, job.settings.horizon or 0)
@@ -132,7 +135,7 @@ def _summary(job: Job, fitted: Fitted) -> str:
     processes = job.training.processes.size
     training, validation = (
         f"{(x.lengths - x.lead).sum():,} steps of {len(np.unique(x.unit)):,} units"
-        for x in (job.training.sequences, job.validation.sequences)
+        for x in (job.training.windows, job.validation.windows)
     )
     facts = [f"method {job.method.name}"]
     facts += [f"training on {training}, validating on {validation}"]

@@ -28,7 +28,7 @@ class Weights(NamedTuple):
 
     @staticmethod
     def of(flat: Tensor, cast: Tensor, d: int) -> "Weights":
-        """Cuts [..., streams, size] as ctfast/nn/layout.py orders it. `cast` is the same in the
+        """Cuts [..., streams, size] as engine/nn/config.py orders it. `cast` is the same in the
         working precision."""
         n = flat.shape[-2]
         position = 0

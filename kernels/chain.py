@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ctfast.engine.nn.chain import FARTHEST, Chain
 from ctfast.kernels.arguments import unspecialised
 from ctfast.kernels.linear import Sums
 from ctfast.kernels.links import (
@@ -33,7 +34,6 @@ from ctfast.kernels.links import (
     tile_rows,
 )
 from ctfast.kernels.special import LOG_ROOT_TAU, clamp, log_below, sigmoid, softplus, where_also
-from ctfast.nn.chain import FARTHEST, Chain
 
 _FARTHEST = tl.constexpr(FARTHEST)
 

@@ -1,4 +1,4 @@
-"""A table's columns, as the kernels of draws read them. These mirror ctfast/nn/: encodings.py,
+"""A table's columns, as the kernels of draws read them. These mirror engine/nn/: encodings.py,
 features.py and grid.py. Values are float64, and NaN if they have not been measured."""
 
 from functools import lru_cache
@@ -9,10 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ctfast.engine.nn import columns as features
+from ctfast.engine.nn import encodings
+from ctfast.engine.nn import encodings as grid
+from ctfast.engine.nn.columns import Columns
 from ctfast.kernels.arguments import constants
 from ctfast.kernels.special import asinh, clamp, sigmoid, sinh, where_also
-from ctfast.nn import encodings, features, grid
-from ctfast.nn.columns import Columns
 
 # The fields of a column's row. It lacks some, which are 0. The few values that it may take follow.
 _FIELDS = (
@@ -28,7 +30,7 @@ _FIELDS = (
 ) = map(tl.constexpr, range(len(_FIELDS) + 1))  # fmt: skip
 ROW = tl.constexpr(len(_FIELDS) + grid.FEW)
 _PARTS = tl.constexpr(grid.PARTS)
-_BEND = tl.constexpr(features.BEND)
+_BEND = tl.constexpr(features.KNEE)
 _LARGEST = tl.constexpr(features.LARGEST)
 _BOUND = tl.constexpr(encodings.BOUND)
 

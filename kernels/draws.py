@@ -1,5 +1,5 @@
 """One step of sampled futures along the chain: its treatments, and then its outcomes and
-covariates. Each kernel draws, encodes and moves on, link by link. See ctfast/nn/draws.py."""
+covariates. Each kernel draws, encodes and moves on, link by link. See engine/nn/chain.py."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ctfast.engine.nn.joint import JointHead
 from ctfast.kernels.arguments import unspecialised
 from ctfast.kernels.columns import (
     CENTRE,
@@ -49,7 +50,6 @@ from ctfast.kernels.links import (
     tile_rows,
 )
 from ctfast.kernels.special import clamp, sigmoid, softplus
-from ctfast.nn.joint import JointHead
 
 
 class _Walk(NamedTuple):

@@ -1,4 +1,4 @@
-"""A head on Φ and its loss, forward and backward. See ctfast/nn/heads.py."""
+"""A head on Φ and its loss, forward and backward. See engine/nn/heads.py."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ctfast.engine.nn.heads import Head
 from ctfast.kernels.arguments import constants, unspecialised
 from ctfast.kernels.linear import Linear, Sums, Then
 from ctfast.kernels.special import sigmoid, softplus, where_also
 from ctfast.kernels.tiles import FUSED
-from ctfast.nn.heads import Head
 
 ROWS = 128  # in a tile, which leaves one sum of losses
 
@@ -82,7 +82,7 @@ def _group_loss(
 
 
 class Labels(NamedTuple):
-    """What a head is scored on; see seam.Term. All are contiguous, and float32 but `scored`."""
+    """What a head is scored on; see interface.Term. All are contiguous, and most float32."""
 
     groups: tuple[int, ...]
     scored: Tensor

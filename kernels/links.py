@@ -1,4 +1,4 @@
-"""A walk along G-computation's chain for a tile of rows. See ctfast/nn/chain.py."""
+"""A walk along G-computation's chain for a tile of rows. See engine/nn/chain.py."""
 
 from functools import lru_cache
 from itertools import accumulate
@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ctfast.engine.nn import chain as definition
 from ctfast.kernels.arguments import constants
 from ctfast.kernels.linear import Linear
 from ctfast.kernels.tiles import FUSED
-from ctfast.nn import chain as definition
 
 LAUNCH = FUSED | {"num_warps": 8, "num_stages": 1}
 ROWS = tl.constexpr(32)

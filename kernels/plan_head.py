@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ctfast.engine.nn.plan_head import RESULT_BOUND, STATE_BOUND, Cell, PlanHead
 from ctfast.kernels.arguments import unspecialised
 from ctfast.kernels.special import clamp
 from ctfast.kernels.tiles import FUSED
-from ctfast.nn.plan_head import RESULT_BOUND, STATE_BOUND, Cell, PlanHead
 
 _FUTURES = 16  # in a tile of states
 _CELLS = 256  # in a tile of results

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.config import Config, layout_of
 from ctfast.kernels.attention import Attention
 from ctfast.kernels.band import fold, unfold_grads
 from ctfast.kernels.block import (
@@ -20,9 +22,6 @@ from ctfast.kernels.block import (
 from ctfast.kernels.dropout import Noise, later
 from ctfast.kernels.linear import Linear, Sums, Then
 from ctfast.kernels.stream_mean import stream_mean, stream_mean_backward
-from ctfast.nn.config import Config
-from ctfast.nn.layout import layout_of
-from ctfast.nn.series import Streams
 
 
 class Parts(NamedTuple):
@@ -52,7 +51,7 @@ class Parts(NamedTuple):
         )
 
 
-class Ends(NamedTuple):
+class LastValues(NamedTuple):
     """The activations around the blocks."""
 
     inputs: list[Tensor]  # each stream's, and then the static ones, with an axis for one group
@@ -63,7 +62,7 @@ class Ends(NamedTuple):
 
 
 class Tape(NamedTuple):
-    ends: Ends
+    ends: LastValues
     blocks: list[Kept]
 
 
@@ -97,7 +96,7 @@ class Trunk:
         )
         return Heads(attention, config.heads)
 
-    def run(self, streams: Streams, block: RunBlock) -> Ends:
+    def run(self, streams: Streams, block: RunBlock) -> LastValues:
         config = self.config
         inputs = [x.detach().float().contiguous()[None] for x in (*streams.values, streams.static)]
         counts = torch.stack([streams.lengths, streams.lengths, streams.splits])
@@ -110,7 +109,7 @@ class Trunk:
             x = block(layer, x, static, counts)
         mean = stream_mean(x, counts[2], self._noise(config.layers))
         phi = self.parts.representation(mean, Then.ELU, counts=counts[0])
-        return Ends(inputs, counts, static, mean, phi[0])
+        return LastValues(inputs, counts, static, mean, phi[0])
 
     def forward(self, streams: Streams, keep: bool, recompute: bool) -> Tape:
         """Over whole sequences. Only with `keep` does the tape serve a backward pass."""

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ctfast.backends.seam import Dropout, Regression
-from ctfast.nn.config import Config
-from ctfast.nn.layout import layout_of
-from ctfast.nn.plan_head import Form, PlanHead, Sizes, linear_part, plan_part
-from ctfast.nn.series import Streams
+from ctfast.engine.backends.interface import Dropout, Regression
+from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.config import Config, layout_of
+from ctfast.engine.nn.plan_head import Form, PlanHead, Sizes, linear_part, plan_part
 
 # Around the vector widths (4, 8, 16), a chunk (32), a block (64) and a span (192).
 EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 47, 63, 64, 65, 100, 129, 200]

@@ -23,11 +23,11 @@ sys.path.append(str(Path(__file__).parents[1]))
 from bench.gpu.stand_in import DEVICE, standing_in
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
 from bench.tables import fit_table, random_table
-from ctfast.backends.gpu import Triton
-from ctfast.backends.seam import Branches, Cache, Dropout, Mask
+from ctfast.engine.backends.interface import Branches, Cache, Dropout, Mask
+from ctfast.engine.backends.triton import Triton
+from ctfast.engine.nn.heads import open_backbone
+from ctfast.engine.nn.plan_head import PlanHead, Sizes, linear_part, plan_part
 from ctfast.kernels.plan_head import unroll
-from ctfast.nn.heads import open_backbone
-from ctfast.nn.plan_head import PlanHead, Sizes, linear_part, plan_part
 
 
 def resources(binary):
@@ -66,7 +66,7 @@ def launch_network(name, dtype):
     cache = Cache(zeros(1, config.cached, Cache.capacity(shape.steps)), batch.streams.static[:1])
     units = zeros(16, dtype=torch.int64)
     inputs = tuple(x[0, :16] for x in batch.streams.values[:2])
-    backend.advance(config, trunk, Branches.at(cache, units, units + 1, 4), inputs)
+    backend.decode_step(config, trunk, Branches.at(cache, units, units + 1, 4), inputs)
 
     width = 32 if config.hidden <= 32 else 64
     sizes = Sizes(config.representation, 8, 4, config.treatments, config.targets, width, 24)

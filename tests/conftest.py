@@ -13,8 +13,8 @@ from tables import clinic, followed, followed_fit, quick_fit
 
 import ctfast
 from bench.accuracy.simulators.feedback import ROLES, SYSTEMS
-from ctfast.backends.cpu import VARIANTS, Cpu
-from ctfast.backends.reference import Reference
+from ctfast.engine.backends.cpu import VARIANTS, Cpu
+from ctfast.engine.backends.reference import Reference
 
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"

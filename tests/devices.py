@@ -30,9 +30,9 @@ class Shuttle:
             getattr(self.backend, name)(*moved(arguments, DEVICE)), "cpu"
         )
 
-    def advance(self, *arguments):
+    def decode_step(self, *arguments):
         there = moved(arguments, DEVICE)
-        phi = self.backend.advance(*there)
+        phi = self.backend.decode_step(*there)
         arguments[2].own.copy_(there[2].own)
         return phi.cpu()
 
@@ -46,7 +46,7 @@ class Shuttle:
 def triton_backend(**options):
     pytest.importorskip("triton")
     from bench.gpu.interpreter import adapt_interpreter
-    from ctfast.backends.gpu import Triton
+    from ctfast.engine.backends.triton import Triton
 
     if not ON_GPU:
         adapt_interpreter()

@@ -23,12 +23,12 @@ from cases import FORMS, random_case, random_regression
 from tables import FORMATS, PLANS
 
 import ctfast
-from ctfast.artifact.model_file import checksum
-from ctfast.backends.cpu import Cpu
-from ctfast.backends.seam import Objective, Optimiser, Term
-from ctfast.cli import syntax
-from ctfast.nn.chain import Chain, Examples, Link
-from ctfast.nn.layout import layout_of
+from ctfast.cli import options as syntax
+from ctfast.engine.backends.cpu import Cpu
+from ctfast.engine.backends.interface import Objective, Optimiser, Term
+from ctfast.engine.nn.chain import Chain, Examples, Link
+from ctfast.engine.nn.config import layout_of
+from ctfast.stored.model_file import checksum
 
 SECONDS, GIGABYTES = 10, 2  # for one round, and for all
 NUMBERS = [0, -1, 1, 2, 3, 17, 65_536, 2**31, 2**63 - 1, 10**30, 0.5, -1e308, float("nan")]
@@ -134,8 +134,8 @@ def recorded_calls():
 
     for owner, names in {
         native: "Layout Noise Batch Chain bucket pack",
-        native.Variant: "stack objective unroll advance roll_out simulate chain_losses attention "
-        "adam_ema regress",
+        native.Variant: "stack objective unroll decode_step roll_out simulate chain_losses "
+        "attention adam_ema regress",
         native.Tape: "backward",
     }.items():
         for name in names.split():

@@ -9,7 +9,7 @@ import pandas as pd
 
 import ctfast
 from bench.accuracy.simulators import cohort
-from ctfast.methods.step import Trainer
+from ctfast.engine.methods.step import Trainer
 
 TESTS = Path(__file__).parent
 FORMATS = TESTS / "formats"

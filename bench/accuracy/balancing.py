@@ -11,10 +11,10 @@ from bench.accuracy.comparison import ours
 from bench.accuracy.runs import Job, Runner, grid, show
 from bench.accuracy.simulators.feedback import PLANS, ROLES, SYSTEMS
 from bench.accuracy.variants import PAPER, VARIANTS, balance, timed_fit
-from ctfast.backends.reference import Reference
-from ctfast.backends.seam import Optimiser
-from ctfast.nn.layout import Part, linear_shapes
-from ctfast.nn.probe import train_probe
+from ctfast.engine.backends.interface import Optimiser
+from ctfast.engine.backends.reference import Reference
+from ctfast.engine.nn.config import Part, linear_shapes
+from ctfast.engine.nn.heads import fit_propensity
 
 _WIDTH, _UNITS, _BATCH, _RATE, _EFFECT = 16, 5000, 256, 0.003, 2
 _BACKBONE = Part(
@@ -23,7 +23,7 @@ _BACKBONE = Part(
     | linear_shapes(["outcome"], 1, _WIDTH + 1)
 )
 _CLASSIFIER = Part(linear_shapes(["classifier"], 1, _WIDTH))
-_PROBED = [f"{x} log_loss" for x in ("class shares", "representation", "history")]
+_SAMPLED = [f"{x} log_loss" for x in ("class shares", "representation", "history")]
 
 
 def _sample(generator: torch.Generator) -> tuple[Tensor, ...]:
@@ -72,7 +72,7 @@ def one_step(alpha: float, ema: bool, seed: int, tiny: bool) -> Job:
     backbone, classifier = _train((z, a, y), alpha, 0.99 * ema, 20 if tiny else 3000, generator)
     weights = _BACKBONE.views(backbone)
     phi, new_phi = _represent(weights, z), _represent(weights, new_z)
-    probe = train_probe(phi.numpy(), a.long().numpy(), (2,), 20 if tiny else 400)
+    probe = fit_propensity(phi.numpy(), a.long().numpy(), (2,), 20 if tiny else 400)
     guesses = {
         "own classifier": _linear(_CLASSIFIER.views(classifier), "classifier", new_phi)[:, 0] > 0,
         "fresh probe": torch.tensor(probe.chances(new_phi.numpy())[0].argmax(1)),
@@ -132,6 +132,6 @@ def balancing(run: Runner) -> None:
 
     methods = ["α = 1"] if run.tiny else [PAPER, "α = 0.01", "α = 1", "α = 10"]
     results = run(short_series, grid(method=methods, seed=run.seeds))
-    show("A short series", results, ["method"], ["bias 1", "bias 2", "bias 3", *_PROBED])
+    show("A short series", results, ["method"], ["bias 1", "bias 2", "bias 3", *_SAMPLED])
     results = run(ours, grid(method=methods, gamma=[4], seed=run.seeds))
-    show("Tumours at γ = 4", results, ["method"], ["step 1", "sliding 6", *_PROBED])
+    show("Tumours at γ = 4", results, ["method"], ["step 1", "sliding 6", *_SAMPLED])

@@ -12,12 +12,12 @@ from bench.accuracy.risks import POLICIES
 from bench.accuracy.runs import Job, Runner, grid, show
 from bench.accuracy.simulators import cohort, hidden
 from bench.accuracy.simulators.feedback import HORIZON, PLANS, ROLES, SYSTEMS
+from ctfast.analysis.estimate.cross_fitting import fold_answers, read_study
+from ctfast.analysis.estimate.regressors import Regressors
+from ctfast.analysis.estimate.sdr import Analysis
+from ctfast.analysis.estimate.tables import effects_table
 from ctfast.base.options import options_of
-from ctfast.population.analysis import Analysis
-from ctfast.population.cross_fitting import fold_answers, read_study
-from ctfast.population.regressors import Regressors
-from ctfast.population.tables import effects_table
-from ctfast.table.roles import read_roles
+from ctfast.data.table.roles import read_roles
 
 _STEPS = [1, 3, 5]
 _STRENGTH = 0.5

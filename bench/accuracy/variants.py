@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 import ctfast
-from ctfast.backends.seam import Optimiser
-from ctfast.methods.step import Scalars, Trainer
-from ctfast.nn.config import Config
-from ctfast.nn.layout import layout_of
+from ctfast.engine.backends.interface import Optimiser
+from ctfast.engine.methods.step import Scalars, Trainer
+from ctfast.engine.nn.config import Config, layout_of
 
 
 def _uncrossed(config: Config) -> Tensor:
@@ -74,7 +73,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def fit_with(trainer: Callable[..., Trainer], table: pd.DataFrame, **given: Any) -> ctfast.Model:
     """Fits with another kind of trainer."""
-    with patch("ctfast.train.job.Trainer", trainer):
+    with patch("ctfast.engine.train.job.Trainer", trainer):
         return ctfast.fit(table, **given)
 
 

@@ -14,8 +14,8 @@ import torch
 
 from bench.gpu.cases import AIMS, CASES, machine
 from bench.gpu.picture import draw
-from ctfast.backends.gpu import INTERPRETED
 from ctfast.base.atomic import replacing
+from ctfast.engine.backends.triton import INTERPRETED
 from ctfast.kernels import tiles
 
 _WORKER = [sys.executable, "-m", "bench.gpu.cases"]

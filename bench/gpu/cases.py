@@ -19,8 +19,8 @@ from bench.gpu.meter import Meter
 from bench.gpu.products import products_case
 from bench.gpu.serving import serving_case
 from bench.gpu.step import alone_case, length_case, step_case
-from ctfast.backends.gpu import INTERPRETED, device_type
-from ctfast.methods import METHODS
+from ctfast.engine.backends.triton import INTERPRETED, device_type
+from ctfast.engine.methods import METHODS
 
 Case = Callable[[Meter], dict[str, Any]]
 _WIDTHS = 16, 64, 128

@@ -15,10 +15,10 @@ import torch
 import ctfast
 from bench.gpu.stand_in import DEVICE, TARGETS, Tally, standing_in
 from bench.tables import fit_icu_shape, fit_table, random_plans, random_table
-from ctfast.backends import first_use
-from ctfast.methods import METHODS, Ability
-from ctfast.methods.step import Trainer
-from ctfast.train.loader import Loader
+from ctfast.engine.backends.triton import attention as first_use
+from ctfast.engine.methods import METHODS, Ability
+from ctfast.engine.methods.step import Trainer
+from ctfast.engine.train.loader import Loader
 
 _THERE: dict[str, Any] = {"device": DEVICE, "backend": "triton", "epochs": 1}
 _MOST_LAUNCHES = {"paper": 150, "g-computation": 300}

@@ -7,7 +7,7 @@ from typing import Any
 import ctfast
 from bench.gpu.meter import Meter
 from bench.tables import fit_icu_shape, random_plans, random_table
-from ctfast.methods import METHODS, Ability
+from ctfast.engine.methods import METHODS, Ability
 
 
 def serving_case(meter: Meter, method: str) -> dict[str, Any]:

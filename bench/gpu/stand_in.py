@@ -117,8 +117,8 @@ def standing_in(card: str, compiles: bool = True) -> Iterator[Tally]:
         mock.patch.object(driver, "_active", absent),
         mock.patch.object(JITFunction, "run", run),
         mock.patch("ctfast.kernels.tiles.architecture", lambda device: card),
-        mock.patch("ctfast.backends.gpu.device_type", lambda: DEVICE.type),
-        mock.patch("ctfast.fitting.find_device", torch.device),
+        mock.patch("ctfast.engine.backends.triton.device_type", lambda: DEVICE.type),
+        mock.patch("ctfast.training.find_device", torch.device),
         mock.patch("ctfast.model.find_device", torch.device),
         shapes_config.patch(meta_nonzero_assume_all_nonzero=True),  # type: ignore[attr-defined]
         _Operations(tally),

@@ -9,9 +9,9 @@ from bench.flops import step_flops
 from bench.gpu.meter import Figures, Meter
 from bench.peers import Peer
 from bench.shapes import SHAPES, Shape, new_trainer, random_batch, train_step
-from ctfast.backends.gpu import Triton
-from ctfast.backends.reference import Reference
-from ctfast.backends.seam import Backend
+from ctfast.engine.backends.interface import Backend
+from ctfast.engine.backends.reference import Reference
+from ctfast.engine.backends.triton import Triton
 
 
 def _shape(meter: Meter, name: str) -> Shape:

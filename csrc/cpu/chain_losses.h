@@ -1,5 +1,5 @@
 // The losses of G-computation's chain, and their backward pass. Rows fill the lanes.
-// See Chain.losses in ctfast/nn/chain.py.
+// See Chain.losses in engine/nn/chain.py.
 #pragma once
 
 #include <cmath>

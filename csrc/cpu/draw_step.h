@@ -1,8 +1,8 @@
 // One step of a tile of sampled futures, up to the trunk's inputs. Draws fill the lanes.
-// See Draws.draw_step in ctfast/backends/simulation.py.
+// See Draws.draw_step in engine/backends/simulation.py.
 #pragma once
 
-#include "advance.h"
+#include "decode_step.h"
 #include "heads.h"
 #include "links.h"
 
@@ -157,7 +157,7 @@ class Drawer {
 
   static Vec expanded(Vec x) { return kBend * sinh(x * (1 / kBend)); }
 
-  // See Regressors in ctfast/nn/joint.py. The static inputs follow them.
+  // See LastStepInputs in engine/nn/joint.py. The static inputs follow them.
   void write_regressors(const DrawnStep& step) const {
     const Rows x = regressors_, levels = x.from_row(2 * treatments_);
     const Rows remembered = context_.from_row(phi_width_ + treatments_);

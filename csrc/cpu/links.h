@@ -1,4 +1,4 @@
-// A walk along the chain for a tile of columns, and a draw from each link. See ctfast/nn/draws.py.
+// A walk along the chain for a tile of columns, and a draw from each link. See engine/nn/chain.py.
 #pragma once
 
 #include "../hash.h"

@@ -1,5 +1,5 @@
 // The plan head's rollout. Rows fill the lanes, and take their steps in tiles that stay in cache.
-// See ctfast/nn/plan_head.py.
+// See engine/nn/plan_head.py.
 #pragma once
 
 #include "linear.h"

@@ -1,5 +1,5 @@
 // The plan head's loss and its backward pass, for one sequence. The teacher rolls out from each
-// next step, and the student from the step itself. See ctfast/backends/definitions.py.
+// next step, and the student from the step itself. See engine/backends/definitions.py.
 #pragma once
 
 #include <functional>

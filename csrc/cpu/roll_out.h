@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../prefixes.h"
-#include "advance.h"
+#include "decode_step.h"
 #include "heads.h"
 
 namespace ctfast::CTFAST_VARIANT {
@@ -85,8 +85,8 @@ inline void roll_out(const RolloutCall& call) {
     auto record = [&](Index i, Index earlier) {
       return own.data() + tree.ancestor(first + i, earlier) * layout.cached();
     };
-    steppers[slot].advance(tables, Tile{unit, seen, seen, count, step}, false,
-                           OwnRecords<decltype(record)>{layout, step, record});
+    steppers[slot].decode_step(tables, Tile{unit, seen, seen, count, step}, false,
+                               OwnRecords<decltype(record)>{layout, step, record});
     to_records(phi.data() + first * phi_width, phi_width, count, saved.phi);
   };
 

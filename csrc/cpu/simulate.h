@@ -1,5 +1,5 @@
 // Whole sampled futures. A task takes some draws of some origins through one plan after another,
-// and each plan starts where it parts from the one before. See ctfast/backends/simulation.py.
+// and each plan starts where it parts from the one before. See engine/backends/simulation.py.
 #pragma once
 
 #include "../prefixes.h"
@@ -208,7 +208,7 @@ class Simulator {
     for (Index i = 0; i < count; ++i) record(step, first + i, drawn, i);
     if (step + 1 == call_.horizon) return;
     const Tile tile{&unit_[first], &seen_[first], &split_[first], count, step};
-    stepper_.advance(tables, tile, covariates, own(step).from_branch(first));
+    stepper_.decode_step(tables, tile, covariates, own(step).from_branch(first));
     copy(phi(step + 1).from_column(first), stepper_.saved.phi, layout_.phi.outputs, count);
   }
 

@@ -1,8 +1,8 @@
 // The kernels, compiled once for each instruction set into the namespace CTFAST_VARIANT.
 #include "adam_ema.h"
-#include "advance.h"
 #include "attention_batch.h"
 #include "chain_losses.h"
+#include "decode_step.h"
 #include "objective.h"
 #include "roll_out.h"
 #include "simulate.h"
@@ -19,7 +19,7 @@ extern const Variant variant{.name = CTFAST_NAME(CTFAST_VARIANT),
                              .objective = objective,
                              .regress = regress,
                              .unroll = unroll,
-                             .advance = advance,
+                             .decode_step = decode_step,
                              .roll_out = roll_out,
                              .simulate = simulate,
                              .chain_losses = chain_losses,

@@ -1,3 +1,3 @@
-"""What every layer shares: errors, limits, whole-file writes and the hash."""
+"""Holds what every room shares: errors, limits, whole-file writes and the hash."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"

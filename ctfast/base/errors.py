@@ -1,9 +1,16 @@
-"""The errors that ctfast raises, and the checks on options that share their wording."""
+"""Defines errors and warnings, and the checks of options that share their wording."""
 
+import inspect
 import math
-from collections.abc import Callable, Collection, Iterable
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import islice
 from numbers import Integral, Real
+
+_COLLECTED: ContextVar[tuple[list[str], bool]] = ContextVar("collected")
+_INTERNAL = ("ctfast.", "torch.")  # torch's decorators stand between the user and some methods
 
 
 class InputError(ValueError):
@@ -37,3 +44,29 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {listing(choices)}, not {value!r}")
     return value
+
+
+def warn(message: str) -> None:
+    """Points at the user's own line, however deep in ctfast the cause was found."""
+    messages, quiet = _COLLECTED.get(([], False))
+    messages.append(message)
+    if quiet:
+        return
+    frame = inspect.currentframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").startswith(_INTERNAL):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, stacklevel=level)
+
+
+@contextmanager
+def collected(quiet: bool = False) -> Iterator[list[str]]:
+    """Yields a list that gets a copy of each warning that this thread gives within the block.
+    With `quiet`, it alone gets them."""
+    messages: list[str] = []
+    token = _COLLECTED.set((messages, quiet))
+    try:
+        yield messages
+    finally:
+        _COLLECTED.reset(token)

@@ -1,4 +1,4 @@
-"""The hash behind dropout and shuffling. Mirrors csrc/hash.h and csrc/cpu/dropout.h."""
+"""Computes the hash behind dropout and shuffling, as csrc/hash.h and csrc/cpu/dropout.h do."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Sizes past which input is refused before memory is allocated for it. See docs/tables.md."""
+"""Sets the sizes past which input is refused before any memory is allocated for it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,10 +1,11 @@
-"""The command line. Heavy modules are imported inside the commands, so that help is instant."""
+"""Defines the command line. Heavy modules are imported inside commands, so that help is instant."""
 
 import platform
 import re
 import sys
 import warnings
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -13,10 +14,10 @@ from typer import Option
 
 import ctfast
 from ctfast.base.errors import BackendError, InputError
+from ctfast.cli import options
 from ctfast.cli.asking import evaluate, predict, report, search
 from ctfast.cli.fitting import estimate, fit
-from ctfast.cli.options import check_out
-from ctfast.cli.serving import serve
+from ctfast.cli.options import check_out, option
 
 _HELP = """What would happen to this patient under this treatment plan?
 
@@ -37,6 +38,30 @@ Without a table, start with: ctfast demo
 _NO_MEMORY = re.compile("out of memory|(can't|cannot) allocate memory|bad_alloc", re.IGNORECASE)
 
 
+def serve(
+    model: options.ModelFile,
+    host: Annotated[str, option("Any but this machine's own address needs a token.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    token_file: Annotated[
+        Path | None, option("Requests must send its text as a bearer token.")
+    ] = None,
+    store: Annotated[Path | None, option("Keep the units' rows in this SQLite file.")] = None,
+    threads: Annotated[int, Option(min=1, max=1024, help="For the kernels of one request.")] = 1,
+    device: options.Device = "cpu",
+    backend: options.Backend = "auto",
+) -> None:
+    """Answer plans over HTTP, and keep each unit's rows as they come."""
+    if not all(map(find_spec, ("orjson", "prometheus_client", "pydantic", "starlette", "uvicorn"))):
+        raise InputError('the server needs more packages: pip install "ctfast[serve]"')
+    check_out(store, model, token_file)
+    import torch
+
+    from ctfast.serving.http import running
+
+    torch.set_num_threads(threads)
+    running.serve(model, (host, port), running.read_token(host, token_file), store, device, backend)
+
+
 def _demo(  # not `demo`, which importing that module would replace
     out: Annotated[Path, Option(help="Where to save the picture.")] = Path("ctfast-demo.png"),
     patients: Annotated[int, Option(min=50, max=1_000_000, help="How many to simulate.")] = 10_000,
@@ -54,7 +79,7 @@ def info() -> None:
     """Show versions, backends, the instruction set and threads."""
     import torch
 
-    from ctfast.backends import find_backend
+    from ctfast.engine.backends import find_backend
 
     machine = f"{platform.system()} {platform.machine()}"
     print(f"ctfast {ctfast.__version__} on Python {platform.python_version()}, {machine}")

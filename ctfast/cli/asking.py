@@ -1,4 +1,4 @@
-"""The commands that ask a saved model something."""
+"""Defines the commands that ask a saved model something."""
 
 import sys
 from pathlib import Path
@@ -16,9 +16,12 @@ from ctfast.cli.options import (
     check_out,
     given_plans,
     option,
+    parse_choices,
+    parse_costs,
+    parse_origins,
+    parse_ranges,
     table_writer,
 )
-from ctfast.cli.syntax import parse_choices, parse_costs, parse_origins, parse_ranges
 
 
 def _passed_on(context: Context, *handled: str) -> dict[str, Any]:

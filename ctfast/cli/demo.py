@@ -1,4 +1,4 @@
-"""`ctfast demo`: trains on simulated tumours, and compares predictions with the true futures."""
+"""Runs `ctfast demo`: it trains on simulated tumours, and compares predictions with the truth."""
 
 from pathlib import Path
 
@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ctfast.api import fit
 from ctfast.base.atomic import replacing
 from ctfast.cli.tumour import TREATMENTS, Cohort, simulate
-from ctfast.fitting import fit
 from ctfast.model import Model
 
 _HORIZON = 6
@@ -24,14 +24,14 @@ _PLANS = {
 
 def _futures(model: Model, cohort: Cohort, origins: list[int]) -> pd.DataFrame:
     """Predictions under every plan, with the truth and the last volume beside them."""
-    plans = {name: {"treatment": course} for name, course in _PLANS.items()}
+    plans = {name: {"treatment": regime} for name, regime in _PLANS.items()}
     futures = model.predict(cohort.table(), plans, _HORIZON, origins=origins, progress=True)
     first = futures[futures["step"] == 1]
     who = first["patient"].to_numpy()
     origin = first["origin"].to_numpy()
-    codes = {name: [TREATMENTS.index(x) for x in course] for name, course in _PLANS.items()}
-    courses = np.array([codes[name] for name in first["plan"]])
-    futures["truth"] = cohort.counterfactual(who, origin, courses).ravel()
+    codes = {name: [TREATMENTS.index(x) for x in regime] for name, regime in _PLANS.items()}
+    regimes = np.array([codes[name] for name in first["plan"]])
+    futures["truth"] = cohort.counterfactual(who, origin, regimes).ravel()
     futures["last"] = cohort.volume[futures["patient"], futures["origin"]]
     return futures[futures["origin"] < cohort.last_day[futures["patient"]]]
 

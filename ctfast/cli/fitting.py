@@ -8,19 +8,31 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ctfast import estimating, fitting
+from ctfast import api
 from ctfast.base.errors import InputError
 from ctfast.base.options import Function, descriptions, options_of, show_options
 from ctfast.cli import options
-from ctfast.cli.options import FORMATS, Repeated, check_out, given_plans, option, table_writer
-from ctfast.cli.syntax import parse_context, parse_names, parse_origins, parse_ranges
-from ctfast.table.roles import Names
+from ctfast.cli.options import (
+    FORMATS,
+    Repeated,
+    check_out,
+    given_plans,
+    option,
+    parse_context,
+    parse_names,
+    parse_origins,
+    parse_ranges,
+    table_writer,
+)
+from ctfast.data.table.roles import Names
 
 Table = Annotated[Path, Argument(help=f"One row for each unit and time: {FORMATS}.")]
-_LISTS = [x.name for x in options_of(fitting.fit) if x.annotation == Names]
+_LISTS = [x.name for x in options_of(api.fit) if x.annotation == Names]
 _METAVARS = dict.fromkeys(["unit", *_LISTS], "A,B,...") | {"valid": "A=LOW:HIGH"}
 # The flags whose type is not that of their Python option.
 _TYPES: dict[str, Any] = dict.fromkeys(["time", "context", "every", "device", "baseline"], str)
+
+
 _TYPES |= dict.fromkeys(_METAVARS, list[str]) | {"checkpoint": Path, "resume": bool}
 
 
@@ -44,8 +56,8 @@ def _with_flags_of(function: Callable) -> Callable[[Function], Function]:
 def _named_columns(table: Path, given: list[str]) -> list[str]:
     """Splits names at commas, unless the table has one column of that whole name."""
     if len(given) == 1 and "," in given[0]:
-        from ctfast.table.files import read_columns
-        from ctfast.table.names import Wanted
+        from ctfast.data.cells import Wanted
+        from ctfast.data.files import read_columns
 
         with suppress(InputError):
             return list(read_columns(table, Wanted(given, given)))
@@ -61,7 +73,7 @@ def _with_roles_parsed(table: Path, flags: dict[str, Any]) -> dict[str, Any]:
     return flags | parsed
 
 
-@_with_flags_of(fitting.fit)
+@_with_flags_of(api.fit)
 def fit(
     table: Table,
     *,
@@ -71,19 +83,19 @@ def fit(
     """Train a model on a table, and save it."""
     check_out(out, table)
     flags["context"] = parse_context(flags["context"])
-    model = fitting.fit(table, **_with_roles_parsed(table, flags))
+    model = api.fit(table, **_with_roles_parsed(table, flags))
     import torch.distributed as dist
 
     if dist.is_available() and dist.is_initialized() and dist.get_rank():
         return
     model.save(out)
     if flags["progress"]:
-        from ctfast.artifact.record import kept_weights
+        from ctfast.stored.record import kept_weights
 
         print(f"saved {kept_weights(model.settings['best_epoch'])} to {out}", file=sys.stderr)
 
 
-@_with_flags_of(estimating.estimate)
+@_with_flags_of(api.estimate)
 def estimate(
     table: Table,
     *,
@@ -121,7 +133,7 @@ def estimate(
     )
     flags = _with_roles_parsed(table, flags)
     flags |= {"plans": given_plans(plan, plans), "origins": parse_origins(origins)}
-    result = estimating.estimate(table, **flags)
+    result = api.estimate(table, **flags)
     # These two may be refused, so they come before any table is written.
     hidden_causes = result.sensitivity(strength) if sensitivity else None
     if report:

@@ -6,9 +6,9 @@ from tables import PLANS, ROLES
 import ctfast
 from bench.accuracy.variants import VARIANTS, Uncrossed, fit_with
 from bench.shapes import SHAPES, Shape, new_trainer, random_batch, train_step
-from ctfast.backends.cpu import Cpu
-from ctfast.methods.step import Trainer
-from ctfast.nn.layout import layout_of
+from ctfast.engine.backends.cpu import Cpu
+from ctfast.engine.methods.step import Trainer
+from ctfast.engine.nn.config import layout_of
 
 
 def test_only_another_trainer_gives_another_model(table):

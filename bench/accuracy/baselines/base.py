@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.accuracy.baselines.data import Panel, at
-from ctfast.nn.encodings import decode
-from ctfast.nn.heads import group_loss
-from ctfast.table.schema import Schema
+from bench.accuracy.baselines.data import Padded, at
+from ctfast.data.table.schema import Schema
+from ctfast.engine.nn.encodings import decode
+from ctfast.engine.nn.heads import group_loss
 
 _ORIGINS = 8  # of each unit in a batch, on which the decoder trains
 
@@ -25,16 +25,16 @@ class Baseline(nn.Module):
         self.future_width = self.history_width - self.sizes.covariates
         self.dropout = nn.Dropout(0.1)
 
-    def prepare(self, training: Panel, updates: int) -> None:
+    def prepare(self, training: Padded, updates: int) -> None:
         """Before training."""
 
-    def calibrate(self, validation: Panel) -> None:
+    def calibrate(self, validation: Padded) -> None:
         """Before rollouts."""
 
-    def loss(self, batch: Panel, progress: float) -> Tensor:
+    def loss(self, batch: Padded, progress: float) -> Tensor:
         raise NotImplementedError
 
-    def roll_out(self, batch: Panel, origins: Tensor, plans: Tensor) -> Tensor:
+    def roll_out(self, batch: Padded, origins: Tensor, plans: Tensor) -> Tensor:
         """[units, queries] and [units, queries, horizon, width] give the outcomes likewise."""
         raise NotImplementedError
 
@@ -58,7 +58,7 @@ class EncoderDecoder(Baseline):
             head(hidden, hidden, sum(self.sizes.treatment_groups)) for _ in range(2)
         )
 
-    def encode(self, batch: Panel) -> Tensor:
+    def encode(self, batch: Padded) -> Tensor:
         raise NotImplementedError
 
     def decode(self, memory: Tensor, origins: Tensor, x: Tensor, carry: Any) -> tuple[Tensor, Any]:
@@ -66,7 +66,7 @@ class EncoderDecoder(Baseline):
         raise NotImplementedError
 
     def step_loss(
-        self, part: int, phi: Tensor, batch: Panel, steps: Tensor, progress: float
+        self, part: int, phi: Tensor, batch: Padded, steps: Tensor, progress: float
     ) -> tuple[Tensor, Tensor | float]:
         """Each step's outcome loss, and the mean balancing loss. `part` 1 is the decoder."""
         raise NotImplementedError
@@ -74,11 +74,11 @@ class EncoderDecoder(Baseline):
     def predicted(self, part: int, phi: Tensor, treatments: Tensor) -> Tensor:
         return self.heads[part](torch.cat([phi, treatments], -1))
 
-    def squared_error(self, part: int, phi: Tensor, batch: Panel, steps: Tensor) -> Tensor:
+    def squared_error(self, part: int, phi: Tensor, batch: Padded, steps: Tensor) -> Tensor:
         prediction = self.predicted(part, phi, at(batch.treatments, steps))
         return (prediction - at(batch.targets, steps)).square().sum(-1)
 
-    def treatment_loss(self, logits: Tensor, batch: Panel, steps: Tensor | None) -> Tensor:
+    def treatment_loss(self, logits: Tensor, batch: Padded, steps: Tensor | None) -> Tensor:
         """Against the treatments at those steps, or else against the uniform distribution."""
         scored = torch.ones(logits.shape[:-1], dtype=torch.bool)
         labels = None
@@ -87,7 +87,7 @@ class EncoderDecoder(Baseline):
         groups = self.sizes.treatment_groups
         return group_loss(logits, groups, labels, scored) / (scored.numel() * len(groups))
 
-    def loss(self, batch: Panel, progress: float) -> Tensor:
+    def loss(self, batch: Padded, progress: float) -> Tensor:
         memory, (units, count) = self.dropout(self.encode(batch)), batch.scored.shape
         origins = torch.randint(count - 1, (units, _ORIGINS))
         later = origins[..., None] + torch.arange(1, self.horizon)
@@ -106,7 +106,7 @@ class EncoderDecoder(Baseline):
             total = total + (errors * at(batch.scored, steps)).mean() + balance
         return total
 
-    def roll_out(self, batch: Panel, origins: Tensor, plans: Tensor) -> Tensor:
+    def roll_out(self, batch: Padded, origins: Tensor, plans: Tensor) -> Tensor:
         memory, static, carry = self.encode(batch), at(batch.static, origins), None
         phi, level, levels = at(memory, origins), at(batch.levels, origins), []
         for step, treatment in enumerate(plans.unbind(2)):

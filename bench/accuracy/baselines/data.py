@@ -8,15 +8,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ctfast.table.histories import Histories
-from ctfast.table.learning import read_training_table
-from ctfast.table.records import Records
-from ctfast.table.roles import read_roles
-from ctfast.table.schema import Schema
+from ctfast.data.table.learning import read_training_table
+from ctfast.data.table.panel import Panel
+from ctfast.data.table.roles import read_roles
+from ctfast.data.table.schema import Histories, Schema
 
 
 @dataclass(frozen=True)
-class Panel:
+class Padded:
     """Each tensor is [units, steps, width]. Past its last row a unit repeats it."""
 
     before: Tensor  # A(t - 1)
@@ -30,9 +29,9 @@ class Panel:
     scored: Tensor  # [units, steps]: whether another row follows
 
     @staticmethod
-    def of(schema: Schema, records: Records) -> "Panel":
+    def of(schema: Schema, records: Panel) -> "Padded":
         histories = Histories.of(schema, records)
-        series = histories.series
+        series = histories.encoded
         targets, t = histories.targets(), np.arange(series.lengths.max())
         now, ahead = (
             series.starts[:, None] + np.minimum(t + k, series.lengths[:, None] - 1) for k in (0, 1)
@@ -49,13 +48,13 @@ class Panel:
             np.nan_to_num(targets.outcomes)[now],
             ahead > now,
         )
-        return Panel(*map(torch.from_numpy, arrays))
+        return Padded(*map(torch.from_numpy, arrays))
 
     def __len__(self) -> int:
         return len(self.scored)
 
-    def __getitem__(self, units: Any) -> "Panel":
-        return Panel(*(x[units] for x in vars(self).values()))
+    def __getitem__(self, units: Any) -> "Padded":
+        return Padded(*(x[units] for x in vars(self).values()))
 
     def history(self) -> Tensor:
         return torch.cat([self.before, self.outcomes, self.covariates, self.static], -1)
@@ -69,10 +68,10 @@ def at(x: Tensor, steps: Tensor) -> Tensor:
 
 def split(
     table: pd.DataFrame, roles: dict[str, Any], encoding: str, seed: int
-) -> tuple[Schema, Panel, Panel]:
+) -> tuple[Schema, Padded, Padded]:
     """The schema, and the units for training and for validation. Outcomes must have no gaps."""
     data = read_training_table(
         table, read_roles(**roles), encoding=encoding, validation=0.1, seed=seed
     )
-    panel = Panel.of(data.schema, data.records)
+    panel = Padded.of(data.schema, data.panel)
     return data.schema, panel[data.kept > 0], panel[data.kept == 0]

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from bench.accuracy.baselines.base import EncoderDecoder, head
-from bench.accuracy.baselines.data import Panel
-from ctfast.table.schema import Schema
-from ctfast.train.settings import alpha_ramp
+from bench.accuracy.baselines.data import Padded
+from ctfast.data.table.schema import Schema
+from ctfast.engine.train.settings import alpha_ramp
 
 _HEADS, _MAX_DISTANCE = 4, 15
 
@@ -47,7 +47,7 @@ class Edct(EncoderDecoder):
         self.norm = nn.ModuleList(nn.LayerNorm(hidden) for _ in widths)
         self.past, self.own, self.cross = (_Attention(hidden) for _ in range(3))
 
-    def encode(self, batch: Panel) -> Tensor:
+    def encode(self, batch: Padded) -> Tensor:
         x, t = self.embed[0](batch.history()), torch.arange(batch.scored.shape[1])
         x = self.past(x, x, (t[:, None] - t)[None])
         return self.norm[0](x + self.feed[0](x))
@@ -61,7 +61,7 @@ class Edct(EncoderDecoder):
         return self.norm[1](x + self.feed[1](x)), carry
 
     def step_loss(
-        self, part: int, phi: Tensor, batch: Panel, steps: Tensor, progress: float
+        self, part: int, phi: Tensor, batch: Padded, steps: Tensor, progress: float
     ) -> tuple[Tensor, Tensor | float]:
         classifier = self.classifiers[part]
         frozen = {name: x.detach() for name, x in classifier.named_parameters()}

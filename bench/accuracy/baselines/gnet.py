@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from bench.accuracy.baselines.base import Baseline, head
-from bench.accuracy.baselines.data import Panel, at
-from ctfast.table.schema import Schema
+from bench.accuracy.baselines.data import Padded, at
+from ctfast.data.table.schema import Schema
 
 _DRAWS = 8  # half of them mirror the others, which steadies their mean
 
@@ -17,23 +17,23 @@ class GNet(Baseline):
         self.parts = [self.sizes.targets, self.sizes.covariates]
         self.head = head(hidden + self.sizes.treatments, hidden, sum(self.parts))
 
-    def _errors(self, batch: Panel) -> Tensor:
+    def _errors(self, batch: Padded) -> Tensor:
         phi = self.dropout(self.lstm(batch.history())[0])
         following = torch.cat([batch.targets, batch.covariates.roll(-1, 1)], -1)
         return following - self.head(torch.cat([phi, batch.treatments], -1))
 
-    def loss(self, batch: Panel, progress: float) -> Tensor:
+    def loss(self, batch: Padded, progress: float) -> Tensor:
         errors = (self._errors(batch).square() * batch.scored[..., None]).split(self.parts, -1)
         return torch.stack([x.mean() for x in errors if x.numel()]).sum()
 
-    def calibrate(self, validation: Panel) -> None:
+    def calibrate(self, validation: Padded) -> None:
         self.residuals = self._errors(validation)[validation.scored]
 
     def _step(self, x: Tensor, state: list[Tensor]) -> list[Tensor]:
         flat = tuple(z.flatten(0, -2)[None] for z in state)
         return [z.view(state[0].shape) for z in self.lstm(x.flatten(0, -2)[:, None], flat)[1]]
 
-    def roll_out(self, batch: Panel, origins: Tensor, plans: Tensor) -> Tensor:
+    def roll_out(self, batch: Padded, origins: Tensor, plans: Tensor) -> Tensor:
         states = [[torch.zeros(len(batch), self.lstm.hidden_size)] * 2]
         for x in batch.history().unbind(1):
             states.append(self._step(x, states[-1]))

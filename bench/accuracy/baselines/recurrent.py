@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bench.accuracy.baselines.base import EncoderDecoder
-from bench.accuracy.baselines.data import Panel, at
-from ctfast.table.schema import Schema
-from ctfast.train.settings import alpha_ramp
+from bench.accuracy.baselines.data import Padded, at
+from ctfast.data.table.schema import Schema
+from ctfast.engine.train.settings import alpha_ramp
 
 
 class _Recurrent(EncoderDecoder):
@@ -19,7 +19,7 @@ class _Recurrent(EncoderDecoder):
         self.adapter = nn.Linear(hidden, 2 * hidden)
         self.decoder = nn.LSTMCell(self.future_width, hidden)
 
-    def encode(self, batch: Panel) -> Tensor:
+    def encode(self, batch: Padded) -> Tensor:
         return self.encoder(batch.history())[0]
 
     def decode(self, memory: Tensor, origins: Tensor, x: Tensor, carry: Any) -> tuple[Tensor, Any]:
@@ -32,7 +32,7 @@ class Crn(_Recurrent):
     """Balanced by gradient reversal."""
 
     def step_loss(
-        self, part: int, phi: Tensor, batch: Panel, steps: Tensor, progress: float
+        self, part: int, phi: Tensor, batch: Padded, steps: Tensor, progress: float
     ) -> tuple[Tensor, Tensor | float]:
         alpha = 0.01 * alpha_ramp(progress, 1)
         reversed_phi = (1 + alpha) * phi.detach() - alpha * phi
@@ -46,7 +46,7 @@ class _Propensity(nn.Module):
         self.groups = groups
         self.lstm, self.out = nn.LSTM(inputs, 16, batch_first=True), nn.Linear(16, sum(groups))
 
-    def forward(self, x: Tensor, batch: Panel) -> Tensor:
+    def forward(self, x: Tensor, batch: Padded) -> Tensor:
         """The log probability of the treatments given at each scored step."""
         total = x.new_zeros(())
         logits = self.out(self.lstm(x)[0]).split(self.groups, -1)
@@ -64,18 +64,18 @@ class Rmsn(_Recurrent):
         self.numerator = _Propensity(self.sizes.treatments, self.sizes.treatment_groups)
         self.denominator = _Propensity(self.history_width, self.sizes.treatment_groups)
 
-    def _log_chances(self, batch: Panel) -> Tensor:
+    def _log_chances(self, batch: Padded) -> Tensor:
         chances = self.numerator(batch.before, batch), self.denominator(batch.history(), batch)
         return torch.stack(chances)
 
     @torch.no_grad()
-    def _weights(self, batch: Panel, origins: Tensor) -> Tensor:
+    def _weights(self, batch: Padded, origins: Tensor) -> Tensor:
         """[units, origins, horizon], before clipping."""
         numerator, denominator = self._log_chances(batch)
         steps = origins[..., None] + torch.arange(self.horizon)
         return at(numerator - denominator, steps).cumsum(-1).exp()
 
-    def prepare(self, training: Panel, updates: int) -> None:
+    def prepare(self, training: Padded, updates: int) -> None:
         adam = torch.optim.Adam(
             [*self.numerator.parameters(), *self.denominator.parameters()], 0.01
         )
@@ -90,7 +90,7 @@ class Rmsn(_Recurrent):
         self.mean = weights.clamp(self.low, self.high).mean(0)
 
     def step_loss(
-        self, part: int, phi: Tensor, batch: Panel, steps: Tensor, progress: float
+        self, part: int, phi: Tensor, batch: Padded, steps: Tensor, progress: float
     ) -> tuple[Tensor, Tensor | float]:
         weights = self._weights(batch, steps[..., 0] - 1 if part else steps)
         weights = weights.clamp(self.low, self.high) / self.mean

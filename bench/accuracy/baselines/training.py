@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from bench.accuracy.baselines.base import Baseline
-from bench.accuracy.baselines.data import Panel, at, split
+from bench.accuracy.baselines.data import Padded, at, split
 from bench.accuracy.baselines.edct import Edct
 from bench.accuracy.baselines.gnet import GNet
 from bench.accuracy.baselines.recurrent import Crn, Rmsn
@@ -19,7 +19,7 @@ _CHUNK = 8  # units in a rollout, which then stays in cache
 
 
 @torch.no_grad()
-def validation_error(model: Baseline, panel: Panel, spread: torch.Tensor) -> float:
+def validation_error(model: Baseline, panel: Padded, spread: torch.Tensor) -> float:
     """At the longest horizon, under the treatments given, in the outcomes' own spread."""
     model.eval().calibrate(panel)
     squares = []
@@ -57,7 +57,7 @@ def train(
 
 
 def predictor(model: Baseline, task: Task) -> Predictor:
-    panel = Panel.of(model.schema, model.schema.read(task.test))
+    panel = Padded.of(model.schema, model.schema.read(task.test))
     codes = []  # for each treatment, from the task's numbers to the schema's
     for treatment in model.schema.treatments:
         values = getattr(task.training[treatment.name].dtype, "categories", (0, 1))

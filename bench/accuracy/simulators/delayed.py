@@ -79,7 +79,7 @@ class Delayed:
         return pd.DataFrame({name: x.ravel() for name, x in columns.items()})
 
     def _means(self, origins: pd.DataFrame, course: np.ndarray, draws: int = 200) -> np.ndarray:
-        rng = np.random.default_rng(0)  # so that courses share their noise
+        rng = np.random.default_rng(0)  # so that regimes share their noise
         now = Body._make(np.tile(origins[name].to_numpy(), (draws, 1)) for name in Body._fields)
         means = []
         for dose in course:

@@ -1,0 +1,1 @@
+"""Builds on rollouts: checks, plan search, effects in a population, and reports."""

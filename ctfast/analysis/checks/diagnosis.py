@@ -1,0 +1,158 @@
+"""Runs all the checks of a model on a table, and says what was read from it."""
+
+from dataclasses import asdict, dataclass, fields
+
+import numpy as np
+import pandas as pd
+
+from ctfast.analysis.checks.assumptions import Correlations, correlations
+from ctfast.analysis.checks.baselines import ForecastErrors, forecast_errors
+from ctfast.analysis.checks.natural_course import natural_course
+from ctfast.analysis.checks.observed import ObservedOrigins
+from ctfast.analysis.checks.overlap import treatment_tables
+from ctfast.analysis.checks.scoring import score
+from ctfast.base import limits
+from ctfast.base.errors import InputError, whole
+from ctfast.data import cells
+from ctfast.data.files import Table
+from ctfast.data.table.panel import Panel, place
+from ctfast.data.table.rows import ParsedRows
+from ctfast.data.table.schema import Histories, Schema
+from ctfast.data.table.steps import any_is_one
+from ctfast.engine.methods.protocol import Ability
+from ctfast.engine.rollout import Ensemble
+from ctfast.stored.record import Fitted
+
+INTERVAL = 0.9
+# Past these many origins a sample is taken. It is smaller where each is simulated many times.
+_ORIGINS = 20_000
+_SIMULATED = 2_000
+_DRAWS = 39
+
+
+def size_table(schema: Schema, panel: Panel, rows: ParsedRows) -> pd.DataFrame:
+    lengths = panel.timeline.lengths
+    facts = {
+        "units": len(lengths),
+        "rows": len(rows.columns[schema.roles.time]),
+        "steps": lengths.sum(),
+        "steps without a row": lengths.sum() - len(rows.unit),
+        "shortest unit": lengths.min(),
+        "median unit": int(np.median(lengths)),
+        "longest unit": lengths.max(),
+    }
+    return pd.DataFrame([facts])
+
+
+def column_table(schema: Schema, panel: Panel, rows: ParsedRows) -> pd.DataFrame:
+    """Each column's role, share of missing values and range, and how many values were set aside
+    for being outside their valid range, or a level that training lacked."""
+    columns = panel.values | panel.static
+    entries = []
+    for role in ("outcomes", "censored", "treatments", "covariates", "static"):
+        for name in getattr(schema.roles, role):
+            values = columns[name]
+            known = values[~np.isnan(values)]
+            if levels := schema.levels.get(name):
+                aside = cells.level_codes(rows.columns[name], name, levels) == cells.UNSEEN
+            else:
+                aside = schema.roles.invalid(name, cells.numbers(rows.columns[name], name, str))
+            span = f"{known.min():g} to {known.max():g}" if len(known) else ""
+            shown = ", ".join(schema.spellings[name]) if levels else span
+            missing = 1 - len(known) / len(values)
+            called = "event" if name in schema.events else role.removesuffix("s")
+            entries.append((name, called, missing, int(aside.sum()), shown))
+    return pd.DataFrame(entries, columns=["column", "role", "missing", "set_aside", "values"])
+
+
+def leaving_table(histories: Histories) -> pd.DataFrame:
+    """How many units leave early, by the treatment just before their last step. A unit leaves
+    early if it ends before the table's last time, is shorter than the longest, and has no event."""
+    timeline = histories.timeline
+    ends = timeline.clock.after(timeline.first, timeline.lengths - 1)
+    early = (timeline.lengths < timeline.lengths.max()) & (ends < ends.max())
+    events = histories.schema.events
+    early &= ~any_is_one(histories.measured, events, timeline.lengths.sum())[timeline.last]
+    last = histories.classes[timeline.last[early]]
+    entries = []
+    for k, treatment in enumerate(histories.schema.treatments):
+        steps = np.bincount(histories.classes[:, k] + 1, minlength=treatment.classes + 1)[1:]
+        left = np.bincount(last[:, k] + 1, minlength=treatment.classes + 1)[1:]
+        rows = zip(treatment.class_names(), steps, left, strict=True)
+        entries += [(treatment.name, value, n, gone, gone / n) for value, n, gone in rows if n]
+    return pd.DataFrame(entries, columns=["treatment", "value", "steps", "left_early", "per_step"])
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Diagnosis:
+    """Made by `Model.diagnose`. docs/checks.md describes each table."""
+
+    is_training_table: bool  # if so, `errors` is of its held-out part, and otherwise of all of it
+    size: pd.DataFrame
+    columns: pd.DataFrame
+    leaving: pd.DataFrame
+    learning: pd.DataFrame
+    errors: pd.DataFrame | None  # None if training held nothing out
+    propensities: pd.DataFrame
+    overlap: pd.DataFrame
+    balance: pd.DataFrame
+    feedback: pd.DataFrame
+    natural_course: pd.DataFrame | None  # for G-computation, and of events
+    rivals: pd.DataFrame
+
+    def __repr__(self) -> str:
+        shown = ("size", "columns", "leaving", "errors", "rivals", "overlap", "balance", "feedback")
+        return "\n\n".join(
+            f"{name}\n{table.to_string(index=False, float_format='{:.3g}'.format)}"
+            for name in shown
+            if (table := getattr(self, name)) is not None and len(table)
+        )
+
+
+def diagnose(
+    fitted: Fitted, ensemble: Ensemble, table: Table, horizon: int, progress: bool
+) -> Diagnosis:
+    schema = fitted.schema
+    horizon = whole("horizon", horizon, 1, limits.HORIZON)
+    rows = schema.rows(table)
+    as_given = place(rows, schema.roles, schema.clock)
+    histories = Histories.whole(schema, as_given)
+    lengths = histories.lengths
+    every = ObservedOrigins.drawn(histories, 0, lengths, _ORIGINS)
+    if len(every.unit) < 2:
+        raise InputError("a diagnosis needs a table in which at least two rows have a later one")
+
+    draws = _DRAWS if ensemble.draws else None
+    unseen = ObservedOrigins.unseen(fitted, histories, _SIMULATED if draws else _ORIGINS)
+    is_training_table = fitted.kept(histories) is not None
+    errors = natural = None
+    if len(unseen.unit):
+        # On the very units that calibrated a conformal interval, its coverage would prove nothing.
+        bounded = (draws or not is_training_table) and ensemble.has_interval(horizon, INTERVAL)
+        sampling = ensemble.sampling(draws, 0, INTERVAL if bounded else None)
+        errors = score(ensemble, unseen, horizon, sampling, progress)
+    simulates = ensemble.draws and Ability.RULES in fitted.method.abilities
+    if simulates or schema.events:
+        first = ObservedOrigins.drawn(
+            histories, 0, lengths.clip(max=1), _SIMULATED if draws else _ORIGINS
+        )
+        sampling = ensemble.sampling(10 if draws else None, 0)
+        natural = natural_course(ensemble, first, max(horizon, 20), sampling, progress)
+
+    links = [asdict(x) | {"confounds": x.confounds} for x in correlations(every)]
+    judged = [asdict(x) for x in forecast_errors(fitted, ensemble, histories)]
+    propensities, overlap, balance = treatment_tables(ensemble.runners[0], every)
+    return Diagnosis(
+        is_training_table,
+        size_table(schema, as_given, rows),
+        column_table(schema, as_given, rows),
+        leaving_table(histories),
+        pd.DataFrame(fitted.networks[0].log),
+        errors,
+        propensities,
+        overlap,
+        balance,
+        pd.DataFrame(links, columns=[*(field.name for field in fields(Correlations)), "confounds"]),
+        natural,
+        pd.DataFrame(judged, columns=[field.name for field in fields(ForecastErrors)]),
+    )

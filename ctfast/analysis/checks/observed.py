@@ -1,0 +1,168 @@
+"""Picks origins in the records, and tells what was observed after them, allowing for censoring."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctfast.base import limits
+from ctfast.base.errors import InputError, whole
+from ctfast.data.files import Table
+from ctfast.data.plans.question import Origins, find_origins
+from ctfast.data.table.schema import Histories, Schema
+from ctfast.data.table.steps import step_counts
+from ctfast.engine.methods import Sampling
+from ctfast.engine.nn.regimes import Regimes
+from ctfast.engine.rollout import Ensemble, risks_of
+from ctfast.stored.record import Fitted
+
+
+@dataclass(frozen=True)
+class ObservedOrigins:
+    """Origins that each have a later row."""
+
+    histories: Histories
+    unit: np.ndarray
+    step: np.ndarray
+
+    @staticmethod
+    def read(schema: Schema, table: Table, origins: Origins, horizon: int) -> "ObservedOrigins":
+        horizon = whole("horizon", horizon, 1, limits.HORIZON)
+        panel = schema.read(table)
+        unit, step = find_origins(origins, panel.timeline, schema.roles)
+        followed = step < step_counts(panel, schema.roles)[unit] - 1
+        if not followed.any():
+            raise InputError("no origin has a later row to be scored on; choose earlier origins")
+        unit = unit[followed]
+        step = step[followed]
+        return ObservedOrigins(Histories.through(schema, panel, unit, step + horizon), unit, step)
+
+    @staticmethod
+    def unseen(fitted: Fitted, histories: Histories, most: int) -> "ObservedOrigins":
+        """Of the training table, those held out. Of any other, all."""
+        kept = fitted.kept(histories)
+        begin = 0 if kept is None else np.maximum(kept - 1, 0)
+        return ObservedOrigins.drawn(histories, begin, histories.lengths, most)
+
+    @staticmethod
+    def drawn(
+        histories: Histories, begin: np.ndarray | int, end: np.ndarray, most: int
+    ) -> "ObservedOrigins":
+        """Each unit's steps from `begin` to before `end`, or a seeded sample of them."""
+        counts = np.maximum(np.minimum(end, histories.lengths - 1) - begin, 0)
+        total = int(counts.sum())
+        ends = counts.cumsum()
+        picks = np.sort(np.random.default_rng(0).choice(total, min(total, most), replace=False))
+        unit = np.searchsorted(ends, picks, side="right")
+        return ObservedOrigins(histories, unit, picks - (ends - counts - begin)[unit])
+
+    def __getitem__(self, index: np.ndarray | slice) -> "ObservedOrigins":
+        return ObservedOrigins(self.histories, self.unit[index], self.step[index])
+
+    def half(self) -> np.ndarray:
+        """A mask of the origins of half of the units, or of half the steps of a single unit."""
+        units, unit = np.unique(self.unit, return_inverse=True)
+        if len(units) == 1:
+            return np.arange(len(unit)) < len(unit) // 2
+        return np.random.default_rng(0).permutation(len(units))[unit] % 2 == 0
+
+    def horizon_seen(self, horizon: int) -> int:
+        """How much of that horizon any of them has rows for."""
+        return min(horizon, int((self.histories.lengths[self.unit] - 1 - self.step).max()))
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The origins' rows of the series."""
+        return self.histories.starts[self.unit] + self.step
+
+    @property
+    def given(self) -> np.ndarray:
+        """[origins, treatments]: the classes of the treatments that came next."""
+        return self.histories.classes[self.rows + 1]
+
+    @property
+    def summaries(self) -> list[np.ndarray]:
+        return self.histories.encoded.summaries(self.unit, self.step)
+
+    def factual(
+        self, ensemble: Ensemble, horizon: int, sampling: Sampling, progress: bool = False
+    ) -> Iterator[tuple[np.ndarray, ...]]:
+        """Yields chunks: which origins, their answers, the measured outcomes, and the levels at the
+        origins. After a unit's last step, its last treatments go on."""
+        histories = self.histories
+        chunks = ensemble.chunks(histories, self.unit, self.step, horizon, sampling.draws, progress)
+        for chunk in chunks:
+            unit = self.unit[chunk.which, None]
+            steps = self.step[chunk.which, None] + np.arange(1, horizon + 1)
+            rows = histories.starts[unit] + np.minimum(steps, histories.lengths[unit] - 1)
+            answers = ensemble.answer(chunk, Regimes(histories.before[rows]), sampling)
+            truth = histories.outcomes_at(rows)
+            truth[steps >= histories.lengths[unit]] = np.nan
+            levels = chunk.snapshot.matrix(histories.schema.outcome_names)
+            yield chunk.which, answers, truth, levels[:, None]
+
+    def next_step(self, ensemble: Ensemble, sampling: Sampling) -> np.ndarray:
+        """Gives the forecasts of the next step, [origins, outcomes]."""
+        forecasts = np.empty((len(self.unit), len(self.histories.schema.outcomes)))
+        for which, answers, _, _ in self.factual(ensemble, 1, sampling):
+            forecasts[which] = answers[:, 0]
+        return forecasts
+
+
+@dataclass(frozen=True)
+class EventTimes:
+    """For each of some origins."""
+
+    seen: np.ndarray  # how many later steps have known events
+    event: np.ndarray  # the index of the event at the last of those, or -1 if there was none
+    kinds: int  # of event
+
+    @staticmethod
+    def of(histories: Histories, unit: np.ndarray, step: np.ndarray) -> "EventTimes":
+        roles = histories.schema.roles
+        last = histories.timeline.last[unit]
+        censored = histories.censored[last]
+        happened = np.array([histories.measured[name][last] == 1 for name in roles.events])
+        seen = np.maximum(histories.lengths[unit] - 1 - step - censored, 0)
+        event = np.where(happened.any(0) & (seen > 0), happened.argmax(0), -1)
+        return EventTimes(seen, event, len(roles.events))
+
+    def __getitem__(self, index: np.ndarray) -> "EventTimes":
+        return EventTimes(self.seen[index], self.event[index], self.kinds)
+
+    def at_risk(self, horizon: int) -> np.ndarray:
+        """How many were seen at each step."""
+        leaving = np.bincount(self.seen.clip(max=horizon), minlength=horizon + 1)
+        return len(self.seen) - leaving.cumsum()[:horizon]
+
+    def hazards(self, horizon: int) -> np.ndarray:
+        """[horizon, kinds]: the share of those who had each event."""
+        counts = np.zeros((horizon, self.kinds))
+        within = (self.event >= 0) & (self.seen <= horizon)
+        np.add.at(counts, (self.seen[within] - 1, self.event[within]), 1)
+        return counts / np.maximum(self.at_risk(horizon), 1)[:, None]
+
+    def _uncensored(self, horizon: int) -> np.ndarray:
+        """The Kaplan-Meier chance of not having been censored by each step."""
+        at_risk = self.at_risk(horizon)
+        going_on = at_risk * (1 - self.hazards(horizon).sum(1))
+        before = np.append(len(self.seen), going_on[:-1])
+        return np.cumprod(np.where(before > 1e-6, at_risk / np.maximum(before, 1e-6), 1))
+
+    def risks(self, horizon: int) -> np.ndarray:
+        """[horizon, kinds]: the Aalen-Johansen estimate. It is NaN once all are censored."""
+        known = self._uncensored(horizon) > 0
+        return np.where(known[:, None], risks_of(self.hazards(horizon)), np.nan)
+
+    def weights(self, horizon: int) -> np.ndarray:
+        """[origins, horizon]: 0 where an origin's fate by that step is unknown. The others stand in
+        for those, by the inverse of their chance of being known."""
+        steps = np.arange(1, horizon + 1)
+        seen = self.seen[:, None]
+        known = (steps <= seen) | (self.event[:, None] >= 0)
+        chance = self._uncensored(horizon)[np.minimum(steps, seen).clip(1) - 1]
+        return np.divide(1, chance, out=np.zeros(known.shape), where=known)
+
+    def happened(self, kind: int, horizon: int) -> np.ndarray:
+        """[origins, horizon]: whether that event had come by each step."""
+        return (self.event == kind)[:, None] & (self.seen[:, None] <= np.arange(1, horizon + 1))

@@ -1,0 +1,1 @@
+"""Estimates plans' average effects, doubly robustly and with confidence intervals."""

@@ -1,0 +1,198 @@
+"""Gives an estimate's means, effects and support as frames, and warns where the support is thin."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ctfast.analysis.estimate.sdr import Found, Means
+from ctfast.analysis.estimate.study import Study
+from ctfast.analysis.estimate.weights import (
+    FEWEST_EVENTS,
+    PlanFollowers,
+    Weights,
+    effective,
+    shares,
+)
+
+Fields = dict[str, Any]
+# The names of the columns of every such frame. A subgroup's column must differ from them.
+_OURS = re.compile(
+    "plan|outcome|scale|step|estimate|se|low|high|plug_in|ipw|followers|largest_weight|capped|"
+    "effective|represented|(e_value|adjusted|without_|(interval_)?vanishes_at).*"
+)
+_FEWEST_FOLLOWERS = 20  # effective followers
+_FEWEST_CLUSTERS = 10
+_MISSING = 0.1  # of the population may have no followers to stand for it, beyond chance
+
+
+def group_column(study: Study) -> str | None:
+    """The name of the subgroups' column, if there are any."""
+    if study.by is None:
+        return None
+    timed = study.by in study.schema.roles.outcomes or study.by in study.schema.roles.treatments
+    name = f"{study.by}_at_origin" if timed else study.by
+    return f"by_{name}" if _OURS.fullmatch(name) else name
+
+
+def keyed(study: Study, plan: int, group: str, columns: Fields) -> pd.DataFrame:
+    """Those columns, after ones that name the plan and any subgroup."""
+    frame = pd.DataFrame(columns)
+    if label := group_column(study):
+        frame.insert(0, label, group)
+    frame.insert(0, "plan", [study.plans.names[plan]] * len(frame))
+    return frame
+
+
+def by_outcome(study: Study, columns: Fields) -> Fields:
+    """From arrays of [horizon, outcomes] to columns with a row for each outcome and step."""
+    names = study.schema.roles.outcomes
+    steps = np.arange(1, study.horizon + 1)
+    keys = {"outcome": np.repeat(names, len(steps)), "step": np.tile(steps, len(names))}
+    return keys | {name: x.T.ravel() for name, x in columns.items()}
+
+
+def _error(
+    influence: np.ndarray, extra_se: np.ndarray, interval: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The standard error, and half the interval's width. One cluster alone gives NaN."""
+    from scipy.special import stdtrit  # Student's quantile; here, since it is slow to import
+
+    freedom = len(influence) - 1 or np.nan
+    error = np.sqrt(np.square(influence).sum(0) * len(influence) / freedom + extra_se**2)
+    return error, error * stdtrit(freedom, (1 + interval) / 2)
+
+
+def _mean(study: Study, means: Means, interval: float) -> Fields:
+    """The interval of a chance is symmetric in its logit, and so stays within 0 and 1."""
+    estimate = means.estimate
+    error, margin = _error(means.influence, means.extra_se, interval)
+    binary = study.is_binary
+    inside = binary & (estimate > 0) & (estimate < 1) & (means.extra_se == 0)
+    chance = np.where(inside, estimate, 0.5)
+    ends = {}
+    for name, sign in (("low", -1), ("high", 1)):
+        odds = (
+            np.exp((sign * margin / (chance * (1 - chance))).clip(-99, 99)) * chance / (1 - chance)
+        )
+        plain = estimate + sign * margin
+        ends[name] = np.select([inside, binary], [odds / (1 + odds), plain.clip(0, 1)], plain)
+    return {"estimate": estimate, "se": error, **ends, "plug_in": means.plug_in, "ipw": means.ipw}
+
+
+def difference(means: Means, base: Means, interval: float) -> Fields:
+    estimate = means.estimate - base.estimate
+    extra_se = np.hypot(means.extra_se, base.extra_se)
+    error, margin = _error(means.influence - base.influence, extra_se, interval)
+    ends = {"low": estimate - margin, "high": estimate + margin}
+    others = {"plug_in": means.plug_in - base.plug_in, "ipw": means.ipw - base.ipw}
+    return {"estimate": estimate, "se": error} | ends | others
+
+
+def ratio(means: Means, base: Means, interval: float) -> Fields:
+    """Its interval is symmetric in the logarithm. Beside a chance of 0 it is NaN."""
+
+    def positive(x: np.ndarray) -> np.ndarray:
+        return np.where(x > 0, x, np.nan)
+
+    above = positive(means.estimate)
+    below = positive(base.estimate)
+    estimate = above / below
+    extra_se = np.hypot(means.extra_se / above, base.extra_se / below)
+    error, margin = _error(means.influence / above - base.influence / below, extra_se, interval)
+    factor = np.exp(np.minimum(margin, 99))
+    ends = {"low": estimate / factor, "high": estimate * factor}
+    others = {
+        "plug_in": means.plug_in / positive(base.plug_in),
+        "ipw": means.ipw / positive(base.ipw),
+    }
+    return {"estimate": estimate, "se": estimate * error} | ends | others
+
+
+def means_table(study: Study, found: Found, interval: float) -> pd.DataFrame:
+    parts = [
+        keyed(study, *key, by_outcome(study, _mean(study, x, interval))) for key, x in found.items()
+    ]
+    return pd.concat(parts, ignore_index=True)
+
+
+def effects_table(study: Study, found: Found, interval: float) -> pd.DataFrame:
+    """With only the baseline among the plans, it has its columns and no rows."""
+    binary = study.is_binary.repeat(study.horizon)
+    parts = []
+    for (plan, group), means in found.items():
+        for scale, wanted in ((difference, np.ones_like(binary)), (ratio, binary)):
+            columns = by_outcome(study, scale(means, found[study.baseline, group], interval))
+            if scale is difference:  # of two chances, it lies within -1 and 1
+                for end in ("low", "high"):
+                    columns[end] = np.where(binary, columns[end].clip(-1, 1), columns[end])
+            columns = {"outcome": columns["outcome"], "scale": scale.__name__} | columns
+            parts.append(keyed(study, plan, group, columns)[wanted & (plan != study.baseline)])
+    return pd.concat(parts, ignore_index=True)
+
+
+def support_table(study: Study, weights: list[Weights]) -> pd.DataFrame:
+    parts = []
+    for plan, own in enumerate(weights):
+        for group, origins in study.groups.items():
+            followers = PlanFollowers(study, own, origins)
+            seen = own.seen[origins]
+            columns = {
+                "step": np.arange(1, study.horizon + 1),
+                "followers": followers.count,
+                "largest_weight": seen.max(0),
+                "capped": (seen >= own.cap).sum(0) / np.maximum(followers.count, 1),
+                "effective": followers.effective,
+                "represented": followers.represented,
+            }
+            parts.append(keyed(study, plan, group, columns))
+    return pd.concat(parts, ignore_index=True)
+
+
+def _shortfall(study: Study, followers: PlanFollowers) -> str | None:
+    """In words, the first thing that some followers are too few for."""
+    few = followers.effective < _FEWEST_FOLLOWERS
+    scattered = followers.clusters < _FEWEST_CLUSTERS
+    by_chance = 3 * followers.represented / np.sqrt(np.maximum(followers.effective, 1))
+    uneven = np.abs(followers.represented - 1) > np.maximum(_MISSING, by_chance)
+    if (short := few | scattered | uneven).any():
+        k = short.argmax()
+        if few[k]:
+            return (
+                f"at step {k + 1} its followers number {followers.count[k]:,}, and once weighted "
+                f"{followers.effective[k]:.0f}"
+            )
+        if scattered[k]:
+            return f"at step {k + 1} only {followers.clusters[k]} of the clusters follow it"
+        return (
+            f"at step {k + 1} its weighted followers stand for {followers.represented[k]:.0%} of "
+            "the population, so some kinds of unit may never follow it"
+        )
+    for name, count in zip(study.schema.roles.outcomes, followers.telling.max(0), strict=True):
+        if count < FEWEST_EVENTS:
+            return f"the cases of {name!r} among its followers number {count}"
+    return None
+
+
+def cautions(study: Study, weights: list[Weights]) -> Iterator[str]:
+    """At most one for each plan, and one for the survey weights."""
+    everyone = np.arange(len(study.rows.origins))
+    if (worth := effective(shares(study, everyone))) < min(_FEWEST_FOLLOWERS, len(everyone) / 2):
+        yield (
+            f"the survey weights are so uneven that the units count as only {worth:.0f}, so the "
+            "intervals are not to be trusted; check the largest weights"
+        )
+    for name, own in zip(study.plans.names, weights, strict=True):
+        found = {
+            x: _shortfall(study, PlanFollowers(study, own, y)) for x, y in study.groups.items()
+        }
+        if short := [group for group, text in found.items() if text]:
+            place = f" where {study.by!r} is {short[0]}" if study.by else ""
+            place += f" (one of {len(short)} such subgroups)" if len(short) > 1 else ""
+            yield (
+                f"the records say too little about the plan {name!r}{place}: {found[short[0]]}. "
+                "The estimate there rests on extrapolation and on a few units, and its interval is "
+                "not to be trusted; see support, and consider a plan nearer to practice"
+            )

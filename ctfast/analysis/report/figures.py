@@ -1,0 +1,287 @@
+"""Draws the pictures. No label is read as mathematics, since many are a user's text."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from itertools import product
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib import font_manager
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+from matplotlib.ticker import MaxNLocator
+
+from ctfast.base import limits
+from ctfast.base.errors import InputError
+from ctfast.data.plans.question import Question
+from ctfast.data.table.roles import Roles
+from ctfast.data.table.rows import spell, unit_parts
+
+PANELS = 12
+_UNITS = 3
+_styled = matplotlib.rc_context(
+    {
+        "text.parse_math": False,
+        "text.usetex": False,
+        "axes.formatter.use_mathtext": False,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.titlesize": 10,
+        "font.size": 9,
+        "legend.frameon": False,
+    }
+)
+
+
+def _short(text: object) -> str:
+    shown = "".join(c if c.isprintable() else " " for c in str(text))
+    return shown if len(shown) <= 36 else f"{shown[:35]}…"
+
+
+def _panels(count: int, most_across: int = 3) -> tuple[Figure, list[Any]]:
+    across = min(most_across, count)
+    down = -(-count // across)
+    figure = Figure(figsize=(min(4.6 * across, 9), 2.3 * down + 0.5), layout="constrained")
+    panels = [figure.add_subplot(down, across, k + 1) for k in range(count)]
+    for axes in panels:
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    return figure, panels
+
+
+def _legend(figure: Figure, lines: dict[Any, Any]) -> None:
+    handles = list(lines.values())
+    legend = figure.legend(handles, ["-"] * len(lines), loc="outside upper center", ncols=4)
+    for text, name in zip(legend.get_texts(), lines, strict=True):
+        text.set_text(_short(name))  # given to `legend`, a leading underscore could hide it
+
+
+def _band(axes: Any, steps: Any, ends: Any, colour: str) -> None:
+    if len(steps) > 1:
+        axes.fill_between(steps, *ends, color=colour, alpha=0.15, linewidth=0)
+    else:
+        axes.vlines(steps, *ends, color=colour, alpha=0.25, linewidth=6)
+
+
+def of_units(question: Question, units: Any) -> Question:
+    """The question cut down to the last origin of each of these units, or of the first few."""
+    asked = question.queries.unit
+    chosen = np.unique(asked)[:_UNITS]
+    if units is not None:
+        several = isinstance(units, Iterable) and not isinstance(units, str)
+        if isinstance(units, tuple) and question.histories.timeline.units.nlevels > 1:
+            several = all(isinstance(unit, tuple) for unit in units)
+        names = [tuple(x) if isinstance(x, list) else x for x in units] if several else [units]
+        if not 0 < len(names) <= limits.PLOTTED:
+            raise InputError(f"a plot shows from 1 to {limits.PLOTTED} units, not {len(names)}")
+        chosen = question.histories.timeline.find(pd.Index(names, tupleize_cols=False))
+        if (absent := ~np.isin(chosen, asked)).any():
+            name = spell(names[absent.argmax()])
+            raise InputError(f"the unit {name} has no history at that origin")
+    return question.at(np.array([question.positions[asked == unit].max() for unit in chosen]))
+
+
+@_styled
+def curves(question: Question, answers: np.ndarray) -> Figure:
+    """Records and predictions, in a panel for each outcome and unit. Every unit has one origin."""
+    queries = question.queries
+    plans = question.plans
+    if len(np.unique(plans.plan[queries.regime])) > limits.PLOTTED:
+        raise InputError(f"a plot shows at most {limits.PLOTTED} plans; give fewer")
+    timeline = question.histories.timeline
+    roles = question.histories.schema.roles
+    cells = list(product(enumerate(roles.outcomes[:PANELS]), np.unique(queries.unit)))
+    ahead = np.arange(plans.horizon + 1)
+    figure, panels = _panels(len(cells))
+    lines = {}
+    for axes, ((k, outcome), unit) in zip(panels, cells, strict=True):
+        mine = np.flatnonzero(queries.unit == unit)
+        origin = queries.step[mine[0]]
+        past = np.arange(-min(origin, max(4 * plans.horizon, 20)), 1)
+        values = question.histories.measured[outcome][timeline.starts[unit] + origin + past]
+        known = ~np.isnan(values)
+        axes.plot(past[known], values[known], ".-", color="black", linewidth=1, markersize=4)
+        for query in mine:
+            plan = plans.plan[queries.regime[query]]
+            found = answers[query, :, k]
+            if found.ndim == 2:
+                if not np.isnan(found).any():
+                    _band(axes, ahead[1:], found.T[1:], f"C{plan}")
+                found = found[:, 0]
+            (lines[plans.names[plan]],) = axes.plot(
+                ahead, [values[-1], *found], ".-", color=f"C{plan}", markevery=slice(1, None)
+            )
+        axes.axvline(0, color="grey", linewidth=0.6)
+        time = timeline.times(unit[None], origin[None])[0]
+        parts = zip(roles.unit_columns, unit_parts(timeline.units), strict=True)
+        axes.set_title(_short(", ".join(f"{name} {part[unit]}" for name, part in parts)))
+        label = f"risk of {outcome}" if outcome in roles.events else outcome
+        axes.set(xlabel=_short(f"steps from {roles.time} {time}"), ylabel=_short(label))
+    _legend(figure, lines)
+    return figure
+
+
+@_styled
+def risk_curves(
+    risks: dict[Any, np.ndarray], observed: np.ndarray, events: tuple[str, ...], plans: list
+) -> Figure:
+    """Each plan's mean risks beside the observed ones, all [steps, events]."""
+    figure, panels = _panels(min(len(events), PANELS))
+    steps = np.arange(len(observed) + 1)
+    lines: dict[Any, Any] = {}
+    for k, axes in enumerate(panels):
+        for name, curve in risks.items():
+            colour = f"C{plans.index(name)}"  # as in `curves`
+            (lines[name],) = axes.plot(steps, [0, *curve[:, k]], ".-", color=colour)
+        if not np.isnan(observed).all():
+            (lines["observed (Aalen-Johansen)"],) = axes.plot(steps, [0, *observed[:, k]], "k--")
+        axes.set(xlabel="steps ahead", ylabel=_short(f"risk of {events[k]}"))
+    _legend(figure, lines)
+    return figure
+
+
+@_styled
+def by_step(
+    frame: pd.DataFrame, panel: str, series: dict[str, str], from_zero: bool = False
+) -> Figure:
+    """A panel for each value of a column. `series` gives each line's name and column."""
+    groups = list(frame.groupby(panel, sort=False))[:PANELS]
+    figure, panels = _panels(len(groups))
+    lines = {}
+    for axes, (title, rows) in zip(panels, groups, strict=True):
+        for name, column in series.items():
+            (lines[name],) = axes.plot(rows["step"], rows[column], ".-")
+        axes.set(title=_short(title), xlabel="steps ahead")
+        axes.set_ylim(bottom=0 if from_zero else None)
+    _legend(figure, lines)
+    return figure
+
+
+@_styled
+def learning(log: pd.DataFrame, best: int) -> Figure:
+    losses = {"training loss of the outcome": "outcome_loss", "validation loss": "validation_loss"}
+    losses = {name: column for name, column in losses.items() if log[column].notna().any()}
+    figure, panels = _panels(len(losses))
+    for axes, (name, column) in zip(panels, losses.items(), strict=True):
+        axes.plot(log["epoch"], log[column], ".-")
+        axes.axvline(best, color="grey", linewidth=0.6)
+        axes.set(title=name, xlabel="epoch")
+    return figure
+
+
+@_styled
+def overlap(propensities: pd.DataFrame) -> Figure:
+    """Histograms of the chance of each treatment's values. Of two, the second says it all."""
+    groups = []
+    for name, rows in propensities.groupby("treatment", sort=False):
+        values = list(rows.groupby("value", sort=False))
+        groups += [(f"{name} = {value}", x) for value, x in values[len(values) == 2 :]]
+    figure, panels = _panels(min(len(groups), PANELS))
+    lines = {}
+    for axes, (title, rows) in zip(panels, groups, strict=False):
+        for label, given in (("steps that got it", True), ("steps that did not", False)):
+            counts, edges = np.histogram(rows.loc[rows["given"] == given, "propensity"], 25, (0, 1))
+            lines[label] = axes.stairs(counts, edges, fill=True, alpha=0.5)
+        axes.set_yscale("symlog")
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.set(
+            title=_short(title), xlabel="estimated chance of it", ylabel="steps", xticks=[0, 0.5, 1]
+        )
+    _legend(figure, lines)
+    return figure
+
+
+@_styled
+def effects(averages: pd.DataFrame, roles: Roles, plans: pd.DataFrame) -> Figure:
+    """Average effects by step, in a panel for each outcome."""
+    plan, step = averages.columns[:2]
+    figure, panels = _panels(min(len(roles.outcomes), PANELS))
+    lines = {}
+    for axes, outcome in zip(panels, roles.outcomes, strict=False):
+        bounds = roles.bounds(outcome)
+        for name, rows in averages.groupby(plan, sort=False):
+            colour = f"C{list(plans[plan]).index(str(name))}"  # as in `curves`
+            (lines[name],) = axes.plot(rows[step], rows[outcome], ".-", color=colour)
+            if bounds[0] in rows:
+                _band(axes, rows[step], [rows[x] for x in bounds], colour)
+        axes.axhline(0, color="grey", linewidth=0.6)
+        label = (
+            f"risk difference, {outcome}" if outcome in roles.events else f"difference in {outcome}"
+        )
+        axes.set(xlabel="steps ahead", ylabel=_short(label))
+    _legend(figure, lines)
+    return figure
+
+
+def _estimates(axes: Any, frame: pd.DataFrame, plans: list) -> dict[Any, Any]:
+    """Draws each plan's estimates with their band, and gives their lines."""
+    lines = {}
+    for name, rows in frame.groupby("plan", sort=False):
+        colour = f"C{plans.index(name)}"
+        known = rows.dropna(subset="estimate")
+        (lines[name],) = axes.plot(known["step"], known["estimate"], ".-", color=colour)
+        _band(axes, known["step"], [known["low"], known["high"]], colour)
+    return lines
+
+
+@_styled
+def estimates(
+    means: pd.DataFrame, effects: pd.DataFrame, support: pd.DataFrame, roles: Roles, by: str | None
+) -> Figure:
+    """A row for each subgroup and outcome, with the means, the differences and the followers."""
+    plans = means["plan"].drop_duplicates().tolist()
+    if len(plans) > limits.PLOTTED:
+        raise InputError(f"a plot shows at most {limits.PLOTTED} plans; estimate fewer")
+    groups = means[by].unique() if by else [None]
+    cells = list(product(groups, roles.outcomes))[:PANELS]
+    across = 3 if len(effects) else 2
+    figure, panels = _panels(across * len(cells), across)
+    lines = {}
+    for k, (group, outcome) in enumerate(cells):
+        own, gaps, followers = (x[x[by] == group] if by else x for x in (means, effects, support))
+        first, *middle, last = panels[across * k :][:across]
+        label = f"risk of {outcome}" if outcome in roles.events else f"mean {outcome}"
+        lines = _estimates(first, own[own["outcome"] == outcome], plans)
+        first.set(ylabel=_short(label), title=_short(f"{by} {group}") if by else None)
+        for axes in middle:
+            wanted = (gaps["outcome"] == outcome) & (gaps["scale"] == "difference")
+            _estimates(axes, gaps[wanted], plans)
+            axes.axhline(0, color="grey", linewidth=0.6)
+            axes.set(ylabel="difference from the baseline")
+        for name, rows in followers.groupby("plan", sort=False):
+            last.plot(rows["step"], rows["effective"], ".-", color=f"C{plans.index(name)}")
+        last.set_yscale("symlog")
+        last.yaxis.set_major_formatter("{x:,.0f}")
+        last.set(ylabel="effective followers", ylim=(0, None))
+    for axes in panels[-across:]:
+        axes.set(xlabel="steps ahead")
+    _legend(figure, lines)
+    return figure
+
+
+def _has(path: str, letter: str) -> bool:
+    with suppress(OSError, RuntimeError):  # the list of fonts is cached, and one may have gone
+        return font_manager.get_font(path).get_char_index(ord(letter)) != 0
+    return False
+
+
+@cache
+def _family_with(letter: str) -> str | None:
+    """Matplotlib's Last Resort font claims every letter, and draws boxes."""
+    fonts = (x for x in font_manager.fontManager.ttflist if not x.name.startswith("Last Resort"))
+    return next((font.name for font in fonts if _has(font.fname, letter)), None)
+
+
+def with_every_letter(figure: Figure) -> Figure:
+    """A letter that no installed font has is written as its code, so that names stay apart."""
+    for text in figure.findobj(Text):
+        own = font_manager.findfont(text.get_fontproperties())
+        lacking = [x for x in text.get_text() if not x.isascii() and not _has(own, x)]
+        if families := {letter: _family_with(letter) for letter in lacking}:
+            codes = {ord(x): f"[U+{ord(x):04X}]" for x, found in families.items() if not found}
+            text.set_text(text.get_text().translate(codes))
+            found = dict.fromkeys(filter(None, families.values()))
+            text.set_fontfamily([*text.get_fontfamily(), *found])
+    return figure

@@ -1,0 +1,1 @@
+"""Searches for each history's best plans."""

@@ -1,0 +1,246 @@
+"""Grows each origin's tree of plans a step at a time. Plans with a common beginning share it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ctfast.analysis.search.goal import Goal, Options
+from ctfast.base.errors import InputError, warn
+from ctfast.data.plans.plans import Plans
+from ctfast.data.plans.question import Queries, Question
+from ctfast.data.table.schema import Histories
+from ctfast.engine.methods.protocol import Ability, Futures, Sampling
+from ctfast.engine.nn.regimes import Regimes
+from ctfast.engine.prefill import Chunk
+from ctfast.engine.rollout import Ensemble, risks_of
+from ctfast.stored.record import Support, most_seldom
+
+_AT_ONCE = 1 << 21  # floats in the futures whose next outcome is computed together ...
+_HEAD_FLOATS = 64  # ... which are about this many each, and the treatments' inputs
+_MANY_OPTIONS = 128  # with more, the usual beam narrows in proportion
+_MANY_STEPS = 32  # and likewise
+
+
+@dataclass(frozen=True)
+class _Nodes:
+    """Beginnings of plans, all of one length, in the order of their origins. Each holds only its
+    last step, so that a step costs the same at any depth."""
+
+    origin: np.ndarray
+    parent: np.ndarray  # among the nodes that are one step shorter
+    option: np.ndarray
+    outcomes: np.ndarray  # [nodes, outcomes]
+    cost: np.ndarray
+    total: np.ndarray  # the sum of the steps' scores
+    score: np.ndarray
+    seldom: np.ndarray  # [nodes, treatments]: the seldom switches so far
+
+    @staticmethod
+    def roots(origins: int, outcomes: int, treatments: int) -> "_Nodes":
+        none = np.zeros(origins)
+        results = np.zeros((origins, outcomes))
+        seldom = np.zeros((origins, treatments), np.int16)
+        return _Nodes(np.arange(origins), none, none, results, none, none, none, seldom)
+
+    def __getitem__(self, index: np.ndarray) -> "_Nodes":
+        return _Nodes(*(x[index] for x in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class _Found:
+    """Whole plans."""
+
+    origin: np.ndarray
+    path: np.ndarray  # [plans, steps]: the options taken
+    outcomes: np.ndarray  # [plans, steps, outcomes]
+    cost: np.ndarray
+    score: np.ndarray
+
+    @staticmethod
+    def traced(tree: list[_Nodes]) -> "_Found":
+        """The plans that end in the last nodes. `tree` has those of each step."""
+        ends = tree[-1]
+        index = np.arange(len(ends.origin))
+        path = []
+        outcomes = []
+        for nodes in reversed(tree):
+            path.append(nodes.option[index])
+            outcomes.append(nodes.outcomes[index])
+            index = nodes.parent[index]
+        steps = np.stack(path[::-1], 1), np.stack(outcomes[::-1], 1)
+        return _Found(ends.origin, *steps, ends.cost, ends.score)
+
+    def __getitem__(self, index: np.ndarray) -> "_Found":
+        return _Found(*(x[index] for x in vars(self).values()))
+
+
+def usual_beam(ensemble: Ensemble, options: Options, horizon: int) -> int:
+    """Narrower with many options, so that the work of a step is bounded. The same goes for a long
+    horizon, where a step attends to all before it: in a method that is not trained to a depth."""
+    share = min(_MANY_OPTIONS / len(options.values), 1)
+    if Ability.DEPTH not in ensemble.method.abilities:
+        share = min(_MANY_STEPS / horizon, share)
+    return max(int(share * (32 if ensemble.draws else 1024)), 1)
+
+
+def _ranks(*keys: np.ndarray) -> np.ndarray:
+    """By the last key, from 0 within each group that agrees in all the others."""
+    order = np.lexsort(keys[::-1])
+    ranks = np.empty(len(order), np.int64)
+    opens = np.any([np.diff(key[order], prepend=np.nan) != 0 for key in keys[:-1]], axis=0)
+    position = np.arange(len(order))
+    ranks[order] = position - np.maximum.accumulate(np.where(opens, position, 0))
+    return ranks
+
+
+@dataclass(frozen=True)
+class Search:
+    ensemble: Ensemble
+    histories: Histories
+    goal: Goal
+    options: Options
+    support: Support | None  # with one, plans outside it are left out
+    sampling: Sampling
+    horizon: int
+    beam: int
+    best: int
+
+    @cached_property
+    def _classes(self) -> np.ndarray:
+        return self.histories.schema.treatment_classes(self.options.values)
+
+    @cached_property
+    def _combined(self) -> np.ndarray:
+        """Whether each option's treatments are sometimes given together."""
+        assert self.support is not None
+        return np.all(self.support.together(self.histories.schema, self._classes), axis=1)
+
+    def _allowed(self, nodes: _Nodes, depth: int, unit: np.ndarray, step: np.ndarray) -> np.ndarray:
+        """[nodes, options]. Enough of a budget is kept for the cheapest way to go on."""
+        options = self.options
+        reserve = (self.horizon - depth - 1) * options.costs.min()
+        budget = np.inf if options.budget is None else options.budget * (1 + 1e-9)
+        allowed = nodes.cost[:, None] + options.costs + reserve <= budget
+        if self.support is None:
+            return allowed
+        schema = self.histories.schema
+        classes = self._classes
+        if depth:
+            last, which = np.unique(nodes.option, return_inverse=True)
+            earlier = classes[last]
+            seldom = self.support.seldom(schema, earlier[:, None], classes)
+            used_up = nodes.seldom >= most_seldom(self.horizon)
+            some = np.flatnonzero(used_up.any(1))
+            allowed[some] &= ~np.any(seldom[which[some]] & used_up[some, None], axis=2)
+        else:
+            encoded = self.histories.encoded
+            earlier = self.histories.classes[encoded.starts[unit] + step]
+            which = nodes.origin
+            for k, likely in enumerate(self.support.likely(schema, encoded.summaries(unit, step))):
+                allowed &= likely[:, classes[:, k]]
+        follows = np.all(self.support.follows(schema, earlier[:, None], classes), axis=2)
+        return allowed & follows[which] & self._combined
+
+    def _children(
+        self, nodes: _Nodes, futures: list[Futures], parent: np.ndarray, option: np.ndarray
+    ) -> _Nodes:
+        """Each parent under its option, scored."""
+        floats = _HEAD_FLOATS + self.ensemble.runners[0].config.treatments
+        parts = min(len(parent) * self.sampling.draws * floats // _AT_ONCE + 1, len(parent))
+        means = []
+        for part in np.array_split(np.arange(len(parent)), parts):
+            treatments = self.options.values[option[part]]
+            means.append(np.mean([x.expected(parent[part], treatments) for x in futures], 0))
+        outcomes = np.concatenate(means)
+        schema = self.histories.schema
+        if schema.events:
+            events = schema.event_columns
+            outcomes = outcomes.astype(float)
+            before = nodes.outcomes[parent, None, events]
+            outcomes[:, events] = risks_of(outcomes[:, None, events], before)[:, 0]
+        cost = nodes.cost[parent] + self.options.costs[option]
+        score = self.goal.score(outcomes)
+        total = nodes.total[parent] + score
+        if self.goal.every_step:
+            score = total / self.horizon
+        if self.options.budget is None:
+            score = score + cost
+        seldom = nodes.seldom[parent]
+        return _Nodes(nodes.origin[parent], parent, option, outcomes, cost, total, score, seldom)
+
+    def _within_beam(self, nodes: _Nodes) -> np.ndarray:
+        """Each amount spent gets its turn, or early spenders would fill the beam."""
+        turn = _ranks(nodes.origin, nodes.cost.round(9), nodes.score)
+        priority = turn * len(turn) + nodes.score.argsort().argsort()
+        return _ranks(nodes.origin, priority) < self.beam
+
+    def _grow(
+        self, chunk: Chunk, unit: np.ndarray, step: np.ndarray
+    ) -> tuple[_Found | None, np.ndarray]:
+        """The best plans, and for each origin whether all its plans were tried."""
+        futures = self.ensemble.futures(chunk, self.horizon - 1, self.sampling)
+        nodes = _Nodes.roots(len(unit), len(self.goal.signs), self._classes.shape[1])
+        tree: list[_Nodes] = []
+        exhaustive = np.ones(len(unit), bool)
+        while True:
+            parent, option = np.nonzero(self._allowed(nodes, len(tree), unit, step))
+            if not len(parent):
+                return None, exhaustive
+            children = self._children(nodes, futures, parent, option)
+            if len(tree) + 1 == self.horizon:
+                best = _ranks(children.origin, children.score) < self.best
+                return _Found.traced([*tree, children[best]]), exhaustive
+            kept = self._within_beam(children)
+            exhaustive[children.origin[~kept]] = False
+            nodes = children[kept]
+            if tree and self.support:
+                switches = self._classes[tree[-1].option[nodes.parent]], self._classes[nodes.option]
+                nodes.seldom[:] += self.support.seldom(self.histories.schema, *switches)
+            tree.append(nodes)
+            treatments = self.options.values[nodes.option]
+            futures = [x.select(nodes.parent).after(treatments) for x in futures]
+
+    @torch.inference_mode()
+    def run(self, unit: np.ndarray, step: np.ndarray, progress: bool) -> pd.DataFrame:
+        widest = min(self.beam, len(self.options.values) ** min(self.horizon - 1, 64))
+        held = widest * self.sampling.draws
+        exhaustive = np.ones(len(unit), bool)
+        found = []
+        for chunk in self.ensemble.chunks(self.histories, unit, step, self.horizon, held, progress):
+            which = chunk.which
+            plans, exhaustive[which] = self._grow(chunk, unit[which], step[which])
+            if plans:
+                found.append(vars(replace(plans, origin=which[plans.origin])).values())
+        remedy = "raise budget, widen choices, or search with supported=False"
+        if not found:
+            raise InputError(f"no plan is within the budget and the support of the data; {remedy}")
+        plans = _Found(*map(np.concatenate, zip(*found, strict=True)))
+        if without := len(unit) - len(np.unique(plans.origin)):
+            warn(
+                f"{without:,} of {len(unit):,} histories have no plan within the budget and the "
+                f"support of the data, and are left out; {remedy}"
+            )
+        return self._table(plans, unit, step, exhaustive)
+
+    def _table(
+        self, found: _Found, unit: np.ndarray, step: np.ndarray, exhaustive: np.ndarray
+    ) -> pd.DataFrame:
+        schema = self.histories.schema
+        rank = _ranks(found.origin, found.score)
+        order = np.lexsort((found.origin, rank, unit[found.origin]))
+        found = found[order]
+        regimes = Regimes(self.options.values[found.path])
+        plans = Plans(list(range(1, rank.max() + 2)), regimes, rank[order])
+        queries = Queries(unit[found.origin], step[found.origin], np.arange(len(order)))
+        table = Question(self.histories, plans, queries).table(found.outcomes, queries)
+        for k, treatment in enumerate(schema.treatments):
+            given = treatment.spelled(regimes.values[..., k].ravel())
+            table.insert(len(schema.roles.result_keys) + k, treatment.name, given)
+        score = -found.score if self.goal.signs.sum() < 0 else found.score
+        totals = {"score": score, "cost": found.cost, "exhaustive": exhaustive[found.origin]}
+        for name, values in totals.items():
+            table[schema.roles.own_name(name)] = values.repeat(self.horizon)
+        return table

@@ -1,0 +1,117 @@
+"""Reads the wanted columns of a frame or a file, whatever its format."""
+
+import csv
+import lzma
+import os
+import re
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Protocol, TypeAlias
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from ctfast.base.errors import InputError
+from ctfast.data.cells import RawColumns, Wanted
+from ctfast.data.files.frames import (
+    READSTAT,
+    from_arrow,
+    from_pandas,
+    read_parquet_folder,
+    read_r,
+    read_spss_or_sas,
+    read_stata,
+)
+from ctfast.data.files.numerals import with_plain_numbers
+from ctfast.data.files.text import read_delimited
+
+
+class ArrowFrame(Protocol):
+    """Such as a Polars frame or an Arrow table."""
+
+    def __arrow_c_stream__(self) -> object: ...
+
+
+Table: TypeAlias = pd.DataFrame | ArrowFrame | str | os.PathLike
+History: TypeAlias = Table | list  # for a fitted model, also a list of dicts
+
+# What the readers raise for a damaged file. A SyntaxError is that of a workbook's XML.
+_BAD_FILE = (OSError, EOFError, ValueError, KeyError, SyntaxError, csv.Error, struct.error)
+_BAD_ARCHIVE = (lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+
+
+def _read_typed(path: Path, wanted: Wanted) -> RawColumns | None:
+    """Chooses the reader by the file's ending; None for text. A new format is one more case."""
+    name = re.sub(r"(?<=\.parquet)\.(gzip|snappy|zstd)$", "", path.name.lower())  # within it
+    match Path(name).suffix:
+        case _ if path.is_dir():
+            return read_parquet_folder(path, wanted)
+        case ".parquet" | ".pq":
+            with path.open("rb") as file:
+                return from_pandas(pd.read_parquet(file), wanted, str(path))
+        case ".xlsx" | ".xlsm":
+            from ctfast.data.files.excel import read_excel  # here, since only it needs openpyxl
+
+            return read_excel(path, wanted)
+        case ".xls":
+            raise InputError(f"{path} is in Excel's old format; save it as .xlsx or CSV")
+        case ".dta":
+            return read_stata(path, wanted)
+        case ".rds" | ".rda" | ".rdata":
+            return read_r(path, wanted)
+        case ending if ending in READSTAT:
+            return read_spss_or_sas(path, wanted)
+    return None
+
+
+def _read_file(path: Path, wanted: Wanted) -> RawColumns:
+    try:
+        if (columns := _read_typed(path, wanted)) is None:
+            return read_delimited(path, wanted)
+    except (InputError, MemoryError):
+        raise
+    except (*_BAD_FILE, *_BAD_ARCHIVE, pa.ArrowException) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read the table {path}: {cause}") from error
+    return with_plain_numbers(columns, wanted, str(path))
+
+
+def _read_frame(frame: object, wanted: Wanted) -> RawColumns:
+    if isinstance(frame, pd.DataFrame):
+        columns = from_pandas(frame, wanted, "the table")
+    elif hasattr(frame, "__arrow_c_stream__") and not isinstance(frame, pd.Series):
+        try:
+            columns = from_arrow(pa.table(frame), wanted, "the table")
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise InputError(f"cannot read this {type(frame).__name__}: {error}") from error
+    else:
+        hint = "; collect() it first" if hasattr(frame, "collect") else ""
+        raise InputError(f"a table must be a DataFrame or a path, not {type(frame).__name__}{hint}")
+    return with_plain_numbers(columns, wanted, "the table")
+
+
+def read_columns(table: Table, wanted: Wanted) -> RawColumns:
+    """The columns by the names asked for, without the rows that are empty in all of them."""
+    if isinstance(table, str | os.PathLike):
+        columns = _read_file(Path(table).expanduser(), wanted)
+    else:
+        columns = _read_frame(table, wanted)
+
+    empty = _blank(columns[wanted.names[0]])
+    if empty.any():
+        for column in columns.values():
+            empty &= _blank(column)
+        columns = {name: column[~empty] for name, column in columns.items()}
+    if not len(columns[wanted.names[0]]):
+        raise InputError("the table has no rows")
+    return columns
+
+
+def _blank(column: pd.Series) -> np.ndarray:
+    blank = column.isna().to_numpy(copy=True)
+    if pd.api.types.is_string_dtype(column.dtype):
+        blank |= column.isin([""]).to_numpy()
+    return blank

@@ -1,0 +1,171 @@
+"""Rewrites numbers that have decimal commas or thousands separators as plain ones.
+
+A cell such as "1,392.13" or "2,5" proves which mark is the decimal one, and "1,500" does not. That
+follows the proof in its own column, or else in the table's other columns of numbers.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctfast.base.errors import InputError, warn
+from ctfast.data.cells import MISSING, RawColumns, Wanted, distinct
+
+_SPACES = " \u00a0\u2009\u202f'\u2019"  # these only ever separate thousands
+_MINUS = "\u2212"
+_PAIR = re.compile(r"(0|[1-9]\d*),([1-9]\d*)")
+_FEW_ANSWERS = 30
+
+
+def _style(decimal: str, other: str) -> str:
+    """The pattern of numbers with this decimal mark. Groups of two digits are India's."""
+    grouped = rf"[1-9]\d?\d?(([{other}]\d\d\d)+|([{_SPACES}]\d\d\d)+)"
+    indian = rf"|[1-9]\d?([{other}]\d\d)+[{other}]\d\d\d" if other == "," else ""
+    digits = rf"(\d+|{grouped}{indian})([{decimal}]\d*)?|[{decimal}]\d+"
+    return rf"^[+{_MINUS}-]?({digits})([eE][+-]?\d+)?$"
+
+
+_POINT = _style(".", ",")
+_COMMA = _style(",", ".")
+_NUMERAL = f"{_POINT}|{_COMMA}"
+
+
+def without_missing(cells: Any) -> Any:
+    """Arrow text, with null for each spelling of a missing value."""
+    return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(sorted(MISSING))), None, cells)
+
+
+def _matches(cells: Any, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matching(cells: Any, pattern: str) -> Any:
+    return cells.filter(pc.match_substring_regex(cells, pattern))
+
+
+def _among(cells: Any, chosen: np.ndarray) -> Any:
+    return cells.filter(pa.array(chosen))
+
+
+def mostly_numerals(cells: Any) -> bool:
+    found, counts = pc.value_counts(cells).flatten()
+    filled = without_missing(found).is_valid().to_numpy(zero_copy_only=False)
+    counts = counts.to_numpy()
+    return 2 * counts[_matches(found, _NUMERAL)].sum() > counts[filled].sum()
+
+
+def _like_lists(cells: Any) -> bool:
+    """Whether each could be two answers to one question: small numbers, or rising ones."""
+    for cell in pc.unique(cells):
+        if not (pair := _PAIR.fullmatch(cell.as_py())):
+            return False
+        if int(pair[1]) >= max(int(pair[2]), _FEW_ANSWERS):
+            return False
+    return True
+
+
+@dataclass(frozen=True)
+class _Column:
+    name: str
+    cells: Any  # Arrow text
+    point: np.ndarray  # whether each is a number if the point is the decimal mark
+    comma: np.ndarray  # the same for the comma
+    ambiguous: np.ndarray  # whether it is another number in each case
+    like_lists: bool
+
+    @staticmethod
+    def of(name: str, cells: Any, may_be_levels: bool) -> "_Column":
+        point = _matches(cells, _POINT)
+        comma = _matches(cells, _COMMA)
+        ambiguous = point & comma & _matches(cells, "[.,]")
+        decimals = _among(cells, comma & ~point)
+        like_lists = may_be_levels and len(decimals) > 0 and _like_lists(decimals)
+        return _Column(name, cells, point, comma, ambiguous, like_lists)
+
+    @property
+    def proven(self) -> set[str]:
+        only = {".": self.point & ~self.comma, ",": self.comma & ~self.point}
+        return {mark for mark, cells in only.items() if cells.any()}
+
+    @property
+    def is_witness(self) -> bool:
+        """Whether its marks say anything of other columns: it holds numbers, and nothing else."""
+        others = without_missing(_among(self.cells, ~self.point & ~self.comma))
+        return not self.like_lists and others.null_count == len(others)
+
+    def decimal_mark(self, shown: set[str], doubted: bool, separator: str, where: str) -> str:
+        """Of its ambiguous cells. `shown` are the marks that the table proves. Without any, a
+        point is the decimal mark unless it is `doubted`."""
+        cells = _among(self.cells, self.ambiguous)
+        marks = self.proven or shown
+        # Among cells with commas between them, one column's decimal comma is no rule for the rest.
+        if len(marks) == 1 and (self.proven or marks == {"."} or separator != ","):
+            return min(marks)
+        usual = "." in marks or not (marks or doubted)
+        commas = matching(cells, ",")
+        if not len(cells) or (usual and not len(commas)):
+            return "."
+        raise InputError(
+            f"{(commas or cells)[0].as_py()!r} in the column {self.name!r} of {where} is "
+            "ambiguous, since its mark may separate thousands or decimals; write numbers without "
+            "thousands separators, with a decimal point and with commas between the cells"
+        )
+
+    def plain(self, mark: str) -> Any:
+        with_comma = self.comma & (~self.point | (mark == ","))
+        bare = pc.replace_substring_regex(self.cells, f"[{_SPACES}]", "")
+        bare = pc.replace_substring(bare, _MINUS, "-")
+        from_point = pc.replace_substring(bare, ",", "")
+        from_comma = pc.replace_substring(pc.replace_substring(bare, ".", ""), ",", ".")
+        return pc.if_else(with_comma, from_comma, pc.if_else(self.point, from_point, self.cells))
+
+
+def plain_numbers(
+    texts: dict[str, Any], wanted: Wanted, separator: str, where: str
+) -> dict[str, Any]:
+    """Those of the columns of Arrow text that are mostly numbers, rewritten."""
+    columns = [
+        _Column.of(name, cells, name in wanted.undecided)
+        for name, cells in texts.items()
+        if mostly_numerals(cells)
+    ]
+    shown = {mark for column in columns if column.is_witness for mark in column.proven}
+    plain = {}
+    for column in columns:
+        doubted = separator == ";" or column.name in (wanted.dotted or ())
+        mark = column.decimal_mark(shown, doubted, separator, where)
+        plain[column.name] = column.plain(mark)
+        if wanted.dotted is not None and mark == "," and _matches(column.cells, r"\.").any():
+            wanted.dotted.add(column.name)
+    usual = "," in shown or (separator == ";" and not shown)
+    for column in columns:
+        if column.like_lists and not usual:
+            cell = _among(column.cells, column.comma & ~column.point)[0].as_py()
+            warn(
+                f"{cell!r} in the column {column.name!r} is read as {cell.replace(',', '.')}; if "
+                "such cells are lists, name the column in categorical"
+            )
+    return plain
+
+
+def with_plain_numbers(columns: RawColumns, wanted: Wanted, where: str) -> RawColumns:
+    """The same for the text cells of a frame or a workbook."""
+    texts = {}
+    for name, column in columns.items():
+        if wanted.may_be_numbers(name) and pd.api.types.is_string_dtype(column.dtype):
+            found = [cell for cell in distinct(column, name)[1] if isinstance(cell, str)]
+            if any(re.match(_NUMERAL, cell.strip()) for cell in found):
+                texts[name] = found
+    stripped = {name: pa.array([x.strip() for x in found]) for name, found in texts.items()}
+    for name, plain in plain_numbers(stripped, wanted, "", where).items():
+        if plain.equals(stripped[name]):
+            continue
+        rewritten = dict(zip(texts[name], plain.to_pylist(), strict=True))
+        cells = [rewritten.get(cell, cell) for cell in columns[name].tolist()]
+        columns = columns | {name: pd.Series(cells, columns[name].index, object)}
+    return columns

@@ -1,0 +1,315 @@
+"""Pairs units, origins and plans into the queries of a question, and makes the frame of answers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import repeat
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from ctfast.base import limits
+from ctfast.base.errors import InputError
+from ctfast.data.plans.plans import Plans, PlanSpec, read_plans
+from ctfast.data.plans.rules import Shift
+from ctfast.data.table.panel import Panel, Timeline
+from ctfast.data.table.roles import Roles
+from ctfast.data.table.rows import spell, unit_parts
+from ctfast.data.table.schema import Histories, Schema
+from ctfast.engine.methods.protocol import Sampling
+from ctfast.engine.nn.batches import ranges
+from ctfast.engine.prefill import Source
+from ctfast.engine.rollout import Ensemble
+
+Origins = str | Iterable[Any] | None
+try:
+    from pandas.api.internals import create_dataframe_from_blocks
+except ImportError:  # before pandas 3
+    create_dataframe_from_blocks = None
+
+_STORED_AS_ROWS = (pd.DatetimeTZDtype, pd.PeriodDtype)
+_FEW_ROWS = 4096
+_range = lru_cache(maxsize=64)(pd.RangeIndex)
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Each query is a unit, an origin and a regime. They are sorted by unit, plan and origin."""
+
+    unit: np.ndarray
+    step: np.ndarray  # of the origin, from the unit's first
+    regime: np.ndarray
+
+    def __getitem__(self, index: np.ndarray) -> "Queries":
+        return Queries(self.unit[index], self.step[index], self.regime[index])
+
+
+def check_size(rows: float) -> None:
+    if rows > limits.RESULT_ROWS:
+        raise InputError(
+            f"this asks for {rows:,.0f} predictions and the limit is {limits.RESULT_ROWS:,}; ask "
+            "for fewer units, origins, plans or steps at a time"
+        )
+
+
+def _steps_at(
+    timeline: Timeline, unit: np.ndarray, ticks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The step at each tick, and whether that unit's history has it."""
+    steps, on_grid = timeline.clock.steps(timeline.first[unit], ticks)
+    return steps, on_grid & (steps >= 0) & (steps < timeline.lengths[unit])
+
+
+def _units_at(
+    timeline: Timeline, ticks: np.ndarray, name: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Every pair of a unit and one of the rising ticks that its history has: unit, step, index."""
+    last = timeline.clock.after(timeline.first, timeline.lengths - 1)
+    begin = np.searchsorted(ticks, timeline.first - timeline.clock.slack)
+    counts = np.searchsorted(ticks, last + timeline.clock.slack, side="right") - begin
+    check_size(counts.sum())
+    unit = np.repeat(np.arange(len(counts)), counts)
+    index = ranges(begin, counts)
+    steps, found = _steps_at(timeline, unit, ticks[index])
+    if not (used := np.bincount(index[found], minlength=len(ticks))).all():
+        time = timeline.clock.times(ticks, timeline.form)[used.argmin()]
+        raise InputError(f"{name} has the time {time}, at which no unit's history has a step")
+    return unit[found], steps[found], index[found]
+
+
+def find_origins(
+    origins: Origins, timeline: Timeline, roles: Roles
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each origin's unit and step, in order. A listed time applies to the units that have it."""
+    units = np.arange(len(timeline.lengths))
+    if origins is None or (isinstance(origins, str) and origins == "last"):
+        return units, timeline.lengths - 1
+    if isinstance(origins, str) and origins == "first":
+        return units, np.zeros_like(units)
+    if isinstance(origins, str) and origins == "all":
+        return np.repeat(units, timeline.lengths), ranges(0, timeline.lengths)
+    listed = list(origins) if isinstance(origins, Iterable) and not isinstance(origins, str) else []
+    if not listed:
+        raise InputError(
+            f"origins must be 'last', 'first', 'all' or a list of times, not {origins!r}"
+        )
+    column = pd.Series(listed)
+    ticks = timeline.read_ticks(column, "origins", roles, lambda row: f"at position {row + 1}")
+    return _units_at(timeline, np.unique(ticks), "origins")[:2]
+
+
+def _dated_queries(plans: Plans, ticks: np.ndarray, timeline: Timeline) -> Queries:
+    """The queries of regimes that each name their origin."""
+    if plans.unit is None:
+        distinct, which, counts = np.unique(ticks, return_inverse=True, return_counts=True)
+        unit, steps, index = _units_at(timeline, distinct, "the plan table")
+        check_size(counts[index].sum() * plans.horizon)
+        picks = ranges((np.cumsum(counts) - counts)[index], counts[index])
+        regimes = np.argsort(which, kind="stable")[picks]
+        return Queries(np.repeat(unit, counts[index]), np.repeat(steps, counts[index]), regimes)
+    steps, found = _steps_at(timeline, plans.unit, ticks)
+    if not found.all():
+        regime = found.argmin()
+        raise InputError(
+            f"the plan {plans.names[plans.plan[regime]]!r} starts at time "
+            f"{timeline.clock.times(ticks, timeline.form)[regime]} for unit "
+            f"{spell(timeline.units[plans.unit[regime]])}, whose history has no step there"
+        )
+    return Queries(plans.unit, steps, np.arange(len(steps)))
+
+
+def find_queries(plans: Plans, origins: Origins, timeline: Timeline, roles: Roles) -> Queries:
+    """Pairs each regime with the units and origins that it applies to."""
+    for_all = plans.unit is None and plans.origin is None
+    if for_all and origins is None:
+        count = len(timeline.lengths) * len(plans.plan)
+        check_size(count * plans.horizon)
+        unit, regimes = np.divmod(np.arange(count), len(plans.plan))
+        return Queries(unit, timeline.lengths[unit] - 1, regimes)
+    if plans.origin is not None:
+        queries = _dated_queries(plans, plans.origin, timeline)
+        if origins is not None:
+            unit, step = find_origins(origins, timeline, roles)
+            asked = timeline.starts[unit] + step
+            queries = queries[np.isin(timeline.starts[queries.unit] + queries.step, asked)]
+    else:
+        unit, step = find_origins(origins, timeline, roles)
+        counts = np.bincount(unit, minlength=len(timeline.lengths))
+        regimes = np.arange(len(plans.plan))
+        owner = plans.unit
+        if owner is None:
+            check_size(len(unit) * len(regimes) * plans.horizon)
+            owner = np.repeat(np.flatnonzero(counts), len(regimes))
+            regimes = np.tile(regimes, np.count_nonzero(counts))
+        check_size(counts[owner].sum() * plans.horizon)
+        picks = ranges((np.cumsum(counts) - counts)[owner], counts[owner])
+        queries = Queries(unit[picks], step[picks], np.repeat(regimes, counts[owner]))
+    if not len(queries.unit):
+        raise InputError("none of the plans applies at any of these origins")
+    if for_all:
+        return queries
+    return queries[np.lexsort((queries.step, plans.plan[queries.regime], queries.unit))]
+
+
+def baseline_of(
+    queries: Queries, plans: Plans, baseline: object, timeline: Timeline
+) -> tuple[np.ndarray, np.ndarray]:
+    """The queries that are not under the baseline, and for each the baseline's query beside it."""
+    base = plans.index_of_baseline(baseline)
+    if len(plans.names) == 1:
+        raise InputError(f"there is no plan but the baseline {baseline!r} to compare it with")
+    is_base = plans.plan[queries.regime] == base
+    position = timeline.starts[queries.unit] + queries.step
+    found = pd.Index(position[is_base]).get_indexer(position[~is_base])
+    if (found < 0).any():
+        place = timeline.where(int(position[~is_base][found.argmin()]))
+        raise InputError(
+            f"the baseline {baseline!r} has no course {place}, where another plan has one"
+        )
+    return np.flatnonzero(~is_base), np.flatnonzero(is_base)[found]
+
+
+@lru_cache(maxsize=64, typed=True)
+def _index(*names: object) -> pd.Index:
+    return pd.Index(names, tupleize_cols=False)
+
+
+# The usual ways to build a frame take longer than a small rollout. So its labels are cached, and
+# its columns are given to pandas as it stores them.
+def _take(values: pd.Index, positions: np.ndarray) -> Any:
+    if isinstance(values.dtype, np.dtype):
+        return values.values[positions]
+    return values.array.take(positions)
+
+
+@lru_cache(maxsize=64, typed=True)
+def _few_names(positions: bytes, *names: object) -> Any:
+    return _take(_index(*names), np.frombuffer(positions, np.int64))
+
+
+def _names(names: list, positions: np.ndarray) -> Any:
+    if len(positions) > _FEW_ROWS:
+        return _take(_index(*names), positions)
+    return _few_names(positions.astype(np.int64).tobytes(), *names).copy()
+
+
+def _blocks(columns: list) -> list[tuple[Any, np.ndarray]]:
+    """Values, and the places of their columns. Short ones of one type share a block."""
+    blocks = []
+    alike: dict[np.dtype, list[int]] = {}
+    for place, column in enumerate(columns):
+        if isinstance(column, np.ndarray) and len(column) <= _FEW_ROWS:
+            alike.setdefault(column.dtype, []).append(place)
+            continue
+        values = column.array if isinstance(column, pd.Index) else column
+        if isinstance(column.dtype, np.dtype):
+            values = np.ascontiguousarray(values)[None]
+        elif isinstance(column.dtype, _STORED_AS_ROWS):
+            values = values.reshape(1, -1)
+        blocks.append((values, np.array([place])))
+    return blocks + [(np.array([columns[i] for i in x]), np.array(x)) for x in alike.values()]
+
+
+def _plain(column: Any) -> list:
+    if isinstance(column, np.ndarray):
+        return column.tolist()
+    return [str(x) if isinstance(x, pd.Period) else x.isoformat() for x in column]
+
+
+class Dated(Source, Protocol):
+    """Histories whose units have names and times: those of a table, or those of a state."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def timeline(self) -> Timeline: ...
+
+
+Read = TypeVar("Read", bound=Dated)
+
+
+@dataclass(frozen=True)
+class Question(Generic[Read]):
+    """It is read once, and any ensemble of the model can answer it."""
+
+    histories: Read
+    plans: Plans
+    queries: Queries
+
+    def answers(self, ensemble: Ensemble, sampling: Sampling, progress: bool) -> np.ndarray:
+        """As Ensemble.answer, for every query."""
+        if shifts := [rule.text for rule in self.plans.regimes.rules if isinstance(rule, Shift)]:
+            raise InputError(
+                f"a model cannot answer a shift such as {shifts[0]!r}; give doses, or use "
+                "ctfast.estimate (ctfast estimate) for its average effect"
+            )
+        queries = self.queries
+        horizon = self.plans.horizon
+        origins = self.histories, queries.unit, queries.step
+        chunks = ensemble.chunks(*origins, horizon, sampling.draws, progress)
+        shape = len(queries.unit), horizon, len(self.histories.schema.outcomes)
+        answers = np.empty((*shape, 3) if sampling.interval else shape)
+        for chunk in chunks:
+            regimes = self.plans.regimes[queries.regime[chunk.which]]
+            answers[chunk.which] = ensemble.answer(chunk, regimes, sampling)
+        return answers
+
+    def _columns(
+        self, answers: np.ndarray, queries: Queries
+    ) -> tuple[tuple, np.ndarray, np.ndarray, list]:
+        """Gives all the names, the number of each row's unit and plan, and the other columns."""
+        roles = self.histories.schema.roles
+        timeline = self.histories.timeline
+        horizon = self.plans.horizon
+        query, step = np.divmod(np.arange(len(queries.unit) * horizon), horizon)
+        unit = queries.unit[query]
+        origin = queries.step[query]
+        later = origin + step
+        step += 1
+        times = timeline.times(unit, later if roles.within_row else later + 1)
+        rest = [timeline.times(unit, origin), step, times, *answers.reshape(len(step), -1).T]
+        names = *roles.result_keys, *(roles.with_bounds if answers.ndim == 4 else roles.outcomes)
+        return names, unit, self.plans.plan[queries.regime][query], rest
+
+    def table(self, answers: np.ndarray, queries: Queries) -> pd.DataFrame:
+        """`answers` is [queries, horizon, outcomes], with one more axis for any bounds."""
+        names, unit, plan, rest = self._columns(answers, queries)
+        units = [_take(part, unit) for part in unit_parts(self.histories.timeline.units)]
+        columns = [*units, _names(self.plans.names, plan), *rest]
+        if create_dataframe_from_blocks is None:
+            return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
+        rows = _range(len(unit)).view()
+        return create_dataframe_from_blocks(_blocks(columns), rows, _index(*names).view())
+
+    def rows(self, answers: np.ndarray) -> list[dict]:
+        """Gives the table of all its queries as dicts, with times in ISO 8601."""
+        names, unit, plan, rest = self._columns(answers, self.queries)
+        parts = unit_parts(self.histories.timeline.units)
+        units = [map(part.tolist().__getitem__, unit.tolist()) for part in parts]
+        plans = map(self.plans.names.__getitem__, plan.tolist())
+        rows = zip(*units, plans, *map(_plain, rest), strict=True)
+        return list(map(dict, map(zip, repeat(names), rows)))
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Each query's origin, as a row of all the histories end to end."""
+        return self.histories.timeline.starts[self.queries.unit] + self.queries.step
+
+    def at(self, positions: np.ndarray) -> "Question[Read]":
+        """Only from these origins."""
+        return replace(self, queries=self.queries[np.isin(self.positions, positions)])
+
+    def against(self, baseline: object) -> tuple[np.ndarray, np.ndarray]:
+        """The queries under other plans, and for each the baseline's query beside it."""
+        return baseline_of(self.queries, self.plans, baseline, self.histories.timeline)
+
+
+def read_question(
+    schema: Schema, panel: Panel, given: PlanSpec, horizon: int, origins: Origins
+) -> Question[Histories]:
+    """Reads the plans and the origins, and each history as far as its last origin."""
+    plans = read_plans(given, schema, panel.timeline, horizon)
+    queries = find_queries(plans, origins, panel.timeline, schema.roles)
+    return Question(Histories.through(schema, panel, queries.unit, queries.step), plans, queries)

@@ -1,0 +1,283 @@
+"""Reads treatments that depend on the state: functions, shifts such as "dose + 10", and rules.
+
+Text is parsed and never run. A function sees words that compare as they do in a table.
+
+rule      = value | value "if" condition "else" rule
+condition = comparisons joined by "and" and "or", where "and" binds tighter
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from ctfast.base import limits
+from ctfast.base.errors import InputError, listing
+from ctfast.data import cells
+from ctfast.data.cells import fold, locate
+from ctfast.data.table.schema import Schema, planned_values
+from ctfast.engine.nn.columns import Treatment
+from ctfast.engine.nn.regimes import SIGNS, Comparison, Rule, TextRule
+
+Values = Mapping[str, np.ndarray]  # by column: numbers or level codes, NaN where never measured
+_NUMBER = r"[+-]?(?:\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(?:e[+-]?\d{1,2})?"
+NATURAL = "natural"
+_TOKEN = re.compile(r'"[^"]*"|[<>=!]=|[<>=]|[^\s"<>=!]+|\S')
+NATURAL_COURSE = TextRule(NATURAL, (np.nan,))
+
+
+def compared(name: str, levels: tuple[str, ...] | None, cell: object) -> float:
+    """The level's code, or the number, that a rule compares a column with."""
+    if levels:
+        if not (code := cells.level_codes([cell], name, levels)[0]) >= 0:
+            raise InputError(
+                f"a rule compares {name!r} with {cell!r}, but its levels are {listing(levels)}"
+            )
+        return code
+    number = cells.value_of(cells.level_of(cell))  # which makes yes a 1
+    if isinstance(number, str) or number != number:
+        raise InputError(f"a rule compares {name!r} with {cell!r}, which is not a number")
+    return number
+
+
+class _Level(str):
+    """A level that equals any spelling of itself."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return cells.level_of(self) == cells.level_of(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+@dataclass(frozen=True, eq=False)
+class Words:
+    """A categorical column. A level that does not exist is an error."""
+
+    name: str
+    schema: Schema
+    codes: np.ndarray
+
+    def __eq__(self, level: object) -> Any:
+        return self.codes == compared(self.name, self.schema.levels[self.name], level)
+
+    def __ne__(self, level: object) -> Any:
+        return ~(self == level) & ~np.isnan(self.codes)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        levels = np.array([*map(_Level, self.schema.spellings[self.name]), None], object)
+        return levels[np.nan_to_num(self.codes, nan=-1).astype(int)]
+
+
+class Numbers(np.ndarray):
+    """A numeric column whose 1 equals "yes". NumPy would find them unequal, and say nothing."""
+
+    name = "a number"
+
+    def __eq__(self, other: object) -> Any:
+        return np.asarray(self) == self._number(other)
+
+    def __ne__(self, other: object) -> Any:
+        return np.asarray(self) != self._number(other)
+
+    def _number(self, other: object) -> object:
+        return compared(self.name, None, other) if isinstance(other, str) else other
+
+
+@dataclass(frozen=True)
+class RuleState(Mapping[str, Any]):
+    codes: Values
+    schema: Schema
+
+    def __getitem__(self, name: str) -> Words | Numbers:
+        if name not in self.codes:
+            raise InputError(f"a rule reads {name!r}, but the state has {listing(self.codes, 40)}")
+        values = self.codes[name]
+        if levels := self.schema.levels.get(name):
+            if not all(map(cells.NUMBER.fullmatch, levels)):
+                return Words(name, self.schema, values)
+            values = np.array([*levels, "nan"], float)[np.nan_to_num(values, nan=-1).astype(int)]
+        numbers = values.copy().view(Numbers)
+        numbers.name = name
+        return numbers
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.codes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.codes)
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+
+@dataclass(frozen=True)
+class Shift:
+    """It gives factor × dose + added, within the bounds."""
+
+    text: str
+    factor: float
+    added: float
+    bounds: tuple[float, float]
+    choices = ()  # it has no fixed values
+
+    def choose(self, values: Values) -> np.ndarray:
+        """As a rule it leaves the dose to the natural course, which `shifted` then changes."""
+        return np.full(len(next(iter(values.values()))), np.nan)
+
+    def shifted(self, doses: np.ndarray) -> np.ndarray:
+        return (self.factor * doses + self.added).clip(*self.bounds)
+
+
+def _dose_bounds(treatment: Treatment, schema: Schema) -> tuple[float, float]:
+    """Its valid range. A dose that was never below 0 does not go there either."""
+    low, high = schema.roles.valid.get(treatment.name, (None, None))
+    if low is None:
+        low = 0.0 if min(treatment.given, default=-1) >= 0 else -np.inf
+    return low, np.inf if high is None else high
+
+
+def read_shift(cell: str, treatment: Treatment, schema: Schema, where: str) -> Shift | None:
+    """None unless the text begins or ends with the treatment's name, beside a sign. The word
+    "dose" may stand for that name, unless it is a column's."""
+    names = [fold(treatment.name)]
+    if "dose" not in map(fold, schema.roles.columns):
+        names.append("dose")
+    dose = f"(?:{'|'.join(map(re.escape, names))})"
+    text = cells.visible(cell).casefold().replace("×", "*")
+    if not re.search(rf"^{dose} ?[-+*/]|[-+*/] ?{dose}$", text):
+        return None
+    if treatment.levels:
+        raise InputError(
+            f"the shift {cell!r} {where} needs a dose, but {treatment.name!r} has levels; give one "
+            "of them, or a rule"
+        )
+    after = re.fullmatch(rf"{dose} ?(?P<sign>[-+*/]) ?(?P<number>{_NUMBER})", text)
+    found = after or re.fullmatch(rf"(?P<number>{_NUMBER}) ?(?P<sign>[+*]) ?{dose}", text)
+    if not found or (found["sign"] in "*/" and float(found["number"]) <= 0):
+        raise InputError(
+            f"the shift {cell!r} {where} must add one number, as in '{treatment.name} + 10', or "
+            f"multiply by one above 0, as in '{treatment.name} * 0.8'"
+        )
+    number = float(found["number"])
+    factor = 1 / number if found["sign"] == "/" else number if found["sign"] == "*" else 1.0
+    added = {"+": number, "-": -number}.get(found["sign"], 0.0)
+    return Shift(cell, factor, added, _dose_bounds(treatment, schema))
+
+
+def _is_natural(cell: object, treatment: Treatment) -> bool:
+    return isinstance(cell, str) and cells.level_of(cell) == NATURAL not in treatment.levels
+
+
+def _choices(given: list, treatment: Treatment, schema: Schema, where: str) -> np.ndarray:
+    fixed = np.array([not _is_natural(cell, treatment) for cell in given])
+    values = np.full(len(given), np.nan)
+    column = list(compress(given, fixed))
+    if column:
+        values[fixed] = planned_values(schema, treatment, column, lambda row: where)
+    return values
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionRule:
+    """A user's function of the simulated state. It is code, so it runs a step at a time."""
+
+    function: Callable
+    treatment: Treatment
+    schema: Schema
+    where: str
+    text = "a function of the state"
+    choices = ()  # not known before it runs
+
+    def choose(self, values: Values) -> np.ndarray:
+        count = len(next(iter(values.values())))
+        rule = f"the rule for {self.treatment.name!r} {self.where}"
+        try:
+            result = np.asarray(self.function(RuleState(values, self.schema)))
+        except InputError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"{rule} failed ({error}); it gets an array for each column, so write np.where, "
+                "& and | in place of if, and and or"
+            ) from error
+        if result.shape not in ((), (count,)):
+            raise InputError(
+                f"{rule} must return one value, or one for each of the {count} futures in its "
+                f"state, not the shape {list(result.shape)}"
+            )
+        codes, given = cells.distinct(result.ravel(), self.treatment.name)
+        if (codes < 0).any():
+            raise InputError(
+                f"{rule} returned a missing value; a column that has not been measured yet is NaN "
+                "in its state"
+            )
+        choices = _choices(given, self.treatment, self.schema, self.where)
+        return np.broadcast_to(choices[codes], count)
+
+
+def _split(tokens: list[str], word: str) -> list[list[str]]:
+    parts: list[list[str]] = [[]]
+    for token in tokens:
+        if token.lower() == word:
+            parts.append([])
+        else:
+            parts[-1].append(token)
+    return parts
+
+
+def _text(tokens: list[str]) -> str:
+    return " ".join(token.strip('"') for token in tokens)
+
+
+def _comparison(tokens: list[str], schema: Schema, fault: InputError) -> Comparison:
+    signs = [i for i, token in enumerate(tokens) if token in SIGNS]
+    if len(signs) != 1 or signs[0] in (0, len(tokens) - 1):
+        raise fault
+    column = _text(tokens[: signs[0]])
+    sign = tokens[signs[0]]
+    cell = _text(tokens[signs[0] + 1 :])
+    names = (*schema.roles.variables, schema.roles.own_name("step"))
+    name = names[locate(names, [column], "a rule's state")[column]]
+    if name in schema.levels and sign not in ("=", "==", "!="):
+        raise InputError(f"a rule uses {sign} on {name!r}, which has levels; use = or !=")
+    return Comparison(name, sign, compared(name, schema.levels.get(name), cell))
+
+
+def _condition(tokens: list[str], schema: Schema, fault: InputError) -> tuple:
+    return tuple(
+        tuple(_comparison(x, schema, fault) for x in _split(alternative, "and"))
+        for alternative in _split(tokens, "or")
+    )
+
+
+def _from_text(text: str, treatment: Treatment, schema: Schema, where: str) -> TextRule:
+    if len(text) > limits.RULE_LENGTH:
+        raise InputError(f"the rule {where} is longer than {limits.RULE_LENGTH:,} characters")
+    fault = InputError(
+        f"the rule {text!r} {where} must look like '1 if dbp < 55 and hr > 90 else 0'"
+    )
+    clauses = [_split(part, "if") for part in _split(_TOKEN.findall(text), "else")]
+    if [len(clause) for clause in clauses] != [2] * (len(clauses) - 1) + [1]:
+        raise fault
+    choices = _choices([_text(clause[0]) for clause in clauses], treatment, schema, where)
+    conditions = tuple(_condition(tokens, schema, fault) for _, tokens in clauses[:-1])
+    return TextRule(text, tuple(choices), conditions)
+
+
+def read_rule(cell: object, treatment: Treatment, schema: Schema, where: str) -> Rule | None:
+    """None for a plain value. Text that spells one of the treatment's levels is that level."""
+    if isinstance(cell, TextRule):
+        return cell
+    if callable(cell):
+        return FunctionRule(cell, treatment, schema, where)
+    if not isinstance(cell, str) or cells.level_of(cell) in treatment.levels:
+        return None
+    if _is_natural(cell, treatment) or re.search(r"\b(if|else)\b", cell, re.IGNORECASE):
+        return _from_text(cell, treatment, schema, where)
+    return read_shift(cell, treatment, schema, where)

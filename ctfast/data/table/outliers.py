@@ -1,0 +1,139 @@
+"""Notices values that lie far from all the others in their column, such as 9999 for "missing"."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from ctfast.base.errors import warn
+from ctfast.data.table.roles import Roles
+from ctfast.data.table.rows import ParsedRows
+
+_SAMPLE = 2_000
+_FEWEST = 20  # values, below which nothing can be called far
+_SHARE = 0.02  # of a column's cells that may be wild, or ...
+_CELLS = 3  # ... this many
+_DISTINCT = 20  # wild values; more are a part of the column
+_GAPS = (10.0, 100.0)  # for a column with light tails, and with the heaviest
+_CODE_GAP = 5
+_FREQUENT_GAP = 50
+_CODES = np.subtract.outer(10.0 ** np.arange(1, 13), [1, 0.1, 0.01]).round(2).ravel()
+
+
+@dataclass(frozen=True)
+class TrainingRange:
+    """Where a column of numbers lay in training."""
+
+    name: str
+    centre: float
+    reach: float  # the distance from there of the farthest value that was not wild
+    gap: float = _GAPS[1]  # a value is wild at this many times that distance
+
+    @property
+    def usual(self) -> tuple[float, float]:
+        """A range within which no value is wild."""
+        return self.centre - _CODE_GAP * self.reach, self.centre + _CODE_GAP * self.reach
+
+    def outliers(self, values: np.ndarray) -> np.ndarray:
+        """Their positions. One that is all nines need not be as far as others."""
+        low, high = self.usual
+        far = np.flatnonzero((values > high) | (values < low))
+        if not len(far):
+            return far
+        very_far = np.abs(values[far] - self.centre) > self.gap * self.reach
+        return far[very_far | _is_code(values[far])]
+
+
+def _is_code(values: np.ndarray) -> np.ndarray:
+    size = np.abs(values)
+    return _CODES[np.searchsorted(_CODES[:-1], size)] == size
+
+
+def _gap(reach: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """The heavier a column's tail, the wider the gaps that chance leaves in it."""
+    moved = distances[distances > 0]
+    if len(moved) < _FEWEST / 2:
+        return np.full_like(reach, _GAPS[1])
+    return (reach / np.median(moved)).clip(*_GAPS)
+
+
+def _below_frequent_codes(distances: np.ndarray) -> float:
+    """A distance that only a few values pass, which are very far but may fill many cells."""
+    farthest = np.unique(distances[distances > 0])[-_CELLS - 1 :]
+    for inner, outer in pairwise(farthest):
+        if outer > _FREQUENT_GAP * inner:
+            codes = np.count_nonzero(distances >= outer)
+            if _CELLS < codes < np.count_nonzero(distances) / 3:
+                return _FREQUENT_GAP * inner
+    return np.inf
+
+
+def _training_range(name: str, values: np.ndarray) -> TrainingRange | None:
+    """The wild values are the farthest few, if a gap parts them from the rest."""
+    count = len(values) - np.count_nonzero(np.isnan(values))
+    sample = values
+    if count > _SAMPLE:
+        draws = _SAMPLE * len(values) // count
+        sample = values[np.random.default_rng(0).integers(len(values), size=draws)]
+    sample = sample[~np.isnan(sample)]
+    sample = sample[~_is_code(sample)]
+    if len(sample) < _FEWEST:
+        return None
+    centre = float(np.median(sample))
+    distances = np.abs(sample - centre)
+    ceiling = _below_frequent_codes(distances)
+    distances = distances[distances < ceiling]
+    most = max(_CELLS, _SHARE * count)
+    near = np.quantile(distances, 1 - 2 * most / count, method="lower")
+    far, counts = np.unique(
+        values[(values > centre + near) | (values < centre - near)], return_counts=True
+    )
+    plain = ~_is_code(far) & (np.abs(far - centre) < ceiling)
+    beyond = np.abs(far[plain] - centre)
+    order = beyond.argsort()
+    reach = np.append(near, beyond[order])[-_DISTINCT - 1 :]
+    cells_past = np.append(counts[plain][order][::-1].cumsum()[::-1], 0)[-_DISTINCT - 1 :]
+    gap = _gap(reach, distances)
+    parted = np.append(reach[1:], np.inf) > gap * reach
+    ends = np.flatnonzero(parted & (reach > 0) & (cells_past <= most))
+    return (
+        TrainingRange(name, centre, float(reach[ends[0]]), float(gap[ends[0]]))
+        if len(ends)
+        else None
+    )
+
+
+def learn_training_ranges(
+    rows: ParsedRows, roles: Roles, names: list[str]
+) -> tuple[TrainingRange, ...]:
+    """Of those of these columns that have enough values, and not all the same."""
+    ranges = []
+    for name in names:
+        values = rows.values[name]
+        if name in roles.static:  # each unit counts once
+            of_units = np.full(len(rows.units), np.nan)
+            known = ~np.isnan(values)
+            of_units[rows.unit[known]] = values[known]
+            values = of_units
+        ranges.append(_training_range(name, values))
+    return tuple(filter(None, ranges))
+
+
+def warn_of_outliers(rows: ParsedRows, roles: Roles, ranges: tuple[TrainingRange, ...]) -> None:
+    """The user has vouched for a side that `valid` bounds."""
+    for trained in ranges:
+        name = trained.name
+        values = rows.values[name]
+        if not len(outliers := trained.outliers(values)):
+            continue
+        low, high = roles.valid.get(name, (None, None))
+        outliers = outliers[np.where(values[outliers] < trained.centre, low is None, high is None)]
+        if len(outliers):
+            first = int(outliers[0])
+            more = f", and {len(outliers) - 1:,} more such cells" if len(outliers) > 1 else ""
+            warn(
+                f"the column {name!r} has {values[first]:.15g} {rows.where(first)}{more}, "
+                f"far from its other values, which are within about {trained.reach:.3g} of "
+                f"{trained.centre:.4g}; correct it, or fit with valid={{{name!r}: (lowest, "
+                "highest)}: a value outside counts as missing, and one inside is accepted"
+            )

@@ -1,0 +1,194 @@
+"""Places rows on the time grid: each unit's steps in order, one unit after another."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ctfast.base import limits
+from ctfast.base.errors import InputError, warn
+from ctfast.data.cells import Where, unit_key
+from ctfast.data.table.roles import Roles
+from ctfast.data.table.rows import ParsedRows, spell
+from ctfast.data.time.calendars import local_zone, with_holidays
+from ctfast.data.time.clock import Clock
+from ctfast.data.time.times import Times, read_times, typed_times
+from ctfast.engine.nn.batches import carried_forward, delayed, ranges
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Which units there are, and when."""
+
+    clock: Clock
+    units: pd.Index
+    first: np.ndarray  # per unit, the tick of step 0
+    lengths: np.ndarray  # per unit, the number of steps
+    form: Any  # the dtype of the times as given, which results have too
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Where each unit's step 0 lies in an array of all steps."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    @property
+    def last(self) -> np.ndarray:
+        """Where each unit's last step lies in that array."""
+        return self.starts + self.lengths - 1
+
+    @cached_property
+    def _keys(self) -> dict[str, int]:
+        return {unit_key(unit): index for index, unit in enumerate(self.units.tolist())}
+
+    def find(self, units: pd.Index) -> np.ndarray:
+        """Each unit's index here, or -1."""
+        return np.array([self._keys.get(unit_key(unit), -1) for unit in units.tolist()], np.int64)
+
+    def ticks(self, times: Times, name: str) -> np.ndarray:
+        """The ticks of times that refer to these units, such as origins."""
+        ticks = self.clock.ticks(times, name)
+        if (self.form.kind == "m") != (times.dtype.kind == "m"):
+            raise InputError(f"only one of {name} and the history has durations, and one has dates")
+        zoned = [isinstance(x, pd.DatetimeTZDtype) for x in (self.form, times.dtype)]
+        if self.clock.kind == "elapsed" and zoned[0] != zoned[1]:
+            raise InputError(
+                f"only one of {name} and the history has a time zone, so the times are ambiguous; "
+                "give both a zone or a UTC offset, or neither"
+            )
+        return ticks
+
+    @property
+    def has_quarters(self) -> bool:
+        return isinstance(getattr(self.form, "freq", None), pd.offsets.QuarterEnd)
+
+    def read_ticks(self, column: pd.Series, name: str, roles: Roles, where: Where) -> np.ndarray:
+        """Of a column of times. A quarter in text is one of the history's, which may be fiscal."""
+        column = typed_times(column)
+        if self.has_quarters and column.astype(str).str.fullmatch(r"\d{4}-?[Qq][1-4]").all():
+            column = column.astype(str).astype(self.form)
+        return self.ticks(read_times(column, name, roles.date_format, where), repr(name))
+
+    def times(self, unit: np.ndarray, step: np.ndarray) -> Times:
+        return self.clock.times(self.clock.after(self.first[unit], step), self.form)
+
+    def where(self, position: int) -> str:
+        """Names a step by its position in an array of all steps."""
+        unit = np.searchsorted(self.starts, [position], side="right") - 1
+        time = self.times(unit, position - self.starts[unit])[0]
+        return f"for unit {spell(self.units[unit[0]])} at time {time}"
+
+
+@dataclass(frozen=True)
+class Panel:
+    timeline: Timeline
+    values: dict[str, np.ndarray]  # per step; NaN where nothing was measured
+    static: dict[str, np.ndarray]  # per unit
+
+    def head(self, lengths: np.ndarray) -> "Panel":
+        """Each unit's first steps, at least one."""
+        if np.array_equal(lengths, self.timeline.lengths):
+            return self
+        kept = ranges(self.timeline.starts, lengths)
+        values = {name: x[kept] for name, x in self.values.items()}
+        return Panel(replace(self.timeline, lengths=lengths), values, self.static)
+
+
+def first_ticks(rows: ParsedRows, ticks: np.ndarray) -> np.ndarray:
+    first = np.full(len(rows.units), np.iinfo(np.int64).max)
+    np.minimum.at(first, rows.unit, ticks)
+    return first
+
+
+def steps_of(rows: ParsedRows, clock: Clock, first: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+    steps, on_grid = clock.steps(first[rows.unit], ticks)
+    if on_grid.all():
+        return steps
+    row = rows.where(int(on_grid.argmin()))
+    if clock.kind == "month ends":
+        raise InputError(
+            f"the row {row} is off the model's grid, which has a month's last day every {clock}"
+        )
+    if clock.closed or clock.holidays:
+        raise InputError(
+            f"the row {row} is off the model's grid, whose step is {clock}; correct that time, or "
+            'fit with every="1D" to count all days'
+        )
+    example = 1 if clock.kind == "number" else "1h"
+    raise InputError(
+        f"the row {row} is not a whole number of steps of {clock} after that unit's first row; "
+        f"correct that time, or fit with every={example!r} (or another step) to bin the times"
+    )
+
+
+def grid_lengths(rows: ParsedRows, steps: np.ndarray, clock: Clock) -> np.ndarray:
+    lengths = np.zeros(len(rows.units), np.int64)
+    np.maximum.at(lengths, rows.unit, steps + 1)
+    most = limits.on_grid(max(limits.GRID_FLOOR, limits.GRID_GROWTH * len(steps)))
+    if lengths.max() > limits.STEPS or lengths.sum() > most:
+        raise InputError(
+            f"the row {rows.where(int(steps.argmax()))} lies {steps.max():,} steps of {clock} "
+            f"after that unit's first, and the {len(steps):,} rows would fill "
+            f"{lengths.sum(dtype=float):,.0f} steps, past the limit of {most:,} in all or "
+            f"{limits.STEPS:,} a unit; look for a mistyped time, or bin the times with every"
+        )
+    return lengths
+
+
+def scatter(rows: ParsedRows, steps: np.ndarray, timeline: Timeline) -> dict[str, np.ndarray]:
+    """Every column on the grid, with NaN for absent rows."""
+    total = int(timeline.lengths.sum())
+    positions = timeline.starts[rows.unit] + steps
+    if len(positions) == total and (np.diff(positions) == 1).all():
+        return dict(rows.values)
+    if (repeated := np.bincount(positions) > 1).any():
+        row = int(np.argmax(repeated[positions]))
+        raise InputError(
+            f"there is more than one row {rows.where(row)}; keep one row for each unit and time"
+        )
+    placed = {name: np.full(total, np.nan) for name in rows.values}
+    for name, values in rows.values.items():
+        placed[name][positions] = values
+    return placed
+
+
+def split_off_static(values: dict[str, np.ndarray], timeline: Timeline, roles: Roles) -> Panel:
+    """A static value is that of the unit's first row, since nothing is filled backward."""
+    static = {}
+    for name in roles.static:
+        carried = carried_forward(values.pop(name), timeline.starts)
+        before = delayed(carried, timeline.starts, np.nan)
+        if (changed := (carried != before) & ~np.isnan(before)).any():
+            raise InputError(
+                f"the static column {name!r} changes {timeline.where(int(changed.argmax()))}; "
+                "correct that cell, or name the column in covariates"
+            )
+        static[name] = carried[timeline.starts]
+        last = carried[timeline.last]
+        if late := np.count_nonzero(np.isnan(static[name]) & ~np.isnan(last)):
+            warn(
+                f"the static column {name!r} is empty on the first row of {late} units that have "
+                "it later; it counts as missing for them, since nothing is filled backward"
+            )
+    return Panel(timeline, values, static)
+
+
+def may_have_holidays(clock: Clock, roles: Roles) -> bool:
+    """Whether a history may have holidays of its own. A model of all days fills them if it can."""
+    known = bool(clock.closed or clock.holidays)
+    unbinned = clock.kind == "days" and roles.every is None
+    return unbinned and (known or roles.missing_treatment == "error")
+
+
+def place(rows: ParsedRows, roles: Roles, clock: Clock) -> Panel:
+    if clock == Clock("days", clock.step) and roles.every is None:  # it saw no clock change
+        clock = replace(clock, zone=local_zone(rows.times))
+    ticks = clock.ticks(rows.times, f"the column {roles.time!r}")
+    if may_have_holidays(clock, roles):
+        clock = with_holidays(clock, ticks, rows.unit)
+    first = first_ticks(rows, ticks)
+    steps = steps_of(rows, clock, first, ticks)
+    lengths = grid_lengths(rows, steps, clock)
+    timeline = Timeline(clock, rows.units, first, lengths, rows.times.dtype)
+    return split_off_static(scatter(rows, steps, timeline), timeline, roles)

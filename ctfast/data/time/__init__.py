@@ -1,0 +1,1 @@
+"""Reads times, and finds the calendar that they follow."""

@@ -1,0 +1,221 @@
+"""Finds the clock that a table's times follow, and tells weekends and holidays from chance gaps."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import time
+from zoneinfo import ZoneInfo, available_timezones
+
+import numpy as np
+import pandas as pd
+
+from ctfast.base.errors import InputError, listing, warn
+from ctfast.data.time.clock import DAY, HOUR, MONTHS_IN, Clock, are_years
+from ctfast.data.time.times import Times
+
+_CHANCE = 0.05  # a gap that chance would leave more often than this is absent rows
+_LONGEST_SPAN = 1_000_000  # steps from a table's first time to its last; a longer one has a typo
+_LONG_WEEKEND = 3  # holidays that even a few rows of working days may have
+_SATURDAY = 5
+_MOSTLY = 0.7  # the share of gaps that must be one step, before a special calendar is believed
+_MONTH = 30.44 * DAY
+_DRIFT = 0.1
+
+
+def _attendance(slot: np.ndarray, unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each slot from the first on: its rows, and the units that had begun and not ended."""
+    slot = slot - slot.min()
+    present = np.bincount(slot)
+    first = np.full(unit.max() + 1, len(present))
+    last = np.full(unit.max() + 1, -1)
+    np.minimum.at(first, unit, slot)
+    np.maximum.at(last, unit, slot)
+    begun = np.bincount(first[last >= 0], minlength=len(present) + 1)
+    ended = np.bincount(last[last >= 0] + 1, minlength=len(present) + 1)
+    return present, np.cumsum(begun - ended)[:-1]
+
+
+def _chance_of_absence(present: np.ndarray, enrolled: np.ndarray) -> float:
+    """One absence is added, so that a few full days prove little."""
+    return ((enrolled - present).clip(0).sum() + 1) / (enrolled.sum() + 2)
+
+
+def closed_weekdays(ticks: np.ndarray, unit: np.ndarray) -> tuple[int, ...]:
+    """Those that never have a row. One empty Wednesday is a holiday, and two are a pattern."""
+    days = ticks // DAY
+    if np.ptp(days) > _LONGEST_SPAN:
+        return ()
+    present, enrolled = _attendance(days, unit)
+    weekday = (days.min() + np.arange(len(present)) + 3) % 7  # 1970 began on a Thursday
+    dates = np.bincount(weekday, enrolled > 0, 7)
+    needed = np.where(np.arange(7) < _SATURDAY, 2, 1)
+    closed = (np.bincount(weekday, present, 7) == 0) & (dates >= needed)
+    shut = closed[weekday]
+    chance = _chance_of_absence(present[~shut], enrolled[~shut]) ** enrolled[shut].sum()
+    return tuple(np.flatnonzero(closed).tolist()) if chance < _CHANCE else ()
+
+
+def with_holidays(
+    clock: Clock, ticks: np.ndarray, unit: np.ndarray, settled: int | None = None
+) -> Clock:
+    """Also skips the few steps that several units span and none has a row on. Steps up to the tick
+    `settled` have been counted already, and stay as they are."""
+    if clock.kind != "days":
+        return clock
+    days = clock.step // DAY
+    if clock.holidays and settled is None:  # this table may work on a holiday of the model's
+        worked = np.unique(ticks // DAY)[:, None] + np.arange(min(days, 7))
+        clock = replace(clock, holidays=tuple(np.setdiff1d(clock.holidays, worked).tolist()))
+    slot, phase = np.divmod(clock.position(ticks), clock.step)
+    if np.ptp(phase // DAY) or np.ptp(slot) > _LONGEST_SPAN:
+        return clock
+    present, enrolled = _attendance(slot, unit)
+    shared = enrolled > 1
+    attended = shared & (present > 0)
+    chance = _chance_of_absence(present[attended], enrolled[attended]) ** enrolled
+    empty = np.flatnonzero(shared & (present == 0) & (chance * shared.sum() < _CHANCE))
+    starts = clock.after(ticks.min(keepdims=True), empty)
+    if settled is not None:
+        starts = starts[starts > settled]
+    most = max(np.count_nonzero(enrolled) / 3, _LONG_WEEKEND * bool(clock.closed))
+    if not 0 < len(starts) <= most:
+        return clock
+    steps = clock.position(starts) // clock.step
+    long_break = (steps[_LONG_WEEKEND:] - steps[:-_LONG_WEEKEND] == _LONG_WEEKEND).any()
+    if len(clock.closed) not in (1, 2) or long_break:  # not those of a usual working week
+        dates = listing(starts.astype("M8[us]").astype("M8[D]"), 3, str)
+        warn(
+            f"no unit has a row on {dates}, so such steps are skipped as holidays; to count them, "
+            f'give them rows, or fit with every="{days}D" and missing_treatment'
+        )
+    skipped = replace(clock, step=DAY).after(starts[:, None], np.arange(days)) // DAY
+    return replace(clock, holidays=tuple(sorted({*clock.holidays, *skipped.ravel().tolist()})))
+
+
+def _usual_gap(gaps: np.ndarray) -> int:
+    """The step that the gaps between a unit's rows suggest, unmoved by a few stray times."""
+    values, counts = np.unique(gaps, return_counts=True)
+    return int(values[counts >= counts.max() / 10].min())
+
+
+def local_zone(times: Times) -> str | None:
+    """For times of day that move by an hour with the seasons, a zone in which they do not. One in
+    which they are midnights comes first. Only such a one shows that times without a zone are
+    UTC."""
+    if not isinstance(times, pd.DatetimeIndex):
+        return None
+    of_day = Clock("days", DAY).ticks(times, "") % DAY
+    ends = of_day.min(), of_day.max()
+    if ends[1] - ends[0] not in (HOUR, DAY - HOUR) or not np.isin(of_day, ends).all():
+        return None
+    instants = (times if times.tz else times.tz_localize("UTC")).unique().to_pydatetime()
+    found = []
+    for name in sorted(available_timezones()):
+        zone = ZoneInfo(name)
+        usual = instants[0].astimezone(zone).time()
+        steady = (instant.astimezone(zone).time() == usual for instant in instants)
+        if (times.tz or usual == time.min) and all(steady):
+            found.append((usual, name))
+    return min(found)[1] if found else None
+
+
+@dataclass(frozen=True)
+class _Sorted:
+    """A table's times, in order within each unit."""
+
+    times: Times
+    unit: np.ndarray
+
+    def ticks(self, clock: Clock) -> np.ndarray:
+        return clock.ticks(self.times, "")
+
+    def differences(self, values: np.ndarray) -> np.ndarray:
+        """Between neighbouring rows of a unit, where they differ."""
+        differences = np.diff(values)
+        return differences[(np.diff(self.unit) == 0) & (differences != 0)]
+
+    def gaps(self, clock: Clock) -> np.ndarray:
+        return self.differences(clock.position(self.ticks(clock)))
+
+    def with_step(self, clock: Clock) -> Clock:
+        gaps = self.gaps(clock)
+        return replace(clock, step=_usual_gap(gaps)) if len(gaps) else clock
+
+    def share_of_single_steps(self, clock: Clock) -> float:
+        """Among the gaps; 0 unless each time has a place of its own on the clock's grid."""
+        ticks = self.ticks(clock)
+        opens = np.diff(self.unit, prepend=-1) != 0
+        steps, on_grid = clock.steps(ticks[opens][opens.cumsum() - 1], ticks)
+        gaps = self.differences(steps)
+        if not on_grid.all() or len(gaps) < len(self.differences(pd.Index(self.times).asi8)):
+            return 0.0
+        return float(np.mean(gaps == 1))
+
+
+def _plain_clock(rows: _Sorted, days: Clock) -> Clock:
+    """One of a fixed length, or of months. `days` has the usual gap on the wall clock."""
+    if days.step % DAY:
+        return rows.with_step(Clock("elapsed", 1))
+    months = Clock("months", 1, zone=days.zone)
+    if days.step >= 28 * DAY and len(rows.gaps(months)):
+        dates = pd.DatetimeIndex(rows.ticks(days).astype("M8[us]"))
+        if dates.is_month_end.all():
+            return rows.with_step(replace(months, kind="month ends"))
+        if (rows.gaps(days) % days.step).any() or not len(rows.differences(dates.day.to_numpy())):
+            return rows.with_step(months)
+    return days
+
+
+def _special_clocks(rows: _Sorted, days: Clock) -> Iterator[Clock]:
+    ticks = rows.ticks(days)
+    if days.step % DAY == 0 and (closed := closed_weekdays(ticks, rows.unit)):
+        working = rows.with_step(replace(days, closed=closed))
+        if working.step % DAY == 0:
+            yield with_holidays(working, ticks, rows.unit)
+    yield rows.with_step(Clock("year weeks", 1))
+    for within in reversed(MONTHS_IN):
+        months = rows.with_step(Clock("months", 1, zone=days.zone, within=within))
+        # Visits every five weeks also fall in different months, but drift through them.
+        drift = np.median(rows.gaps(days)) / (months.step * _MONTH) - 1
+        if abs(drift) < _DRIFT or rows.share_of_single_steps(months) == 1:
+            yield months
+
+
+def _if_regular(clock: Clock, rows: _Sorted) -> Clock:
+    if not _is_regular(clock, rows):
+        gaps = rows.gaps(clock)
+        raise InputError(
+            f"the times are irregular: a unit's rows are anything from "
+            f"{pd.Timedelta(gaps.min(), 'us')} to {pd.Timedelta(gaps.max(), 'us')} apart; fit with "
+            'every="1h", or another step, to bin them'
+        )
+    return clock
+
+
+def _is_regular(clock: Clock, rows: _Sorted) -> bool:
+    """Any timestamps lie on some fine grid, but one that is nearly empty is not theirs."""
+    return clock.kind.startswith("month") or np.median(rows.gaps(clock)) <= 4 * clock.step
+
+
+def infer_clock(times: Times, unit: np.ndarray) -> Clock:
+    """The plainest clock that fits. If none does, the likeliest, so that a row can be blamed."""
+    if isinstance(times, np.ndarray) or are_years(times):
+        clock = Clock("number", 1)
+    elif isinstance(times, pd.TimedeltaIndex):
+        clock = Clock("elapsed", 1)
+    else:
+        clock = Clock("days", DAY, zone=local_zone(times))
+    order = np.lexsort((clock.ticks(times, ""), unit))
+    rows = _Sorted(times[order], unit[order])
+    if not len(gaps := rows.gaps(clock)):
+        raise InputError("no unit has rows at two times, so there is nothing to learn from")
+    clock = replace(clock, step=_usual_gap(gaps))
+    if clock.kind != "days":
+        return clock if clock.kind == "number" else _if_regular(clock, rows)
+
+    plain = _plain_clock(rows, clock)
+    share = rows.share_of_single_steps(plain) if _is_regular(plain, rows) else 0
+    if not share or (share < 1 and plain.step == DAY):  # whose gaps may be weekends
+        special = max(_special_clocks(rows, clock), key=rows.share_of_single_steps)
+        if rows.share_of_single_steps(special) >= _MOSTLY:
+            return special
+    return _if_regular(plain, rows)

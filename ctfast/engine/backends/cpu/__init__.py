@@ -1,0 +1,352 @@
+"""Hands arrays to the C++ kernels, and ties their backward passes into autograd."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ctfast.base.errors import InputError
+from ctfast.engine.backends.cpu import described
+from ctfast.engine.backends.interface import (
+    Branches,
+    Cache,
+    Dropout,
+    Mask,
+    NextSteps,
+    Objective,
+    Optimiser,
+    Regression,
+    Rollout,
+    Simulated,
+    Simulation,
+    Start,
+    Term,
+)
+from ctfast.engine.backends.native import Native, native
+from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.chain import Chain, Examples
+from ctfast.engine.nn.config import Config
+from ctfast.engine.nn.joint import JointHead
+from ctfast.engine.nn.plan_head import PlanHead
+
+# The instruction sets that this processor has, fastest first.
+VARIANTS = {variant.name: variant for variant in native.variants()}
+_TYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
+_NO_CONTEXT = 1 << 30
+
+
+def _array(x: Tensor) -> np.ndarray:
+    if x.dtype not in _TYPES:
+        raise InputError(f'backend="cpu" computes in torch.float32, not in {x.dtype}')
+    array = (x.detach() if x.requires_grad else x).numpy()
+    return array if array.flags.c_contiguous else array.copy()
+
+
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+@lru_cache(maxsize=64)
+def _layout(c: Config) -> Any:
+    sizes = (c.hidden, c.heads, c.layers, c.max_distance, c.context or _NO_CONTEXT)
+    return native.Layout(c.widths, c.static, *sizes, c.representation)
+
+
+def _noise(dropout: Dropout | None) -> Any:
+    if dropout is None:
+        return native.Noise(0, 0, 0)
+    return native.Noise(dropout.rate, *dropout.counter.tolist())
+
+
+def _batch(config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None) -> Any:
+    values = [_array(x) for x in streams.values]
+    rest = map(_array, (streams.static, streams.lengths, streams.splits))
+    threads = torch.get_num_threads()
+    return native.Batch(_layout(config), _array(trunk), values, *rest, _noise(dropout), threads)
+
+
+def _term(config: Config, term: Term, grad: np.ndarray | None) -> tuple:
+    rows = (None if x is None else _array(x) for x in (term.extra, term.labels, term.weights))
+    head = _array(term.head), config.head_hidden, term.groups
+    return *head, *rows, float(term.factor), term.detached, grad
+
+
+def _plan_head(head: PlanHead) -> tuple:
+    sizes = head.sizes
+    arrays = _array(head.weights), _array(head.linear), _array(head.forms)
+    return *arrays, sizes.width, sizes.linear, sizes.sums
+
+
+# The arrays are views, so they stay true. A serving state asks the same few heads again and again.
+_lasting_plan_head = lru_cache(maxsize=16)(_plan_head)
+
+
+def _regression(regression: Regression, grad: np.ndarray | None) -> tuple:
+    """Its fields in their order, then the head's gradient."""
+    head, *tensors = vars(regression).values()
+    return _plan_head(head), *(None if x is None else _array(x) for x in tensors), grad
+
+
+def _origins(
+    config: Config, trunk: Tensor, cache: Cache, row: np.ndarray, seen: np.ndarray
+) -> tuple:
+    """What futures start from."""
+    return _layout(config), _array(trunk), _array(cache.memory), _array(cache.static), row, seen
+
+
+def _from_start(config: Config, trunk: Tensor, head: Tensor, start: Start) -> tuple:
+    """The same, and the outcome head."""
+    origins = _origins(config, trunk, start.cache, start.row, start.seen)
+    return origins, _array(head), config.head_hidden
+
+
+def _joint(head: JointHead) -> tuple:
+    regressions = (_array(x.weights) if x else None for x in (head.linear, head.logistic))
+    chain = described.chain(head.chain)
+    return described.columns(head.columns), chain, _array(head.weights), *regressions
+
+
+class _ChainLosses(torch.autograd.Function):
+    """The backward pass computes the forward one again, a few rows at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, kernels: Any, chain: Chain, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*tensors)
+        ctx.run = partial(kernels.chain_losses, described.chain(chain))
+        weights, *rows = map(_array, tensors)
+        losses, discrete = (_empty(len(chain.links), len(rows[0])) for _ in range(2))
+        ctx.run(weights, rows, None, losses.numpy(), discrete.numpy(), torch.get_num_threads())
+        ctx.mark_non_differentiable(discrete)
+        return losses, discrete
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, losses_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        weights, *rows = map(_array, ctx.saved_tensors)
+        grads = _empty(*weights.shape), _empty(*rows[0].shape)
+        results = (x.numpy() for x in grads)
+        ctx.run(weights, rows, _array(losses_grad), *results, torch.get_num_threads())
+        return None, None, *grads, *[None] * (len(rows) - 1)
+
+
+def _gradients(tape: Any, trunk: Tensor, phi_grad: Tensor, shapes: list) -> list:
+    """Of the trunk, and of those inputs whose shape is not None."""
+    trunk_grad = _empty(len(trunk))
+    grads = [None if shape is None else _empty(*shape) for shape in shapes]
+    *values, static = (None if grad is None else grad.numpy() for grad in grads)
+    arrays = _array(trunk), _array(phi_grad), trunk_grad.numpy()
+    tape.backward(*arrays, values, static, torch.get_num_threads())
+    return [trunk_grad, *grads]
+
+
+class _Represent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Any, batch: Any, shape: tuple, *tensors: Tensor) -> Tensor:
+        trunk, *inputs = tensors
+        phi = _empty(*shape)
+        ctx.tape = kernels.stack(batch, phi.numpy(), None, True)
+        ctx.save_for_backward(trunk)
+        ctx.shapes = [x.shape for x in inputs]
+        return phi
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, phi_grad: Tensor) -> tuple[Tensor | None, ...]:
+        (trunk,) = ctx.saved_tensors
+        wanted = zip(ctx.shapes, ctx.needs_input_grad[4:], strict=True)
+        shapes = [shape if needed else None for shape, needed in wanted]
+        return None, None, None, *_gradients(ctx.tape, trunk, phi_grad, shapes)
+
+
+def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
+    """Some [batch, heads, steps, width] as [4, batch, heads, width, stride], 0 past a count."""
+    batch, heads, steps, width = tensors[0].shape
+    stride = Cache.capacity(steps) | 16  # an odd number of cache lines, so rows do not collide
+    lanes = _empty(4, batch, heads, width, stride).zero_()
+    for target, count, x in zip(lanes, counts, tensors, strict=False):
+        present = torch.arange(steps) < count[:, None, None, None]
+        target[..., :steps] = torch.from_numpy(_array(x)).mT.where(present, 0)
+    return lanes
+
+
+def _mask_arguments(mask: Mask, dropout: Dropout | None) -> tuple:
+    """The arguments of `attention` that say which keys a query reads."""
+    counts = _array(mask.queries), _array(mask.keys)
+    return *counts, mask.context or _NO_CONTEXT, mask.first, _noise(dropout)
+
+
+def _from_lanes(x: Tensor, steps: int) -> Tensor:
+    return x[..., :steps].mT.clone(memory_format=torch.contiguous_format)
+
+
+@dataclass(frozen=True)
+class Cpu(Native):
+    variant: str = field(default_factory=lambda: next(iter(VARIANTS)))
+    name = "cpu"
+
+    @property
+    def _kernels(self) -> Any:
+        return VARIANTS[self.variant]
+
+    def __str__(self) -> str:
+        threads = "OpenMP" if native.threaded else "one thread (built without OpenMP)"
+        return f"C++, instruction set {self.variant} (of {', '.join(VARIANTS)}), {threads}"
+
+    def represent(
+        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None
+    ) -> Tensor:
+        batch = _batch(config, trunk, streams, dropout)
+        shape = (*streams.values[0].shape[:2], config.representation)
+        inputs = (trunk, *streams.values, streams.static)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+            return _Represent.apply(self._kernels, batch, shape, *inputs)
+        phi = _empty(*shape)
+        self._kernels.stack(batch, phi.numpy(), None, False)
+        return phi
+
+    def represent_backward(
+        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None, dphi: Tensor
+    ) -> list[Tensor]:
+        batch = _batch(config, trunk, streams, dropout)
+        tape = self._kernels.stack(batch, _empty(*dphi.shape).numpy(), None, True)
+        return _gradients(tape, trunk, dphi, [x.shape for x in (*streams.values, streams.static)])
+
+    def differentiate(
+        self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
+    ) -> tuple[Tensor, Tensor]:
+        regression = objective.regression
+        head_sizes = [len(term.head) * term.learns for term in objective.terms]
+        plan_size = len(regression.head.weights) * objective.trains_trunk if regression else 0
+        sizes = [len(trunk) * objective.trains_trunk, *head_sizes, plan_size]
+        losses = _empty(len(objective.terms) + (len(regression.factors) if regression else 0))
+        grads = _empty(sum(sizes))
+        pieces = (x.numpy() if len(x) else None for x in grads.split(sizes))
+        trunk_grad, *head_grads, plan_grad = pieces
+        terms = [_term(config, *pair) for pair in zip(objective.terms, head_grads, strict=True)]
+        planned = _regression(regression, plan_grad) if regression else None
+        batch = _batch(config, trunk, streams, objective.dropout)
+        scored = _array(objective.scored)
+        self._kernels.objective(batch, terms, planned, scored, losses.numpy(), trunk_grad)
+        return losses, grads
+
+    def regress(self, phi: Tensor, regression: Regression, scored: Tensor) -> tuple[Tensor, Tensor]:
+        losses = _empty(len(regression.factors))
+        grad = _empty(len(regression.head.weights))
+        arrays = _array(phi), _regression(regression, grad.numpy()), _array(scored)
+        self._kernels.regress(*arrays, losses.numpy(), torch.get_num_threads())
+        return losses, grad
+
+    def prefill(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
+        batch, steps, _ = streams.values[0].shape
+        memory = _empty(batch, config.cached, Cache.capacity(steps))
+        phi = _empty(batch, steps, config.representation)
+        arrays = _batch(config, trunk, streams, None)
+        self._kernels.stack(arrays, phi.numpy(), memory.numpy(), False)
+        return phi, Cache(memory, streams.static)
+
+    def decode_step(
+        self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
+    ) -> Tensor:
+        phi = np.empty((branches.unit.shape[0], config.representation), np.float32)
+        places = map(_array, (branches.unit, branches.seen))
+        origins = _origins(config, trunk, branches.cache, *places)
+        step = branches.own.numpy(), branches.taken, [_array(x) for x in inputs]
+        self._kernels.decode_step(
+            origins, _array(branches.split), *step, phi, torch.get_num_threads()
+        )
+        return torch.from_numpy(phi)
+
+    def extend(self, config: Config, trunk: Tensor, cache: Cache, steps: NextSteps) -> np.ndarray:
+        """Stays in NumPy, since a server's single row would spend as long on making tensors."""
+        row, seen, inputs = steps
+        phi = np.empty((len(row), config.representation), np.float32)
+        own = np.empty((len(row), 1, config.cached), np.float32)
+        memory = cache.memory.numpy()
+        origins = _layout(config), _array(trunk), memory, _array(cache.static), row, seen
+        split = seen + 1 if config.covariates else seen
+        self._kernels.decode_step(origins, split, own, 0, inputs, phi, torch.get_num_threads())
+        memory[row, :, seen] = own[:, 0]
+        return phi
+
+    def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
+        levels = np.empty((*rollout.plans.shape[:2], config.targets))
+        self._kernels.roll_out(
+            *_from_start(config, trunk, head, rollout.start),
+            described.outcomes(rollout.outcomes),
+            _array(rollout.start.phi),
+            *map(np.ascontiguousarray, (rollout.level, rollout.plans)),
+            levels,
+            torch.get_num_threads(),
+        )
+        return levels
+
+    def simulate(
+        self, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
+    ) -> Simulated:
+        columns = simulation.head.columns
+        shape = (*simulation.keys.shape, simulation.plans.shape[1])
+        trace = np.empty((*shape, len(columns.names))) if simulation.traced else None
+        means, drawn = np.empty((2, *shape, config.targets))
+        rules = [described.rule(x, columns) for x in simulation.rules]
+        self._kernels.simulate(
+            *_from_start(config, trunk, head, simulation.start),
+            _joint(simulation.head),
+            _array(simulation.start.phi),
+            simulation.values,
+            simulation.keys,
+            (simulation.plans, simulation.rule, rules),
+            (means, drawn, trace),
+            torch.get_num_threads(),
+        )
+        return Simulated(means, drawn, trace)
+
+    def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
+        return _ChainLosses.apply(self._kernels, chain, weights, *rows)
+
+    def unroll(
+        self, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
+    ) -> np.ndarray:
+        results = np.empty((*plans.shape[:2], head.sizes.outcomes), np.float32)
+        inputs = _array(phi), values, np.ascontiguousarray(plans)
+        self._kernels.unroll(_lasting_plan_head(head), *inputs, results, torch.get_num_threads())
+        return results
+
+    def attention_forward(
+        self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
+    ) -> tuple[Tensor, Tensor]:
+        *qkv, tables = inputs
+        steps = qkv[0].shape[2]
+        lanes = _to_lanes([mask.queries, mask.keys, mask.keys], qkv)
+        lse = torch.zeros_like(lanes[0, :, :, 0])
+        arrays = map(_array, (lanes, lse, tables))
+        threads = torch.get_num_threads()
+        self._kernels.attention(*arrays, *_mask_arguments(mask, dropout), None, None, threads)
+        asked = torch.arange(steps) < mask.queries[:, None, None]
+        out = _from_lanes(lanes[3], steps).masked_fill_(~asked[..., None], 0)
+        return out, lse[..., :steps].contiguous()
+
+    def attention_backward(
+        self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
+    ) -> tuple[Tensor, ...]:
+        *qkv, tables, out, lse = saved
+        steps = out.shape[2]
+        lanes = _to_lanes([mask.queries, mask.keys, mask.keys, mask.queries], [*qkv, out])
+        grads = _to_lanes([mask.queries], [out_grad])
+        sums = tables.new_zeros(*out.shape[:2], *tables.shape)
+        lse = torch.nn.functional.pad(lse, (0, lanes.shape[-1] - steps))
+        arrays = map(_array, (lanes, lse, tables))
+        results = grads.numpy(), sums.numpy()
+        self._kernels.attention(
+            *arrays, *_mask_arguments(mask, dropout), *results, torch.get_num_threads()
+        )
+        return *(_from_lanes(x, steps) for x in grads[1:]), sums.sum((0, 1))
+
+    def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
+        update, rate, decay = schedule.tolist()
+        weights, *moments = (x.numpy() for x in vars(optimiser).values())
+        threads = torch.get_num_threads()
+        self._kernels.adam_ema(weights, _array(grad), *moments, int(update), rate, decay, threads)

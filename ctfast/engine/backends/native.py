@@ -1,0 +1,140 @@
+"""Holds what the two kernel backends share: the C++ bucketer, and attention's tie into autograd."""
+
+from abc import ABC, abstractmethod
+from importlib import import_module
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.base.errors import BackendError
+from ctfast.engine.backends import end_threads_before_forks
+from ctfast.engine.backends.interface import Dropout, Mask
+from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.config import Config
+
+# By name, since static tools cannot see a compiled module and would take it for its package.
+native: Any = import_module("ctfast._native")
+
+
+end_threads_before_forks(native)
+
+
+class _Call(NamedTuple):
+    """All of a call of attention that is no tensor. Function transforms must see the tensors, which
+    go beside it: the two counts and dropout's counter, and then the backend's own."""
+
+    backend: "Native"
+    context: int | None
+    first: int
+    rate: float
+
+    def options(self, queries: Tensor, keys: Tensor, counter: Tensor | None) -> tuple:
+        dropout = None if counter is None else Dropout(self.rate, counter)
+        return Mask(queries, keys, self.context, self.first), dropout
+
+
+def _one_by_one(function: Any, count: int, axes: tuple, call: _Call, tensors: tuple) -> tuple:
+    """A rule for vmap."""
+    pairs = list(zip(tensors, axes, strict=True))
+    each = (
+        function.apply(call, *(x if axis is None else x.select(axis, i) for x, axis in pairs))
+        for i in range(count)
+    )
+    return tuple(map(torch.stack, zip(*each, strict=True))), 0
+
+
+class _AttentionBackward(torch.autograd.Function):
+    """A function of its own, so that vmap can take the gradients of each sample."""
+
+    @staticmethod
+    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        mask, dropout = call.options(*tensors[:3])
+        return call.backend.attention_backward(tensors[3:-1], mask, dropout, tensors[-1])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
+        """Nothing is kept."""
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise BackendError('the kernels are differentiable once; for more, use backend="reference"')
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple, call: _Call, *tensors: Tensor) -> tuple:
+        return _one_by_one(_AttentionBackward, info.batch_size, axes[1:], call, tensors)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        return call.backend.attention_forward(tensors[3:], *call.options(*tensors[:3]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+        ctx.call, *tensors = inputs
+        ctx.save_for_backward(*tensors, *output)
+        ctx.mark_non_differentiable(output[1])
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return *[None] * 4, *_AttentionBackward.apply(ctx.call, *ctx.saved_tensors, out_grad)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple, call: _Call, *tensors: Tensor) -> tuple:
+        """The samples join the batch, unless they have their own tables, or dropout's masks, which
+        depend on a place in the batch."""
+        count = info.batch_size
+        if call.rate or axes[-1] is not None:
+            return _one_by_one(_Attention, count, axes[1:], call, tensors)
+
+        def joined(index: int) -> Tensor:
+            x, axis = tensors[index], axes[1 + index]
+            return (x.expand(count, *x.shape) if axis is None else x.movedim(axis, 0)).flatten(0, 1)
+
+        queries, keys, *qkv = map(joined, (0, 1, 3, 4, 5))
+        found = _Attention.apply(call, queries, keys, None, *qkv, tensors[-1])
+        return tuple(x.unflatten(0, (count, len(x) // max(count, 1))) for x in found), 0
+
+
+class Native(ABC):
+    @abstractmethod
+    def represent_backward(
+        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None, dphi: Tensor
+    ) -> list[Tensor]:
+        """Both passes without autograd: the gradients of the trunk, the streams and the static."""
+
+    @abstractmethod
+    def attention_forward(
+        self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
+    ) -> tuple[Tensor, Tensor]:
+        """Takes q, k, v and the tables. Gives the result and float32 log-sum-exp, contiguous."""
+
+    @abstractmethod
+    def attention_backward(
+        self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
+    ) -> tuple[Tensor, ...]:
+        """From those inputs and results, the inputs' gradients: contiguous, and sharing nothing."""
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None
+    ) -> Tensor:
+        call = _Call(self, mask.context, mask.first, dropout.rate if dropout else 0)
+        counter = dropout.counter if dropout else None
+        return _Attention.apply(call, mask.queries, mask.keys, counter, q, k, v, tables)[0]
+
+    def bucket(
+        self, lengths: np.ndarray, batch_size: int, token_budget: int, seed: int, epoch: int
+    ) -> list[np.ndarray]:
+        order, bounds = native.bucket(lengths, batch_size, token_budget, seed, epoch)
+        return [order[begin:end] for begin, end in pairwise(bounds.tolist())]
+
+    def pack(
+        self, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray
+    ) -> None:
+        native.pack(rows, starts, lengths, out)
+
+    def release(self) -> None:
+        native.release_buffers()

@@ -1,0 +1,166 @@
+"""Wraps attention and the trunk as custom operators, which torch.compile keeps whole in its graph.
+
+Eager calls have their own tie into autograd, in native.py. Calling a custom operator imports the
+compiler stack, which takes seconds, and torch.func cannot differentiate one.
+"""
+
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ctfast.engine.backends import find_backend
+from ctfast.engine.backends.interface import Dropout, Mask
+from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.config import Config
+
+
+@torch.library.custom_op("ctfast::attention", mutates_args=())
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tables: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    counter: Tensor | None,
+    context: int | None,
+    first: int,
+    rate: float,
+    name: str,
+) -> tuple[Tensor, Tensor]:
+    backend: Any = find_backend(name, queries.device)
+    dropout = None if counter is None else Dropout(rate, counter)
+    return backend.attention_forward(
+        (q, k, v, tables), Mask(queries, keys, context, first), dropout
+    )
+
+
+@torch.library.custom_op("ctfast::attention_backward", mutates_args=())
+def attention_backward(
+    saved: list[Tensor],
+    queries: Tensor,
+    keys: Tensor,
+    counter: Tensor | None,
+    context: int | None,
+    first: int,
+    rate: float,
+    name: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`saved` is q, k, v, the tables, the result, the log-sum-exp and the result's gradient."""
+    backend: Any = find_backend(name, queries.device)
+    dropout = None if counter is None else Dropout(rate, counter)
+    return backend.attention_backward(
+        saved[:6], Mask(queries, keys, context, first), dropout, saved[6]
+    )
+
+
+@attention.register_fake
+def _result_shapes(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+@attention_backward.register_fake
+def _gradient_shapes(saved: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in saved[:4])
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output, *inputs[4:7])
+    ctx.options = inputs[7:]
+
+
+def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    return *attention_backward([*saved[:6], out_grad], *saved[6:], *ctx.options), *[None] * 7
+
+
+attention.register_autograd(_backward, setup_context=_save)
+
+
+_OTHERS = "context", "memory", "treatment_groups"
+_SIZES = tuple(x.name for x in fields(Config) if x.name not in _OTHERS)
+
+
+def _trunk_call(tensors: list[Tensor], counts: list[Tensor], options: tuple) -> tuple:
+    """The backend, and the arguments of its `represent`."""
+    sizes, context, rate, name, precision, recompute = options
+    trunk, *values, static = tensors
+    lengths, splits, *counter = counts
+    config = Config(**dict(zip(_SIZES, sizes, strict=True)), context=context, treatment_groups=(1,))
+    dropout = Dropout(rate, counter[0]) if counter else None
+    backend = find_backend(name, trunk.device, precision, recompute)
+    return backend, (config, trunk, Streams(tuple(values), static, lengths, splits), dropout)
+
+
+@torch.library.custom_op("ctfast::trunk", mutates_args=())
+def _trunk(
+    tensors: list[Tensor],
+    counts: list[Tensor],
+    sizes: list[int],
+    context: int | None,
+    rate: float,
+    name: str,
+    precision: str,
+    recompute: bool,
+) -> Tensor:
+    """`tensors` are the weights, the streams and the static inputs. `counts` are the lengths, the
+    splits and any counter of dropout."""
+    backend, call = _trunk_call(tensors, counts, (sizes, context, rate, name, precision, recompute))
+    with torch.no_grad():
+        return backend.represent(*call).clone()
+
+
+@torch.library.custom_op("ctfast::trunk_backward", mutates_args=())
+def _trunk_backward(
+    dphi: Tensor,
+    tensors: list[Tensor],
+    counts: list[Tensor],
+    sizes: list[int],
+    context: int | None,
+    rate: float,
+    name: str,
+    precision: str,
+    recompute: bool,
+) -> list[Tensor]:
+    backend, call = _trunk_call(tensors, counts, (sizes, context, rate, name, precision, recompute))
+    return [x.clone() for x in backend.represent_backward(*call, dphi)]
+
+
+@_trunk.register_fake
+def _phi_shape(tensors: list[Tensor], counts: list[Tensor], sizes: list[int], *rest: Any) -> Tensor:
+    return tensors[0].new_empty(*tensors[1].shape[:2], sizes[_SIZES.index("representation")])
+
+
+@_trunk_backward.register_fake
+def _trunk_gradient_shapes(dphi: Tensor, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in tensors]
+
+
+def _save_trunk(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    tensors, counts, *ctx.options = inputs
+    ctx.count = len(tensors)
+    ctx.save_for_backward(*tensors, *counts)
+
+
+def _trunk_gradients(ctx: Any, dphi: Tensor) -> tuple:
+    saved = list(ctx.saved_tensors)
+    grads = _trunk_backward(dphi, saved[: ctx.count], saved[ctx.count :], *ctx.options)
+    return grads, [None] * (len(saved) - ctx.count), *[None] * len(ctx.options)
+
+
+_trunk.register_autograd(_trunk_gradients, setup_context=_save_trunk)
+
+
+def represent(
+    config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None, backend: tuple
+) -> Tensor:
+    """`backend` is its name, precision and whether it recomputes. A graph cannot hold the kernels'
+    tape, so the backward pass runs the forward one again."""
+    counts = [streams.lengths, streams.splits, *([dropout.counter] if dropout else [])]
+    sizes = [getattr(config, name) for name in _SIZES]
+    rate = dropout.rate if dropout else 0.0
+    return _trunk(
+        [trunk, *streams.values, streams.static], counts, sizes, config.context, rate, *backend
+    )

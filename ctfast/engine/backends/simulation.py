@@ -1,0 +1,218 @@
+"""Defines `simulate` in plain PyTorch, a step at a time. Each step draws the treatments, the
+outcomes and the covariates in turn, and then takes the trunk one step on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.base.hashing import WORD, absorb
+from ctfast.engine.backends.decoding import DecodeState, Runner
+from ctfast.engine.backends.interface import Backend, Simulated, Simulation, Start
+from ctfast.engine.nn.chain import (
+    Draw,
+    covariate_inputs,
+    draw_covariate,
+    draw_outcome,
+    draw_treatment,
+    treatment_inputs,
+)
+from ctfast.engine.nn.columns import Columns
+from ctfast.engine.nn.config import Config
+from ctfast.engine.nn.joint import JointHead
+
+Values = dict[str, Tensor]  # each column, as last measured or given, in each draw
+Planner = Callable[
+    [int, Values], Tensor
+]  # a step's treatments, [draws, treatments]; NaN is natural
+_SECOND_CHANCE = WORD  # picks a random number that no link takes
+
+
+class Step(NamedTuple):
+    """One step of all draws."""
+
+    means: Tensor  # [draws, outcomes]
+    drawn: Tensor
+    values: Values  # after it
+    inputs: tuple[Tensor, ...]  # for each stream
+    replaced: Tensor  # the draws that ended there, and go on as copies of others
+
+
+def survivors(ended: Tensor) -> Tensor:
+    """For flags of [queries, draws], the flat index of the draw that each goes on as: the next of
+    its query that has not ended, counting from itself and wrapping round. If none is left, itself.
+    """
+    queries, draws = ended.shape
+    own = torch.arange(2 * draws, device=ended.device)
+    alive = torch.where(ended.repeat(1, 2), 2 * draws, own)
+    following = alive.flip(1).cummin(1).values.flip(1)[:, :draws]
+    chosen = torch.where(following < 2 * draws, following % draws, own[:draws])
+    return (chosen + draws * torch.arange(queries, device=ended.device)[:, None]).flatten()
+
+
+def spared(hazard: Tensor, keys: Tensor, step: int, count: int) -> Tensor:
+    """One of a query's draws in turn has a second chance of going on. If a draw could never stand
+    in for itself, the sturdy would be favoured too much, and risks from few draws would be too low.
+    """
+    in_turn = torch.arange(len(keys), device=keys.device) % count == step % count
+    return in_turn & (absorb(keys, _SECOND_CHANCE).double() / 2**32 > hazard)
+
+
+def latest_inputs(columns: Columns, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+    """Each stream's inputs, as if all these values had just been measured."""
+    treatments = torch.hstack([treatment_inputs(t, values[t.name]) for t in columns.treatments])
+    outcomes = [y.inputs(values[y.name], values[y.name]) for y in columns.outcomes]
+    covariates = [covariate_inputs(x, values[x.name], values[x.name]) for x in columns.covariates]
+    return treatments, torch.hstack(outcomes), torch.hstack([treatments[:, :0], *covariates])
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Sampled futures. The `count` draws of a query lie side by side."""
+
+    head: JointHead
+    decoding: DecodeState
+    values: Values
+    keys: Tensor
+    count: int
+
+    @staticmethod
+    def at(
+        runner: Runner,
+        head: JointHead,
+        start: Start,
+        values: np.ndarray,
+        keys: np.ndarray,
+        room: int,
+    ) -> "Draws":
+        """At the origins; see Simulation."""
+        query = np.arange(len(keys)).repeat(keys.shape[1])
+        named = dict(zip(head.columns.names, runner.tensor(values.T[:, query]), strict=True))
+        own_keys = runner.tensor(keys.ravel().astype(np.int64))
+        return Draws(
+            head, DecodeState.at(runner, start[query], room), named, own_keys, keys.shape[1]
+        )
+
+    def values_of(self, rows: np.ndarray | Tensor) -> Values:
+        return {name: x[rows] for name, x in self.values.items()}
+
+    def select(self, rows: np.ndarray) -> "Draws":
+        values = self.values_of(rows)
+        return replace(
+            self, decoding=self.decoding.select(rows), values=values, keys=self.keys[rows]
+        )
+
+    def _predict(
+        self, rows: np.ndarray | slice, treatments: Tensor, latest: tuple[Tensor, ...]
+    ) -> tuple[Tensor, Tensor]:
+        """For some rows: the encoded means of the outcomes, and the covariates' anchors."""
+        branches = self.decoding.branches
+        means = self.decoding.runner.predict(self.decoding.phi[rows], treatments)
+        static = branches.cache.static[branches.unit[rows]]
+        return self.head.anchors(means, treatments, latest, static)
+
+    def expected(self, rows: np.ndarray, treatments: Tensor) -> Tensor:
+        """The mean next outcomes of some rows, given the treatments' inputs. None moves."""
+        values = self.values_of(rows)
+        encoded, _ = self._predict(rows, treatments, latest_inputs(self.head.columns, values))
+        pairs = zip(self.head.columns.outcomes, encoded.T, strict=True)
+        return torch.stack([y.decode(x, values[y.name]) for y, x in pairs], 1)
+
+    def draw_step(self, planned: Tensor) -> Step:
+        """`planned` has a row for each draw. Where it is NaN, the treatment is drawn too."""
+        columns = self.head.columns
+        values = dict(self.values)
+        latest = latest_inputs(columns, values)
+        context = torch.hstack([self.decoding.phi, latest[0], latest[2][:, columns.remembered]])
+        keys = absorb(self.keys, self.decoding.branches.taken)
+        draw = Draw(self.head.chain, self.head.weights, context, keys)
+
+        treatments = []
+        for t, regime in zip(columns.treatments, planned.T, strict=True):
+            values[t.name], x = draw_treatment(draw, t, regime, values[t.name])
+            treatments.append(x)
+        encoded, anchors = self._predict(slice(None), torch.hstack(treatments), latest)
+
+        means = torch.empty_like(encoded, dtype=torch.float64)
+        drawn = torch.empty_like(means)
+        outcomes = []
+        ended = torch.zeros_like(keys, dtype=torch.bool)
+        hazard = torch.zeros_like(means[:, 0])
+        for k, y in enumerate(columns.outcomes):
+            level = values[y.name]
+            means[:, k] = y.decode(encoded[:, k], level)
+            possible = ~ended if y.final else True
+            drawn[:, k], values[y.name], x = draw_outcome(draw, y, encoded[:, k], level, possible)
+            outcomes.append(x)
+            if y.final:
+                ended |= drawn[:, k] != 0
+                hazard += means[:, k]
+
+        covariates = []
+        for feature, anchor in zip(columns.covariates, anchors.T, strict=True):
+            values[feature.name], x = draw_covariate(draw, feature, anchor, values[feature.name])
+            covariates.append(x)
+        inputs = tuple(torch.hstack(x) for x in (treatments, outcomes, covariates) if x)
+        replaced = ended & ~spared(hazard, keys, self.decoding.branches.taken, self.count)
+        return Step(means, drawn, values, inputs, replaced)
+
+    def through(self, step: Step) -> "Draws":
+        """After that step. A draw that met a final event goes on as a copy of one that did not,
+        with its own random numbers. So later steps are given survival, as the records' are."""
+        moved = replace(self, decoding=self.decoding.advanced(*step.inputs), values=step.values)
+        final = [y.name for y in self.head.columns.outcomes if y.final]
+        if not final:
+            return moved
+        sources = survivors(step.replaced.view(-1, self.count))
+        (replaced,) = step.replaced.nonzero(as_tuple=True)
+        moved.decoding.overwrite(replaced, sources[replaced])
+        cleared = {name: torch.zeros_like(step.values[name]) for name in final}
+        return replace(moved, values=moved.values_of(sources) | cleared)
+
+
+@torch.inference_mode()
+def step_by_step(runner: Runner, simulation: Simulation, planner: Planner) -> Simulated:
+    """With the treatments that `planner` chooses, in place of the simulation's own."""
+    head = simulation.head
+    queries, horizon, _ = simulation.plans.shape
+    origins = simulation.start, simulation.values, simulation.keys
+    draws = Draws.at(runner, head, *origins, horizon - 1)
+    means = []
+    drawn = []
+    trace = []
+    for ahead in range(horizon):
+        counter = torch.full_like(draws.keys, ahead + 1, dtype=torch.float64)
+        step = draws.draw_step(planner(ahead, draws.values | {head.columns.counter: counter}))
+        means.append(step.means)
+        drawn.append(step.drawn)
+        if simulation.traced:
+            trace.append(torch.stack(list(step.values.values()), 1))
+        if ahead + 1 < horizon:
+            draws = draws.through(step)
+
+    def by_query(steps: list[Tensor]) -> np.ndarray:
+        return torch.stack(steps, 1).unflatten(0, (queries, -1)).cpu().numpy()
+
+    return Simulated(by_query(means), by_query(drawn), by_query(trace) if trace else None)
+
+
+def simulate(
+    backend: Backend, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
+) -> Simulated:
+    """Backend.simulate."""
+    runner = Runner(config, backend, trunk, head)
+    count = simulation.keys.shape[1]
+    plans = runner.tensor(simulation.plans)
+    rule = runner.tensor(simulation.rule)
+
+    def planner(ahead: int, values: Values) -> Tensor:
+        planned = plans[:, ahead].repeat_interleave(count, 0)
+        for index in np.setdiff1d(simulation.rule[:, ahead], -1).tolist():
+            mine = (rule[:, ahead] == index).repeat_interleave(count, 0)
+            planned = torch.where(mine, simulation.rules[index].choose(values)[:, None], planned)
+        return planned
+
+    return step_by_step(runner, simulation, planner)

@@ -1,0 +1,205 @@
+"""Rolls out whole futures on the Triton backend. Between the question's upload and the answer's
+download nothing waits for the device, so a small question that comes again replays one graph."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.base.hashing import absorb
+from ctfast.engine.backends.decoding import DecodeState, Runner
+from ctfast.engine.backends.definitions import mean_levels
+from ctfast.engine.backends.graphs import Graphed
+from ctfast.engine.backends.interface import Branches, Rollout, Simulated, Simulation, Start
+from ctfast.engine.backends.packing import send
+from ctfast.engine.backends.simulation import latest_inputs, spared, survivors
+from ctfast.engine.nn.plan_head import PlanHead
+from ctfast.kernels import plan_head
+from ctfast.kernels.arguments import constants
+from ctfast.kernels.draws import Drawing
+from ctfast.kernels.tiles import precision_for
+
+_FEW_STEPS = 1 << 15  # of all futures together; more keep a card busy without a graph
+_KEPT_GRAPHS = 64
+_LOCK = threading.Lock()
+
+
+@cache
+def _graphs(device: torch.device) -> Graphed:
+    return Graphed(device, _KEPT_GRAPHS)
+
+
+def _replays(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _answer(
+    function: Callable[..., Tensor],
+    worth_it: bool,
+    facts: tuple,
+    held: list[Tensor],
+    *inputs: Tensor,
+) -> np.ndarray:
+    """function(*inputs), on the host. Besides those, it may depend only on the hashable `facts` and
+    on the `held` tensors, which a graph reads where they lie, if one is `worth_it`."""
+    device = inputs[0].device
+    if not (worth_it and _replays(device)):
+        return function(*inputs).cpu().numpy()
+    places = [(x.data_ptr(), x.shape, x.stride()) for x in held]
+    with _LOCK:
+        key = *facts, *places, precision_for(torch.float32)
+        return _graphs(device)(function, *inputs, key=key).cpu().numpy()
+
+
+def drop_graphs() -> None:
+    with _LOCK:
+        _graphs.cache_clear()
+
+
+def _may_come_again(start: Start, steps: int) -> bool:
+    return start.cache.lasting and steps <= _FEW_STEPS
+
+
+def _held(runner: Runner, start: Start) -> list[Tensor]:
+    return [runner.trunk, runner.outcome_head, start.cache.memory, start.cache.static]
+
+
+@torch.inference_mode()
+def unroll(head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray) -> np.ndarray:
+    def run(*inputs: Tensor) -> Tensor:
+        return plan_head.unroll(head, *inputs)
+
+    inputs = (send(x.astype(np.float32, copy=False), phi.device) for x in (values, plans))
+    small = len(plans) * plans.shape[1] <= _FEW_STEPS
+    return _answer(run, small, (head.sizes,), [head.weights, head.linear, head.forms], phi, *inputs)
+
+
+@torch.inference_mode()
+def roll_out(runner: Runner, rollout: Rollout) -> np.ndarray:
+    start = rollout.start
+    futures, horizon, _ = rollout.plans.shape
+
+    def run(phi: Tensor, row: Tensor, seen: Tensor, level: Tensor, plans: Tensor) -> Tensor:
+        decoding = DecodeState(runner, Branches.at(start.cache, row, seen, horizon - 1), phi)
+        return mean_levels(decoding, rollout.outcomes, level, plans)
+
+    inputs = map(runner.tensor, (start.row, start.seen, rollout.level, rollout.plans))
+    facts = runner.config, rollout.outcomes
+    return _answer(
+        run,
+        _may_come_again(start, futures * horizon),
+        facts,
+        _held(runner, start),
+        start.phi,
+        *inputs,
+    )
+
+
+class _Futures:
+    """Draws on the device, as simulation.Draws defines them. Those of a query lie side by side."""
+
+    def __init__(self, simulation: Simulation, decoding: DecodeState, *origins: Tensor) -> None:
+        """`origins` are the draws' values, their inputs end to end, and their keys."""
+        self.simulation = simulation
+        self.decoding = decoding
+        self.values, self.inputs, self.keys = origins
+        self.static = decoding.branches.cache.static[decoding.branches.unit]
+
+    def _streams(self) -> tuple[Tensor, ...]:
+        config = self.decoding.runner.config
+        return self.inputs.split([config.treatments, config.outcomes, config.covariates], 1)
+
+    def _indices(self, numbers: list[int]) -> Tensor:
+        return constants(tuple(numbers), self.keys.device, torch.int64)
+
+    def planned(self, plans: Tensor, rule: Tensor) -> Tensor:
+        """This step's treatments, with what the rules choose."""
+        columns = self.simulation.head.columns
+        values = dict(zip(columns.names, self.values.T, strict=True))
+        if self.simulation.rules:
+            values[columns.counter] = torch.full_like(
+                self.values[:, 0], self.decoding.branches.taken + 1
+            )
+        for index, text in enumerate(self.simulation.rules):
+            plans = torch.where(rule == index, text.choose(values)[:, None], plans)
+        return plans.contiguous()
+
+    def draw(self, planned: Tensor) -> Tensor:
+        """Moves the values and inputs on, and returns the outcomes as Drawing.results does."""
+        head = self.simulation.head
+        phi = self.decoding.phi
+        latest = self._streams()
+        context = torch.hstack(
+            [phi, latest[0], latest[2][:, self._indices(head.columns.remembered)]]
+        )
+        drawing = Drawing(head, context, self.values, self.keys, self.decoding.branches.taken)
+        treatments = drawing.treatments(planned, latest[0])
+        means = self.decoding.runner.predict(phi, treatments)
+        outcomes = drawing.results(
+            torch.hstack(head.anchors(means, treatments, latest, self.static))
+        )
+        self.values = drawing.after
+        self.inputs = drawing.inputs
+        return outcomes
+
+    def decode_step(self, outcomes: Tensor) -> None:
+        """Through the step that was drawn. See Draws.through."""
+        columns = self.simulation.head.columns
+        step = self.decoding.branches.taken
+        self.decoding = self.decoding.advanced(*(x for x in self._streams() if x.shape[1]))
+        final = [k for k, y in enumerate(columns.outcomes) if y.final]
+        if not final:
+            return
+        count = self.simulation.keys.shape[1]
+        hazard, ended = outcomes[:, :, self._indices(final)].sum(2).T
+        replaced = (ended != 0) & ~spared(hazard, absorb(self.keys, step), step, count)
+        sources = survivors(replaced.view(-1, count))
+        own = self.decoding.branches.own[:, : step + 1]
+        own.copy_(own[sources])
+        self.decoding = replace(self.decoding, phi=self.decoding.phi[sources])
+        self.values = self.values[sources]
+        self.inputs = self.inputs[sources]
+        for k in final:
+            first = sum(y.width for y in columns.outcomes[:k])
+            self.values[:, len(columns.treatments) + k].zero_()
+            none = columns.outcomes[k].inputs(np.zeros(1), np.zeros(1))[0, 0]
+            self._streams()[1][:, first].fill_(float(none))
+
+
+@torch.inference_mode()
+def simulate(runner: Runner, simulation: Simulation) -> Simulated:
+    start = simulation.start
+    columns = simulation.head.columns
+    queries, count = simulation.keys.shape
+    horizon = simulation.plans.shape[1]
+
+    def run(keys: Tensor, *by_query: Tensor) -> Tensor:
+        query = torch.arange(len(keys), device=keys.device) // count
+        phi, row, seen, values, inputs = (x[query] for x in by_query[:5])
+        plans, rule = by_query[5:]
+        decoding = DecodeState(runner, Branches.at(start.cache, row, seen, horizon - 1), phi)
+        futures = _Futures(simulation, decoding, values.contiguous(), inputs, keys)
+        steps = []
+        for ahead in range(horizon):
+            outcomes = futures.draw(futures.planned(plans[query, ahead], rule[query, ahead]))
+            traced = futures.values if simulation.traced else futures.values[:, :0]
+            steps.append(torch.hstack([outcomes.flatten(1), traced]))
+            if ahead + 1 < horizon:
+                futures.decode_step(outcomes)
+        return torch.stack(steps, 1).unflatten(0, (queries, count))
+
+    named = dict(zip(columns.names, torch.from_numpy(simulation.values).T, strict=True))
+    latest = torch.hstack(latest_inputs(columns, named)).numpy()
+    arrays = start.row, start.seen, simulation.values, latest, simulation.plans, simulation.rule
+    keys = runner.tensor(simulation.keys.ravel().astype(np.int64))
+    facts = runner.config, simulation.head, repr(simulation.rules), simulation.traced
+    inputs = keys, start.phi, *map(runner.tensor, arrays)
+    found = _answer(
+        run, _may_come_again(start, len(keys) * horizon), facts, _held(runner, start), *inputs
+    )
+    means, drawn, trace = np.split(found, np.array([1, 2]) * len(columns.outcomes), -1)
+    return Simulated(means, drawn, trace if simulation.traced else None)

@@ -1,0 +1,178 @@
+"""Implements iterated regression: a plan head learns the g-formula for all plans and horizons.
+Its answers need no attention after the origin, and no draws."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.engine.backends.decoding import Runner
+from ctfast.engine.backends.interface import Start
+from ctfast.engine.methods.iterated.cell import Parametrisation
+from ctfast.engine.methods.iterated.linear import fit_linear
+from ctfast.engine.methods.iterated.objective import PlanHeadLearner
+from ctfast.engine.methods.iterated.targets import PlanTargets, habits, inputs_of, plan_targets
+from ctfast.engine.methods.protocol import (
+    Ability,
+    Answers,
+    Constants,
+    Method,
+    Sampling,
+    TensorQuestion,
+)
+from ctfast.engine.methods.step import Total
+from ctfast.engine.nn.batches import Batch, at_last
+from ctfast.engine.nn.columns import Columns
+from ctfast.engine.nn.config import Config
+from ctfast.engine.nn.memory import Memory, memory_of
+from ctfast.engine.nn.plan_head import (
+    Cell,
+    CellState,
+    PlanHead,
+    Sizes,
+    linear_part,
+    plan_part,
+    unroll,
+)
+from ctfast.engine.nn.regimes import Regimes
+from ctfast.engine.prefill import Snapshot
+from ctfast.engine.trajectories import Trajectories
+
+
+def _levels(columns: Columns, results: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """From results, [futures, steps, outcomes], and the levels at the origins."""
+    levels = np.empty(results.shape)
+    for k, outcome in enumerate(columns.outcomes):
+        levels[..., k] = outcome.decode(results[..., k], origin[:, k, None])
+    return levels
+
+
+@dataclass(frozen=True)
+class CellFutures:
+    """Futures that are states of the cell. See protocol.Futures."""
+
+    columns: Columns
+    memory: Memory
+    cell: Cell
+    now: CellState
+    origin: np.ndarray  # the levels there
+
+    def select(self, index: np.ndarray) -> "CellFutures":
+        now = CellState._make(x[index] for x in self.now)
+        return replace(self, now=now, origin=self.origin[index])
+
+    def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
+        moved = self.select(index).after(treatments)
+        results = moved.now.results.numpy(force=True)
+        return _levels(self.columns, results[:, None], moved.origin)[:, 0]
+
+    def after(self, treatments: np.ndarray) -> "CellFutures":
+        inputs = self.memory.with_curves(self.columns.treatment_inputs(treatments))
+        return replace(self, now=self.cell.step(self.now, self.now.state.new_tensor(inputs)))
+
+
+@dataclass(frozen=True)
+class Planner:
+    """See protocol.Predictor."""
+
+    columns: Columns
+    memory: Memory
+    runner: Runner
+    head: PlanHead
+
+    def futures(
+        self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling
+    ) -> CellFutures:
+        cell = Cell.of(self.head)
+        now = cell.start(start.phi, self.runner.tensor(snapshot.inputs))
+        origin = snapshot.matrix(self.columns.outcome_names)
+        return CellFutures(self.columns, self.memory, cell, now, origin)
+
+    def follow(
+        self, start: Start, snapshot: Snapshot, regimes: Regimes, sampling: Sampling
+    ) -> Answers:
+        plans = self.columns.treatment_inputs(regimes.values)
+        results = self.runner.backend.unroll(
+            self.head, start.phi, snapshot.inputs, self.memory.with_curves(plans)
+        )
+        return Answers(_levels(self.columns, results, snapshot.matrix(self.columns.outcome_names)))
+
+
+class Iterated(Method):
+    name = "iterated"
+    title = "iterated regression"
+    abilities = frozenset(
+        {Ability.CALIBRATION, Ability.DEPTH, Ability.FEEDBACK, Ability.GRADIENTS, Ability.LINEAR}
+    )
+    defaults: ClassVar[dict[str, Any]] = {"horizon": 12, "alpha": 0.0, "crop": 0.0}
+    event_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 0.004}
+    reads_ahead = True
+    updates = 2000
+    slack = 0.01  # the far depths go on settling after the first has
+
+    def __init__(self, columns: Columns, config: Config) -> None:
+        super().__init__(columns, config)
+        self.memory = memory_of(columns, config)
+        # The average is the teacher, and what it knows reaches a depth at a time. Events make the
+        # weights noisy, and a long average of those understates effects more at each depth.
+        self.ema_decay = 0.7 if columns.final else 0.8 if self.memory.is_long else 0.95
+        self.sizes = sizes = Sizes.of(config, self.memory)
+        self.parametrisation = Parametrisation(columns.outcomes, self.memory, sizes)
+        self.step_floats = sizes.linear + sizes.width + sizes.treatments + sizes.outcomes
+        self.heads = plan_part(sizes)
+        self.constants = {}
+        if sizes.linear:
+            self.constants = linear_part(sizes).shapes | {"persistence": (sizes.outcomes,)}
+        if self.memory.is_long:
+            self.constants |= {
+                "usual": (config.treatments,),
+                "departures": (len(columns.treatments),),
+            }
+
+    def initial_heads(self, generator: torch.Generator) -> Tensor:
+        return self.parametrisation.initial(generator)
+
+    def targets(self, data: Trajectories, kept: np.ndarray) -> PlanTargets:
+        return plan_targets(self.memory, data, kept)
+
+    def fit_constants(
+        self, batches: Iterable[Batch], on: torch.device, total: Total, first: Constants | None
+    ) -> Constants:
+        if not self.constants:
+            return {}
+        linear = fit_linear(self.columns.outcomes, self.memory, self.sizes, batches)
+        return linear | habits(self.columns, batches) if self.memory.is_long else linear
+
+    def learner(
+        self, settings: dict[str, Any], constants: Constants, on: torch.device
+    ) -> PlanHeadLearner:
+        depth = settings["horizon"]
+        return PlanHeadLearner(
+            self.columns, self.config, self.parametrisation, constants, depth, on
+        )
+
+    def predictor(
+        self, runner: Runner, heads: Tensor, constants: Constants, member: int
+    ) -> Planner:
+        return Planner(
+            self.columns, self.memory, runner, self.parametrisation.head(heads, constants)
+        )
+
+    def expected(
+        self, question: TensorQuestion, outcome_head: Tensor, heads: Tensor, constants: Constants
+    ) -> Tensor:
+        represent, streams, levels, plans = question
+        inputs = inputs_of(streams)
+        sums = self.memory.at_last(inputs, streams.lengths)
+        values = self.memory.straighten(torch.cat([at_last(inputs, streams.lengths), sums], -1))
+        phi = at_last(represent(streams), streams.lengths)
+        phi, values = (x[:, None].expand(-1, plans.shape[1], -1) for x in (phi, values))
+        head = self.parametrisation.head(heads, constants)
+        results = unroll(head, phi, values, self.memory.with_curves(plans)).double()
+        outcomes = enumerate(self.columns.outcomes)
+        return torch.stack(
+            [y.decode(results[..., k], levels[:, k, None, None]) for k, y in outcomes], -1
+        )

@@ -1,0 +1,217 @@
+"""Trains the plan head on the next outcome, and on what its own average expects from there."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ctfast.engine.backends import definitions
+from ctfast.engine.backends.interface import Backend, Objective, Regression, Term
+from ctfast.engine.methods.iterated.cell import Parametrisation
+from ctfast.engine.methods.iterated.targets import random_regimes, values_of
+from ctfast.engine.methods.protocol import Constants
+from ctfast.engine.methods.step import FarError, Learner, Scalars, Total, Trainer
+from ctfast.engine.nn.batches import Batch
+from ctfast.engine.nn.columns import Columns
+from ctfast.engine.nn.config import Config, layout_of
+from ctfast.engine.nn.plan_head import Cell, PlanHead
+
+_ROWS_PER_COLUMN = 20
+_FULL_WEIGHT = 12  # later depths count in inverse proportion
+_HARMLESS = 0.25
+_SIGMAS = 4.0
+_REGIMES = 2048
+_NEAR = 12  # depths that every row trains
+_FAR_WORK = 0.6  # of the deeper ones together, as a share of the work of those
+_TILE = 48  # rows that a CPU thread takes at once
+_CHECKED = 10_000  # held-out rows, at most
+_GOLDEN = 0.6180339887  # its multiples spread evenly between 0 and 1
+
+
+def far_error(known: Tensor, residuals: Tensor, total: Total) -> FarError:
+    """From [rows, columns], the most telling first, and [rows, depth, outcomes].
+
+    The first depth's residuals are taken out. They are noise, or else an error that the validation
+    loss already shows.
+    """
+    rows = int(total(known.new_tensor([len(known)])))
+    _, depth, outcomes = residuals.shape
+    first = residuals[:, 0].double()
+    later = residuals[:, 1:].flatten(1).double()
+    x = torch.cat([first, known[:, : rows // _ROWS_PER_COLUMN]], 1)
+    gram = total(x.T @ x)
+    root = torch.linalg.cholesky(gram + torch.diag(1e-6 * (1 + gram.diagonal())))
+    basis = torch.linalg.solve_triangular(root, x.T, upper=False)  # its rows are orthonormal
+    components = total(basis @ later)
+    left = later - basis.T @ components
+    by_chance = total(basis[outcomes:].square().sum(0) @ left.square())
+    explained = components[outcomes:].square().sum(0)
+
+    depths = torch.arange(2, depth + 1, device=x.device)
+    weights = (_FULL_WEIGHT / depths).clamp(max=1)[:, None] / outcomes
+    weights = (weights / gram.diagonal()[:outcomes].clamp(min=1e-4 * max(rows, 1))).flatten()
+    error = float(weights @ (explained - by_chance))
+    noise = float(weights @ by_chance) * (2 / max(len(basis) - outcomes, 1)) ** 0.5
+    return FarError(max(error, 0), error <= _HARMLESS + _SIGMAS * noise)
+
+
+def _of_rows(regression: Regression, index: Tensor) -> Regression:
+    """With some of its steps, which `index`, [batch, steps], numbers through the whole batch."""
+    skipped = "head", "teacher", "factors"
+    arrays = {name: x for name, x in vars(regression).items() if name not in skipped}
+    return replace(regression, **{name: x.flatten(0, 1)[index] for name, x in arrays.items()})
+
+
+def _unroller(backend: Backend) -> definitions.Unroll:
+    def unroll(head: PlanHead, phi: Tensor, values: Tensor, plans: Tensor) -> Tensor:
+        arrays = (x.numpy(force=True) for x in (values, plans))
+        return torch.from_numpy(backend.unroll(head, phi, *arrays)).to(phi.device)
+
+    return unroll
+
+
+class PlanHeadLearner(Learner):
+    """The outcome head trains too, without row weights. It answers no plan, but it keeps Φ
+    informative about the usual rows, which the weights play down."""
+
+    loss_names = ("outcome_loss", "plan_loss")
+
+    def __init__(
+        self,
+        columns: Columns,
+        config: Config,
+        parametrisation: Parametrisation,
+        constants: Constants,
+        depth: int,
+        on: torch.device,
+    ) -> None:
+        self.config = config
+        self.outcome_groups = columns.outcome_groups
+        self.memory = parametrisation.memory
+        # Iterating a regression on means is the g-formula of a linear model only for numbers.
+        if constants and not any(self.outcome_groups):
+            readings = constants["linear.step.weight"][
+                : config.targets, parametrisation.sizes.linear :
+            ]
+            self.can_stay_linear = bool(readings[:, : config.treatments].any(0).all())
+        self.decays = parametrisation.decays(scarce=not self.can_stay_linear).to(on)
+        self.unlearned = parametrisation.head(torch.zeros_like(self.decays), constants)
+        self.scales = parametrisation.fixed_and_scales[1].to(on)
+        regimes = self.memory.with_curves(random_regimes(columns, _REGIMES, depth, constants))
+        self.regimes = torch.from_numpy(regimes).to(on)
+        self.depth = depth
+        self.near = min(depth, _NEAR)
+        shares = 1 / torch.arange(1.0, depth + 1, device=on)  # later targets rest on earlier ones
+        self.shares = shares / shares[: self.near].sum()
+
+    def _head(self, learned: Tensor) -> PlanHead:
+        weights = self.unlearned.weights.addcmul(self.scales, learned)
+        return replace(self.unlearned, weights=weights)
+
+    def _first_depth(self, learned: Tensor, batch: Batch) -> Regression:
+        """Of the next outcome, under the treatment that was given."""
+        targets = batch.targets
+        head = self._head(learned)
+        return Regression(
+            head=head,
+            teacher=head.weights,
+            values=values_of(self.memory, batch.streams, targets.sums),
+            next_phi=None,
+            next_values=None,
+            plans=self.memory.with_curves(batch.treatments)[:, :, None],
+            labels=targets.outcomes,
+            shifts=targets.shifts,
+            ratios=targets.ratios,
+            weights=targets.weights[..., 0],
+            factors=self.shares[:1],
+        )
+
+    def _taught(self, trainer: Trainer, learned: Tensor, batch: Batch) -> tuple[Regression, Tensor]:
+        """The same, with all that the teacher needs; and the teacher's Φ."""
+        backbone, teacher = trainer.averages()
+        trunk, _ = layout_of(self.config).split(backbone)
+        phi = trainer.backend.represent(self.config, trunk, batch.streams, None)
+        first = self._first_depth(learned, batch)
+        first = replace(first, next_phi=phi.roll(-1, 1), next_values=first.values.roll(-1, 1))
+        return replace(first, teacher=self._head(teacher).weights), phi
+
+    def _deepened(self, first: Regression, keys: Tensor, factors: Tensor) -> Regression:
+        """Each row takes the random plan that its key names, after its own treatment."""
+        plans = self.regimes[:, : len(factors)][keys % _REGIMES]
+        plans[:, :, :1] = first.plans
+        return replace(first, plans=plans, factors=factors)
+
+    def _far_depths(
+        self, first: Regression, scored: Tensor, keys: Tensor, update: Tensor, factor: Tensor
+    ) -> tuple[Regression, Tensor]:
+        """On a few rows, which are drawn by their weights and stand for all; and those rows."""
+        tiles = max(round(scored.numel() * _FAR_WORK * _NEAR / self.depth / _TILE), 1)
+        weights = first.weights.where(scored, 0).flatten().double().cumsum(0)
+        spacing = weights[-1] / (tiles * _TILE)
+        draws = torch.arange(tiles * _TILE, device=scored.device) + update * _GOLDEN % 1
+        index = torch.searchsorted(weights, spacing * draws, right=True)
+        index = index.clamp(max=len(weights) - 1).view(tiles, _TILE)
+        drawn = replace(_of_rows(first, index), weights=spacing.float().repeat(tiles, _TILE))
+        factors = self.shares * factor
+        factors[: self.near] = 0
+        return self._deepened(drawn, keys.flatten()[index], factors), index
+
+    def learn(self, trainer: Trainer, batch: Batch, scalars: Scalars) -> Tensor:
+        update, _, _ = scalars.schedule
+        factor = trainer.scaled(scalars.per_step)
+        trunk, head = layout_of(self.config).split(trainer.backbone.weights)
+        labels = batch.targets.outcomes
+        term = Term(head, self.outcome_groups, labels, batch.treatments, factor, learns=True)
+        first, phi = self._taught(trainer, trainer.heads.weights, batch)
+        keys = batch.targets.keys[..., 0].long() + update.long()  # another plan at every update
+        near = self._deepened(first, keys, self.shares[: self.near] * factor)
+        objective = Objective((term,), batch.scored, scalars.dropouts[0], True, near)
+        losses, grad = trainer.backend.differentiate(self.config, trunk, batch.streams, objective)
+        plan_loss = losses[1:] @ self.shares[: self.near]
+        if self.depth > self.near:
+            far, index = self._far_depths(first, batch.scored, keys, update, factor)
+            scored = batch.scored.flatten()[index]
+            far_losses, far_grad = trainer.backend.regress(phi.flatten(0, 1)[index], far, scored)
+            grad[-len(far_grad) :] += far_grad
+            plan_loss += far_losses[self.near :] @ self.shares[self.near :]
+
+        grad = trainer.unscaled(trainer.total(grad))
+        backbone_grad, head_grad = grad.split([len(trainer.backbone.weights), len(self.decays)])
+        trainer.decay(trainer.heads, self.decays, scalars)
+        trainer.update(trainer.backbone, backbone_grad, scalars)
+        trainer.update(trainer.heads, head_grad * self.scales, scalars)
+        return torch.stack([losses[0], plan_loss]) * scalars.per_step
+
+    def validation_loss(self, trainer: Trainer, batch: Batch) -> Tensor:
+        """Only the first depth has a target that stands still."""
+        backbone, head = trainer.averages()
+        trunk, _ = layout_of(self.config).split(backbone)
+        objective = Objective((), batch.scored, regression=self._first_depth(head, batch))
+        losses, _ = trainer.backend.differentiate(self.config, trunk, batch.streams, objective)
+        return losses[0]
+
+    def _residuals(self, trainer: Trainer, batch: Batch, share: float) -> tuple[Tensor, Tensor]:
+        """The arguments of `far_error`, for about that share of the rows, chosen by weight."""
+        first, phi = self._taught(trainer, trainer.heads.average, batch)
+        keys = batch.targets.keys[..., 0].long()
+        chosen = batch.scored & (keys.double() * _GOLDEN % 1 < share * first.weights)
+        chosen &= ~first.shifts[..., 0].isnan()
+        index = chosen.flatten().nonzero().T
+        rows = self._deepened(_of_rows(first, index), keys.flatten()[index], self.shares)
+        values, plans = rows.values[0], rows.plans[0]
+        phi = phi.flatten(0, 1)[index[0]]
+        states = Cell.of(rows.head).start(phi, values).linear
+        known = torch.cat([torch.ones_like(values[:, :1]), plans[:, 0], states], 1)
+        if not len(known):
+            return known, known.new_empty(0, self.depth, rows.head.sizes.outcomes)
+        return known, definitions.residuals(phi, rows, _unroller(trainer.backend))
+
+    @torch.no_grad()
+    def far_error(self, trainer: Trainer, batches: Iterable[Batch], rows: int) -> FarError | None:
+        if self.depth == 1 or not self.unlearned.sizes.linear:
+            return None
+        share = min(_NEAR / self.depth, _CHECKED / rows)
+        parts = zip(*(self._residuals(trainer, batch, share) for batch in batches), strict=True)
+        known, residuals = map(torch.cat, parts)
+        return far_error(known, residuals, trainer.total)

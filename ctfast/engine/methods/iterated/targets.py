@@ -1,0 +1,187 @@
+"""Prepares what the plan head trains on: values, targets, row weights and random regimes.
+
+The regimes cover what users ask: constant, switching and sparse ones, and all doses given.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.engine.methods.protocol import Constants, weight_power
+from ctfast.engine.nn.batches import Batch, EncodedUnits, Streams
+from ctfast.engine.nn.columns import Columns, Treatment
+from ctfast.engine.nn.encodings import Array
+from ctfast.engine.nn.heads import fit_propensity
+from ctfast.engine.nn.memory import Memory
+from ctfast.engine.trajectories import Trajectories
+
+_CONCENTRATION = 0.5  # of a regime's own chances; below 1, many regimes favour one class
+_OFTEN = 0.15  # a treatment that is given or repeated at this share of the steps is not thinned
+_COUNTED = 200_000  # steps
+_LARGEST_WEIGHT = 50.0
+_LARGEST_RELATIVE = 20.0
+_SAMPLED = 50_000  # steps that the propensity model learns from, and is applied to at once
+
+
+def inputs_of(streams: Streams) -> Tensor:
+    """[batch, steps, width], in the order of EncodedUnits.inputs."""
+    static = streams.static[:, None].expand(-1, streams.values[0].shape[1], -1)
+    return torch.cat([*streams.values, static], -1)
+
+
+def values_of(memory: Memory, streams: Streams, sums: Tensor) -> Tensor:
+    """Those of a batch: [batch, steps, width]."""
+    return memory.straighten(torch.cat([inputs_of(streams), sums], -1))
+
+
+def _random_classes(count: int, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
+    """[regimes, steps]. Each regime has its own chances of the classes, and of keeping the last."""
+    regimes, steps = shape
+    chances = rng.dirichlet(np.full(count, 2 * _CONCENTRATION / count), regimes)
+    classes = np.stack([rng.multinomial(1, chances).argmax(1) for _ in range(steps)], 1)
+    keeps = rng.random(shape) < rng.random((regimes, 1)) ** 2
+    for step in range(1, steps):
+        classes[:, step] = np.where(keeps[:, step], classes[:, step - 1], classes[:, step])
+    return classes
+
+
+def _random_doses(
+    treatment: Treatment, shape: tuple[int, int], rng: np.random.Generator
+) -> np.ndarray:
+    """From one of its bins, or none. In an outer bin the far doses are rarer, as in records."""
+    low, high = treatment.given
+    edges = np.array([low, *treatment.edges, high])
+    bins = _random_classes(len(edges) - 1 + treatment.skipped, shape, rng)
+    inside = rng.random(shape)
+    inside = np.select([bins == len(edges) - 2, bins == 0], [inside**3, 1 - inside**3], inside)
+    doses = np.interp(bins + inside, np.arange(len(edges)), edges)
+    return np.where(bins == len(edges) - 1, 0, doses)
+
+
+def _random_values(
+    treatment: Treatment, shape: tuple[int, int], rng: np.random.Generator
+) -> np.ndarray:
+    if treatment.levels:
+        return _random_classes(len(treatment.levels), shape, rng)
+    if treatment.values:
+        return np.array(treatment.values)[_random_classes(len(treatment.values), shape, rng)]
+    return _random_doses(treatment, shape, rng)
+
+
+def _inputs_of_each(columns: Columns) -> np.ndarray:
+    """The treatment that each input belongs to."""
+    return np.arange(len(columns.treatments)).repeat([x.width for x in columns.treatments])
+
+
+def habits(columns: Columns, batches: Iterable[Batch]) -> Constants:
+    """The treatments' usual inputs, and how often each treatment departs from them: at any step, or
+    straight after another departure, whichever is more."""
+    parts = []
+    for batch in batches:
+        parts.append(
+            torch.stack([batch.streams.values[0], batch.treatments], 2)[batch.scored].cpu()
+        )
+        if sum(map(len, parts)) >= _COUNTED:
+            break
+    pairs = torch.cat(parts)
+    usual = pairs[:, 1].median(0).values
+    departs = (pairs != usual).split([x.width for x in columns.treatments], -1)
+    before, now = torch.stack([x.any(-1) for x in departs], -1).float().unbind(1)
+    repeats = (before * now).sum(0) / before.sum(0).clamp(min=1)
+    return {"usual": usual, "departures": now.mean(0).maximum(repeats)}
+
+
+def random_regimes(columns: Columns, count: int, steps: int, constants: Constants) -> np.ndarray:
+    """As the network's inputs: [count, steps, width]. With `habits`, a rare dose is rare here too.
+    Otherwise its effects would pile up far past anything in the records, and teach only noise."""
+    rng = np.random.default_rng(0)
+    values = [_random_values(x, (count, steps), rng) for x in columns.treatments]
+    regimes = columns.treatment_inputs(np.stack(values, -1))
+    if "usual" not in constants:
+        return regimes
+    shares = (constants["departures"].numpy() / _OFTEN) ** 1.5
+    kept = rng.random((count, steps, len(shares))) < shares
+    return np.where(kept[..., _inputs_of_each(columns)], regimes, constants["usual"].numpy())
+
+
+class PlanTargets(NamedTuple):
+    """See interface.Regression. A unit's last row holds nothing of use."""
+
+    outcomes: Array  # Y(t + 1), encoded; NaN where it was not measured
+    shifts: Array
+    ratios: Array
+    weights: Array
+    keys: Array  # whole numbers, which choose the step's random plans
+    sums: Array  # the fading sums
+
+
+def _chances(
+    encoded: EncodedUnits, labels: np.ndarray, classes: tuple[int, ...], trained_on: np.ndarray
+) -> np.ndarray:
+    """P(labels | H(t)) at each row, from a propensity model that learns on some of them."""
+    unit = np.repeat(np.arange(len(encoded.lengths)), encoded.lengths)
+    step = np.arange(len(unit)) - encoded.starts[unit]
+
+    def summaries(some: np.ndarray) -> np.ndarray:
+        return np.hstack(encoded.summaries(unit[some], step[some]))
+
+    sample = np.random.default_rng(0).permutation(trained_on)[:_SAMPLED]
+    updates = int(np.clip(len(sample) // 50, 40, 400))
+    model = fit_propensity(summaries(sample), labels[sample], classes, updates)
+    rows = np.flatnonzero(step < encoded.lengths[unit] - 1)
+    chances = np.full(len(unit), np.inf)  # a unit's last row has no labels, and gets no weight
+    for some in np.array_split(rows, len(rows) // _SAMPLED + 1):
+        pairs = zip(model.chances(summaries(some)), labels[some].T, strict=True)
+        each = [x[np.arange(len(some)), given] for x, given in pairs]
+        chances[some] = np.prod(each, 0, dtype=float)
+    return chances
+
+
+def _row_weights(
+    columns: Columns, memory: Memory, chances: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    """Inverse chances, capped. Any weight is unbiased in the limit, and this one spends the network
+    where plans lead and the records seldom go.
+
+    On long units every dose may be so rare that it reaches the cap, which would then hide the
+    histories in which a dose is unusual. So there a chance is held against the dose's overall
+    share. The share itself counts by its root, since a slow effect shows on the rows after a dose.
+    """
+    power = weight_power(columns)
+    if not memory.is_long:
+        return np.maximum(chances, 1 / _LARGEST_WEIGHT) ** -power
+    codes = (np.unique(x, return_inverse=True)[1] for x in labels.T)
+    shares = np.prod([np.bincount(x)[x] / len(x) for x in codes], 0).clip(1e-30)
+    relative = np.maximum(chances / shares, 1 / _LARGEST_RELATIVE)
+    return relative**-power * np.maximum(shares, 1 / _LARGEST_WEIGHT) ** -0.5
+
+
+def plan_targets(memory: Memory, data: Trajectories, kept: np.ndarray) -> PlanTargets:
+    columns = data.columns
+    encoded = data.encoded
+    labels, outcomes = data.targets()
+    shifts = np.empty_like(outcomes)
+    ratios = np.empty_like(outcomes)
+    for k, outcome in enumerate(columns.outcomes):
+        base, unit = outcome.encoding.frame(encoded.levels[:, k])
+        shifts[:, k] = (np.roll(base, -1) - base) / unit
+        ratios[:, k] = np.roll(unit, -1) / unit
+    shifts[np.roll(data.closing, -1)] = np.nan
+
+    censored = np.roll(data.censored, -1)
+    classes = columns.classes
+    if censored.any():  # a plan also keeps units in view
+        labels = np.column_stack([labels, censored])
+        classes += (2,)
+    step = np.arange(len(labels)) - encoded.starts.repeat(encoded.lengths)
+    trained_on = np.flatnonzero(step < kept.repeat(encoded.lengths) - 1)
+    labels = np.nan_to_num(labels).astype(int)
+    weights = _row_weights(columns, memory, _chances(encoded, labels, classes, trained_on), labels)
+    weights *= ~censored / weights[trained_on].mean()
+    keys = np.random.default_rng(0).integers(1 << 20, size=len(weights)).astype(np.float32)
+    weights = weights.astype(np.float32)
+    sums = memory.at(encoded, slice(None))
+    return PlanTargets(outcomes, shifts, ratios, weights[:, None], keys[:, None], sums)

@@ -1,0 +1,1 @@
+"""Says what a network is: its sizes, weight layout, inputs, heads and losses."""

@@ -1,0 +1,118 @@
+"""Joins all that G-computation adds to a backbone: the chain, and any terms on the last step.
+
+Φ is normalised, so the network levels off where a plan leads beyond the records, while a linear
+term goes on. A logistic term does the same for a 0/1 outcome.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ctfast.engine.nn.chain import Chain
+from ctfast.engine.nn.columns import KNEE, Columns, decompressed
+
+FARTHEST = 6.0  # of an input, in standard deviations; a wild value pulls a line no harder
+
+
+def linear_term_shape(columns: Columns) -> tuple[int, int]:
+    """A row for each outcome and covariate, and a column for each regressor."""
+    return len(columns.outcomes) + len(columns.covariates), LastStepInputs.count(columns)
+
+
+def first_inputs(columns: tuple) -> list[int]:
+    """Where each column's inputs begin in its stream."""
+    return np.cumsum([0, *(x.width for x in columns)])[:-1].tolist()
+
+
+class LastStepInputs:
+    """The planned treatments, the last step's treatments, outcomes and covariates, and a 1."""
+
+    def __init__(self, columns: Columns, on: torch.device) -> None:
+        self.levels = torch.tensor(first_inputs(columns.outcomes), dtype=torch.int64, device=on)
+        self.remembered = torch.tensor(columns.remembered, dtype=torch.int64, device=on)
+
+    @staticmethod
+    def count(columns: Columns) -> int:
+        treatments = sum(t.width for t in columns.treatments)
+        return 2 * treatments + len(columns.outcomes) + len(columns.remembered) + 1
+
+    def __call__(self, planned: Tensor, streams: tuple[Tensor, ...]) -> Tensor:
+        levels = streams[1].index_select(-1, self.levels)
+        seen = decompressed(streams[-1].index_select(-1, self.remembered))
+        x = torch.cat([planned, streams[0], levels, seen], -1).clamp(-FARTHEST, FARTHEST)
+        return F.pad(x, (0, 1), value=1.0)
+
+
+class LinearTerm:
+    """A linear regression for each outcome's target, then for each covariate's change. A row of
+    `weights` is 0 for a column that has no line."""
+
+    def __init__(self, columns: Columns, weights: Tensor) -> None:
+        on = weights.device
+        self.weights = weights
+        self.firsts = torch.tensor(first_inputs(columns.covariates), dtype=torch.int64, device=on)
+        self._last_step = LastStepInputs(columns, on)
+        self._outcomes = len(columns.outcomes)
+        seen = self._last_step.remembered
+        own = torch.searchsorted(seen, self.firsts) - len(seen) - 1
+        self._own = weights[self._outcomes :, own].diagonal()  # each covariate's, on itself
+
+    def inputs(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        """The regressors, and the last value of each covariate."""
+        last = decompressed(streams[-1].index_select(-1, self.firsts))
+        return self._last_step(planned, streams), last
+
+    def __call__(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        """What to add to the outcome head's results, and the covariates' anchors."""
+        x, last = self.inputs(planned, streams)
+        outcomes, changes = (x @ self.weights.T).tensor_split([self._outcomes], -1)
+        # Without this, a spike would fade by no more than the cap allows in each step.
+        changes = changes + self._own * (last - last.clamp(-FARTHEST, FARTHEST))
+        return outcomes, KNEE * ((last + changes) / KNEE).asinh()
+
+
+class LogisticTerm:
+    """A row of `weights` for each outcome, which is 0 for a number."""
+
+    def __init__(self, columns: Columns, weights: Tensor) -> None:
+        self.weights = weights
+        self._last_step = LastStepInputs(columns, weights.device)
+
+    @staticmethod
+    def shape(columns: Columns) -> tuple[int, int]:
+        static = sum(feature.width for feature in columns.static)
+        return len(columns.outcomes), LastStepInputs.count(columns) + static
+
+    def inputs(self, planned: Tensor, streams: tuple[Tensor, ...], static: Tensor) -> Tensor:
+        """`static` is [units, width], and the others may have an axis of steps too."""
+        x = self._last_step(planned, streams)
+        static = static if x.ndim == 2 else static[:, None].expand(-1, x.shape[1], -1)
+        return torch.cat([x, static], -1)
+
+    def __call__(self, planned: Tensor, streams: tuple[Tensor, ...], static: Tensor) -> Tensor:
+        """What to add to the outcome head's results."""
+        return F.linear(self.inputs(planned, streams, static), self.weights)
+
+
+@dataclass(frozen=True, eq=False)
+class JointHead:
+    columns: Columns
+    chain: Chain
+    weights: Tensor  # the chain's, flat
+    linear: LinearTerm | None
+    logistic: LogisticTerm | None
+
+    def anchors(
+        self, means: Tensor, planned: Tensor, streams: tuple[Tensor, ...], static: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The outcomes' encoded means, from the outcome head's; and the covariates' anchors."""
+        if self.logistic:
+            means = means + self.logistic(planned, streams, static)
+        if not self.linear:
+            firsts = [streams[2][:, k, None] for k in first_inputs(self.columns.covariates)]
+            return means, torch.hstack([means[:, :0], *firsts])
+        added, anchors = self.linear(planned, streams)
+        return means + added, anchors

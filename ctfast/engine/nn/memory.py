@@ -1,0 +1,159 @@
+"""Fading sums: a unit's whole past in a few numbers, which no context cuts off.
+
+A fading sum at the rate r is s(t) = r s(t - 1) + (1 - r) x(t), and is 0 before a unit's first step.
+There is one for each rate and each signal x. The signals are the treatments, the outcomes' levels,
+the covariates if they are few, and a constant, whose sums tell the time since the unit began.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.engine.nn.batches import EncodedUnits
+from ctfast.engine.nn.columns import Columns, decompressed
+from ctfast.engine.nn.config import Config
+from ctfast.engine.nn.encodings import Array, clipped, library_of
+
+_SLOWEST = 512  # steps: the longest time constant
+_FARTHEST = 6.0  # of a covariate, in standard deviations; a wild value pulls no harder
+_LONG = 128  # the longest time constant of units of 256 steps
+_CURVES = 2, 8  # how steeply each rises
+_MOST_SUMS = 256  # a table with many signals gets fewer rates
+_COVARIATE_SUMS = 128  # the covariates are signals only if they add no more sums than this
+
+
+def slowest_for(longest: int) -> int:
+    """The longest time constant that units of up to that many steps can show."""
+    return min(1 << max((longest // 2).bit_length() - 1, 1), _SLOWEST)
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """Which sums a model keeps. They lie rate by rate, and within a rate signal by signal."""
+
+    treatments: int  # how many of a step's inputs are treatments; they come first
+    dosed: list[int]  # those that are doses
+    covariates: slice
+    others: list[int]  # the further inputs that are signals
+    slowest: int  # the longest time constant, or 0 without sums
+    rates: np.ndarray
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the model was fitted to long units, on which effects may take many steps."""
+        return self.slowest >= _LONG
+
+    @property
+    def doses(self) -> list[int]:
+        """The inputs that have curves."""
+        return self.dosed if self.slowest else []
+
+    @property
+    def plan_width(self) -> int:
+        """The width of `with_curves`."""
+        return self.treatments + len(_CURVES) * len(self.doses)
+
+    @property
+    def signal_count(self) -> int:
+        return self.plan_width + len(self.others) + 1
+
+    @cached_property
+    def width(self) -> int:
+        """The number of sums."""
+        return len(self.rates) * self.signal_count
+
+    def with_curves(self, treatments: Array) -> Array:
+        """Adds concave functions of the doses to [..., treatments] inputs, so that a model that is
+        linear in all can let a dose's effect level off. They are 0 where the dose's input is."""
+        if not self.doses:
+            return treatments
+        library = library_of(treatments)
+        doses = treatments[..., self.doses].clip(0, None)
+        curves = [1 - library.exp(-steepness * doses) for steepness in _CURVES]
+        return library.concat([treatments, *curves], axis=-1)
+
+    def straighten(self, inputs: Array) -> Array:
+        """Undoes the covariates' compression in place, since it would bend a straight line."""
+        inputs[..., self.covariates] = clipped(
+            decompressed(inputs[..., self.covariates]), _FARTHEST
+        )
+        return inputs
+
+    @cached_property
+    def _picked(self) -> tuple[np.ndarray, slice]:
+        """Gives the input behind each signal, and says which of the signals are covariates."""
+        inputs = [*range(self.treatments), *self.doses * len(_CURVES), *self.others, 0]
+        covariates = sum(k >= self.covariates.start for k in self.others)
+        return np.array(inputs), slice(-1 - covariates, -1)
+
+    def signals(self, inputs: Array) -> Array:
+        """Picks them from [..., width] inputs, which are in the order of EncodedUnits.inputs."""
+        picked, covariates = self._picked
+        signals = inputs[..., picked]
+        if self.doses:
+            signals[..., : self.plan_width] = self.with_curves(inputs[..., : self.treatments])
+        signals[..., covariates] = clipped(decompressed(signals[..., covariates]), _FARTHEST)
+        signals[..., -1] = 1
+        return signals
+
+    def at(self, encoded: EncodedUnits, rows: np.ndarray | slice) -> np.ndarray:
+        """The sums at some rows of a series: float32 [rows, width]."""
+        total = len(encoded.streams[0])
+        sums = np.empty((len(np.arange(total)[rows]), self.width), np.float32)
+        if not self.width:
+            return sums
+        from scipy.linalg.lapack import dtbtrs  # slow to import, and a server never needs it
+
+        needed = np.cumsum([0, *(x.shape[1] for x in encoded.streams[:-1])]) <= max(self.others)
+        signals = self.signals(np.hstack(encoded.streams[: needed.sum()]))
+        signals = np.asfortranarray(signals, float)
+        # The recurrence is a bidiagonal system, with a 0 below the diagonal where a unit ends.
+        band = np.ones((2, total), order="F")
+        for rate, own in zip(self.rates, np.split(sums, len(self.rates), 1), strict=True):
+            band[1] = -rate
+            band[1, encoded.starts - 1] = 0
+            own[:] = (1 - rate) * dtbtrs(band, signals, "L", "N", "U")[0][rows]
+        return sums
+
+    def after(self, sums: np.ndarray | None, inputs: np.ndarray) -> np.ndarray:
+        """One unit's float64 sums after more steps, [steps, width]. A new unit has None."""
+        if not self.width:
+            return np.empty(0)
+        rates = self.rates[:, None]
+        signals = self.signals(inputs)
+        before = 0 if sums is None else sums.reshape(len(rates), -1)
+        if len(inputs) == 1:  # as in serving, where each operation counts
+            return (signals + rates * (before - signals)).ravel()
+        shares = (1 - rates) * rates ** np.arange(len(inputs))[::-1]
+        return (rates ** len(inputs) * before + shares @ signals).ravel()
+
+    def at_last(self, inputs: Tensor, lengths: Tensor) -> Tensor:
+        """The sums at each last step of [units, steps, width], differentiably."""
+        ages = lengths[:, None, None] - 1 - torch.arange(inputs.shape[1], device=inputs.device)
+        rates = torch.as_tensor(self.rates, device=inputs.device)[:, None]
+        shares = ((1 - rates) * rates ** ages.clamp(min=0)).where(ages >= 0, 0)
+        signals = self.signals(inputs.where(ages.mT >= 0, 0))
+        return (shares @ signals.double()).flatten(1).to(inputs.dtype)
+
+
+@lru_cache(maxsize=64)
+def memory_of(columns: Columns, config: Config) -> Memory:
+    """Time constants double up to `config.memory`. Without that, there are no sums or curves."""
+    is_dose = [not x.levels for x in columns.treatments for _ in range(x.width)]
+    doses = np.flatnonzero(is_dose).tolist()
+    firsts = config.treatments + np.cumsum([0, *(y.width for y in columns.outcomes)])
+    covariates = slice(int(firsts[-1]), int(firsts[-1]) + config.covariates)
+    if config.memory is None:
+        return Memory(config.treatments, doses, covariates, [], 0, np.empty(0))
+    others = firsts[:-1].tolist()
+    count = max(config.memory.bit_length() - 1, 1)
+    if count * len(columns.remembered) <= _COVARIATE_SUMS:
+        others += (firsts[-1] + np.array(columns.remembered, int)).tolist()
+    count = min(
+        count, _MOST_SUMS // (config.treatments + len(_CURVES) * len(doses) + len(others) + 1)
+    )
+    constants = config.memory ** (np.arange(1, count + 1) / max(count, 1))
+    return Memory(config.treatments, doses, covariates, others, config.memory, 1 - 1 / constants)

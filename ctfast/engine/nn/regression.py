@@ -1,0 +1,163 @@
+"""Linear and logistic regressions whose columns come in groups, each with a ridge penalty.
+
+The plain columns are barely penalised. Each other group is an addition to them, and gets the
+penalty under which the data are likeliest (the evidence), so one that explains nothing drops out.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+CONSTANT, PLAIN, NONLINEAR, NETWORK, TIMES = range(5)  # the groups
+_PENALTIES = (1e12, 1e4, 1e3, 1e2, 10.0, 1.0)  # of an addition; the first leaves it out
+_TINY = 1e-6
+_PASSES = 25  # of Newton's method, at most
+_CHOOSING = (2, 4)  # the passes in which the penalties are chosen
+_SETTLED = 0.02  # the largest change of a logit; the error after it is about its square
+
+
+class Design(NamedTuple):
+    """The columns that a regression reads. All are on about the scale of 1."""
+
+    x: np.ndarray  # [rows, columns], float32
+    groups: np.ndarray  # of each column
+
+    @staticmethod
+    def of(group: int, *blocks: np.ndarray) -> "Design":
+        x = np.column_stack(blocks).astype(np.float32, copy=False)
+        return Design(x, np.full(x.shape[1], group))
+
+    @staticmethod
+    def plain(*blocks: np.ndarray) -> "Design":
+        """A constant, and then these columns."""
+        return Design.of(CONSTANT, np.ones(len(blocks[0]))).beside(Design.of(PLAIN, *blocks))
+
+    def beside(self, *others: "Design") -> "Design":
+        parts = self, *others
+        return Design(np.hstack([x for x, _ in parts]), np.concatenate([x for _, x in parts]))
+
+
+class NormalEquations(NamedTuple):
+    """Holds all that least squares needs of the rows. Every regression in ctfast is solved here."""
+
+    gram: np.ndarray  # [columns, columns]
+    moments: np.ndarray  # [columns, targets]
+    squares: np.ndarray | None  # of each target; None where the noise is known to be 1
+    rows: float
+
+    @staticmethod
+    def of_logits(
+        x: np.ndarray,
+        logits: np.ndarray,
+        labels: np.ndarray,
+        weights: np.ndarray,
+        offset: float = 0,
+    ) -> "NormalEquations":
+        """Gives those of Newton's method for a logistic regression, whose solution is the next
+        coefficients. The `logits` are those of the present ones, before any `offset` is added."""
+        chances = sigmoid(logits + offset)
+        curvature = weights * chances * (1 - chances)
+        scaled = x * np.sqrt(curvature)[:, None]
+        moments = x.T @ (curvature * logits + weights * (labels - chances))
+        return NormalEquations(scaled.T @ scaled, moments[:, None], None, len(x))
+
+    def solve(self, penalties: np.ndarray) -> np.ndarray:
+        return np.linalg.solve(self.gram + np.diag(penalties), self.moments)
+
+    def expected_error(self, penalties: np.ndarray) -> float:
+        """Gives one target's squared error on new rows, by generalised cross-validation."""
+        inverse = np.linalg.inv(self.gram + np.diag(penalties))
+        weights = inverse @ self.moments
+        error = self.squares - weights.T @ (2 * self.moments - self.gram @ weights)
+        spare = max(self.rows - (inverse * self.gram).sum(), 1e-9)
+        return error.item() * self.rows / spare**2
+
+    def evidence(self, penalties: np.ndarray) -> float:
+        """Twice its logarithm, but for a constant, as a mean over the targets."""
+        _, volume = np.linalg.slogdet(self.gram + np.diag(penalties))
+        explained = (self.moments * self.solve(penalties)).sum(0)
+        if self.squares is not None:
+            explained = -self.rows * np.log(np.maximum(self.squares - explained, _TINY))
+        return float(explained.mean() - volume + np.log(penalties).sum())
+
+    def best_penalties(self, groups: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+        """From these, by trying each addition's in turn."""
+        for group in (NETWORK, NONLINEAR, TIMES):
+            if group in groups:
+                tried = (np.where(groups == group, x, penalties) for x in _PENALTIES)
+                penalties = max(tried, key=self.evidence)
+        return penalties
+
+
+def _without_additions(groups: np.ndarray) -> np.ndarray:
+    """The penalty of each column. The more plain ones there are, the less each is likely to do."""
+    plain = np.count_nonzero(groups == PLAIN) / 10
+    return np.select([groups == CONSTANT, groups == PLAIN], [_TINY, plain], _PENALTIES[0])
+
+
+def linear(design: Design, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The coefficients, [columns, ...], of targets that are [rows, targets] or [rows, sets,
+    targets]. Those of one set share their penalties. A row of weight 0 is not read."""
+    used = weights > 0
+    roots = np.sqrt(weights[used, None], dtype=float)
+    x = design.x[used] * roots
+    gram = x.T @ x
+    found = []
+    for own in targets.reshape(len(targets), -1, targets.shape[-1]).swapaxes(0, 1):
+        y = own[used] * roots
+        sums = NormalEquations(gram, x.T @ y, np.square(y).sum(0), weights.sum())
+        penalties = sums.best_penalties(design.groups, _without_additions(design.groups))
+        found.append(sums.solve(penalties))
+    return np.stack(found, 1, dtype=np.float32).reshape(-1, *targets.shape[1:])
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(logits / 2, dtype=float)) / 2
+
+
+def logistic(design: Design, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The coefficients, [columns], of the logit of a 1. A row of weight 0 is not read."""
+    used = weights > 0
+    x = design.x[used].astype(float)
+    labels = labels[used]
+    weights = weights[used]
+    penalties = _without_additions(design.groups)
+    coefficients = np.zeros(x.shape[1])
+    logits = np.zeros(len(x))
+    for number in range(_PASSES):
+        sums = NormalEquations.of_logits(x, logits, labels, weights)
+        if number in _CHOOSING:
+            penalties = sums.best_penalties(design.groups, penalties)
+        change = sums.solve(penalties)[:, 0] - coefficients
+        moves = x @ change
+        # A long step from where the chances are extreme can overshoot, and then never return.
+        before = _cost(logits, labels, weights) + penalties @ coefficients**2 / 2
+        for share in 0.5 ** np.arange(10):
+            prior = penalties @ (coefficients + share * change) ** 2 / 2
+            if _cost(logits + share * moves, labels, weights) + prior <= before + _TINY:
+                break
+        coefficients += share * change
+        logits += share * moves
+        if number >= _CHOOSING[-1] and np.abs(moves).max(initial=0) < _SETTLED:
+            break
+    return coefficients.astype(np.float32)
+
+
+def regress(
+    design: Design, outcomes: np.ndarray, binary: Sequence[int], weights: np.ndarray | float = 1.0
+) -> np.ndarray:
+    """[columns, outcomes]: each one's linear or logistic regression, on the rows that have it."""
+    found = []
+    for values, is_binary in zip(outcomes.T, binary, strict=True):
+        own = weights * ~np.isnan(values)
+        found.append(
+            logistic(design, values, own) if is_binary else linear(design, values[:, None], own)
+        )
+    return np.column_stack(found)
+
+
+def _cost(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
+    """The negative logarithm of the likelihood."""
+    softplus = np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits)))
+    return weights @ (softplus - labels * logits)

@@ -1,0 +1,109 @@
+"""Reads histories up to their origins, in chunks whose memory does not grow with the table."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from ctfast.base.hashing import absorb
+from ctfast.engine.backends.decoding import Runner
+from ctfast.engine.backends.interface import CACHE_UNIT, Cache, Start
+from ctfast.engine.backends.packing import Packer
+from ctfast.engine.nn.batches import EncodedUnits, Windows, ranges
+
+# Floats in the histories that are read at once, and in the branches that advance together. The
+# second fits a CPU's last-level cache; a GPU wants more work in each launch.
+_HISTORY_FLOATS = 1 << 23
+_BRANCH_FLOATS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_FEWEST = 32  # queries in a chunk, however long their futures, up to the size of a GPU's chunk
+_STRETCH = 4096
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What the columns of some units or futures stand at."""
+
+    values: dict[str, np.ndarray]  # as last measured; treatments as last given
+    keys: np.ndarray | None = None  # uint32: with the seed, they settle the random numbers
+    inputs: Any = None  # at an origin: EncodedUnits.inputs, straightened, and then any fading sums
+
+    def __getitem__(self, index: np.ndarray) -> "Snapshot":
+        keys = None if self.keys is None else self.keys[index]
+        inputs = None if self.inputs is None else self.inputs[index]
+        return Snapshot({name: x[index] for name, x in self.values.items()}, keys, inputs)
+
+    def matrix(self, names: Iterable[str]) -> np.ndarray:
+        """[rows, names]."""
+        return np.array([self.values[name] for name in names]).T
+
+
+class Chunk(NamedTuple):
+    """Queries whose futures advance together."""
+
+    which: np.ndarray  # their indices among all the queries
+    starts: list[Start]  # for each network
+    snapshot: Snapshot
+
+
+class Source(Protocol):
+    """Histories that futures can start from: those of a table, or those cached in a state."""
+
+    def chunks(
+        self, runners: list[Runner], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
+    ) -> Iterator[Chunk]:
+        """Of the (unit, step) queries. One query's futures take that many `floats`. Snapshots
+        hold every column if `whole`, and otherwise the outcomes and the step's inputs."""
+
+
+def origin_keys(unit_keys: np.ndarray, step: np.ndarray) -> np.ndarray:
+    return absorb(unit_keys, 0, step.astype(np.uint32))
+
+
+def _needed_steps(
+    runner: Runner, encoded: EncodedUnits, unit: np.ndarray, first: np.ndarray, last: np.ndarray
+) -> Windows:
+    """What must be read of each unit, for its steps from `first` to `last` to be origins."""
+    lead = first if runner.config.lookback is None else np.minimum(first, runner.config.lookback)
+    return Windows(unit, encoded.starts[unit] + first - lead, last + 1 - first + lead, lead)
+
+
+def prefill_histories(
+    runner: Runner, encoded: EncodedUnits, windows: Windows
+) -> Iterator[tuple[np.ndarray, Tensor, Cache]]:
+    """Reads sequences of similar length together. Yields their indices, Φ and cache."""
+    packer = Packer(encoded, runner.backend, runner.device, runner.device.type == "cuda")
+    budget = max(_HISTORY_FLOATS // runner.config.cached, 1)
+    room = np.maximum(windows.lengths, CACHE_UNIT)
+    for batch in runner.backend.bucket(room, len(windows) + 1, budget, 0, 0):
+        streams = packer.streams(windows[batch], windows.lengths[batch])
+        yield batch, *runner.backend.prefill(runner.config, runner.trunk, streams)
+
+
+def chunk_slices(runner: Runner, count: int, floats: int) -> list[slice]:
+    """Groups of queries that advance together. One query's futures take that many floats."""
+    size = max(_BRANCH_FLOATS["cpu" if runner.trunk.is_cpu else "cuda"] // floats, 1)
+    size = max(size, min(_FEWEST, _BRANCH_FLOATS["cuda"] // floats))
+    return [slice(begin, begin + size) for begin in range(0, count, size)]
+
+
+def origins_in_chunks(
+    runner: Runner, encoded: EncodedUnits, unit: np.ndarray, step: np.ndarray, floats: int
+) -> Iterator[tuple[np.ndarray, Start]]:
+    """Yields the indices of some of the (unit, step) queries, and where they start."""
+    # With a context, a long unit is read in stretches, each with the steps that can reach it.
+    stretch = encoded.starts[unit] + (0 if runner.config.lookback is None else step // _STRETCH)
+    order = np.argsort(encoded.starts[unit] + step, kind="stable")  # an origin's plans side by side
+    first = np.flatnonzero(np.diff(stretch[order], prepend=-1))
+    counts = np.diff(first, append=len(order))
+    earliest = np.minimum.reduceat(step[order], first)
+    latest = np.maximum.reduceat(step[order], first)
+    windows = _needed_steps(runner, encoded, unit[order[first]], earliest, latest)
+
+    for batch, phi, cache in prefill_histories(runner, encoded, windows):
+        index = order[ranges(first[batch], counts[batch])]
+        row = np.repeat(np.arange(len(batch)), counts[batch])
+        local = encoded.starts[unit[index]] + step[index] - windows.starts[batch][row]
+        for some in chunk_slices(runner, len(index), floats):
+            yield index[some], Start(cache, row[some], local[some] + 1, phi[row[some], local[some]])

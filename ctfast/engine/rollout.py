@@ -1,0 +1,223 @@
+"""Rolls out an ensemble, and turns its answers into means, conformal intervals and risks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ctfast.base import limits
+from ctfast.base.errors import InputError, real, whole
+from ctfast.engine.backends.decoding import Runner
+from ctfast.engine.backends.interface import Backend
+from ctfast.engine.methods import require
+from ctfast.engine.methods.protocol import (
+    Ability,
+    Answers,
+    Futures,
+    Method,
+    Predictor,
+    Sampling,
+    Trained,
+)
+from ctfast.engine.nn.columns import Columns
+from ctfast.engine.nn.config import layout_of
+from ctfast.engine.nn.regimes import Regimes
+from ctfast.engine.prefill import Chunk, Source
+
+POINTS = 401  # quantiles kept of each set of errors
+_DRAWS = 100
+
+
+def error_scales(columns: Columns, answers: np.ndarray) -> np.ndarray:
+    """What the error of each answer is proportional to."""
+    scales = [y.encoding.error_scale(answers[..., k]) for k, y in enumerate(columns.outcomes)]
+    return np.stack(scales, -1)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    quantiles: np.ndarray  # [horizon, outcomes, POINTS]: of the scaled absolute errors
+    counts: np.ndarray  # [horizon, outcomes]
+
+    def ranks(self, horizon: int, interval: float) -> tuple[np.ndarray, np.ndarray]:
+        """Which of the sorted errors bounds a new one with that probability, and of how many."""
+        counts = np.pad(self.counts, ((0, max(horizon - len(self.counts), 0)), (0, 0)))[:horizon]
+        return np.ceil((counts + 1) * interval - 1e-9).clip(1), counts
+
+    def too_few(self, columns: Columns, horizon: int, interval: float) -> np.ndarray:
+        """[horizon, outcomes]: where errors cannot bound a new one. A 0/1 outcome needs none."""
+        return np.greater(*self.ranks(horizon, interval)) & np.equal(columns.outcome_groups, 0)
+
+    def with_bounds(self, columns: Columns, answers: np.ndarray, interval: float) -> np.ndarray:
+        """From [queries, horizon, outcomes] to [..., 3]: each answer, then its interval's ends."""
+        horizon = answers.shape[1]
+        rank, counts = self.ranks(horizon, interval)
+        if (few := self.too_few(columns, horizon, interval)).any():
+            step, k = np.argwhere(few)[0]
+            raise InputError(
+                f"the model has {counts[step, k]} held-out errors of {columns.outcome_names[k]!r} "
+                f"at step {step + 1}, too few for a {interval:g} interval; lower horizon, or "
+                "calibrate it on units that training did not see (model.calibrate, --calibrate)"
+            )
+        point = np.ceil((rank - 1) / np.maximum(counts - 1, 1) * (POINTS - 1)).astype(int)
+        quantiles = self.quantiles[:horizon]
+        if len(quantiles) < horizon:  # so all the outcomes are 0 or 1
+            quantiles = np.zeros((*rank.shape, POINTS))
+        widths = np.take_along_axis(quantiles, point.clip(max=POINTS - 1)[..., None], -1)[..., 0]
+        margin = widths * error_scales(columns, answers)
+        lowest = [0 if y.nonnegative else -np.inf for y in columns.outcomes]
+        ends = (np.maximum(answers + sign * margin, lowest) for sign in (-1, 1))
+        return np.stack([answers, *ends], -1)
+
+
+def uncalibrated(columns: Columns) -> Calibration:
+    shape = (0, len(columns.outcomes))
+    return Calibration(np.zeros((*shape, POINTS), np.float32), np.zeros(shape, np.int64))
+
+
+def exclusive(hazards: np.ndarray) -> np.ndarray:
+    """[..., events]. Each has a logit of its own, so their sum must be held to 1."""
+    return hazards / np.maximum(hazards.sum(-1, keepdims=True), 1)
+
+
+def risks_of(hazards: np.ndarray, before: np.ndarray | None = None) -> np.ndarray:
+    """The chance of each event by each step, from the hazards among those still at risk. Both are
+    [..., steps, events]. `before` holds any risks before the first step, [..., 1, events]."""
+    hazards = exclusive(hazards)
+    if before is None:
+        before = np.zeros_like(hazards[..., :1, :])
+    ending = np.concatenate([before, hazards[..., :-1, :]], -2).sum(-1, keepdims=True)
+    at_risk = np.cumprod((1 - ending).clip(0), -2)
+    return before + np.cumsum(at_risk * hazards, -2)
+
+
+def tensor_risks(hazards: Tensor) -> Tensor:
+    """As risks_of. It goes a step at a time, since ONNX Runtime has no cumulative product."""
+    hazards = hazards / hazards.sum(-1, keepdim=True).clamp(min=1)
+    risks = [hazards[..., 0, :]]
+    for step in hazards.unbind(-2)[1:]:
+        risks.append(risks[-1] + (1 - risks[-1].sum(-1, keepdim=True)).clamp(min=0) * step)
+    return torch.stack(risks, -2)
+
+
+def checked_interval(interval: float) -> float:
+    if not real("interval", interval, 0, 1):
+        raise InputError("interval must be above 0, such as 0.9")
+    return float(interval)
+
+
+def _with_progress(chunks: Iterator[Chunk], total: int) -> Iterator[Chunk]:
+    bar = tqdm(desc="rolling out", total=total, unit="plan", unit_scale=True, delay=1, leave=False)
+    with bar:
+        for chunk in chunks:
+            yield chunk
+            bar.update(len(chunk.which))
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """Some networks of one model, on a backend."""
+
+    method: Method
+    runners: list[Runner]
+    predictors: list[Predictor]
+    calibration: Calibration
+    draws: bool  # whether the method does
+
+    @staticmethod
+    def of(
+        method: Method, networks: Sequence[Trained], backend: Backend, device: torch.device
+    ) -> "Ensemble":
+        split = layout_of(method.config).split
+        runners = [Runner(method.config, backend, *split(x.backbone.to(device))) for x in networks]
+        predictors = [
+            method.predictor(runners[member], x.heads.to(device), x.constants, member)
+            for member, x in enumerate(networks)
+        ]
+        draws = Ability.DRAWS in method.abilities
+        return Ensemble(method, runners, predictors, uncalibrated(method.columns), draws)
+
+    def members(self) -> list["Ensemble"]:
+        """Each network alone."""
+        pairs = zip(self.runners, self.predictors, strict=True)
+        return [replace(self, runners=[runner], predictors=[own]) for runner, own in pairs]
+
+    def sampling(
+        self, draws: int | None, seed: int, interval: float | None = None, hazards: bool = False
+    ) -> Sampling:
+        """Checks the user's options."""
+        interval = None if interval is None else checked_interval(interval)
+        if draws is not None:
+            require(self.method, Ability.DRAWS, "draws")
+        if not self.draws:
+            return Sampling(interval=interval, hazards=hazards)
+        needed = 1 if interval is None else int(np.ceil(2 / (1 - interval) - 1e-9)) - 1
+        draws = max(_DRAWS, 2 * needed) if draws is None else draws
+        each = -(-whole("draws", draws, needed, limits.DRAWS) // len(self.runners))
+        return Sampling(each, whole("seed", seed, 0, 2**32 - 1), interval, hazards)
+
+    def has_interval(self, horizon: int, interval: float) -> bool:
+        """Whether there are outcomes other than 0/1 ones, and each can be given that interval."""
+        columns = self.method.columns
+        if all(columns.outcome_groups):
+            return False
+        return self.draws or not self.calibration.too_few(columns, horizon, interval).any()
+
+    def chunks(
+        self,
+        source: Source,
+        unit: np.ndarray,
+        step: np.ndarray,
+        horizon: int,
+        futures: int,
+        progress: bool,
+    ) -> Iterator[Chunk]:
+        """Of the (unit, step) queries, when each has that many futures for each network."""
+        floats = futures * horizon * self.method.step_floats
+        if floats * len(self.runners) > limits.BRANCH_FLOATS:
+            raise InputError(
+                f"{futures * len(self.runners):,} futures of {horizon:,} steps from one origin "
+                f"would pass the limit of {limits.BRANCH_FLOATS >> 28} GB; lower horizon, draws "
+                "or beam"
+            )
+        every_column = self.draws or Ability.RULES in self.method.abilities
+        chunks = source.chunks(self.runners, unit, step, floats, every_column)
+        return _with_progress(chunks, len(unit)) if progress else chunks
+
+    def futures(self, chunk: Chunk, room: int, sampling: Sampling) -> list[Futures]:
+        """Each network's, at the chunk's origins."""
+        pairs = zip(self.predictors, chunk.starts, strict=True)
+        return [x.futures(start, chunk.snapshot, room, sampling) for x, start in pairs]
+
+    def follow(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> list[Answers]:
+        """Each network's answers."""
+        if regimes.rules:
+            require(self.method, Ability.RULES, "a rule, or the natural course,")
+        pairs = zip(self.predictors, chunk.starts, strict=True)
+        return [x.follow(start, chunk.snapshot, regimes, sampling) for x, start in pairs]
+
+    def answer(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> np.ndarray:
+        """[queries, horizon, outcomes]; with an interval, [..., outcomes, 3]. An outcome that is
+        0 or 1 has NaN for its bounds."""
+        columns = self.method.columns
+        networks = self.follow(chunk, regimes, sampling)
+        means = [x.mean for x in networks]
+        answers = means[0] if len(means) == 1 else np.mean(means, 0)
+        if sampling.interval and self.draws:
+            # At these positions a further draw falls inside with just the stated probability.
+            tails = (1 - sampling.interval) / 2, (1 + sampling.interval) / 2
+            drawn = np.concatenate([x.drawn for x in networks], 1)
+            answers = np.stack([answers, *np.quantile(drawn, tails, 1, method="weibull")], -1)
+        if sampling.interval and not self.draws:
+            answers = self.calibration.with_bounds(columns, answers, sampling.interval)
+        if sampling.interval and any(columns.outcome_groups):
+            answers[:, :, np.flatnonzero(columns.outcome_groups), 1:] = np.nan
+        if columns.events:
+            answers = answers.astype(float)
+            expected = answers[..., 0] if sampling.interval else answers
+            events = expected[..., columns.event_columns]
+            events[:] = exclusive(events) if sampling.hazards else risks_of(events)
+        return answers

@@ -1,0 +1,1 @@
+"""Trains networks: settings, batches, epochs and processes."""

@@ -1,0 +1,226 @@
+"""Runs the training loop, with validation and early stopping, from wherever it had got to."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ctfast.base.errors import InputError, warn
+from ctfast.engine.methods.protocol import Constants, Trained
+from ctfast.engine.methods.step import Trainer
+from ctfast.engine.train.loader import Epoch, Loader
+from ctfast.engine.train.settings import Settings, alpha_ramp
+
+_FORM = "{desc}: {percentage:3.0f}%|{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
+_bar = partial(tqdm, mininterval=0.5, bar_format=_FORM)
+_BY_CHANCE = 8.0  # a gain in the validation loss, as so many steps' worth of it
+_FAR_SHARE = 0.05  # far depths lag behind a first one that is still improving
+_SETBACKS = 4  # after more, training gives up
+_SLOWING = 0.25  # of the learning rate, at each of them
+_BLOWN_UP = 3.0  # times an earlier loss
+_HOPELESS = 25.0  # of an outcome's loss, which is about 1 for a network that knows nothing
+
+Entry = dict[str, Any]  # of the log
+Losses = dict[str, float]
+
+
+def _far_above(losses: Losses, others: Losses) -> bool:
+    """A method's own losses may be near 0 or below it, and so get more room."""
+    room = dict.fromkeys(losses, 1.0) | {"outcome_loss": 0.1}
+    return any(losses[x] > _BLOWN_UP * abs(others[x]) + room[x] for x in losses)
+
+
+def _score(entry: Entry) -> float:
+    """What chooses the epoch. It is 0 if nothing is held out."""
+    return (entry["validation_loss"] or 0) * (1 + _FAR_SHARE * entry.get("far_error", 0))
+
+
+@dataclass
+class Run:
+    """How far one network's training has come. This is all that a checkpoint needs of it."""
+
+    trainer: Trainer
+    constants: Constants
+    training: Loader
+    validation: Loader
+    settings: Settings
+    slack: float  # see Method.slack
+    batches: int = 0  # done in the unfinished epoch
+    log: list[Entry] = field(default_factory=list)  # an entry for each finished epoch
+    best_epoch: int = 0  # counted from 1
+    best: tuple[Tensor, ...] = ()  # its averaged backbone and heads
+    setbacks: int = 0  # epochs that blew up, and were done again
+    to_beat: float = math.inf  # see `try_alone`
+
+    def __post_init__(self) -> None:
+        count = len(self.trainer.learner.loss_names)
+        self.losses = torch.zeros(count, device=self.trainer.device)  # summed over those batches
+        self.initial = tuple(x.clone() for x in self.trainer.averages())
+
+    def trained(self) -> Trained:
+        backbone, heads = (x.cpu() for x in self.best or self.trainer.averages())
+        return Trained(backbone, heads, self.constants, self.log, self.best_epoch)
+
+    def judged(self) -> Entry:
+        """What the held-out rows, if there are any, say of the averaged weights."""
+        trainer = self.trainer
+        learner = trainer.learner
+        epoch = self.validation.epoch(0)
+        if not epoch.count:
+            return {"validation_loss": None}
+        rows = round(epoch.count * epoch.mean_steps)
+        losses = [learner.validation_loss(trainer, batch) for batch in epoch.batches]
+        loss = float(trainer.total(torch.stack(losses).sum(0, keepdim=True))) / rows
+        if not math.isfinite(loss) or not (
+            far := learner.far_error(trainer, self.validation, rows)
+        ):
+            return {"validation_loss": loss}
+        return {"validation_loss": loss, "far_error": far.share, "settled": far.settled}
+
+    @property
+    def settled(self) -> bool:
+        """Whether the far depths of the best epoch have."""
+        return not self.best_epoch or self.log[self.best_epoch - 1].get("settled", True)
+
+    def try_alone(self) -> None:
+        """Before training: holds the network to the score of the linear model under it. The best of
+        many epochs gains a little by chance, and the more so on fewer held-out steps."""
+        held_out = self.validation.windows
+        if rows := (held_out.lengths - held_out.lead).sum():
+            self.to_beat = _score(self.judged()) * (1 - _BY_CHANCE / rows)
+
+    @property
+    def stays_linear(self) -> bool:
+        """Whether no epoch so far has beaten that."""
+        return all(_score(entry) >= self.to_beat for entry in self.log)
+
+    def _epoch(self, done: int) -> tuple[Epoch, float]:
+        """The unfinished epoch, after that many batches; and its α."""
+        epochs = self.settings.epochs
+        assert epochs
+        number = len(self.log)
+        crop = self.settings.cropped(number % epochs / epochs)
+        alpha = self.settings.alpha * alpha_ramp(number, epochs)
+        return self.training.epoch(number, done, crop), alpha
+
+    def _means(self, sums: Tensor, batches: int) -> Losses:
+        means = (self.trainer.total(sums) / batches).tolist()
+        return dict(zip(self.trainer.learner.loss_names, means, strict=True))
+
+    def _losses_of_best(self) -> Losses:
+        """What the best weights so far would have lost on the rows of the unfinished epoch."""
+        trainer = self.trainer
+        updates = trainer.updates
+        buffers = [(x, x.clone()) for x in trainer.buffers().values()]
+        trainer.restart(self.best or self.initial)
+        epoch, alpha = self._epoch(0)
+        sums = torch.zeros_like(self.losses)
+        for batch in epoch.batches:
+            sums += trainer.step(batch, learning_rate=0, alpha=alpha, mean_steps=epoch.mean_steps)
+        trainer.updates = updates
+        for buffer, before in buffers:
+            buffer.copy_(before)
+        return self._means(sums, epoch.count)
+
+    def _blew_up(self, losses: Losses) -> bool:
+        """A loss may also jump because the epoch drew other rows. Then the best weights' does."""
+        weights = torch.cat(self.trainer.averages())
+        if not math.isfinite(sum(losses.values()) + float(weights.sum())):
+            return True
+        if self.log:
+            jumped = _far_above(losses, self.log[-1])
+        else:
+            jumped = losses["outcome_loss"] > _HOPELESS * self.trainer.config.targets
+        return jumped and _far_above(losses, self._losses_of_best())
+
+    def _go_back(self) -> None:
+        """To the best weights so far, from which the epoch is done again more slowly."""
+        number = len(self.log) + 1
+        if self.setbacks == _SETBACKS:
+            raise InputError(
+                f"the loss blew up or became NaN in epoch {number}, even at a far lower rate; "
+                f"lower learning_rate (it is {self.settings.learning_rate:g}), or set wild outcome "
+                "values aside with valid"
+            )
+        self.setbacks += 1
+        self.trainer.restart(self.best or self.initial)
+        if self.training.processes.rank == 0:
+            rate = self.settings.learning_rate * _SLOWING**self.setbacks
+            warn(
+                f"the loss blew up in epoch {number}, so training went back to its best weights, "
+                f"and goes on with a learning rate of {rate:g}"
+            )
+
+    def _finish_epoch(self) -> None:
+        """Keeps the last averaged weights with the lowest score, within the slack."""
+        losses = self._means(self.losses, self.batches)
+        self.batches = 0
+        self.losses.zero_()
+        if self._blew_up(losses) or not math.isfinite(score := _score(judged := self.judged())):
+            self._go_back()
+            return
+        lowest = min(map(_score, self.log), default=math.inf)
+        self.log.append({"epoch": len(self.log) + 1, **losses, **judged})
+        is_good = score < lowest + self.slack * abs(lowest)
+        if not score or not self.best or (is_good and (score < self.to_beat or self.stays_linear)):
+            self.best_epoch = len(self.log)
+            self.best = tuple(x.clone() for x in self.trainer.averages())
+
+    def _is_over(self) -> bool:
+        """At the end of a round of epochs or of its patience, unless the far depths need more. A
+        network that has gained nothing on the linear model stops halfway."""
+        epochs = self.settings.epochs
+        patience = self.settings.patience
+        rounds = self.settings.rounds
+        assert epochs and patience
+        done = len(self.log)
+        if done >= epochs * rounds or (done >= epochs / 2 and self.stays_linear):
+            return True
+        due = done >= self.best_epoch + patience or (done > 0 and done % epochs == 0)
+        return due and not self.batches and (self.settled or rounds == 1)
+
+    def _losses_text(self) -> str:
+        text = f"loss {self.log[-1]['outcome_loss']:.4f}"
+        held_out = self.log[-1]["validation_loss"]
+        return text if held_out is None else f"{text}, validation {held_out:.4f}"
+
+    def finish(self, title: str | None = None, pause: Callable[[], None] = lambda: None) -> Trained:
+        """Trains to the end. A `title` brings a progress bar, and `pause` is called wherever the
+        run could be resumed."""
+        settings = self.settings
+        epochs = settings.epochs
+        assert epochs
+        with _bar(desc=title, total=epochs, disable=not title) as bar:
+            while not self._is_over():
+                number = len(self.log)
+                in_round = number % epochs
+                bar.total = number - in_round + epochs
+                epoch, alpha = self._epoch(self.batches)
+                slowing = _SLOWING**self.setbacks / (1 + number // epochs)
+                for batch in epoch.batches:
+                    progress = (in_round + self.batches / epoch.count) / epochs
+                    rate = slowing * settings.rate(progress, self.trainer.updates)
+                    self.losses += self.trainer.step(
+                        batch, learning_rate=rate, alpha=alpha, mean_steps=epoch.mean_steps
+                    )
+                    self.batches += 1
+                    bar.update(number + self.batches / epoch.count - bar.n)
+                    pause()
+                self._finish_epoch()
+                if self.log:
+                    bar.set_postfix_str(self._losses_text(), refresh=False)
+                pause()
+        if self.stays_linear:
+            return replace(self.trained(), heads=self.initial[1].cpu(), best_epoch=0)
+        if not self.settled and self.training.processes.rank == 0:
+            warn(
+                f"the model has learned little of the later steps: after {len(self.log)} epochs, "
+                "held-out rows still show errors that build up past the first step. More epochs "
+                "or more units may help"
+            )
+        return self.trained()

@@ -1,0 +1,131 @@
+"""Prepares the training of a model's networks, from arrays."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.base.errors import InputError
+from ctfast.base.hashing import absorb
+from ctfast.engine.backends.interface import Backend, Optimiser
+from ctfast.engine.backends.packing import Packer
+from ctfast.engine.methods import METHODS
+from ctfast.engine.methods.protocol import Ability, Constants, Method, Trained
+from ctfast.engine.methods.step import Trainer
+from ctfast.engine.nn.config import layout_of
+from ctfast.engine.train.epochs import Run
+from ctfast.engine.train.loader import Loader, cut_windows
+from ctfast.engine.train.processes import ALONE, Processes
+from ctfast.engine.train.settings import NO_LIMIT, Settings
+from ctfast.engine.trajectories import Trajectories
+
+_TREATMENT_WEIGHT = 3.0  # well into the curve of ELU
+
+
+@dataclass(frozen=True)
+class Job:
+    """Holds what all the networks of a model train from. Every setting has been chosen."""
+
+    method: Method
+    settings: Settings
+    training: Loader
+    validation: Loader
+
+    @staticmethod
+    def of(
+        settings: Settings,
+        data: Trajectories,
+        kept: np.ndarray,
+        backend: Backend,
+        device: torch.device,
+        weights: np.ndarray | None = None,
+        processes: Processes = ALONE,
+    ) -> "Job":
+        """Each unit's first `kept` steps are for training, and the rest for validation."""
+        sizes = settings.sizes(int(data.lengths.max()))
+        config = data.columns.config(**sizes)
+        method = METHODS[settings.method](data.columns, config)
+        border = np.maximum(kept - 1, 0)  # step t scores row t + 1
+        trained_on = cut_windows(data.encoded, config, np.zeros_like(border), border)
+        held_out = cut_windows(data.encoded, config, border, data.lengths - 1)
+        on_gpu = device.type == "cuda"
+        settings = replace(settings, **sizes).with_batch_limits(len(trained_on), on_gpu)
+        graphs = on_gpu and backend.name == "triton"
+        training = Loader(
+            Packer(data.encoded, backend, device, graphs, method.reads_ahead),
+            method.targets(data, kept),
+            trained_on,
+            batch_size=settings.batch_size or NO_LIMIT,
+            token_budget=settings.token_budget or NO_LIMIT,
+            seed=settings.seed,
+            processes=processes,
+            masks_covariates=method.masks_covariates,
+            looking_back=data.columns.looking_back,
+            has_events=bool(data.columns.final),
+            weights=weights,
+        )
+        batches = training.epoch(0).count
+        if not batches:
+            raise InputError("no unit with a weight above 0 has two rows to train on")
+        validation = replace(training, windows=held_out)
+        return Job(method, settings.with_duration(batches), training, validation)
+
+    def _initial(self, seed: int) -> tuple[Tensor, Tensor]:
+        """Treatments start with large weights in the outcome head, so that each switches different
+        units on. With small ones the head is additive for long, and misses how an effect varies."""
+        method = self.method
+        generator = torch.Generator().manual_seed(seed)
+        part = layout_of(method.config).backbone
+        backbone = part.initial(generator)
+        heads = method.initial_heads(generator)
+        named = part.views(backbone)
+        named["outcome.out.bias"] += torch.tensor([y.usual for y in method.columns.outcomes])
+        if self.settings.preset is None:
+            bound = _TREATMENT_WEIGHT / len(method.columns.treatments) ** 0.5
+            weights = named["outcome.hidden.weight"][:, method.config.representation :]
+            weights.uniform_(-bound, bound, generator=generator)
+        return backbone, heads
+
+    def _constants(self, training: Loader, first: Constants | None) -> Constants:
+        device = training.packer.device
+        processes = training.processes
+        if Ability.LINEAR not in self.method.abilities:
+            return self.method.fit_constants(training, device, processes.total, first)
+        # Every process fits it to all the rows. Their last bits may differ, so the first's count.
+        every_row = replace(training, processes=ALONE)
+        own = self.method.fit_constants(every_row, device, processes.total, first)
+        return {name: processes.total(x * (processes.rank == 0)) for name, x in own.items()}
+
+    def begin(self, earlier: Sequence[Trained] = (), constants: Constants | None = None) -> Run:
+        """Begins the network after the `earlier` ones: a member of the ensemble or, once that is
+        complete, a refit on resampled units. A resumed one brings its `constants`."""
+        method = self.method
+        settings = self.settings
+        packer = self.training.packer
+        processes = self.training.processes
+        seed = absorb(settings.seed, 0, len(earlier)) if earlier else settings.seed
+        training = replace(self.training, seed=seed)
+        if len(earlier) >= settings.ensemble:
+            training = training.resampled()
+        if constants is None:
+            constants = self._constants(training, earlier[0].constants if earlier else None)
+        backbone, heads = (Optimiser.of(x.to(packer.device)) for x in self._initial(seed))
+        trainer = Trainer(
+            method.config,
+            packer.backend,
+            method.learner(asdict(settings), constants, packer.device),
+            backbone,
+            heads,
+            dropout=settings.dropout,
+            ema_decay=method.ema_decay,
+            seed=absorb(seed, processes.rank) if processes.rank else seed,
+            graphs=packer.few_shapes,
+            scale_loss=settings.precision == "float16",
+            all_reduce=processes.total if processes.size > 1 else None,
+        )
+        run = Run(trainer, constants, training, self.validation, settings, method.slack)
+        if settings.rounds > 1 and trainer.learner.can_stay_linear:
+            run.try_alone()
+        return run

@@ -1,0 +1,136 @@
+"""Cuts units into windows, and those into each epoch's batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ctfast.engine.backends.packing import Packer
+from ctfast.engine.nn.batches import Batch, EncodedUnits, Windows, ranges
+from ctfast.engine.nn.config import Config
+from ctfast.engine.train.processes import ALONE, Processes
+
+_WINDOW = 256  # scored steps, unless the lookback is so long that its warm-up would dominate
+_MIXED = 0.95  # the share of sequences that may be padded to one length
+_CROPPED = 16  # in a shorter unit, the time since its start is too likely to matter
+
+
+def cut_windows(
+    encoded: EncodedUnits, config: Config, begin: np.ndarray, end: np.ndarray
+) -> Windows:
+    """Sequences that score each unit's steps from `begin` to `end`, once each.
+
+    With a context, a long stretch is cut into windows. Each is led by all the earlier steps that
+    can reach it, so its predictions are exactly those of the whole unit.
+    """
+    scored = np.maximum(end - begin, 0)
+    lookback = int(encoded.lengths.max()) if config.lookback is None else config.lookback
+    counts = -(-scored // max(_WINDOW, 4 * lookback))
+    unit = np.repeat(np.arange(len(counts)), counts)
+    index = ranges(0, counts)
+    first, last = (begin[unit] + scored[unit] * i // counts[unit] for i in (index, index + 1))
+    lead = np.minimum(first, lookback)
+    return Windows(unit, encoded.starts[unit] + first - lead, last - first + lead, lead)
+
+
+@dataclass(frozen=True)
+class Epoch:
+    batches: Iterator[Batch]  # this rank's share of each
+    count: int
+    mean_steps: float  # scored steps in a whole batch, on average
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Batches depend on the seed and the epoch alone, so there is no random state to keep."""
+
+    packer: Packer
+    targets: Any  # as Method.targets gives them
+    windows: Windows
+    batch_size: int
+    token_budget: int
+    seed: int
+    processes: Processes = ALONE
+    masks_covariates: bool = True
+    looking_back: tuple[list[int], ...] = ()  # each stream's inputs that are 0 at a first step
+    has_events: bool = False  # whether an outcome ends units, so that a length tells of it
+    weights: np.ndarray | None = None  # per unit; each epoch draws its sequences in proportion
+
+    def _drawn(self, number: int) -> "Loader":
+        """With as many sequences as before, and no weights. The draw is systematic, so that each
+        comes within one of its due number of times."""
+        assert self.weights is not None
+        weights = self.weights[self.windows.unit]
+        rng = np.random.default_rng([self.seed, number, 2])
+        order = rng.permutation(np.flatnonzero(weights))
+        due = np.cumsum(weights[order] / weights.sum()) * len(order)
+        copies = np.diff(np.floor(due + rng.random()).astype(int), prepend=0)
+        return replace(self, windows=self.windows[np.sort(order.repeat(copies))], weights=None)
+
+    def _cuts(self, number: int, crop: float) -> np.ndarray:
+        """How many first steps each sequence loses."""
+        windows = self.windows
+        rng = np.random.default_rng([self.seed, number, 1])
+        begins_unit = windows.starts == self.packer.encoded.starts[windows.unit]
+        may = begins_unit & (windows.lead == 0) & (windows.lengths >= _CROPPED)
+        chosen = may & (rng.random(len(may)) < crop)
+        # Early cuts are likelier, since what follows them is more like a true beginning.
+        return chosen * (1 + (windows.lengths - 1) * rng.random(len(may)) ** 2).astype(int)
+
+    def _splits(self, number: int, windows: Windows) -> np.ndarray:
+        """How many steps of each sequence keep their covariates. With events that is drawn within
+        another's length: within its own, a masked step would tell that the unit is near its end."""
+        rng = np.random.default_rng([self.seed, number])
+        scored = windows.lengths - windows.lead
+        spans = rng.permutation(scored) if self.has_events else scored
+        splits = rng.integers(windows.lead + 1, windows.lead + spans + 1)
+        return np.minimum(splits, windows.lengths)
+
+    def _grouped_by(self, lengths: np.ndarray) -> np.ndarray:
+        """The lengths by which sequences share a batch. A batch of short units would be all
+        events. Its gradient would be long, and clipping or Adam would shrink it, which biases the
+        hazards. So with events, all but the longest sequences count as equally long."""
+        if not self.has_events or not len(lengths):
+            return lengths
+        return np.maximum(lengths, int(np.quantile(lengths, _MIXED, method="higher")))
+
+    def epoch(self, number: int, skip: int = 0, crop: float = 0.0) -> Epoch:
+        """A share `crop` of the longer sequences that begin their unit begin at a random step."""
+        if self.weights is not None:
+            return self._drawn(number).epoch(number, skip, crop)
+        cut = self._cuts(number, crop) if crop else np.zeros_like(self.windows.lengths)
+        lengths = self.windows.lengths - cut
+        windows = replace(self.windows, starts=self.windows.starts + cut, lengths=lengths)
+        limits = self.batch_size, self.token_budget
+        buckets = self.packer.backend.bucket(self._grouped_by(lengths), *limits, self.seed, number)
+        # To mask covariates, each sequence comes twice: whole, and without them from a random step.
+        splits = [lengths]
+        if self.masks_covariates and len(self.packer.encoded.streams) == 3:
+            splits.append(self._splits(number, windows))
+
+        def batch(bucket: np.ndarray) -> Batch:
+            mine = self.processes.share(bucket, lengths)
+            rows = np.tile(mine, len(splits))
+            own_splits = np.concatenate([x[mine] for x in splits])
+            packed = self.packer.batch(windows[rows], self.targets, own_splits)
+            if crop:
+                fresh = torch.from_numpy(cut[rows]).nonzero()
+                for values, columns in zip(packed.streams.values, self.looking_back, strict=False):
+                    values[fresh, 0, torch.tensor(columns, dtype=torch.int64)] = 0
+            return self.packer.sent(packed)
+
+        steps = len(splits) * int((lengths - windows.lead).sum())
+        return Epoch(map(batch, buckets[skip:]), len(buckets), steps / max(len(buckets), 1))
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The first epoch's batches, with no sequence cropped."""
+        return self.epoch(0).batches
+
+    def resampled(self) -> "Loader":
+        """As many units as before, drawn with replacement."""
+        units, unit = np.unique(self.windows.unit, return_inverse=True)
+        drawn = np.random.default_rng(self.seed).integers(len(units), size=len(units))
+        copies = np.bincount(drawn, minlength=len(units))[unit]
+        return replace(self, windows=self.windows[np.arange(len(unit)).repeat(copies)])

@@ -1,0 +1,128 @@
+"""Holds units' values as arrays: what the engine trains on, and starts its rollouts from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ctfast.engine.backends.decoding import Runner
+from ctfast.engine.nn.batches import EncodedUnits, Targets, carried_forward
+from ctfast.engine.nn.columns import Columns
+from ctfast.engine.nn.memory import memory_of
+from ctfast.engine.prefill import Chunk, Snapshot, origin_keys, origins_in_chunks
+
+_BLOCK = 1 << 17  # cells that are encoded together, so that they stay in a CPU's cache
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectories:
+    """Units lie end to end, with a row for each step. Values are float64 numbers or level codes,
+    and NaN where nothing was measured."""
+
+    columns: Columns
+    lengths: np.ndarray  # each unit's number of steps
+    before: np.ndarray  # [steps, treatments]: given just before each step; at a first, perhaps NaN
+    measured: Mapping[str, np.ndarray]  # each outcome and covariate
+    static: Mapping[str, np.ndarray]  # with a row for each unit
+    censored: np.ndarray  # the steps at which a unit was no longer seen
+    closing: np.ndarray  # those from which no future goes on: censored, or with a final outcome
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Gives the row of each unit's first step."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """Gives each unit a uint32, from which its draws follow."""
+        return np.arange(len(self.lengths), dtype=np.uint32)
+
+    @cached_property
+    def classes(self) -> np.ndarray:
+        """Gives `before` as levels or dose bins, with -1 where it is not known."""
+        return self.columns.treatment_classes(self.before)
+
+    @cached_property
+    def covariates(self) -> dict[str, np.ndarray]:
+        """Gives each covariate as last measured."""
+        names = (x.name for x in self.columns.covariates)
+        return {name: carried_forward(self.measured[name], self.starts) for name in names}
+
+    @property
+    def covariates_change(self) -> bool:
+        """Tells whether any covariate has two values within one unit."""
+        each = (self.measured[x.name] for x in self.columns.covariates)
+        ends = ((np.fmin.reduceat(x, self.starts), np.fmax.reduceat(x, self.starts)) for x in each)
+        return any((lowest < highest).any() for lowest, highest in ends)
+
+    @cached_property
+    def encoded(self) -> EncodedUnits:
+        """Encodes all the steps, a block at a time."""
+        columns = self.columns
+        config = columns.config()
+        measured = [self.measured[x.name] for x in columns.outcomes + columns.covariates]
+        total = len(self.before)
+        streams = tuple(np.empty((total, width), np.float32) for width in config.widths)
+        levels = np.empty((total, config.targets))
+        is_first = np.zeros(total, bool)
+        is_first[self.starts] = True
+        last = np.full((len(measured), 1), np.nan)  # as carried into the block
+        size = max(_BLOCK // sum(config.widths), 1024)
+        for rows in (slice(begin, begin + size) for begin in range(0, total, size)):
+            values = np.hstack([last, [x[rows] for x in measured]])
+            restarts = np.flatnonzero(np.tile(np.append(True, is_first[rows]), len(values)))
+            carried = carried_forward(values.ravel(), restarts).reshape(values.shape)
+            previous = np.where(is_first[rows], np.nan, carried[: config.targets, :-1])
+            now = carried[:, 1:].T, np.isnan(values[:, 1:]).T, previous.T
+            inputs = columns.step_inputs(self.before[rows], *now)
+            for stream, own in zip(streams, inputs, strict=False):
+                stream[rows] = own
+            levels[rows] = carried[: config.targets, 1:].T
+            last = carried[:, -1:]
+        np.nan_to_num(streams[0], copy=False)
+        static = np.reshape([self.static[x.name] for x in columns.static], (-1, len(self.lengths)))
+        return EncodedUnits(
+            self.starts, self.lengths, streams, columns.static_inputs(static.T), levels
+        )
+
+    def targets(self) -> Targets:
+        """Gives each step's next treatments and outcomes, as training scores them."""
+        outcomes = [
+            outcome.encoding.target(np.roll(self.measured[outcome.name], -1), level)
+            for outcome, level in zip(self.columns.outcomes, self.encoded.levels.T, strict=True)
+        ]
+        following = np.roll(self.before, -1, 0).T
+        labels = [t.labels(x) for t, x in zip(self.columns.treatments, following, strict=True)]
+        return Targets(*(np.stack(x, 1, dtype=np.float32) for x in (labels, outcomes)))
+
+    def outcomes_at(self, rows: np.ndarray | slice) -> np.ndarray:
+        """Gives the outcomes that were measured at some rows, on a last axis."""
+        return np.stack([self.measured[name][rows] for name in self.columns.outcome_names], -1)
+
+    def snapshot(self, unit: np.ndarray, step: np.ndarray, *, whole: bool) -> Snapshot:
+        """Gives every column if `whole`, and otherwise the outcomes and the step's inputs."""
+        rows = self.starts[unit] + step
+        values = dict(zip(self.columns.outcome_names, self.encoded.levels[rows].T, strict=True))
+        if not whole:
+            return Snapshot(values, inputs=self.encoded.inputs(unit, step))
+        values |= zip(self.columns.names, self.before[rows].T, strict=False)
+        values |= {name: x[rows] for name, x in self.covariates.items()}
+        values |= {name: x[unit] for name, x in self.static.items()}
+        return Snapshot(values, origin_keys(self.keys[unit], step))
+
+    def chunks(
+        self, runners: list[Runner], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
+    ) -> Iterator[Chunk]:
+        memory = memory_of(self.columns, runners[0].config)
+        rows, origin = np.unique(self.encoded.starts[unit] + step, return_inverse=True)
+        sums = memory.at(self.encoded, rows)
+        readers = (origins_in_chunks(x, self.encoded, unit, step, floats) for x in runners)
+        for read in zip(*readers, strict=True):
+            which, _ = read[0]
+            starts = [start for _, start in read]
+            snapshot = self.snapshot(unit[which], step[which], whole=whole)
+            if snapshot.inputs is not None:
+                inputs = memory.straighten(np.hstack([snapshot.inputs, sums[origin[which]]]))
+                snapshot = replace(snapshot, inputs=inputs)
+            yield Chunk(which, starts, snapshot)

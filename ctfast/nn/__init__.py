@@ -1,1 +1,0 @@
-"""What a network is: its sizes, weight layout, inputs, heads and losses."""

@@ -1,1 +1,0 @@
-"""Answers about many units together."""

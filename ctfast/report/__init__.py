@@ -1,1 +1,0 @@
-"""The diagnosis of a model, and its pictures and page."""

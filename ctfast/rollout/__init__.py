@@ -1,1 +1,0 @@
-"""From a question to its answers: origins, chunks, ensembles and cached histories."""

@@ -1,1 +1,0 @@
-"""Plan search: what is wanted, and the tree of plans that is searched for it."""

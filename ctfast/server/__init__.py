@@ -1,1 +1,0 @@
-"""The HTTP server, which needs the extra ctfast[serve]. docs/serving.md describes it."""

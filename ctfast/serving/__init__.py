@@ -1,0 +1,1 @@
+"""Serves predictions under tight latency: from a state in this process, or over HTTP."""

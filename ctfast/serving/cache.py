@@ -1,0 +1,326 @@
+"""Keeps the keys and values of a state's units. Work on one unit does not depend on the others.
+
+Units of like length share a slab, however they arrived, so that they are decoded together. A slab
+has no holes, so that memory follows the units that are present.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctfast.data.table.panel import Timeline
+from ctfast.data.table.schema import Schema, unit_keys
+from ctfast.engine.backends.decoding import Runner
+from ctfast.engine.backends.interface import CACHE_UNIT, Cache, NextSteps, Start
+from ctfast.engine.nn.batches import EncodedUnits, Windows
+from ctfast.engine.nn.memory import Memory, memory_of
+from ctfast.engine.prefill import Chunk, Snapshot, chunk_slices, origin_keys, prefill_histories
+from ctfast.serving.appending import LastValues, LastValuesLayout
+from ctfast.stored.state_file import Calendar, UnitRecord, Update
+
+_SLAB_FLOATS = 1 << 23  # the most that is ever copied at once
+
+
+def capacity_for(steps: int) -> int:
+    """About doubles from one to the next. Most are odd in cache lines, so rows do not collide."""
+    if steps <= CACHE_UNIT:
+        return CACHE_UNIT
+    return CACHE_UNIT + max(1 << (steps - CACHE_UNIT - 1).bit_length(), CACHE_UNIT)
+
+
+@dataclass(eq=False)
+class Slab:
+    capacity: int
+    caches: list[Cache]  # for each network. Their first rows are in use.
+    slots: list["Slot"] = field(default_factory=list)
+
+    def resize(self, rows: int) -> None:
+        def resized(x: Tensor) -> Tensor:
+            new = x.new_empty(rows, *x.shape[1:])
+            new[: len(self.slots)] = x[: len(self.slots)]
+            return new
+
+        self.caches = [Cache(resized(x.memory), resized(x.static), True) for x in self.caches]
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """A unit's row."""
+
+    slab: Slab
+    row: int
+    skipped: int  # the unit's first steps, which the context has left behind
+
+
+class KVCachePool:
+    def __init__(self, runners: list[Runner]) -> None:
+        self._runners = runners
+        self._by_capacity: dict[int, list[Slab]] = {}  # all but the last of each are full
+
+    @property
+    def floats(self) -> int:
+        every = (slab for slabs in self._by_capacity.values() for slab in slabs)
+        return sum(cache.memory.numel() for slab in every for cache in slab.caches)
+
+    def _with_room(self, capacity: int) -> Slab:
+        config = self._runners[0].config
+        most = max(_SLAB_FLOATS // (config.cached * capacity), 1)
+        slabs = self._by_capacity.setdefault(capacity, [])
+        if not slabs or len(slabs[-1].slots) == most:
+            shapes = (1, config.cached, capacity), (1, config.static)
+            empty = self._runners[0].trunk.new_empty
+            caches = [Cache(empty(shapes[0]), empty(shapes[1]), True) for _ in self._runners]
+            slabs.append(Slab(capacity, caches))
+        slab = slabs[-1]
+        if len(slab.slots) == len(slab.caches[0].memory):
+            slab.resize(min(2 * len(slab.slots), most))
+        return slab
+
+    @torch.inference_mode()
+    def admit(self, caches: list[Cache], row: int, steps: slice, room: int, skipped: int) -> Slot:
+        """Copies some steps of a row of other caches, and leaves room for more."""
+        count = steps.stop - steps.start
+        slab = self._with_room(capacity_for(count + room))
+        slot = Slot(slab, len(slab.slots), skipped)
+        for own, other in zip(slab.caches, caches, strict=True):
+            own.memory[slot.row, :, :count] = other.memory[row, :, steps]
+            own.memory[slot.row, :, count:] = 0
+            own.static[slot.row] = other.static[row]
+        slab.slots.append(slot)
+        return slot
+
+    @torch.inference_mode()
+    def free(self, slot: Slot) -> None:
+        """The last unit of that capacity takes its row."""
+        slabs = self._by_capacity[slot.slab.capacity]
+        last = slabs[-1]
+        moved = last.slots[-1]
+        if moved is not slot:
+            for own, other in zip(slot.slab.caches, last.caches, strict=True):
+                own.memory[slot.row] = other.memory[moved.row]
+                own.static[slot.row] = other.static[moved.row]
+            slot.slab.slots[slot.row] = moved
+            moved.slab, moved.row = slot.slab, slot.row
+        last.slots.pop()
+        if not last.slots:
+            slabs.pop()
+        elif 4 * len(last.slots) <= len(last.caches[0].memory):
+            last.resize(2 * len(last.slots))
+
+
+def by_slab(slots: list[Slot]) -> dict[Slab, list[int]]:
+    """The indices of those on each shelf."""
+    groups: dict[Slab, list[int]] = {}
+    for index, slot in enumerate(slots):
+        groups.setdefault(slot.slab, []).append(index)
+    return groups
+
+
+class _Read(NamedTuple):
+    """What the networks made of a unit."""
+
+    slot: Slot
+    phi: list[np.ndarray]  # at its last step, by each network
+
+
+class Selection:
+    """Some units of a state, until it next changes. Only each one's last step can be an origin. See
+    origins.Source."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        layout: LastValuesLayout,
+        timeline: Timeline,
+        records: list[UnitRecord],
+        read: list[_Read],
+        memory: Memory,
+    ) -> None:
+        self.schema = schema
+        self.timeline = timeline
+        self._layout = layout
+        self._last_values = np.array([record.last_row for record in records])
+        inputs: Any = [record.inputs[-1] for record in records], [record.sums for record in records]
+        self._inputs = memory.straighten(np.concatenate(inputs, 1, dtype=np.float32))
+        self._phi = np.array([x.phi for x in read])
+        self._row = np.array([x.slot.row for x in read])
+        self._seen = np.array(
+            [record.length - x.slot.skipped for record, x in zip(records, read, strict=True)]
+        )
+        self._by_slab = by_slab([x.slot for x in read])
+
+    @property
+    def last_values(self) -> LastValues:
+        return self._layout.unpacked(self._last_values)
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        return origin_keys(unit_keys(self.timeline.units), self.timeline.lengths - 1)
+
+    def _snapshot(self, units: np.ndarray, whole: bool) -> Snapshot:
+        rows = self._last_values.take(units, 0)
+        if whole:
+            last_values = self._layout.unpacked(rows)
+            return Snapshot(last_values.values | last_values.before, self._keys[units])
+        roles = self.schema.roles
+        levels = {name: rows[:, k] for k, name in enumerate(roles.outcomes, len(roles.treatments))}
+        return Snapshot(levels, inputs=self._inputs.take(units, 0))
+
+    def _queries_by_slab(self, unit: np.ndarray) -> list[np.ndarray]:
+        if len(self._by_slab) == 1:
+            return [np.arange(len(unit))]
+        number = np.empty(len(self._row), np.int64)
+        for index, units in enumerate(self._by_slab.values()):
+            number[units] = index
+        counts = np.bincount(number[unit], minlength=len(self._by_slab))
+        return np.split(np.argsort(number[unit], kind="stable"), np.cumsum(counts)[:-1])
+
+    def chunks(
+        self, runners: list[Runner], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
+    ) -> Iterator[Chunk]:
+        for slab, mine in zip(self._by_slab, self._queries_by_slab(unit), strict=True):
+            for part in chunk_slices(runners[0], len(mine), floats):
+                which = mine[part]
+                units = unit[which]
+                row = self._row[units]
+                seen = self._seen[units]
+                starts = [
+                    Start(slab.caches[k], row, seen, runner.tensor(self._phi[units, k]))
+                    for k, runner in enumerate(runners)
+                ]
+                yield Chunk(which, starts, self._snapshot(units, whole))
+
+
+class CachedHistories:
+    """Units are known by their unit_key. A change that fails leaves them all as they were."""
+
+    def __init__(self, schema: Schema, runners: list[Runner]) -> None:
+        self.schema = schema
+        self.layout = LastValuesLayout(schema.roles)
+        self.calendar: Calendar | None = None  # None while there is no unit
+        self.records: dict[str, UnitRecord] = {}
+        self.pool = KVCachePool(runners)
+        self._runners = runners
+        self._config = runners[0].config
+        self._memory = memory_of(schema, self._config)
+        self._read: dict[str, _Read] = {}
+        edges = np.cumsum([0, *self._config.widths]).tolist()
+        self._streams = [slice(a, b) for a, b in pairwise(edges)]
+
+    def select(self, keys: list[str]) -> Selection:
+        assert self.calendar
+        records = [self.records[key] for key in keys]
+        read = [self._read[key] for key in keys]
+        timeline = self.calendar.timeline(records)
+        return Selection(self.schema, self.layout, timeline, records, read, self._memory)
+
+    @torch.inference_mode()
+    def _admit(self, records: dict[str, UnitRecord], into: dict[str, _Read]) -> None:
+        """Reads whole histories."""
+        keys = list(records)
+        lengths = np.array([len(record.inputs) for record in records.values()])
+        starts = np.cumsum(lengths) - lengths
+        inputs = np.concatenate([record.inputs for record in records.values()])
+        streams = tuple(np.ascontiguousarray(inputs[:, x]) for x in self._streams)
+        static = np.ascontiguousarray(inputs[starts, self._streams[-1].stop :])
+        encoded = EncodedUnits(starts, lengths, streams, static, inputs[:, :0])
+        windows = Windows(np.arange(len(keys)), starts, lengths, np.zeros_like(lengths))
+        readers = (prefill_histories(runner, encoded, windows) for runner in self._runners)
+        for found in zip(*readers, strict=True):
+            batch = found[0][0]
+            last = np.arange(len(batch)), lengths[batch] - 1
+            phi = np.stack([x[last].cpu().numpy() for _, x, _ in found], 1)
+            caches = [cache for _, _, cache in found]
+            for row, unit in enumerate(batch.tolist()):
+                held = int(lengths[unit])
+                skipped = records[keys[unit]].length - held
+                slot = self.pool.admit(caches, row, slice(0, held), 1, skipped)
+                into[keys[unit]] = _Read(slot, list(phi[row].copy()))
+
+    def _make_room(self, key: str, more: int) -> None:
+        """Moves a unit whose row is too short for that many more steps, or far too long."""
+        slot, phi = self._read[key]
+        length = self.records[key].length
+        held = length - slot.skipped
+        kept = min(held, self._config.context or held)
+        room = more + kept // 4  # or a full context would have to move at every step
+        if held + more <= slot.slab.capacity < 4 * capacity_for(kept + room):
+            return
+        steps = slice(held - kept, held)
+        moved = self.pool.admit(slot.slab.caches, slot.row, steps, room, length - kept)
+        self._read[key] = _Read(moved, phi)
+        self.pool.free(slot)
+
+    def _extend(self, records: dict[str, UnitRecord]) -> dict[str, _Read]:
+        """By their `inputs`. That writes only past what the units hold now."""
+        going = [key for key, record in records.items() if len(record.inputs)]
+        for key in going:
+            self._make_room(key, len(records[key].inputs))
+        read = {}
+        step = 0
+        while going:
+            slots = [self._read[key].slot for key in going]
+            for slab, which in by_slab(slots).items():
+                row = np.array([slots[i].row for i in which])
+                seen = [self.records[going[i]].length + step - slots[i].skipped for i in which]
+                inputs = np.array([records[going[i]].inputs[step] for i in which])
+                steps = NextSteps(row, np.array(seen), [inputs[:, x].copy() for x in self._streams])
+                found = [
+                    runner.backend.extend(self._config, runner.trunk, cache, steps)
+                    for runner, cache in zip(self._runners, slab.caches, strict=True)
+                ]
+                for k, i in enumerate(which):
+                    read[going[i]] = _Read(slots[i], [phi[k].copy() for phi in found])
+            step += 1
+            going = [key for key in going if len(records[key].inputs) > step]
+        return read
+
+    def _kept(self, record: UnitRecord, earlier: UnitRecord | None) -> UnitRecord:
+        """With its sums, and the inputs that can reach its last step, in memory of their own."""
+        sums = record.sums  # a restored unit has them, and may lack the steps that they came from
+        if sums is None:
+            sums = self._memory.after(earlier.sums if earlier else None, record.inputs)
+        inputs = np.concatenate([earlier.inputs, record.inputs] if earlier else [record.inputs])
+        if (lookback := self._config.lookback) is not None and len(inputs) > lookback + 1:
+            inputs = inputs[-lookback - 1 :].copy()
+        named = earlier or record
+        return UnitRecord(
+            named.label, record.first, record.length, record.last_row, inputs, named.index, sums
+        )
+
+    def take(self, update: Update, afresh: bool) -> None:
+        """Known units go on from their last step or, `afresh`, are read from their first."""
+        before = {} if afresh else self.records
+        known = {key: x for key, x in update.records.items() if key in before}
+        records = {key: self._kept(x, before.get(key)) for key, x in update.records.items()}
+        extended = self._extend(known)
+        admitted: dict[str, _Read] = {}
+        try:
+            if len(known) < len(records):
+                self._admit({key: x for key, x in records.items() if key not in known}, admitted)
+        except BaseException:
+            for slot, _ in admitted.values():
+                self.pool.free(slot)
+            raise
+        replaced = [self._read[key].slot for key in admitted if key in self._read]
+        self._read |= extended | admitted
+        self.records |= records
+        self.calendar = update.calendar
+        for slot in replaced:
+            self.pool.free(slot)
+        for key, record in known.items():
+            if len(record.inputs) > 1:  # which may have needed far more room than a context does
+                self._make_room(key, 0)
+
+    def remove(self, keys: list[str]) -> None:
+        for key in keys:
+            del self.records[key]
+            self.pool.free(self._read.pop(key).slot)
+        if not self.records:
+            self.calendar = None

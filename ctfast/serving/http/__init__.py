@@ -1,0 +1,1 @@
+"""Serves over HTTP, with the packages of the extra ctfast[serve]. See docs/serving.md."""

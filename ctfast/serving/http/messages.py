@@ -1,0 +1,192 @@
+"""Declares what requests and answers hold, for both the checks of a body and the OpenAPI page."""
+
+import json
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, SkipValidation, ValidationError
+
+from ctfast.base import __version__, limits
+from ctfast.base.errors import InputError, listing
+from ctfast.data.table.schema import Schema
+from ctfast.stored.record import Fitted
+
+# Nothing but a list passes, since text would be taken for the path of a file.
+_ROWS = Field(max_length=limits.SERVED_STEPS, description="be a list of rows, each an object")
+_ROLES = ("treatments", "outcomes", "events", "censored", "covariates", "static")
+# Each route's method, path and summary, and the schemas of its request and its answer.
+_OPERATIONS = [
+    ("post", "/v1/predict", "Predict, and keep nothing.", "HistoryAndQuestion", "Answer"),
+    ("get", "/v1/units/{id}/rows", "Get a unit's rows, as they were sent.", None, "Rows"),
+    ("post", "/v1/units/{id}/rows", "Append a unit's rows.", "Rows", "Written"),
+    ("put", "/v1/units/{id}/rows", "Replace a unit's history.", "Rows", "Written"),
+    ("post", "/v1/units/{id}/predict", "Predict from a unit's last row.", "Question", "Answer"),
+    ("delete", "/v1/units/{id}", "Forget a unit.", None, None),
+    ("get", "/v1/model", "Get the model's columns, and the server's limits.", None, None),
+    ("get", "/healthz", "Ask whether the server is up.", None, None),
+    ("get", "/metrics", "Get counts and times, for Prometheus.", None, None),
+]
+
+
+class TooLarge(InputError):
+    """A request is past one of the server's limits."""
+
+
+def _whole_number(digits: str) -> int:
+    if not -(2**63) <= (number := int(digits)) < 2**63:
+        raise ValueError("it has a whole number of more than 64 bits")
+    return number
+
+
+class Body(BaseModel, extra="forbid", strict=True):
+    """A field's description says what it must be, and so also words its refusal."""
+
+    @classmethod
+    def read(cls, body: bytes) -> Self:
+        try:
+            text = body.decode("utf-8-sig")
+            found = json.loads(text, parse_int=_whole_number)
+            if "\\u" in text:  # half of a surrogate pair is no letter, and no library takes it
+                json.dumps(found, ensure_ascii=False).encode()
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"the body cannot be read as JSON in UTF-8: {error}") from error
+        try:
+            return cls.model_validate(found)
+        except ValidationError as error:
+            raise cls._refusal(error) from None
+
+    @classmethod
+    def _refusal(cls, error: ValidationError) -> InputError:
+        fields = cls.model_fields
+        fault = min(error.errors(), key=lambda x: x["type"] != "extra_forbidden")
+        if not fault["loc"]:
+            return InputError(f"the body must be a JSON object; it takes {listing(fields)}")
+        name = str(fault["loc"][0])
+        match fault["type"]:
+            case "extra_forbidden":
+                return InputError(f"the body has {name!r}; it takes {listing(fields)}")
+            case "missing":
+                return InputError(f"the body lacks {name!r}")
+            case "too_long":
+                count = f"{len(fault['input']):,} rows"
+                return TooLarge(f"{count} pass the limit of {limits.SERVED_STEPS:,} in a request")
+        return InputError(f"{name} must {fields[name].description}")
+
+
+class NewRows(Body):
+    """Holds one unit's rows."""
+
+    rows: list = _ROWS
+
+
+class Asked(Body):
+    """Holds a question. Its options are those of `State.predict`, which checks them."""
+
+    plans: dict = Field(description='map names to plans, as in {"name": {"treatment": 1}}')
+    horizon: int = Field(
+        ge=1, le=limits.HORIZON, description=f"be a whole number from 1 to {limits.HORIZON:,}"
+    )
+    interval: SkipValidation[float | None] = Field(None, gt=0, lt=1)
+    hazards: bool = Field(False, description="be true or false")
+    draws: SkipValidation[int | None] = Field(None, ge=1)
+    seed: SkipValidation[int] = Field(0, ge=0)
+
+
+class AskedOfHistory(Asked):
+    """Holds a question, and the rows that it is about."""
+
+    history: list = _ROWS
+
+
+def model_facts(fitted: Fitted) -> dict[str, Any]:
+    schema = fitted.schema
+    roles = schema.roles
+    return {
+        "method": fitted.method.name,
+        "unit": roles.unit,
+        "time": roles.time_columns if roles.stop else roles.time,
+        "step": str(schema.clock),
+        "treatment_timing": roles.treatment_timing,
+        **{role: getattr(roles, role) for role in _ROLES},
+        "levels": schema.spellings,
+        "trained_horizon": fitted.depth,
+        "context": fitted.config.context,
+        "limits": {
+            "body_bytes": limits.SERVED_BYTES,
+            "steps_in_a_request": limits.SERVED_STEPS,
+            "steps_of_a_unit_without_context": limits.SERVED_KEYS,
+            "rows_in_an_answer": limits.SERVED_ANSWERS,
+            "work": limits.SERVED_WORK,
+        },
+        "version": __version__,
+    }
+
+
+def _object(properties: dict[str, Any], *required: str) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def _array(items: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "array", "items": items}
+
+
+def _named(name: str) -> dict[str, str]:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _schemas(schema: Schema) -> dict[str, Any]:
+    roles = schema.roles
+    label = {"type": ["string", "number"]}
+    number = {"type": ["number", "null"]}
+    cells: dict[str, Any] = dict.fromkeys(roles.columns, number)
+    cells |= dict.fromkeys((*roles.unit_columns, *roles.time_columns), label)
+    for name, levels in schema.spellings.items():
+        cells[name] = {"type": ["string", "number", "boolean", "null"], "examples": list(levels)}
+    regime = {"oneOf": [label, _array(label)], "description": "One value or rule, or one a step."}
+    plan = _object(dict.fromkeys(roles.treatments, regime), *roles.treatments)
+    plans = {"type": "object", "additionalProperties": {"oneOf": [plan, {"const": "natural"}]}}
+    rows = _array(_named("Row"))
+    own = {"plans": plans, "rows": rows, "history": rows}  # what depends on the model's columns
+    bodies: dict[str, Any] = {
+        "Rows": NewRows,
+        "Question": Asked,
+        "HistoryAndQuestion": AskedOfHistory,
+    }
+    requests = {name: body.model_json_schema() for name, body in bodies.items()}
+    for request in requests.values():
+        request["properties"] |= {x: own[x] for x in own if x in request["properties"]}
+    answer = dict.fromkeys(roles.result_keys, label) | dict.fromkeys(roles.with_bounds, number)
+    warnings = {"warnings": _array({"type": "string"})}
+    counts = dict.fromkeys(("added", "repeated", "steps"), {"type": "integer"})  # noqa: RUF024
+    return {
+        "Row": _object(cells, *roles.time_columns),
+        **requests,
+        "Answer": _object({"rows": _array(_object(answer)), **warnings}, "rows", "warnings"),
+        "Written": _object(counts | warnings, *counts),
+        "Error": _object({"error": {"type": "string"}}, "error"),
+    }
+
+
+def _content(name: str | None) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": _named(name)}}} if name else {}
+
+
+def openapi(fitted: Fitted, needs_token: bool) -> dict[str, Any]:
+    unit = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+    refused = {"description": "Refused, and nothing has changed.", **_content("Error")}
+    paths: dict[str, Any] = {}
+    for method, path, summary, takes, gives in _OPERATIONS:
+        responses = {"200": {"description": "Done.", **_content(gives)}, "4XX": refused}
+        body = {"requestBody": {"required": True, **_content(takes)}} if takes else {}
+        paths.setdefault(path, {"parameters": [unit]} if "{id}" in path else {})
+        paths[path][method] = {"summary": summary, "responses": responses, **body}
+    paths["/healthz"]["get"]["security"] = []
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "ctfast", "version": __version__},
+        "paths": paths,
+        "components": {
+            "schemas": _schemas(fitted.schema),
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{"token": []}] if needs_token else [],
+    }

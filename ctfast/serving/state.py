@@ -1,0 +1,193 @@
+"""Serves histories that are read once, then extended row by row and asked many questions."""
+
+import os
+import threading
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ctfast.analysis.checks.cautions import (
+    warn_of_doses,
+    warn_of_ended,
+    warn_of_horizon,
+    warn_of_no_interval,
+)
+from ctfast.base.errors import InputError
+from ctfast.data.cells import unit_key
+from ctfast.data.files import History
+from ctfast.data.plans.plans import Plans, PlanSpec, read_plans
+from ctfast.data.plans.question import Question, find_queries
+from ctfast.data.table.rows import in_order, plain_label, spell
+from ctfast.engine.methods import Sampling
+from ctfast.engine.rollout import Ensemble
+from ctfast.serving.appending import first_rows, later_rows
+from ctfast.serving.cache import CachedHistories, Selection
+from ctfast.serving.next_rows import NextRows
+from ctfast.stored.record import Fitted
+from ctfast.stored.state_file import Update, write_state
+
+
+class State:
+    """Holds histories that are read once and then extended. `Model.start` and `restore` make one.
+
+    Threads may share it, and take turns. A change that fails leaves it as it was.
+    """
+
+    def __init__(
+        self, fitted: Fitted, ensemble: Ensemble, next_rows: NextRows, update: Update | None
+    ) -> None:
+        self._fitted = fitted
+        self._ensemble = ensemble
+        self._next_rows = next_rows
+        self._lock = threading.RLock()
+        self._cached = CachedHistories(fitted.schema, ensemble.runners)
+        self._everyone: Selection | None = None  # until the next change
+        if update:
+            self._take(update, afresh=True)
+
+    def __reduce__(self) -> tuple:
+        """A copy reads the histories again."""
+        with self._lock:
+            calendar = self._cached.calendar
+            update = calendar and Update(calendar, dict(self._cached.records))
+        return State, (self._fitted, self._ensemble, self._next_rows, update)
+
+    def __deepcopy__(self, memo: dict) -> "State":
+        return State(*self.__reduce__()[1])  # what they then share is never changed
+
+    def __repr__(self) -> str:
+        return f"<ctfast.State of {len(self._cached.records):,} units>"
+
+    @property
+    def units(self) -> list:
+        """Lists the units in the order of the answers. One of several columns is a tuple."""
+        with self._lock:
+            return [plain_label(self._cached.records[key].label) for key in self._keys(None)]
+
+    def _keys(self, units: Any) -> list[str]:
+        """Of these units, or of all, each once and in order."""
+        records = self._cached.records
+        if units is None:
+            return in_order({key: record.label for key, record in records.items()})
+        several = len(self._fitted.schema.roles.unit_columns) > 1
+        is_one = isinstance(units, str) or (several and isinstance(units, tuple))
+        labels = {}
+        for unit in [units] if is_one or not hasattr(units, "__iter__") else units:
+            key = unit_key(tuple(unit) if isinstance(unit, list) else unit)
+            if key not in records:
+                raise InputError(f"the state has no unit {spell(unit)}")
+            labels[key] = records[key].label
+        return in_order(labels)
+
+    def _take(self, update: Update, afresh: bool) -> None:
+        self._everyone = None
+        self._cached.take(update, afresh)
+
+    def _read(self, rows: History, known: dict) -> Update:
+        calendar = self._cached.calendar
+        if calendar is None:
+            return first_rows(self._fitted.schema, rows)
+        usual = isinstance(rows, list) and self._next_rows.read(calendar, known, rows)
+        return usual or later_rows(self._fitted.schema, calendar, known, rows)
+
+    def append(self, rows: History) -> None:
+        """Adds later `rows` of known units, or rows of new ones. A list of dicts is fastest.
+
+        Example: state.append([{"id": 7, "hour": 13, "vent": 1, "dbp": 61}])
+        """
+        with self._lock:
+            self._take(self._read(rows, self._cached.records), afresh=False)
+
+    def replace(self, history: History) -> None:
+        """Reads the units in `history` again, from all their rows, as after a correction.
+
+        Example: state.replace(table[table["id"] == 7])
+        """
+        with self._lock:
+            self._take(self._read(history, {}), afresh=True)
+
+    def remove(self, units: Any) -> None:
+        """Forgets one or several `units`, and frees their memory.
+
+        Example: state.remove([7, 8])
+        """
+        if units is None:
+            raise InputError("name the units to remove; for all, give state.units")
+        with self._lock:
+            self._everyone = None
+            self._cached.remove(self._keys(units))
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes a file at `path` for `Model.restore`. If that fails, one there is left as it was.
+
+        Example: state.save("units.state")
+        """
+        with self._lock:
+            calendar = self._cached.calendar
+            records = list(self._cached.records.values())
+        write_state(path, self._fitted, calendar, records)
+
+    def _select(self, units: Any) -> Selection:
+        if units is None and self._everyone:
+            return self._everyone
+        if not (keys := self._keys(units)):
+            raise InputError("the state has no units" if units is None else "units is empty")
+        selection = self._cached.select(keys)
+        if units is None:
+            self._everyone = selection
+        return selection
+
+    def _answer(
+        self, plans: PlanSpec | Plans, horizon: int, units: Any, sampling: Sampling
+    ) -> tuple[Question, np.ndarray]:
+        """The question, as it was read, and its answers."""
+        schema = self._fitted.schema
+        with self._lock:
+            selection = self._select(units)
+            timeline = selection.timeline
+            read = (
+                plans if isinstance(plans, Plans) else read_plans(plans, schema, timeline, horizon)
+            )
+            queries = find_queries(read, None, timeline, schema.roles)
+            question = Question(selection, read, queries)
+            if read.origin is not None:
+                earlier = question.positions[queries.step < timeline.lengths[queries.unit] - 1]
+                if len(earlier):
+                    raise InputError(
+                        "a state predicts from each unit's last row, but a plan starts earlier, "
+                        f"{timeline.where(int(earlier[0]))}; use model.predict"
+                    )
+            warn_of_horizon(self._fitted.depth, read.horizon)
+            warn_of_doses(schema, read)
+            warn_of_no_interval(schema, sampling.interval)
+            if schema.final:
+                last_values = selection.last_values
+                latest = last_values.pending or last_values.values
+                final = {name: latest[name][queries.unit] for name in schema.final}
+                warn_of_ended(schema, final, queries.unit)
+            return question, question.answers(self._ensemble, sampling, False)
+
+    def predict(
+        self,
+        plans: PlanSpec,
+        horizon: int,
+        *,
+        units: Any = None,
+        interval: float | None = None,
+        hazards: bool = False,
+        draws: int | None = None,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Answers as `Model.predict` does from each last row. Of the support of the data, it checks
+        only the doses and the horizon.
+
+        Args:
+            units: One unit or several; by default all.
+            plans, horizon, interval, hazards, draws, seed: As for `Model.predict`.
+
+        Example: state.predict({"on": {"vent": 1}}, 3, units=[7])
+        """
+        sampling = self._ensemble.sampling(draws, seed, interval, hazards)
+        question, answers = self._answer(plans, horizon, units, sampling)
+        return question.table(answers, question.queries)

@@ -1,0 +1,1 @@
+"""Saves and opens models, checkpoints and states."""

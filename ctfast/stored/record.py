@@ -1,0 +1,188 @@
+"""Defines what training leaves behind, and a model file holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ctfast.data.table.schema import Histories, Schema
+from ctfast.engine.backends.interface import Backend
+from ctfast.engine.methods import METHODS
+from ctfast.engine.methods.protocol import Ability, Method, Trained
+from ctfast.engine.nn.columns import Columns, Treatment
+from ctfast.engine.nn.config import Config
+from ctfast.engine.nn.heads import PropensityModel
+from ctfast.engine.rollout import Calibration, Ensemble
+from ctfast.stored.migrations import has_old_digest
+
+_RARE = 0.02  # of an equal share among a treatment's classes: 1% for a binary one
+_PRIOR_ROWS = 50  # rows at the usual shares, added so that a small table raises no false alarm
+_ATTESTED = 100  # rows; a class with as many is judged by its own share, however small that is
+_SELDOM = 8  # times `rare`: a switch that is fine once, but not at step after step
+
+
+def most_seldom(horizon: int) -> int:
+    """Of a treatment's seldom switches. One rare dose is ordinary, and one at every step is not."""
+    return 2 + horizon // 10
+
+
+def rare(treatment: Treatment) -> float:
+    """The probability below which a class counts as almost never given."""
+    return _RARE / treatment.classes
+
+
+def class_offsets(columns: Columns) -> np.ndarray:
+    """Where each treatment's classes begin, when those of all are numbered in one run."""
+    return np.cumsum([0, *columns.classes[:-1]])
+
+
+@dataclass(frozen=True)
+class Support:
+    """Counts are square, with a row and a column for each class of each treatment."""
+
+    propensity: PropensityModel  # given a summary of the history
+    switches: np.ndarray  # how often the column's class followed the row's
+    pairs: np.ndarray  # how often the two were given together
+
+    def _least(self, columns: Columns) -> np.ndarray:
+        """For each class, the chance below which a history almost never gets it. A dose that is
+        merely rare in time is ordinary for a history that gets it about as often as others do."""
+        each = []
+        for count, treatment in zip(self._counts(columns), columns.treatments, strict=True):
+            share = count / max(count.sum(), 1)
+            rare_in_time = (count >= _ATTESTED) & (share < _SELDOM * rare(treatment))
+            each.append(np.where(rare_in_time, _RARE * share, rare(treatment)))
+        return np.concatenate(each)
+
+    def _counts(self, columns: Columns) -> list[np.ndarray]:
+        return np.split(self.pairs.diagonal(), class_offsets(columns)[1:])
+
+    def likely(self, columns: Columns, summaries: list[np.ndarray]) -> list[np.ndarray]:
+        """For each treatment, [origins, classes]: whether such histories sometimes get it."""
+        chances = self.propensity.chances(np.hstack(summaries))
+        bounds = np.split(self._least(columns), class_offsets(columns)[1:])
+        return [
+            x + _PRIOR_ROWS * count / max(count.sum(), 1) ** 2 >= least
+            for x, count, least in zip(chances, self._counts(columns), bounds, strict=True)
+        ]
+
+    def follows(self, columns: Columns, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """For [..., treatments] classes: whether each sometimes follows the earlier one. This and
+        `together` are all that can be said past the origin, where the history is open."""
+        offsets = class_offsets(columns)
+        from_commonest = earlier == [count.argmax() for count in self._counts(columns)]
+        usual = [rare(t) for t in columns.treatments]
+        least = np.where(from_commonest, self._least(columns)[classes + offsets], usual)
+        return self._as_often(earlier, classes, offsets, least)
+
+    def seldom(self, columns: Columns, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """The same shape: whether each switch is one that a plan may make only a few times."""
+        least = _SELDOM * np.array([rare(t) for t in columns.treatments])
+        return ~self._as_often(earlier, classes, class_offsets(columns), least)
+
+    def _as_often(
+        self, earlier: np.ndarray, classes: np.ndarray, offsets: np.ndarray, least: np.ndarray
+    ) -> np.ndarray:
+        """With half a count added, so that a handful of rows proves nothing."""
+        before = earlier + offsets
+        fine = self.switches[before, classes + offsets] + 0.5 >= least * self._followed[before]
+        return fine | (earlier < 0) | (classes < 0)
+
+    @cached_property
+    def _followed(self) -> np.ndarray:
+        return self.switches.sum(1)
+
+    def together(self, columns: Columns, classes: np.ndarray) -> np.ndarray:
+        """The same shape: whether each sometimes goes with those of the treatments before it."""
+        fine = np.ones(classes.shape, bool)
+        if len(columns.treatments) == 1:
+            return fine
+        offsets = class_offsets(columns)
+        known = classes >= 0
+        used, place = np.unique((classes + offsets)[known], return_inverse=True)
+        owner = np.searchsorted(offsets, used, side="right") - 1
+        least = np.array([rare(t) for t in columns.treatments])[owner]
+        share = np.outer(self.pairs[used, used], least)
+        apart = self.pairs[np.ix_(used, used)] + 0.5 < np.minimum(share, share.T)
+        apart &= owner[:, None] < owner
+        if apart.any():
+            row = np.flatnonzero(known) // len(offsets)
+            given = np.zeros((classes.size // len(offsets), len(used)), np.float32)
+            given[row, place] = 1
+            fine[known] = (given @ apart.astype(np.float32))[row, place] == 0
+        return fine
+
+
+def kept_weights(best_epoch: int) -> str:
+    """In words."""
+    if best_epoch:
+        return f"the weights of epoch {best_epoch}"
+    return "a linear regression (the network did not clearly beat it)"
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Finds the validation part again, given the training table."""
+
+    digest: str  # of that table's cells
+    kept: np.ndarray  # per unit, how many of its first steps were for training
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A model. The last three are missing from checkpoints, and from files of format version 1."""
+
+    schema: Schema
+    config: Config
+    settings: dict[str, Any]  # how it was trained
+    networks: tuple[Trained, ...] = ()  # the ensemble, then the refits
+    support: Support | None = None
+    calibration: Calibration | None = None
+    held_out: HeldOut | None = None
+
+    @cached_property
+    def method(self) -> Method:
+        return METHODS[self.settings["method"]](self.schema, self.config)
+
+    @property
+    def depth(self) -> int | None:
+        """The horizon that was trained, for a method that has one."""
+        return self.settings.get("horizon") if Ability.DEPTH in self.method.abilities else None
+
+    @property
+    def ensemble(self) -> tuple[Trained, ...]:
+        return self.networks[: self.settings["ensemble"]]
+
+    @property
+    def refits(self) -> tuple[Trained, ...]:
+        return self.networks[self.settings["ensemble"] :]
+
+    def on(
+        self, backend: Backend, device: torch.device, networks: Sequence[Trained] = ()
+    ) -> Ensemble:
+        """Makes the ensemble, or other networks of this model, ready to answer."""
+        ensemble = Ensemble.of(self.method, networks or self.ensemble, backend, device)
+        return replace(ensemble, calibration=self.calibration or ensemble.calibration)
+
+    def kept(self, histories: Histories) -> np.ndarray | None:
+        """Gives each unit's number of steps that were trained on, if this is the training table."""
+        held_out = self.held_out
+        if not held_out or len(held_out.kept) != len(histories.lengths):
+            return None
+        digest, kept = held_out.digest, held_out.kept
+        return (
+            kept if digest == histories.digest or has_old_digest(histories, digest, kept) else None
+        )
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far the last network of a checkpoint had come."""
+
+    updates: int
+    batches: int  # done in the unfinished epoch
+    records: str | None = None  # a digest of the table; format version 1 has none
+    setbacks: int = 0  # epochs that blew up

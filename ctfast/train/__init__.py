@@ -1,1 +1,0 @@
-"""From a table to a fitted record: settings, batches, epochs and processes."""
