@@ -29,11 +29,6 @@ class Snapshot:
     keys: np.ndarray | None = None  # uint32: with the seed, they settle the random numbers
     inputs: Any = None  # at an origin: EncodedUnits.inputs, straightened, and then any fading sums
 
-    def __getitem__(self, index: np.ndarray) -> "Snapshot":
-        keys = None if self.keys is None else self.keys[index]
-        inputs = None if self.inputs is None else self.inputs[index]
-        return Snapshot({name: x[index] for name, x in self.values.items()}, keys, inputs)
-
     def matrix(self, names: Iterable[str]) -> np.ndarray:
         """[rows, names]."""
         return np.array([self.values[name] for name in names]).T
@@ -61,14 +56,6 @@ def origin_keys(unit_keys: np.ndarray, step: np.ndarray) -> np.ndarray:
     return absorb(unit_keys, 0, step.astype(np.uint32))
 
 
-def _needed_steps(
-    runner: Runner, encoded: EncodedUnits, unit: np.ndarray, first: np.ndarray, last: np.ndarray
-) -> Windows:
-    """What must be read of each unit, for its steps from `first` to `last` to be origins."""
-    lead = first if runner.config.lookback is None else np.minimum(first, runner.config.lookback)
-    return Windows(unit, encoded.starts[unit] + first - lead, last + 1 - first + lead, lead)
-
-
 def prefill_histories(
     runner: Runner, encoded: EncodedUnits, windows: Windows
 ) -> Iterator[tuple[np.ndarray, Tensor, Cache]]:
@@ -93,13 +80,17 @@ def origins_in_chunks(
 ) -> Iterator[tuple[np.ndarray, Start]]:
     """Yields the indices of some of the (unit, step) queries, and where they start."""
     # With a context, a long unit is read in stretches, each with the steps that can reach it.
-    stretch = encoded.starts[unit] + (0 if runner.config.lookback is None else step // _STRETCH)
+    lookback = runner.config.lookback
+    stretch = encoded.starts[unit] + (0 if lookback is None else step // _STRETCH)
     order = np.argsort(encoded.starts[unit] + step, kind="stable")  # an origin's plans side by side
     first = np.flatnonzero(np.diff(stretch[order], prepend=-1))
     counts = np.diff(first, append=len(order))
     earliest = np.minimum.reduceat(step[order], first)
     latest = np.maximum.reduceat(step[order], first)
-    windows = _needed_steps(runner, encoded, unit[order[first]], earliest, latest)
+    lead = earliest if lookback is None else np.minimum(earliest, lookback)
+    units = unit[order[first]]
+    begin = earliest - lead
+    windows = Windows(units, encoded.starts[units] + begin, latest + 1 - begin, lead)
 
     for batch, phi, cache in prefill_histories(runner, encoded, windows):
         index = order[ranges(first[batch], counts[batch])]

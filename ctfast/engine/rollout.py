@@ -12,16 +12,8 @@ from ctfast.base import limits
 from ctfast.base.errors import InputError, real, whole
 from ctfast.engine.backends.decoding import Runner
 from ctfast.engine.backends.interface import Backend
-from ctfast.engine.methods import require
-from ctfast.engine.methods.protocol import (
-    Ability,
-    Answers,
-    Futures,
-    Method,
-    Predictor,
-    Sampling,
-    Trained,
-)
+from ctfast.engine.methods import Ability, Method, Sampling, require
+from ctfast.engine.methods.protocol import Answers, Futures, Predictor, Trained
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import layout_of
 from ctfast.engine.nn.regimes import Regimes
@@ -73,11 +65,6 @@ class Calibration:
         return np.stack([answers, *ends], -1)
 
 
-def uncalibrated(columns: Columns) -> Calibration:
-    shape = (0, len(columns.outcomes))
-    return Calibration(np.zeros((*shape, POINTS), np.float32), np.zeros(shape, np.int64))
-
-
 def exclusive(hazards: np.ndarray) -> np.ndarray:
     """[..., events]. Each has a logit of its own, so their sum must be held to 1."""
     return hazards / np.maximum(hazards.sum(-1, keepdims=True), 1)
@@ -125,7 +112,7 @@ class Ensemble:
     runners: list[Runner]
     predictors: list[Predictor]
     calibration: Calibration
-    draws: bool  # whether the method does
+    draws: bool  # whether the method draws its answers
 
     @staticmethod
     def of(
@@ -133,12 +120,10 @@ class Ensemble:
     ) -> "Ensemble":
         split = layout_of(method.config).split
         runners = [Runner(method.config, backend, *split(x.backbone.to(device))) for x in networks]
-        predictors = [
-            method.predictor(runners[member], x.heads.to(device), x.constants, member)
-            for member, x in enumerate(networks)
-        ]
-        draws = Ability.DRAWS in method.abilities
-        return Ensemble(method, runners, predictors, uncalibrated(method.columns), draws)
+        predictors = [method.predictor(runners[k], x, k) for k, x in enumerate(networks)]
+        shape = 0, len(method.columns.outcomes)
+        no_errors = Calibration(np.zeros((*shape, POINTS), np.float32), np.zeros(shape, np.int64))
+        return Ensemble(method, runners, predictors, no_errors, Ability.DRAWS in method.abilities)
 
     def members(self) -> list["Ensemble"]:
         """Each network alone."""

@@ -82,9 +82,8 @@ class Trajectories:
             last = carried[:, -1:]
         np.nan_to_num(streams[0], copy=False)
         static = np.reshape([self.static[x.name] for x in columns.static], (-1, len(self.lengths)))
-        return EncodedUnits(
-            self.starts, self.lengths, streams, columns.static_inputs(static.T), levels
-        )
+        static_inputs = columns.static_inputs(static.T)
+        return EncodedUnits(self.starts, self.lengths, streams, static_inputs, levels)
 
     def targets(self) -> Targets:
         """Gives each step's next treatments and outcomes, as training scores them."""

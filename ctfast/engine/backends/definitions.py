@@ -9,19 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ctfast.engine.backends import interface
 from ctfast.engine.backends.decoding import DecodeState, Runner
-from ctfast.engine.backends.interface import (
-    Backend,
-    Branches,
-    Cache,
-    NextSteps,
-    Objective,
-    Regression,
-    Rollout,
-)
+from ctfast.engine.backends.interface import Backend, Cache, NextSteps, Objective, Regression
 from ctfast.engine.backends.packing import send
 from ctfast.engine.nn.batches import Streams
-from ctfast.engine.nn.chain import Chain, Examples
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Outcome, decode
 from ctfast.engine.nn.heads import Head, group_loss
@@ -53,7 +45,7 @@ def mean_levels(
 
 @torch.inference_mode()
 def roll_out(
-    backend: Backend, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout
+    backend: Backend, config: Config, trunk: Tensor, head: Tensor, rollout: interface.Rollout
 ) -> np.ndarray:
     """Backend.roll_out."""
     runner = Runner(config, backend, trunk, head)
@@ -68,17 +60,10 @@ def extend(
 ) -> np.ndarray:
     """Defines Backend.extend."""
     row, seen, *inputs = (send(x, trunk.device) for x in (steps.row, steps.seen, *steps.inputs))
-    branches = Branches.at(cache, row, seen, 1).with_covariates(bool(config.covariates))
+    branches = interface.Branches.at(cache, row, seen, 1).with_covariates(bool(config.covariates))
     phi = backend.decode_step(config, trunk, branches, tuple(inputs))
     cache.memory[row, :, seen] = branches.own[:, 0]
     return phi.cpu().numpy()
-
-
-def chain_losses(
-    backend: Backend, chain: Chain, weights: Tensor, rows: Examples
-) -> tuple[Tensor, Tensor]:
-    """Backend.chain_losses."""
-    return chain.losses(weights, rows)
 
 
 def _rows(x: Tensor, scored: Tensor) -> Tensor:
@@ -158,11 +143,7 @@ def regress(
 
 @torch.enable_grad()
 def differentiate(
-    backend: Backend,
-    config: Config,
-    trunk: Tensor,
-    streams: Streams,
-    objective: Objective,
+    backend: Backend, config: Config, trunk: Tensor, streams: Streams, objective: Objective
 ) -> tuple[Tensor, Tensor]:
     """Backend.differentiate, by autograd."""
     trunk = trunk.detach().requires_grad_(objective.trains_trunk)

@@ -87,9 +87,8 @@ class Graphed:
         graph = torch.cuda.CUDAGraph()
         self._actions.append(graph.replay)
         where = self._pool, self._stream
-        self._capturing.enter_context(
-            torch.cuda.graph(graph, *where, capture_error_mode="thread_local")
-        )
+        capture = torch.cuda.graph(graph, *where, capture_error_mode="thread_local")
+        self._capturing.enter_context(capture)
 
     # A first capture allocates the generator's state, which later ones must be able to change.
     @torch.inference_mode(False)

@@ -13,7 +13,7 @@ from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Outcome
 from ctfast.engine.nn.joint import JointHead
 from ctfast.engine.nn.plan_head import PlanHead
-from ctfast.engine.nn.regimes import TextRule
+from ctfast.engine.nn.regimes import Rule
 
 CACHE_UNIT = 16  # a cache has room for a multiple of this many steps: the widest CPU vector
 
@@ -154,7 +154,7 @@ class Simulation:
     keys: np.ndarray  # [queries, draws], uint32: they settle each draw's random numbers
     plans: np.ndarray  # [queries, horizon, treatments], float64; NaN if natural, or under a rule
     rule: np.ndarray  # the same shape, int64: an index into `rules`, or -1
-    rules: tuple[TextRule, ...]
+    rules: tuple[Rule, ...]  # the kernels take only TextRules
     traced: bool  # whether every column's values are wanted
 
 

@@ -12,13 +12,9 @@ from torch import Tensor
 from ctfast.base.errors import BackendError
 from ctfast.engine.backends import end_threads_before_forks
 from ctfast.engine.backends.interface import Dropout, Mask
-from ctfast.engine.nn.batches import Streams
-from ctfast.engine.nn.config import Config
 
 # By name, since static tools cannot see a compiled module and would take it for its package.
 native: Any = import_module("ctfast._native")
-
-
 end_threads_before_forks(native)
 
 
@@ -100,12 +96,6 @@ class _Attention(torch.autograd.Function):
 
 
 class Native(ABC):
-    @abstractmethod
-    def represent_backward(
-        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None, dphi: Tensor
-    ) -> list[Tensor]:
-        """Both passes without autograd: the gradients of the trunk, the streams and the static."""
-
     @abstractmethod
     def attention_forward(
         self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None

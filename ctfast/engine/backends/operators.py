@@ -15,45 +15,45 @@ from ctfast.engine.backends.interface import Dropout, Mask
 from ctfast.engine.nn.batches import Streams
 from ctfast.engine.nn.config import Config
 
+_OTHERS = "context", "memory", "treatment_groups"
+_SIZES = tuple(x.name for x in fields(Config) if x.name not in _OTHERS)
+# The arguments that an operator and its backward pass share.
+_ATTENTION = (
+    "Tensor queries, Tensor keys, Tensor? counter, SymInt? context, SymInt first, float rate, "
+    "str name"
+)
+_TRUNK = (
+    "Tensor[] tensors, Tensor[] counts, SymInt[] sizes, SymInt? context, float rate, str name, "
+    "str precision, bool recompute"
+)
 
-@torch.library.custom_op("ctfast::attention", mutates_args=())
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    tables: Tensor,
-    queries: Tensor,
-    keys: Tensor,
-    counter: Tensor | None,
-    context: int | None,
-    first: int,
-    rate: float,
-    name: str,
-) -> tuple[Tensor, Tensor]:
-    backend: Any = find_backend(name, queries.device)
+
+def _operator(name: str, schema: str) -> Any:
+    return torch.library.custom_op(f"ctfast::{name}", mutates_args=(), schema=schema)
+
+
+def _attention_call(options: tuple) -> tuple[Any, Mask, Dropout | None]:
+    """Turns the arguments that _ATTENTION names into the backend, the mask and the dropout."""
+    queries, keys, counter, context, first, rate, name = options
     dropout = None if counter is None else Dropout(rate, counter)
-    return backend.attention_forward(
-        (q, k, v, tables), Mask(queries, keys, context, first), dropout
-    )
+    return find_backend(name, queries.device), Mask(queries, keys, context, first), dropout
 
 
-@torch.library.custom_op("ctfast::attention_backward", mutates_args=())
-def attention_backward(
-    saved: list[Tensor],
-    queries: Tensor,
-    keys: Tensor,
-    counter: Tensor | None,
-    context: int | None,
-    first: int,
-    rate: float,
-    name: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+@_operator(
+    "attention", f"(Tensor q, Tensor k, Tensor v, Tensor tables, {_ATTENTION}) -> (Tensor, Tensor)"
+)
+def attention(q: Tensor, k: Tensor, v: Tensor, tables: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    backend, mask, dropout = _attention_call(options)
+    return backend.attention_forward((q, k, v, tables), mask, dropout)
+
+
+@_operator(
+    "attention_backward", f"(Tensor[] saved, {_ATTENTION}) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def attention_backward(saved: list[Tensor], *options: Any) -> tuple[Tensor, ...]:
     """`saved` is q, k, v, the tables, the result, the log-sum-exp and the result's gradient."""
-    backend: Any = find_backend(name, queries.device)
-    dropout = None if counter is None else Dropout(rate, counter)
-    return backend.attention_backward(
-        saved[:6], Mask(queries, keys, context, first), dropout, saved[6]
-    )
+    backend, mask, dropout = _attention_call(options)
+    return backend.attention_backward(saved[:6], mask, dropout, saved[6])
 
 
 @attention.register_fake
@@ -79,53 +79,33 @@ def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | No
 attention.register_autograd(_backward, setup_context=_save)
 
 
-_OTHERS = "context", "memory", "treatment_groups"
-_SIZES = tuple(x.name for x in fields(Config) if x.name not in _OTHERS)
-
-
-def _trunk_call(tensors: list[Tensor], counts: list[Tensor], options: tuple) -> tuple:
-    """The backend, and the arguments of its `represent`."""
+def _phi(tensors: list[Tensor], counts: list[Tensor], options: tuple) -> Tensor:
+    """Calls Backend.represent with the arguments that _TRUNK names. `tensors` are the weights, the
+    streams and the static inputs. `counts` are the lengths, the splits and any dropout counter."""
     sizes, context, rate, name, precision, recompute = options
     trunk, *values, static = tensors
     lengths, splits, *counter = counts
     config = Config(**dict(zip(_SIZES, sizes, strict=True)), context=context, treatment_groups=(1,))
     dropout = Dropout(rate, counter[0]) if counter else None
     backend = find_backend(name, trunk.device, precision, recompute)
-    return backend, (config, trunk, Streams(tuple(values), static, lengths, splits), dropout)
+    streams = Streams(tuple(values), static, lengths, splits)
+    return backend.represent(config, trunk, streams, dropout)
 
 
-@torch.library.custom_op("ctfast::trunk", mutates_args=())
-def _trunk(
-    tensors: list[Tensor],
-    counts: list[Tensor],
-    sizes: list[int],
-    context: int | None,
-    rate: float,
-    name: str,
-    precision: str,
-    recompute: bool,
-) -> Tensor:
-    """`tensors` are the weights, the streams and the static inputs. `counts` are the lengths, the
-    splits and any counter of dropout."""
-    backend, call = _trunk_call(tensors, counts, (sizes, context, rate, name, precision, recompute))
+@_operator("trunk", f"({_TRUNK}) -> Tensor")
+def _trunk(tensors: list[Tensor], counts: list[Tensor], *options: Any) -> Tensor:
     with torch.no_grad():
-        return backend.represent(*call).clone()
+        return _phi(tensors, counts, options).clone()
 
 
-@torch.library.custom_op("ctfast::trunk_backward", mutates_args=())
+@_operator("trunk_backward", f"(Tensor dphi, {_TRUNK}) -> Tensor[]")
 def _trunk_backward(
-    dphi: Tensor,
-    tensors: list[Tensor],
-    counts: list[Tensor],
-    sizes: list[int],
-    context: int | None,
-    rate: float,
-    name: str,
-    precision: str,
-    recompute: bool,
+    dphi: Tensor, tensors: list[Tensor], counts: list[Tensor], *options: Any
 ) -> list[Tensor]:
-    backend, call = _trunk_call(tensors, counts, (sizes, context, rate, name, precision, recompute))
-    return [x.clone() for x in backend.represent_backward(*call, dphi)]
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    with torch.enable_grad():
+        phi = _phi(leaves, counts, options)
+    return [x.clone() for x in torch.autograd.grad(phi, leaves, dphi)]
 
 
 @_trunk.register_fake
@@ -161,6 +141,5 @@ def represent(
     counts = [streams.lengths, streams.splits, *([dropout.counter] if dropout else [])]
     sizes = [getattr(config, name) for name in _SIZES]
     rate = dropout.rate if dropout else 0.0
-    return _trunk(
-        [trunk, *streams.values, streams.static], counts, sizes, config.context, rate, *backend
-    )
+    tensors = [trunk, *streams.values, streams.static]
+    return _trunk(tensors, counts, sizes, config.context, rate, *backend)

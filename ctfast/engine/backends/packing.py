@@ -16,9 +16,8 @@ def send(host: np.ndarray | Tensor, device: torch.device) -> Tensor:
     x = torch.from_numpy(host) if isinstance(host, np.ndarray) else host
     if device.type == "cpu":
         return x
-    return (x.contiguous().pin_memory() if device.type == "cuda" else x).to(
-        device, non_blocking=True
-    )
+    pinned = x.contiguous().pin_memory() if device.type == "cuda" else x
+    return pinned.to(device, non_blocking=True)
 
 
 def _rounded(size: int, unit: int = 1) -> int:

@@ -1,7 +1,6 @@
 """Defines `simulate` in plain PyTorch, a step at a time. Each step draws the treatments, the
 outcomes and the covariates in turn, and then takes the trunk one step on."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,23 +10,15 @@ from torch import Tensor
 
 from ctfast.base.hashing import WORD, absorb
 from ctfast.engine.backends.decoding import DecodeState, Runner
-from ctfast.engine.backends.interface import Backend, Simulated, Simulation, Start
-from ctfast.engine.nn.chain import (
-    Draw,
-    covariate_inputs,
-    draw_covariate,
-    draw_outcome,
-    draw_treatment,
-    treatment_inputs,
-)
+from ctfast.engine.backends.interface import Backend, Simulated, Simulation
+from ctfast.engine.nn import chain
+from ctfast.engine.nn.chain import covariate_inputs, draw_covariate, draw_outcome, treatment_inputs
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.joint import JointHead
+from ctfast.engine.nn.regimes import Regimes
 
 Values = dict[str, Tensor]  # each column, as last measured or given, in each draw
-Planner = Callable[
-    [int, Values], Tensor
-]  # a step's treatments, [draws, treatments]; NaN is natural
 _SECOND_CHANCE = WORD  # picks a random number that no link takes
 
 
@@ -80,30 +71,22 @@ class Draws:
     count: int
 
     @staticmethod
-    def at(
-        runner: Runner,
-        head: JointHead,
-        start: Start,
-        values: np.ndarray,
-        keys: np.ndarray,
-        room: int,
-    ) -> "Draws":
-        """At the origins; see Simulation."""
-        query = np.arange(len(keys)).repeat(keys.shape[1])
-        named = dict(zip(head.columns.names, runner.tensor(values.T[:, query]), strict=True))
-        own_keys = runner.tensor(keys.ravel().astype(np.int64))
-        return Draws(
-            head, DecodeState.at(runner, start[query], room), named, own_keys, keys.shape[1]
-        )
+    def at(runner: Runner, simulation: Simulation) -> "Draws":
+        """Starts a simulation's draws at their origins, with room for its horizon."""
+        head = simulation.head
+        queries, count = simulation.keys.shape
+        query = np.arange(queries).repeat(count)
+        decoding = DecodeState.at(runner, simulation.start[query], simulation.plans.shape[1] - 1)
+        values = zip(head.columns.names, runner.tensor(simulation.values.T[:, query]), strict=True)
+        keys = runner.tensor(simulation.keys.ravel().astype(np.int64))
+        return Draws(head, decoding, dict(values), keys, count)
 
     def values_of(self, rows: np.ndarray | Tensor) -> Values:
         return {name: x[rows] for name, x in self.values.items()}
 
     def select(self, rows: np.ndarray) -> "Draws":
-        values = self.values_of(rows)
-        return replace(
-            self, decoding=self.decoding.select(rows), values=values, keys=self.keys[rows]
-        )
+        decoding = self.decoding.select(rows)
+        return replace(self, decoding=decoding, values=self.values_of(rows), keys=self.keys[rows])
 
     def _predict(
         self, rows: np.ndarray | slice, treatments: Tensor, latest: tuple[Tensor, ...]
@@ -128,11 +111,11 @@ class Draws:
         latest = latest_inputs(columns, values)
         context = torch.hstack([self.decoding.phi, latest[0], latest[2][:, columns.remembered]])
         keys = absorb(self.keys, self.decoding.branches.taken)
-        draw = Draw(self.head.chain, self.head.weights, context, keys)
+        draw = chain.Draw(self.head.chain, self.head.weights, context, keys)
 
         treatments = []
         for t, regime in zip(columns.treatments, planned.T, strict=True):
-            values[t.name], x = draw_treatment(draw, t, regime, values[t.name])
+            values[t.name], x = chain.draw_treatment(draw, t, regime, values[t.name])
             treatments.append(x)
         encoded, anchors = self._predict(slice(None), torch.hstack(treatments), latest)
 
@@ -163,7 +146,7 @@ class Draws:
         """After that step. A draw that met a final event goes on as a copy of one that did not,
         with its own random numbers. So later steps are given survival, as the records' are."""
         moved = replace(self, decoding=self.decoding.advanced(*step.inputs), values=step.values)
-        final = [y.name for y in self.head.columns.outcomes if y.final]
+        final = self.head.columns.final
         if not final:
             return moved
         sources = survivors(step.replaced.view(-1, self.count))
@@ -174,18 +157,22 @@ class Draws:
 
 
 @torch.inference_mode()
-def step_by_step(runner: Runner, simulation: Simulation, planner: Planner) -> Simulated:
-    """With the treatments that `planner` chooses, in place of the simulation's own."""
-    head = simulation.head
+def simulate(
+    backend: Backend, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
+) -> Simulated:
+    """Defines Backend.simulate. Unlike the kernels, it takes rules that are a user's functions."""
+    runner = Runner(config, backend, trunk, head)
     queries, horizon, _ = simulation.plans.shape
-    origins = simulation.start, simulation.values, simulation.keys
-    draws = Draws.at(runner, head, *origins, horizon - 1)
+    regimes = Regimes(simulation.plans, simulation.rule, simulation.rules)
+    draws = Draws.at(runner, simulation)
+    query = np.arange(queries).repeat(draws.count)
     means = []
     drawn = []
     trace = []
     for ahead in range(horizon):
-        counter = torch.full_like(draws.keys, ahead + 1, dtype=torch.float64)
-        step = draws.draw_step(planner(ahead, draws.values | {head.columns.counter: counter}))
+        state = {name: x.cpu().numpy() for name, x in draws.values.items() if regimes.rules}
+        state[draws.head.columns.counter] = np.full(len(query), ahead + 1.0)
+        step = draws.draw_step(runner.tensor(regimes.at(ahead, query, state)))
         means.append(step.means)
         drawn.append(step.drawn)
         if simulation.traced:
@@ -197,22 +184,3 @@ def step_by_step(runner: Runner, simulation: Simulation, planner: Planner) -> Si
         return torch.stack(steps, 1).unflatten(0, (queries, -1)).cpu().numpy()
 
     return Simulated(by_query(means), by_query(drawn), by_query(trace) if trace else None)
-
-
-def simulate(
-    backend: Backend, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
-) -> Simulated:
-    """Backend.simulate."""
-    runner = Runner(config, backend, trunk, head)
-    count = simulation.keys.shape[1]
-    plans = runner.tensor(simulation.plans)
-    rule = runner.tensor(simulation.rule)
-
-    def planner(ahead: int, values: Values) -> Tensor:
-        planned = plans[:, ahead].repeat_interleave(count, 0)
-        for index in np.setdiff1d(simulation.rule[:, ahead], -1).tolist():
-            mine = (rule[:, ahead] == index).repeat_interleave(count, 0)
-            planned = torch.where(mine, simulation.rules[index].choose(values)[:, None], planned)
-        return planned
-
-    return step_by_step(runner, simulation, planner)

@@ -15,14 +15,8 @@ from torch import Tensor
 from ctfast.engine.backends.decoding import DecodeState, Runner
 from ctfast.engine.backends.definitions import mean_step
 from ctfast.engine.backends.interface import Objective, Rollout, Start, Term
-from ctfast.engine.methods.protocol import (
-    Ability,
-    Answers,
-    Constants,
-    Method,
-    Sampling,
-    TensorQuestion,
-)
+from ctfast.engine.methods import protocol
+from ctfast.engine.methods.protocol import Ability, Answers, Constants, Sampling, TensorQuestion
 from ctfast.engine.methods.step import Learner, Scalars, Trainer
 from ctfast.engine.nn.batches import Batch, Streams, Targets, at_last
 from ctfast.engine.nn.columns import Columns
@@ -69,8 +63,9 @@ class Balancer(Learner):
     ) -> tuple[Tensor, Tensor]:
         """The summed outcome and balancing losses, and the backbone's gradient. Without balancing,
         the classifier's loss and gradient follow them."""
-        trunk, head = layout_of(trainer.config).split(trainer.backbone.weights)
-        groups = trainer.config.treatment_groups
+        config = trainer.config
+        trunk, head = layout_of(config).split(trainer.backbone.weights)
+        groups = config.treatment_groups
         factor = trainer.scaled(scalars.per_step)
         outcome = replace(self._outcome_term(head, batch), factor=factor, learns=True)
         weight = factor * scalars.alpha / len(groups)
@@ -81,21 +76,18 @@ class Balancer(Learner):
         if not self.balances:
             terms.append(replace(_classifier_term(trainer, batch, factor), detached=True))
         objective = Objective(tuple(terms), batch.scored, scalars.dropouts[0], trains_trunk=True)
-        losses, grad = trainer.backend.differentiate(
-            trainer.config, trunk, batch.streams, objective
-        )
+        losses, grad = trainer.backend.differentiate(config, trunk, batch.streams, objective)
         return losses, trainer.unscaled(trainer.total(grad))
 
     def classifier_gradient(
         self, trainer: Trainer, batch: Batch, scalars: Scalars
     ) -> tuple[Tensor, Tensor]:
         """The classifier's summed loss, and its gradient."""
-        trunk, _ = layout_of(trainer.config).split(trainer.backbone.average)
+        config = trainer.config
+        trunk, _ = layout_of(config).split(trainer.backbone.average)
         term = _classifier_term(trainer, batch, scalars.per_step)
         objective = Objective((term,), batch.scored, scalars.dropouts[1])
-        losses, grad = trainer.backend.differentiate(
-            trainer.config, trunk, batch.streams, objective
-        )
+        losses, grad = trainer.backend.differentiate(config, trunk, batch.streams, objective)
         return losses, trainer.total(grad)
 
     def validation_loss(self, trainer: Trainer, batch: Batch) -> Tensor:
@@ -120,17 +112,15 @@ class MeanFutures:
         return MeanFutures(self.columns, self.decoding.select(index), self.level[index])
 
     def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
-        prediction = self.decoding.runner.predict(
-            self.decoding.phi[index], self._inputs(treatments)
-        )
+        inputs = self._inputs(treatments)
+        prediction = self.decoding.runner.predict(self.decoding.phi[index], inputs)
         level, _ = decode(self.columns.outcomes, prediction, self.level[index])
         return level.cpu().numpy()
 
     def after(self, treatments: np.ndarray) -> "MeanFutures":
         inputs = self._inputs(treatments)
-        return MeanFutures(
-            self.columns, *mean_step(self.decoding, self.columns.outcomes, self.level, inputs)
-        )
+        decoding, level = mean_step(self.decoding, self.columns.outcomes, self.level, inputs)
+        return MeanFutures(self.columns, decoding, level)
 
 
 @dataclass(frozen=True)
@@ -157,33 +147,7 @@ class MeanPredictor:
         return Answers(means)
 
 
-def recomputed(
-    columns: Columns, config: Config, question: TensorQuestion, outcome_head: Tensor
-) -> Tensor:
-    """The same rollout without a cache, so that it has gradients. See Method.expected."""
-    represent, streams, levels, plans = question
-    units, count, horizon, _ = plans.shape
-
-    def for_each_plan(x: Tensor) -> Tensor:
-        return x[:, None].expand(units, count, *x.shape[1:]).flatten(0, 1)
-
-    values = [for_each_plan(F.pad(x, (0, 0, 0, horizon))) for x in streams.values]
-    static, splits, level = map(for_each_plan, (streams.static, streams.lengths, levels))
-    head = Head.of(outcome_head, config.representation + config.treatments, config.head_hidden)
-    steps = torch.arange(values[0].shape[1], device=plans.device)
-    answers = []
-    for ahead, treatments in enumerate(plans.flatten(0, 1).unbind(1)):
-        lengths = splits + ahead
-        phi = at_last(represent(Streams(tuple(values), static, lengths, splits)), lengths)
-        level, inputs = decode(columns.outcomes, head(phi, treatments).double(), level)
-        answers.append(level)
-        is_next = (steps == lengths[:, None])[..., None]
-        values[0] = torch.where(is_next, treatments[:, None], values[0])
-        values[1] = torch.where(is_next, inputs[:, None], values[1])
-    return torch.stack(answers, 1).unflatten(0, (units, count))
-
-
-class Paper(Method):
+class Paper(protocol.Method):
     name = "paper"
     title = "the paper's rollout"
     abilities = frozenset({Ability.CALIBRATION, Ability.BALANCING, Ability.GRADIENTS})
@@ -193,9 +157,7 @@ class Paper(Method):
 
     def __init__(self, columns: Columns, config: Config) -> None:
         super().__init__(columns, config)
-        self.step_floats = config.cached
         self.heads = layout_of(config).classifier
-        self.constants = {}
 
     def targets(self, data: Trajectories, kept: np.ndarray) -> Targets:
         return data.targets()
@@ -204,12 +166,30 @@ class Paper(Method):
         reversal = settings["balancing"] == "reversal"
         return Balancer(self.columns.outcome_groups, reversal, balances=settings["alpha"] > 0)
 
-    def predictor(
-        self, runner: Runner, heads: Tensor, constants: Constants, member: int
-    ) -> MeanPredictor:
+    def predictor(self, runner: Runner, network: protocol.Trained, member: int) -> MeanPredictor:
         return MeanPredictor(self.columns, runner)
 
     def expected(
         self, question: TensorQuestion, outcome_head: Tensor, heads: Tensor, constants: Constants
     ) -> Tensor:
-        return recomputed(self.columns, self.config, question, outcome_head)
+        """Rolls the means out without a cache, so that they have gradients."""
+        represent, streams, levels, plans = question
+        units, count, horizon, width = plans.shape
+
+        def for_each_plan(x: Tensor) -> Tensor:
+            return x[:, None].expand(units, count, *x.shape[1:]).flatten(0, 1)
+
+        values = [for_each_plan(F.pad(x, (0, 0, 0, horizon))) for x in streams.values]
+        static, splits, level = map(for_each_plan, (streams.static, streams.lengths, levels))
+        head = Head.of(outcome_head, self.config.representation + width, self.config.head_hidden)
+        steps = torch.arange(values[0].shape[1], device=plans.device)
+        answers = []
+        for ahead, treatments in enumerate(plans.flatten(0, 1).unbind(1)):
+            lengths = splits + ahead
+            phi = at_last(represent(Streams(tuple(values), static, lengths, splits)), lengths)
+            level, inputs = decode(self.columns.outcomes, head(phi, treatments).double(), level)
+            answers.append(level)
+            is_next = (steps == lengths[:, None])[..., None]
+            values[0] = torch.where(is_next, treatments[:, None], values[0])
+            values[1] = torch.where(is_next, inputs[:, None], values[1])
+        return torch.stack(answers, 1).unflatten(0, (units, count))

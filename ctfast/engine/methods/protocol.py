@@ -21,6 +21,7 @@ from ctfast.engine.prefill import Snapshot
 from ctfast.engine.trajectories import Trajectories
 
 Constants = dict[str, Tensor]  # fitted before a network's first epoch, and then left alone
+SMALL_TABLE = 25_000  # rows; so few are too little for a network alone
 
 
 def weight_power(columns: Columns) -> float:
@@ -121,13 +122,13 @@ class Method(ABC):
     slack: ClassVar[float] = 0.0  # a later epoch is kept within this share of the lowest loss
 
     ema_decay: float = 0.99
-    step_floats: int  # the memory that one step of one future takes
     heads: Part  # the layout of its own heads, which are the second buffer of weights
-    constants: Shapes  # those that a network may have
 
     def __init__(self, columns: Columns, config: Config) -> None:
         self.columns = columns
         self.config = config
+        self.step_floats = config.cached  # the memory that one step of one future takes
+        self.constants: Shapes = {}  # those that a network may have
 
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         return self.heads.initial(generator)
@@ -152,9 +153,7 @@ class Method(ABC):
         """Its losses and updates."""
 
     @abstractmethod
-    def predictor(
-        self, runner: Runner, heads: Tensor, constants: Constants, member: int
-    ) -> Predictor:
+    def predictor(self, runner: Runner, network: Trained, member: int) -> Predictor:
         """`member` is the network's place in its ensemble, so that each draws its own numbers."""
 
     def expected(

@@ -71,7 +71,7 @@ class Windows:
     """Stretches of units."""
 
     unit: np.ndarray
-    starts: np.ndarray  # rows of the series
+    starts: np.ndarray  # rows of the encoded units
     lengths: np.ndarray
     lead: np.ndarray  # the first steps, which are only read, for the sake of the others
 

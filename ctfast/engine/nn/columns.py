@@ -8,21 +8,19 @@ import numpy as np
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError
+from ctfast.engine.nn import encodings
 from ctfast.engine.nn.config import Config
-from ctfast.engine.nn.encodings import (
-    Array,
-    Outcome,
-    as_type,
-    clipped,
-    few_values,
-    library_of,
-    on_grid,
-    tick_of,
-)
+from ctfast.engine.nn.encodings import Array, Outcome, as_type, clipped, library_of, on_grid
 
 KNEE = 3  # standard deviations; compression is nearly linear within them
 _BINS = 5  # quantile bins of a dose, for the classifier
-LARGEST = 10  # of a number, in bends, before it is compressed
+LARGEST = 10  # of a number, in multiples of KNEE, before it is compressed
+FARTHEST = 6.0  # of a linear model's input, in standard deviations; an outlier pulls no harder
+
+
+def first_inputs(columns: tuple) -> list[int]:
+    """Tells where each column's inputs begin in its stream."""
+    return np.cumsum([0, *(x.width for x in columns)])[:-1].tolist()
 
 
 def one_hot(codes: Array, count: int) -> Array:
@@ -59,7 +57,7 @@ class Treatment:
         bins = tuple(edges[edges < given.max()].tolist())
         span = float(given.min()), float(given.max())
         skipped = len(given) < len(values)
-        return Treatment(name, (), centre, scale, bins, few_values(values), span, skipped)
+        return Treatment(name, (), centre, scale, bins, encodings.few_values(values), span, skipped)
 
     @property
     def binary(self) -> bool:
@@ -138,7 +136,7 @@ class Feature:
         centre = median
         if static:  # a missing value is the training mean, so that is where its input is 0
             centre = float(measured.clip(median - 10 * scale, median + 10 * scale).mean())
-        grid = few_values(measured), tick_of(measured, scale)
+        grid = encodings.few_values(measured), encodings.tick_of(measured, scale)
         return Feature(name, len(measured) < len(values), None, centre, scale, *grid)
 
     @property

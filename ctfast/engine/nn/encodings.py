@@ -25,11 +25,9 @@ def library_of(x: Array) -> Any:
 
 def clipped(x: Array, bound: float) -> Array:
     """Holds x within ±bound. On a few numbers, NumPy's own `clip` takes twice as long."""
-    return (
-        x.clip(-bound, bound)
-        if isinstance(x, torch.Tensor)
-        else np.minimum(np.maximum(x, -bound), bound)
-    )
+    if isinstance(x, torch.Tensor):
+        return x.clip(-bound, bound)
+    return np.minimum(np.maximum(x, -bound), bound)
 
 
 def as_type(x: Array, name: str) -> Array:
@@ -120,9 +118,8 @@ class Change(Level):
     @classmethod
     def learn(cls, values: np.ndarray, before: np.ndarray, after: np.ndarray) -> "Change":
         level = Level.learn(values, before, after)
-        return Change(
-            level.mean, level.deviation, _root_mean_square(after - before) or level.deviation
-        )
+        usual = _root_mean_square(after - before) or level.deviation
+        return Change(level.mean, level.deviation, usual)
 
     def unit(self, level: Array) -> Array:
         return library_of(level).full_like(level, self.usual_change)

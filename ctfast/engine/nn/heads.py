@@ -114,23 +114,14 @@ def fit_propensity(
     steps = torch.tensor(0.0)
     for update in range(updates):
         rows = torch.randint(len(x), (min(_PROPENSITY_BATCH, len(x)),), generator=generator)
-        head = Head.of(leaf := weights.detach().requires_grad_(), x.shape[1], _PROPENSITY_HIDDEN)
+        leaf = weights.detach().requires_grad_()
+        head = Head.of(leaf, x.shape[1], _PROPENSITY_HIDDEN)
         loss = group_loss(head(inputs[rows]), classes, targets[rows], rows >= 0) / len(rows)
-        prior = (
-            (head.hidden.square().sum() + head.out.square().sum())
-            * _PROPENSITY_PRIOR
-            / (2 * len(x))
-        )
+        squares = head.hidden.square().sum() + head.out.square().sum()
+        prior = squares * _PROPENSITY_PRIOR / (2 * len(x))
         grads = list(torch.autograd.grad(loss + prior, leaf))
-        _adam(
-            [weights],
-            grads,
-            [mean],
-            [square],
-            [],
-            [steps],
-            lr=_PROPENSITY_RATE * (1 - update / updates),
-        )
+        rate = _PROPENSITY_RATE * (1 - update / updates)
+        _adam([weights], grads, [mean], [square], [], [steps], lr=rate)
     named["probe.hidden.weight"] /= scale  # so that it takes the inputs as they come
     named["probe.hidden.bias"] -= named["probe.hidden.weight"] @ centre
     return PropensityModel(weights, classes)

@@ -6,25 +6,12 @@ term goes on. A logistic term does the same for a 0/1 outcome.
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.engine.nn.chain import Chain
-from ctfast.engine.nn.columns import KNEE, Columns, decompressed
-
-FARTHEST = 6.0  # of an input, in standard deviations; a wild value pulls a line no harder
-
-
-def linear_term_shape(columns: Columns) -> tuple[int, int]:
-    """A row for each outcome and covariate, and a column for each regressor."""
-    return len(columns.outcomes) + len(columns.covariates), LastStepInputs.count(columns)
-
-
-def first_inputs(columns: tuple) -> list[int]:
-    """Where each column's inputs begin in its stream."""
-    return np.cumsum([0, *(x.width for x in columns)])[:-1].tolist()
+from ctfast.engine.nn.columns import FARTHEST, KNEE, Columns, decompressed, first_inputs
 
 
 class LastStepInputs:
@@ -59,6 +46,10 @@ class LinearTerm:
         seen = self._last_step.remembered
         own = torch.searchsorted(seen, self.firsts) - len(seen) - 1
         self._own = weights[self._outcomes :, own].diagonal()  # each covariate's, on itself
+
+    @staticmethod
+    def shape(columns: Columns) -> tuple[int, int]:
+        return len(columns.outcomes) + len(columns.covariates), LastStepInputs.count(columns)
 
     def inputs(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """The regressors, and the last value of each covariate."""

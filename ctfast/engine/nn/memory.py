@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from ctfast.engine.nn.batches import EncodedUnits
-from ctfast.engine.nn.columns import Columns, decompressed
+from ctfast.engine.nn.columns import FARTHEST, Columns, decompressed, first_inputs
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Array, clipped, library_of
 
 _SLOWEST = 512  # steps: the longest time constant
-_FARTHEST = 6.0  # of a covariate, in standard deviations; a wild value pulls no harder
 _LONG = 128  # the longest time constant of units of 256 steps
 _CURVES = 2, 8  # how steeply each rises
 _MOST_SUMS = 256  # a table with many signals gets fewer rates
@@ -77,9 +76,8 @@ class Memory:
 
     def straighten(self, inputs: Array) -> Array:
         """Undoes the covariates' compression in place, since it would bend a straight line."""
-        inputs[..., self.covariates] = clipped(
-            decompressed(inputs[..., self.covariates]), _FARTHEST
-        )
+        deviations = decompressed(inputs[..., self.covariates])
+        inputs[..., self.covariates] = clipped(deviations, FARTHEST)
         return inputs
 
     @cached_property
@@ -95,7 +93,7 @@ class Memory:
         signals = inputs[..., picked]
         if self.doses:
             signals[..., : self.plan_width] = self.with_curves(inputs[..., : self.treatments])
-        signals[..., covariates] = clipped(decompressed(signals[..., covariates]), _FARTHEST)
+        signals[..., covariates] = clipped(decompressed(signals[..., covariates]), FARTHEST)
         signals[..., -1] = 1
         return signals
 
@@ -144,16 +142,14 @@ def memory_of(columns: Columns, config: Config) -> Memory:
     """Time constants double up to `config.memory`. Without that, there are no sums or curves."""
     is_dose = [not x.levels for x in columns.treatments for _ in range(x.width)]
     doses = np.flatnonzero(is_dose).tolist()
-    firsts = config.treatments + np.cumsum([0, *(y.width for y in columns.outcomes)])
-    covariates = slice(int(firsts[-1]), int(firsts[-1]) + config.covariates)
+    covariates = slice(config.treatments + config.outcomes, sum(config.widths))
     if config.memory is None:
         return Memory(config.treatments, doses, covariates, [], 0, np.empty(0))
-    others = firsts[:-1].tolist()
+    others = [config.treatments + k for k in first_inputs(columns.outcomes)]
     count = max(config.memory.bit_length() - 1, 1)
     if count * len(columns.remembered) <= _COVARIATE_SUMS:
-        others += (firsts[-1] + np.array(columns.remembered, int)).tolist()
-    count = min(
-        count, _MOST_SUMS // (config.treatments + len(_CURVES) * len(doses) + len(others) + 1)
-    )
+        others += [covariates.start + k for k in columns.remembered]
+    signals = config.treatments + len(_CURVES) * len(doses) + len(others) + 1
+    count = min(count, _MOST_SUMS // signals)
     constants = config.memory ** (np.arange(1, count + 1) / max(count, 1))
     return Memory(config.treatments, doses, covariates, others, config.memory, 1 - 1 / constants)

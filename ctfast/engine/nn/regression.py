@@ -151,9 +151,8 @@ def regress(
     found = []
     for values, is_binary in zip(outcomes.T, binary, strict=True):
         own = weights * ~np.isnan(values)
-        found.append(
-            logistic(design, values, own) if is_binary else linear(design, values[:, None], own)
-        )
+        fit = logistic(design, values, own) if is_binary else linear(design, values[:, None], own)
+        found.append(fit)
     return np.column_stack(found)
 
 

@@ -76,9 +76,8 @@ class Run:
         rows = round(epoch.count * epoch.mean_steps)
         losses = [learner.validation_loss(trainer, batch) for batch in epoch.batches]
         loss = float(trainer.total(torch.stack(losses).sum(0, keepdim=True))) / rows
-        if not math.isfinite(loss) or not (
-            far := learner.far_error(trainer, self.validation, rows)
-        ):
+        far = learner.far_error(trainer, self.validation, rows) if math.isfinite(loss) else None
+        if far is None:
             return {"validation_loss": loss}
         return {"validation_loss": loss, "far_error": far.share, "settled": far.settled}
 
@@ -161,9 +160,11 @@ class Run:
         losses = self._means(self.losses, self.batches)
         self.batches = 0
         self.losses.zero_()
-        if self._blew_up(losses) or not math.isfinite(score := _score(judged := self.judged())):
+        judged = None if self._blew_up(losses) else self.judged()
+        if judged is None or not math.isfinite(_score(judged)):
             self._go_back()
             return
+        score = _score(judged)
         lowest = min(map(_score, self.log), default=math.inf)
         self.log.append({"epoch": len(self.log) + 1, **losses, **judged})
         is_good = score < lowest + self.slack * abs(lowest)

@@ -8,6 +8,7 @@ from typing import Any
 from ctfast.base import limits
 from ctfast.base.errors import one_of, real, whole
 from ctfast.engine.methods import METHODS, Ability, Method, method_with, require
+from ctfast.engine.methods.protocol import SMALL_TABLE
 from ctfast.engine.nn.memory import slowest_for
 from ctfast.engine.trajectories import Trajectories
 
@@ -17,8 +18,7 @@ _CONTEXT = 64
 _LONG_HORIZON = 48
 _WARM_UP = 50  # updates
 _ROUNDS = 2  # but whoever names the epochs wants the network that they give
-_SMALL_UNITS = 500  # a table within this and the next is small
-_SMALL_STEPS = 25_000
+_SMALL_UNITS = 500  # a table within this and SMALL_TABLE is small
 
 _UNSPECIFIED = {"method": "auto", "context": "auto", "precision": "float32", "seed": 0}
 
@@ -53,7 +53,7 @@ def _context(given: Any, longest: int) -> Any:
 
 def _needs_linear_model(options: dict[str, Any], data: Trajectories) -> bool:
     """A small table is too little for a network alone, and a context hides slow effects from it."""
-    small = len(data.lengths) <= _SMALL_UNITS and data.lengths.sum() <= _SMALL_STEPS
+    small = len(data.lengths) <= _SMALL_UNITS and data.lengths.sum() <= SMALL_TABLE
     has_context = _context(options["context"], data.lengths.max()) is not None
     return has_context or (small and options["epochs"] is None)
 
@@ -67,8 +67,7 @@ def _method(
         return METHODS[name]
     if resumed:
         return METHODS[resumed["method"]]
-    balances = any(options[x] is not None for x in ("preset", "alpha", "balancing"))
-    if balances:
+    if any(options[x] is not None for x in ("preset", "alpha", "balancing")):
         return method_with(Ability.BALANCING)
     if data is None or data.covariates_change:
         return method_with(Ability.FEEDBACK)

@@ -13,7 +13,6 @@ from tables import PLANS, clinic, last_step, quick_fit, same
 
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
 from ctfast.engine.backends.cpu import Cpu
-from ctfast.engine.backends.decoding import Runner
 from ctfast.engine.backends.graphs import Graphed
 from ctfast.engine.backends.packing import Packer
 from ctfast.engine.backends.reference import Reference
@@ -110,12 +109,8 @@ def test_replayed_answers_follow_the_question_and_the_state(capture, monkeypatch
     monkeypatch.setattr(futures, "_replays", lambda device: True)
     monkeypatch.setattr(futures, "_graphs", cache(futures._graphs.__wrapped__))
     monkeypatch.setattr(futures.plan_head, "unroll", unroll)
-    monkeypatch.setattr(Reference, "unroll", lambda self, *x: futures.unroll(*x))
-    monkeypatch.setattr(
-        Reference,
-        "roll_out",
-        lambda self, config, *x: futures.roll_out(Runner(config, self, *x[:2]), x[2]),
-    )
+    monkeypatch.setattr(Reference, "unroll", staticmethod(futures.unroll))
+    monkeypatch.setattr(Reference, "roll_out", futures.roll_out)
     state = model.start(table[table["hour"] <= 3])
     for index, (plans, hour) in enumerate(questions):
         if index in (2, 4):

@@ -32,8 +32,8 @@ class Drifting:
     def futures(self, start, snapshot, room, sampling):
         return replace(self, level=snapshot.matrix(self.names))
 
-    def follow(self, start, snapshot, courses, sampling):
-        rises = self.rise * courses.values[..., :1].cumsum(1)
+    def follow(self, start, snapshot, regimes, sampling):
+        rises = self.rise * regimes.values[..., :1].cumsum(1)
         return Answers(snapshot.matrix(self.names)[:, None] + rises)
 
     def select(self, index):
@@ -53,12 +53,10 @@ class Drift(Method, Learner):
     title = "a drift"
     abilities = frozenset({Ability.CALIBRATION})
     loss_names = ("outcome_loss",)
-    step_floats = 1
 
     def __init__(self, columns, config):
         super().__init__(columns, config)
         self.heads = Part(linear_shapes(["drift"], 1, 0))
-        self.constants = {}
 
     def targets(self, data, kept):
         return Rises(np.full((len(data.before), 1), 2, np.float32))
@@ -74,8 +72,8 @@ class Drift(Method, Learner):
     def validation_loss(self, trainer, batch):
         return torch.sum((trainer.heads.average - batch.targets.change[batch.scored]) ** 2)
 
-    def predictor(self, engine, heads, constants, member):
-        return Drifting(self.columns.outcome_names, float(heads))
+    def predictor(self, runner, network, member):
+        return Drifting(self.columns.outcome_names, float(network.heads))
 
 
 def test_a_third_method_needs_only_its_entry(table, tmp_path, monkeypatch):

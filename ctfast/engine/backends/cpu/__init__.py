@@ -6,26 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 from torch.autograd.function import once_differentiable
 
 from ctfast.base.errors import InputError
+from ctfast.engine.backends import interface
 from ctfast.engine.backends.cpu import described
-from ctfast.engine.backends.interface import (
-    Branches,
-    Cache,
-    Dropout,
-    Mask,
-    NextSteps,
-    Objective,
-    Optimiser,
-    Regression,
-    Rollout,
-    Simulated,
-    Simulation,
-    Start,
-    Term,
-)
+from ctfast.engine.backends.interface import Branches, Cache, Dropout, Mask, NextSteps, Rollout
 from ctfast.engine.backends.native import Native, native
 from ctfast.engine.nn.batches import Streams
 from ctfast.engine.nn.chain import Chain, Examples
@@ -65,11 +52,11 @@ def _noise(dropout: Dropout | None) -> Any:
 def _batch(config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None) -> Any:
     values = [_array(x) for x in streams.values]
     rest = map(_array, (streams.static, streams.lengths, streams.splits))
-    threads = torch.get_num_threads()
+    threads = get_num_threads()
     return native.Batch(_layout(config), _array(trunk), values, *rest, _noise(dropout), threads)
 
 
-def _term(config: Config, term: Term, grad: np.ndarray | None) -> tuple:
+def _term(config: Config, term: interface.Term, grad: np.ndarray | None) -> tuple:
     rows = (None if x is None else _array(x) for x in (term.extra, term.labels, term.weights))
     head = _array(term.head), config.head_hidden, term.groups
     return *head, *rows, float(term.factor), term.detached, grad
@@ -85,7 +72,7 @@ def _plan_head(head: PlanHead) -> tuple:
 _lasting_plan_head = lru_cache(maxsize=16)(_plan_head)
 
 
-def _regression(regression: Regression, grad: np.ndarray | None) -> tuple:
+def _regression(regression: interface.Regression, grad: np.ndarray | None) -> tuple:
     """Its fields in their order, then the head's gradient."""
     head, *tensors = vars(regression).values()
     return _plan_head(head), *(None if x is None else _array(x) for x in tensors), grad
@@ -98,7 +85,7 @@ def _origins(
     return _layout(config), _array(trunk), _array(cache.memory), _array(cache.static), row, seen
 
 
-def _from_start(config: Config, trunk: Tensor, head: Tensor, start: Start) -> tuple:
+def _from_start(config: Config, trunk: Tensor, head: Tensor, start: interface.Start) -> tuple:
     """The same, and the outcome head."""
     origins = _origins(config, trunk, start.cache, start.row, start.seen)
     return origins, _array(head), config.head_hidden
@@ -119,7 +106,7 @@ class _ChainLosses(torch.autograd.Function):
         ctx.run = partial(kernels.chain_losses, described.chain(chain))
         weights, *rows = map(_array, tensors)
         losses, discrete = (_empty(len(chain.links), len(rows[0])) for _ in range(2))
-        ctx.run(weights, rows, None, losses.numpy(), discrete.numpy(), torch.get_num_threads())
+        ctx.run(weights, rows, None, losses.numpy(), discrete.numpy(), get_num_threads())
         ctx.mark_non_differentiable(discrete)
         return losses, discrete
 
@@ -129,18 +116,8 @@ class _ChainLosses(torch.autograd.Function):
         weights, *rows = map(_array, ctx.saved_tensors)
         grads = _empty(*weights.shape), _empty(*rows[0].shape)
         results = (x.numpy() for x in grads)
-        ctx.run(weights, rows, _array(losses_grad), *results, torch.get_num_threads())
+        ctx.run(weights, rows, _array(losses_grad), *results, get_num_threads())
         return None, None, *grads, *[None] * (len(rows) - 1)
-
-
-def _gradients(tape: Any, trunk: Tensor, phi_grad: Tensor, shapes: list) -> list:
-    """Of the trunk, and of those inputs whose shape is not None."""
-    trunk_grad = _empty(len(trunk))
-    grads = [None if shape is None else _empty(*shape) for shape in shapes]
-    *values, static = (None if grad is None else grad.numpy() for grad in grads)
-    arrays = _array(trunk), _array(phi_grad), trunk_grad.numpy()
-    tape.backward(*arrays, values, static, torch.get_num_threads())
-    return [trunk_grad, *grads]
 
 
 class _Represent(torch.autograd.Function):
@@ -158,8 +135,12 @@ class _Represent(torch.autograd.Function):
     def backward(ctx: Any, phi_grad: Tensor) -> tuple[Tensor | None, ...]:
         (trunk,) = ctx.saved_tensors
         wanted = zip(ctx.shapes, ctx.needs_input_grad[4:], strict=True)
-        shapes = [shape if needed else None for shape, needed in wanted]
-        return None, None, None, *_gradients(ctx.tape, trunk, phi_grad, shapes)
+        grads = [_empty(*shape) if needed else None for shape, needed in wanted]
+        *values, static = (None if grad is None else grad.numpy() for grad in grads)
+        trunk_grad = _empty(len(trunk))
+        arrays = _array(trunk), _array(phi_grad), trunk_grad.numpy()
+        ctx.tape.backward(*arrays, values, static, get_num_threads())
+        return None, None, None, trunk_grad, *grads
 
 
 def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
@@ -208,15 +189,8 @@ class Cpu(Native):
         self._kernels.stack(batch, phi.numpy(), None, False)
         return phi
 
-    def represent_backward(
-        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None, dphi: Tensor
-    ) -> list[Tensor]:
-        batch = _batch(config, trunk, streams, dropout)
-        tape = self._kernels.stack(batch, _empty(*dphi.shape).numpy(), None, True)
-        return _gradients(tape, trunk, dphi, [x.shape for x in (*streams.values, streams.static)])
-
     def differentiate(
-        self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
+        self, config: Config, trunk: Tensor, streams: Streams, objective: interface.Objective
     ) -> tuple[Tensor, Tensor]:
         regression = objective.regression
         head_sizes = [len(term.head) * term.learns for term in objective.terms]
@@ -233,11 +207,13 @@ class Cpu(Native):
         self._kernels.objective(batch, terms, planned, scored, losses.numpy(), trunk_grad)
         return losses, grads
 
-    def regress(self, phi: Tensor, regression: Regression, scored: Tensor) -> tuple[Tensor, Tensor]:
+    def regress(
+        self, phi: Tensor, regression: interface.Regression, scored: Tensor
+    ) -> tuple[Tensor, Tensor]:
         losses = _empty(len(regression.factors))
         grad = _empty(len(regression.head.weights))
         arrays = _array(phi), _regression(regression, grad.numpy()), _array(scored)
-        self._kernels.regress(*arrays, losses.numpy(), torch.get_num_threads())
+        self._kernels.regress(*arrays, losses.numpy(), get_num_threads())
         return losses, grad
 
     def prefill(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
@@ -252,12 +228,10 @@ class Cpu(Native):
         self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
     ) -> Tensor:
         phi = np.empty((branches.unit.shape[0], config.representation), np.float32)
-        places = map(_array, (branches.unit, branches.seen))
-        origins = _origins(config, trunk, branches.cache, *places)
+        rows_and_steps = map(_array, (branches.unit, branches.seen))
+        origins = _origins(config, trunk, branches.cache, *rows_and_steps)
         step = branches.own.numpy(), branches.taken, [_array(x) for x in inputs]
-        self._kernels.decode_step(
-            origins, _array(branches.split), *step, phi, torch.get_num_threads()
-        )
+        self._kernels.decode_step(origins, _array(branches.split), *step, phi, get_num_threads())
         return torch.from_numpy(phi)
 
     def extend(self, config: Config, trunk: Tensor, cache: Cache, steps: NextSteps) -> np.ndarray:
@@ -268,7 +242,7 @@ class Cpu(Native):
         memory = cache.memory.numpy()
         origins = _layout(config), _array(trunk), memory, _array(cache.static), row, seen
         split = seen + 1 if config.covariates else seen
-        self._kernels.decode_step(origins, split, own, 0, inputs, phi, torch.get_num_threads())
+        self._kernels.decode_step(origins, split, own, 0, inputs, phi, get_num_threads())
         memory[row, :, seen] = own[:, 0]
         return phi
 
@@ -280,13 +254,13 @@ class Cpu(Native):
             _array(rollout.start.phi),
             *map(np.ascontiguousarray, (rollout.level, rollout.plans)),
             levels,
-            torch.get_num_threads(),
+            get_num_threads(),
         )
         return levels
 
     def simulate(
-        self, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
-    ) -> Simulated:
+        self, config: Config, trunk: Tensor, head: Tensor, simulation: interface.Simulation
+    ) -> interface.Simulated:
         columns = simulation.head.columns
         shape = (*simulation.keys.shape, simulation.plans.shape[1])
         trace = np.empty((*shape, len(columns.names))) if simulation.traced else None
@@ -300,9 +274,9 @@ class Cpu(Native):
             simulation.keys,
             (simulation.plans, simulation.rule, rules),
             (means, drawn, trace),
-            torch.get_num_threads(),
+            get_num_threads(),
         )
-        return Simulated(means, drawn, trace)
+        return interface.Simulated(means, drawn, trace)
 
     def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
         return _ChainLosses.apply(self._kernels, chain, weights, *rows)
@@ -312,7 +286,7 @@ class Cpu(Native):
     ) -> np.ndarray:
         results = np.empty((*plans.shape[:2], head.sizes.outcomes), np.float32)
         inputs = _array(phi), values, np.ascontiguousarray(plans)
-        self._kernels.unroll(_lasting_plan_head(head), *inputs, results, torch.get_num_threads())
+        self._kernels.unroll(_lasting_plan_head(head), *inputs, results, get_num_threads())
         return results
 
     def attention_forward(
@@ -323,8 +297,8 @@ class Cpu(Native):
         lanes = _to_lanes([mask.queries, mask.keys, mask.keys], qkv)
         lse = torch.zeros_like(lanes[0, :, :, 0])
         arrays = map(_array, (lanes, lse, tables))
-        threads = torch.get_num_threads()
-        self._kernels.attention(*arrays, *_mask_arguments(mask, dropout), None, None, threads)
+        masking = _mask_arguments(mask, dropout)
+        self._kernels.attention(*arrays, *masking, None, None, get_num_threads())
         asked = torch.arange(steps) < mask.queries[:, None, None]
         out = _from_lanes(lanes[3], steps).masked_fill_(~asked[..., None], 0)
         return out, lse[..., :steps].contiguous()
@@ -340,13 +314,12 @@ class Cpu(Native):
         lse = torch.nn.functional.pad(lse, (0, lanes.shape[-1] - steps))
         arrays = map(_array, (lanes, lse, tables))
         results = grads.numpy(), sums.numpy()
-        self._kernels.attention(
-            *arrays, *_mask_arguments(mask, dropout), *results, torch.get_num_threads()
-        )
+        masking = _mask_arguments(mask, dropout)
+        self._kernels.attention(*arrays, *masking, *results, get_num_threads())
         return *(_from_lanes(x, steps) for x in grads[1:]), sums.sum((0, 1))
 
-    def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
+    def adam_ema(self, optimiser: interface.Optimiser, grad: Tensor, schedule: Tensor) -> None:
         update, rate, decay = schedule.tolist()
         weights, *moments = (x.numpy() for x in vars(optimiser).values())
-        threads = torch.get_num_threads()
+        threads = get_num_threads()
         self._kernels.adam_ema(weights, _array(grad), *moments, int(update), rate, decay, threads)

@@ -7,7 +7,7 @@ from ctfast.engine.backends.native import native
 from ctfast.engine.nn.chain import Chain
 from ctfast.engine.nn.columns import Columns, Feature, Treatment
 from ctfast.engine.nn.encodings import Outcome
-from ctfast.engine.nn.regimes import SIGNS, Comparison, TextRule
+from ctfast.engine.nn.regimes import SIGNS, Comparison, Rule, TextRule
 
 _KINDS = ("level", "change", "relative", "binary")
 _CONSTANTS = ("mean", "deviation", "usual_change", "floor", "log_mean", "log_deviation")
@@ -37,9 +37,8 @@ def outcomes(described: tuple[Outcome, ...]) -> list:
 def columns(described: Columns) -> Any:
     treatments = [_treatment(x) for x in described.treatments]
     covariates = [_covariate(x) for x in described.covariates]
-    return native.Columns(
-        treatments, outcomes(described.outcomes), covariates, len(described.static)
-    )
+    static = len(described.static)
+    return native.Columns(treatments, outcomes(described.outcomes), covariates, static)
 
 
 @lru_cache(maxsize=64)
@@ -48,7 +47,9 @@ def chain(described: Chain) -> Any:
     return native.Chain(described.context, links)
 
 
-def rule(described: TextRule, over: Columns) -> Any:
+def rule(described: Rule, over: Columns) -> Any:
+    assert isinstance(described, TextRule)
+
     def comparison(x: Comparison) -> tuple:
         holds = (SIGNS[x.sign](side, 0) for side in (-1, 0, 1))
         return [*over.names, over.counter].index(x.column), x.bound, *holds

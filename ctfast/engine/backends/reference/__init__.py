@@ -1,5 +1,7 @@
 """Computes everything in plain PyTorch and NumPy, and shares no code with the kernels."""
 
+from functools import partial
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -10,12 +12,11 @@ from ctfast.engine.backends import definitions, simulation
 from ctfast.engine.backends.interface import Branches, Cache, Dropout, Mask, Optimiser, Regression
 from ctfast.engine.backends.reference.equations import Recalled, Trunk, attend, outside_context
 from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.chain import Chain, Examples
 from ctfast.engine.nn.config import Config, layout_of
 from ctfast.engine.nn.plan_head import PlanHead, unroll
 
-
-def _tables(weights: dict[str, Tensor], distance: Tensor) -> list[Tensor]:
-    return _by_pair([weights["relative_keys"], weights["relative_values"]], distance)
+_TABLES = "relative_keys", "relative_values"
 
 
 def _by_pair(tables: list[Tensor], distance: Tensor) -> list[Tensor]:
@@ -54,6 +55,7 @@ class Reference:
         dropout: Dropout | None,
         memory: Tensor | None = None,
     ) -> Tensor:
+        """Gives Φ. With a cache's `memory`, it also writes the keys and values there."""
         t = torch.arange(streams.values[0].shape[1], device=streams.static.device)
         distance = t[:, None] - t
         counts = streams.lengths, streams.lengths, streams.splits
@@ -69,8 +71,8 @@ class Reference:
                     memory[:, layer, b, a, part, :, : len(t)] = _only(present[b], x).mT
             return k, v, hidden[b]
 
-        tables = _tables(weights, distance[None])
-        net = Trunk(config, weights, tables, recall, lambda x, site: self.drop(dropout, x, site))
+        tables = _by_pair([weights[name] for name in _TABLES], distance[None])
+        net = Trunk(config, weights, tables, recall, partial(self.drop, dropout))
         values = [_only(mask, x) for mask, x in zip(present, streams.values, strict=False)]
         return _only(present[0], net.phi(values, streams.static, present[2]))
 
@@ -83,7 +85,9 @@ class Reference:
     extend = definitions.extend
     roll_out = definitions.roll_out
     simulate = simulation.simulate
-    chain_losses = definitions.chain_losses
+
+    def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
+        return chain.losses(weights, rows)
 
     def prefill(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         batch, steps, _ = streams.values[0].shape
@@ -119,7 +123,7 @@ class Reference:
             given = values[2] if len(inputs) == 3 else trunk.new_zeros(1, 1, config.covariates)
             values[2:] = [_only(has_covariates, given)]
         weights = layout_of(config).trunk.views(trunk)
-        tables = _tables(weights, distance[:, None])
+        tables = _by_pair([weights[name] for name in _TABLES], distance[:, None])
         net = Trunk(config, weights, tables, recall, lambda x, site: x)
         return net.phi(values, branches.cache.static[branches.unit], has_covariates)[:, 0]
 
@@ -144,7 +148,7 @@ class Reference:
         q = _only(asked, q)
         k = _only(present, k)
         v = _only(present, v)
-        return _only(asked, attend(q, k, v, pairs, hidden, lambda p: self.drop(dropout, p, 0)))
+        return _only(asked, attend(q, k, v, pairs, hidden, partial(self.drop, dropout), 0))
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
         update, rate, decay = schedule

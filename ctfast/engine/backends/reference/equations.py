@@ -16,16 +16,11 @@ Recall = Callable[[int, int, int, Tensor, Tensor], Recalled]  # (layer, reader, 
 
 
 def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    tables: list[Tensor],
-    hidden: Tensor,
-    drop: Callable[[Tensor], Tensor],
+    q: Tensor, k: Tensor, v: Tensor, tables: list[Tensor], hidden: Tensor, drop: Drop, site: int
 ) -> Tensor:
     """q, k, v: [batch, heads, steps, e]. tables: RK and RV by pair, [batch or 1, i, j, e]."""
     scores = (q @ k.mT + torch.einsum("bhie,bije->bhij", q, tables[0])) / math.sqrt(q.shape[-1])
-    p = drop(scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1))
+    p = drop(scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1), site)
     out = p @ v + torch.einsum("bhij,bije->bhie", p, tables[1])
     return out.masked_fill(hidden.all(-1, keepdim=True), 0)  # a query with no key
 
@@ -61,7 +56,7 @@ class Trunk:
         q = self.linear(f"{name}.query", u)
         q, k, v = (x.unflatten(-1, (self.config.heads, -1)).transpose(1, 2) for x in (q, k, v))
         site = self.config.dropout_site(layer, a, b)
-        out = attend(q, k, v, self.tables, hidden, lambda p: self.drop(p, site))
+        out = attend(q, k, v, self.tables, hidden, self.drop, site)
         return self.norm(name, u + out.transpose(1, 2).flatten(2))
 
     def block(self, layer: int, a: int, x: list[Tensor], static: Tensor) -> Tensor:

@@ -1,12 +1,9 @@
 """Checks what the Triton backend is given, and ties ctfast.kernels to the backend interface."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -14,37 +11,15 @@ from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ctfast.base.errors import BackendError, InputError
-from ctfast.engine.backends import definitions
-from ctfast.engine.backends.decoding import Runner
-from ctfast.engine.backends.definitions import depth_losses, regress
-from ctfast.engine.backends.interface import (
-    Branches,
-    Cache,
-    Dropout,
-    Mask,
-    Objective,
-    Optimiser,
-    Regression,
-    Rollout,
-    Simulated,
-    Simulation,
-    Term,
-)
+from ctfast.engine.backends import definitions, interface
+from ctfast.engine.backends.interface import Branches, Cache, Dropout, Mask, Objective, Regression
 from ctfast.engine.backends.native import Native
-from ctfast.engine.backends.triton import futures as gpu_futures
-from ctfast.engine.backends.triton.attention import (
-    Use,
-    attend_backward,
-    attend_forward,
-    check_first_use,
-    launching,
-    noise_of,
-)
+from ctfast.engine.backends.triton import attention, futures
+from ctfast.engine.backends.triton.attention import Use, check_first_use, launching, noise_of
 from ctfast.engine.nn.batches import Streams
 from ctfast.engine.nn.chain import Chain, Examples
 from ctfast.engine.nn.config import Config, layout_of
 from ctfast.engine.nn.heads import Head
-from ctfast.engine.nn.plan_head import PlanHead
 from ctfast.kernels.adam_ema import adam_ema
 from ctfast.kernels.block import block_forward
 from ctfast.kernels.chain import ChainLosses
@@ -53,13 +28,13 @@ from ctfast.kernels.heads import ROWS, Labels, head_backward, head_forward, maps
 from ctfast.kernels.linear import Linear, Sums, Then
 from ctfast.kernels.plan_head import unroll
 from ctfast.kernels.tiles import precision_for
-from ctfast.kernels.trunk import Tape, Trunk
+from ctfast.kernels.trunk import Trunk
 
 INTERPRETED: bool = triton.knobs.runtime.interpret  # as it was when the kernels were defined
 _WIDEST_HEAD = 128  # a head's tile must fit in registers
 
 
-def _labels(term: Term, scored: Tensor) -> Labels:
+def _labels(term: interface.Term, scored: Tensor) -> Labels:
     factor = term.factor
     if not isinstance(factor, Tensor):
         factor = torch.full((), factor, device=scored.device)
@@ -71,8 +46,9 @@ def _plan_head_losses(phi: Tensor, objective: Objective) -> tuple[Tensor, ...]:
     """The depths' losses and, if the trunk trains, the gradients of the plan head and of Φ."""
     assert objective.regression is not None
     if not objective.trains_trunk:
-        return (depth_losses(phi, objective.regression, objective.scored, unroll),)
-    return regress(phi.detach().requires_grad_(), objective.regression, objective.scored, unroll)
+        return (definitions.depth_losses(phi, objective.regression, objective.scored, unroll),)
+    leaf = phi.detach().requires_grad_()
+    return definitions.regress(leaf, objective.regression, objective.scored, unroll)
 
 
 @torch.no_grad()
@@ -137,25 +113,13 @@ def _check(tables: Tensor, dtype: torch.dtype, dropout: Dropout | None, backward
 
 
 def _trunk(
-    config: Config,
-    flat: Tensor,
-    dtype: torch.dtype = torch.float32,
-    dropout: Dropout | None = None,
-    backward: bool = False,
+    config: Config, flat: Tensor, dtype: torch.dtype, dropout: Dropout | None, backward: bool
 ) -> Trunk:
     if flat.dtype != torch.float32:
         raise InputError(f'backend="triton" takes float32 weights, not {flat.dtype}')
     trunk = Trunk(config, flat, dtype, noise_of(dropout))
     _check(trunk.folded, dtype, dropout, backward)
     return trunk
-
-
-def _gradients(trunk: Trunk, tape: Tape, dphi: Tensor, wanted: Iterable[bool]) -> list:
-    """Of the weights, and of the inputs that are `wanted`."""
-    sums = Sums(layout_of(trunk.config).trunk.size, dphi.shape[:2].numel(), dphi.device)
-    grad, embedded = trunk.backward(tape, dphi, sums)
-    inputs = zip(trunk.parts.embed, embedded, wanted, strict=False)
-    return [grad, *(embed.backward(x.float())[0] if on else None for embed, x, on in inputs)]
 
 
 class _Represent(torch.autograd.Function):
@@ -175,8 +139,12 @@ class _Represent(torch.autograd.Function):
         flat, *leaves = ctx.saved_tensors
         tape = tree_unflatten(leaves, ctx.form)
         with launching(flat):
-            grads = _gradients(ctx.prepare(flat), tape, dphi, ctx.needs_input_grad[4:])
-        return None, None, None, *grads
+            trunk = ctx.prepare(flat)
+            sums = Sums(layout_of(trunk.config).trunk.size, dphi.shape[:2].numel(), dphi.device)
+            grad, embedded = trunk.backward(tape, dphi, sums)
+            inputs = zip(trunk.parts.embed, embedded, ctx.needs_input_grad[4:], strict=False)
+            grads = [embed.backward(x.float())[0] if on else None for embed, x, on in inputs]
+        return None, None, None, grad, *grads
 
 
 @dataclass(frozen=True)
@@ -187,6 +155,9 @@ class Triton(Native):
     recompute: bool = False
     name = "triton"
     extend = definitions.extend
+    roll_out = futures.roll_out
+    simulate = futures.simulate
+    unroll = staticmethod(futures.unroll)
 
     def __str__(self) -> str:
         return "Triton, interpreted" if INTERPRETED else "Triton"
@@ -202,13 +173,6 @@ class Triton(Native):
                 return _Represent.apply(prepare, streams, self.recompute, *tensors)
             return prepare(trunk).forward(streams, False, False).ends.phi
 
-    def represent_backward(
-        self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None, dphi: Tensor
-    ) -> list[Tensor]:
-        with launching(trunk):
-            net = _trunk(config, trunk, self.precision, dropout, backward=True)
-            return _gradients(net, net.forward(streams, True, self.recompute), dphi, repeat(True))
-
     def differentiate(
         self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
     ) -> tuple[Tensor, Tensor]:
@@ -221,29 +185,13 @@ class Triton(Native):
             losses, grad = definitions.regress(phi.detach(), regression, scored, unroll)
         return losses, grad
 
-    def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
-        with launching(trunk):
-            return gpu_futures.roll_out(Runner(config, self, trunk, head), rollout)
-
-    def simulate(
-        self, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
-    ) -> Simulated:
-        with launching(trunk):
-            return gpu_futures.simulate(Runner(config, self, trunk, head), simulation)
-
     def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
         with launching(weights):
             return ChainLosses.apply(chain, weights, *rows)
 
-    def unroll(
-        self, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
-    ) -> np.ndarray:
-        with launching(phi):
-            return gpu_futures.unroll(head, phi, values, plans)
-
     def prefill(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """The representations and the cache, whose values are folded: they include RV[L]."""
-        net = _trunk(config, trunk)
+        net = _trunk(config, trunk, torch.float32, dropout=None, backward=False)
         batch, steps, _ = streams.values[0].shape
         memory = trunk.new_zeros(batch, config.cached, Cache.capacity(steps))
         by_block = memory.unflatten(1, (config.layers, len(config.widths), -1))
@@ -264,7 +212,7 @@ class Triton(Native):
     def decode_step(
         self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
     ) -> Tensor:
-        net = _trunk(config, trunk)
+        net = _trunk(config, trunk, torch.float32, dropout=None, backward=False)
         if not 0 <= branches.taken < branches.own.shape[1]:
             raise ValueError("the branches have no room for another step")
         streams = len(config.widths)
@@ -298,18 +246,18 @@ class Triton(Native):
         self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
     ) -> tuple[Tensor, Tensor]:
         _check(inputs[3], inputs[0].dtype, dropout, False)
-        return attend_forward(inputs, mask, dropout)
+        return attention.attend_forward(inputs, mask, dropout)
 
     def attention_backward(
         self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
     ) -> tuple[Tensor, ...]:
         _check(saved[3], saved[0].dtype, dropout, True)
-        return attend_backward(saved, mask, dropout, out_grad)
+        return attention.attend_backward(saved, mask, dropout, out_grad)
 
-    def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
+    def adam_ema(self, optimiser: interface.Optimiser, grad: Tensor, schedule: Tensor) -> None:
         buffers = optimiser.weights, optimiser.mean, optimiser.square, optimiser.average
         with launching(grad):
             adam_ema(*buffers, grad.contiguous(), schedule)
 
     def release(self) -> None:
-        gpu_futures.drop_graphs()
+        futures.drop_graphs()

@@ -126,9 +126,8 @@ def largest_error(use: Use) -> float:
     *qkv, grad = torch.randn(4, *shape, generator=generator, dtype=torch.float32).to(use.dtype)
     rows = min(use.max_distance, _FARTHEST) + 1
     tables = torch.randn(2, rows, use.width, generator=generator, dtype=torch.float32)
-    pairs = zip(
-        *(run(use, [*qkv, tables], grad) for run in (_of_kernels, _of_reference)), strict=True
-    )
+    inputs = [*qkv, tables]
+    pairs = zip(_of_kernels(use, inputs, grad), _of_reference(use, inputs, grad), strict=True)
     errors = [(got.cpu() - want).norm() / want.norm() for got, want in pairs]
     return float(torch.stack(errors).max())
 

@@ -2,21 +2,24 @@
 download nothing waits for the device, so a small question that comes again replays one graph."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ctfast.base.hashing import absorb
+from ctfast.engine.backends import interface
 from ctfast.engine.backends.decoding import DecodeState, Runner
 from ctfast.engine.backends.definitions import mean_levels
 from ctfast.engine.backends.graphs import Graphed
 from ctfast.engine.backends.interface import Branches, Rollout, Simulated, Simulation, Start
 from ctfast.engine.backends.packing import send
 from ctfast.engine.backends.simulation import latest_inputs, spared, survivors
+from ctfast.engine.backends.triton.attention import launching
+from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.plan_head import PlanHead
 from ctfast.kernels import plan_head
 from ctfast.kernels.arguments import constants
@@ -37,22 +40,29 @@ def _replays(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _answer(
-    function: Callable[..., Tensor],
-    worth_it: bool,
-    facts: tuple,
-    held: list[Tensor],
-    *inputs: Tensor,
-) -> np.ndarray:
-    """function(*inputs), on the host. Besides those, it may depend only on the hashable `facts` and
-    on the `held` tensors, which a graph reads where they lie, if one is `worth_it`."""
+def _key(held: list[Tensor], *facts: Hashable) -> tuple:
+    """Names the graph of a function that depends, besides its inputs, only on the `facts` and on
+    the `held` tensors, which the graph reads where they lie."""
+    addresses = [(x.data_ptr(), x.shape, x.stride()) for x in held]
+    return *facts, *addresses, precision_for(torch.float32)
+
+
+def _rollout_key(runner: Runner, start: Start, steps: int, *facts: Hashable) -> tuple | None:
+    """Names the graph of a rollout, if that is small and may be asked for again."""
+    if not start.cache.lasting or steps > _FEW_STEPS:
+        return None
+    held = [runner.trunk, runner.outcome_head, start.cache.memory, start.cache.static]
+    return _key(held, runner.config, *facts)
+
+
+def _answer(function: Callable[..., Tensor], key: tuple | None, *inputs: Tensor) -> np.ndarray:
+    """Brings function(*inputs) to the host. With a key, the call is replayed as a graph."""
     device = inputs[0].device
-    if not (worth_it and _replays(device)):
-        return function(*inputs).cpu().numpy()
-    places = [(x.data_ptr(), x.shape, x.stride()) for x in held]
-    with _LOCK:
-        key = *facts, *places, precision_for(torch.float32)
-        return _graphs(device)(function, *inputs, key=key).cpu().numpy()
+    with launching(inputs[0]):
+        if key is None or not _replays(device):
+            return function(*inputs).cpu().numpy()
+        with _LOCK:
+            return _graphs(device)(function, *inputs, key=key).cpu().numpy()
 
 
 def drop_graphs() -> None:
@@ -60,26 +70,19 @@ def drop_graphs() -> None:
         _graphs.cache_clear()
 
 
-def _may_come_again(start: Start, steps: int) -> bool:
-    return start.cache.lasting and steps <= _FEW_STEPS
-
-
-def _held(runner: Runner, start: Start) -> list[Tensor]:
-    return [runner.trunk, runner.outcome_head, start.cache.memory, start.cache.static]
-
-
 @torch.inference_mode()
 def unroll(head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray) -> np.ndarray:
-    def run(*inputs: Tensor) -> Tensor:
-        return plan_head.unroll(head, *inputs)
-
     inputs = (send(x.astype(np.float32, copy=False), phi.device) for x in (values, plans))
     small = len(plans) * plans.shape[1] <= _FEW_STEPS
-    return _answer(run, small, (head.sizes,), [head.weights, head.linear, head.forms], phi, *inputs)
+    key = _key([head.weights, head.linear, head.forms], head.sizes) if small else None
+    return _answer(partial(plan_head.unroll, head), key, phi, *inputs)
 
 
 @torch.inference_mode()
-def roll_out(runner: Runner, rollout: Rollout) -> np.ndarray:
+def roll_out(
+    backend: interface.Backend, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout
+) -> np.ndarray:
+    runner = Runner(config, backend, trunk, head)
     start = rollout.start
     futures, horizon, _ = rollout.plans.shape
 
@@ -88,15 +91,8 @@ def roll_out(runner: Runner, rollout: Rollout) -> np.ndarray:
         return mean_levels(decoding, rollout.outcomes, level, plans)
 
     inputs = map(runner.tensor, (start.row, start.seen, rollout.level, rollout.plans))
-    facts = runner.config, rollout.outcomes
-    return _answer(
-        run,
-        _may_come_again(start, futures * horizon),
-        facts,
-        _held(runner, start),
-        start.phi,
-        *inputs,
-    )
+    key = _rollout_key(runner, start, futures * horizon, rollout.outcomes)
+    return _answer(run, key, start.phi, *inputs)
 
 
 class _Futures:
@@ -121,9 +117,8 @@ class _Futures:
         columns = self.simulation.head.columns
         values = dict(zip(columns.names, self.values.T, strict=True))
         if self.simulation.rules:
-            values[columns.counter] = torch.full_like(
-                self.values[:, 0], self.decoding.branches.taken + 1
-            )
+            step = self.decoding.branches.taken + 1
+            values[columns.counter] = torch.full_like(self.values[:, 0], step)
         for index, text in enumerate(self.simulation.rules):
             plans = torch.where(rule == index, text.choose(values)[:, None], plans)
         return plans.contiguous()
@@ -133,15 +128,13 @@ class _Futures:
         head = self.simulation.head
         phi = self.decoding.phi
         latest = self._streams()
-        context = torch.hstack(
-            [phi, latest[0], latest[2][:, self._indices(head.columns.remembered)]]
-        )
+        remembered = latest[2][:, self._indices(head.columns.remembered)]
+        context = torch.hstack([phi, latest[0], remembered])
         drawing = Drawing(head, context, self.values, self.keys, self.decoding.branches.taken)
         treatments = drawing.treatments(planned, latest[0])
         means = self.decoding.runner.predict(phi, treatments)
-        outcomes = drawing.results(
-            torch.hstack(head.anchors(means, treatments, latest, self.static))
-        )
+        anchors = head.anchors(means, treatments, latest, self.static)
+        outcomes = drawing.results(torch.hstack(anchors))
         self.values = drawing.after
         self.inputs = drawing.inputs
         return outcomes
@@ -171,7 +164,10 @@ class _Futures:
 
 
 @torch.inference_mode()
-def simulate(runner: Runner, simulation: Simulation) -> Simulated:
+def simulate(
+    backend: interface.Backend, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
+) -> Simulated:
+    runner = Runner(config, backend, trunk, head)
     start = simulation.start
     columns = simulation.head.columns
     queries, count = simulation.keys.shape
@@ -196,10 +192,8 @@ def simulate(runner: Runner, simulation: Simulation) -> Simulated:
     latest = torch.hstack(latest_inputs(columns, named)).numpy()
     arrays = start.row, start.seen, simulation.values, latest, simulation.plans, simulation.rule
     keys = runner.tensor(simulation.keys.ravel().astype(np.int64))
-    facts = runner.config, simulation.head, repr(simulation.rules), simulation.traced
-    inputs = keys, start.phi, *map(runner.tensor, arrays)
-    found = _answer(
-        run, _may_come_again(start, len(keys) * horizon), facts, _held(runner, start), *inputs
-    )
+    facts = simulation.head, repr(simulation.rules), simulation.traced
+    key = _rollout_key(runner, start, len(keys) * horizon, *facts)
+    found = _answer(run, key, keys, start.phi, *map(runner.tensor, arrays))
     means, drawn, trace = np.split(found, np.array([1, 2]) * len(columns.outcomes), -1)
     return Simulated(means, drawn, trace if simulation.traced else None)

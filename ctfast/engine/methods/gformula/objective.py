@@ -10,12 +10,12 @@ from ctfast.engine.methods.gformula.terms import logistic_term_decays
 from ctfast.engine.methods.protocol import weight_power
 from ctfast.engine.methods.step import Learner, Scalars, Trainer
 from ctfast.engine.nn.batches import Batch, carried_forward
-from ctfast.engine.nn.chain import Chain, Examples, class_count, is_rounded
-from ctfast.engine.nn.columns import Columns, Feature, Treatment
+from ctfast.engine.nn.chain import Examples, class_count, is_rounded
+from ctfast.engine.nn.columns import Feature, Treatment
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Outcome, cell_of, nearest
 from ctfast.engine.nn.heads import group_loss, open_backbone
-from ctfast.engine.nn.joint import LinearTerm, LogisticTerm
+from ctfast.engine.nn.joint import JointHead
 from ctfast.engine.trajectories import Trajectories
 
 _LONGEST = 1.0  # of a gradient; a narrow component can make one batch's very long
@@ -125,21 +125,12 @@ class JointLearner(Learner):
 
     loss_names = ("outcome_loss", "joint_loss", "treatment_loss")
 
-    def __init__(
-        self,
-        columns: Columns,
-        config: Config,
-        chain: Chain,
-        linear: LinearTerm | None,
-        logistic: LogisticTerm | None,
-        on: torch.device,
-    ) -> None:
-        self._columns = columns
-        self._chain = chain
-        self._linear = linear
-        self._logistic = logistic
-        self._decays = logistic_term_decays(columns, config).to(on)
-        self._remembered = torch.tensor(columns.remembered, dtype=torch.int64, device=on)
+    def __init__(self, config: Config, head: JointHead) -> None:
+        """Takes the head's columns, chain and fixed terms. The weights are the trainer's."""
+        on = head.weights.device
+        self._head = head
+        self._decays = logistic_term_decays(head.columns, config).to(on)
+        self._remembered = torch.tensor(head.columns.remembered, dtype=torch.int64, device=on)
 
     def _losses(
         self, trainer: Trainer, weights: tuple[Tensor, ...], batch: Batch, scalars: Scalars | None
@@ -147,6 +138,7 @@ class JointLearner(Learner):
         """The three summed losses, for the weights of a backbone and a joint head. Without a
         training step's scalars, nothing is dropped out and all rows weigh the same."""
         backbone, joint = weights
+        columns = self._head.columns
         dropout = scalars.dropouts[0] if scalars else None
         streams = batch.streams.values
         targets = batch.targets
@@ -156,11 +148,11 @@ class JointLearner(Learner):
         phi = trainer.backend.represent(trainer.config, trunk, batch.streams, dropout)
         means = head(phi, batch.treatments)
         covariate_anchors = targets.covariate_anchors
-        if self._linear:
-            added, covariate_anchors = self._linear(batch.treatments, streams)
+        if self._head.linear:
+            added, covariate_anchors = self._head.linear(batch.treatments, streams)
             means = means + added
-        if self._logistic:
-            means = means + self._logistic(batch.treatments, streams, batch.streams.static)
+        if self._head.logistic:
+            means = means + self._head.logistic(batch.treatments, streams, batch.streams.static)
 
         # Every link is scored on the records' value, given the records' values of those before it.
         covariates = [x.index_select(-1, self._remembered) for x in streams[2:]]
@@ -171,21 +163,21 @@ class JointLearner(Learner):
             anchors=_as_rows(targets.dose_anchors, means.detach(), covariate_anchors),
             tops=_as_rows(targets.tops),
         )
-        by_link, surprise = trainer.backend.chain_losses(self._chain, joint, examples)
+        by_link, surprise = trainer.backend.chain_losses(self._head.chain, joint, examples)
         link = torch.arange(len(by_link), device=by_link.device)[:, None]
         by_link = by_link * (link < targets.reached.flatten())
-        treatments = len(self._columns.treatments)
-        others = len(self._columns.covariates)
-        by_role = by_link.split([treatments, len(self._columns.outcomes), others])
+        treatments = len(columns.treatments)
+        others = len(columns.covariates)
+        by_role = by_link.split([treatments, len(columns.outcomes), others])
         of_treatments, of_outcomes, of_covariates = (x.sum(0) for x in by_role)
         of_results = of_outcomes + of_covariates * _COVARIATES / max(others, _COVARIATES)
 
         # The treatments' own loss is never weighted, since the weights come from it.
         rows = scored = batch.scored.float()
         if scalars:
-            power = weight_power(self._columns)
+            power = weight_power(columns)
             rows = _inverse_propensities(trainer, power * surprise[:treatments].sum(0), scored)
-        groups = self._columns.outcome_groups
+        groups = columns.outcome_groups
         outcome_loss = group_loss(means, groups, targets.outcomes, batch.scored, rows)
         joint_loss = of_results @ rows.flatten()
         treatment_loss = of_treatments @ scored.flatten() / treatments
@@ -199,7 +191,7 @@ class JointLearner(Learner):
         grad = torch.cat(torch.autograd.grad(trainer.scaled(losses.sum()), weights))
         grad = trainer.unscaled(trainer.total(grad))
         grad /= (grad.norm() / _LONGEST).clamp(min=1)
-        if self._logistic:
+        if self._head.logistic:
             trainer.decay(trainer.backbone, self._decays, scalars)
         for optimiser, part in zip(optimisers, grad.split([len(x) for x in weights]), strict=True):
             trainer.update(optimiser, part, scalars)

@@ -14,14 +14,14 @@ from torch import Tensor
 from ctfast.engine.methods.step import Total
 from ctfast.engine.nn.batches import Batch
 from ctfast.engine.nn.chain import Chain
-from ctfast.engine.nn.columns import Columns, decompressed
+from ctfast.engine.nn.columns import FARTHEST, Columns, decompressed
 from ctfast.engine.nn.config import Config, layout_of
-from ctfast.engine.nn.joint import FARTHEST, LinearTerm, LogisticTerm
+from ctfast.engine.nn.joint import LinearTerm, LogisticTerm
 from ctfast.engine.nn.regression import NormalEquations
 
-_FEWEST_STEPS = 20  # for each weight of a line, at least
+_FEWEST_STEPS = 20  # for each weight of a linear term, at least
 _MOST_LINEAR = 64  # weights; the cost of a fit grows with their square
-_STRAIGHT = 0.99  # of a line's squared error must remain, once every input may bend
+_STRAIGHT = 0.99  # of the squared error must remain, once non-linear terms are added
 _MOST_LOGISTIC = 256  # weights; the cost of a fit grows with their square
 _PASSES = 6  # of Newton's method
 _LONGEST = 2.0  # of one pass's change in a weight; from the mean, a full one can overshoot
@@ -93,9 +93,8 @@ def fit_logistic_term(
         sums = np.zeros((len(binary), count, count + 1))
         for batch in batches:
             inputs = logistic.inputs(batch.treatments, batch.streams.values, batch.streams.static)
-            x, y = (
-                z[batch.scored].double().numpy(force=True) for z in (inputs, batch.targets.outcomes)
-            )
+            x = inputs[batch.scored].double().numpy(force=True)
+            y = batch.targets.outcomes[batch.scored].double().numpy(force=True)
             for own, k in zip(sums, binary, strict=True):
                 rows = x, x @ weights[k], np.nan_to_num(y[:, k]), ~np.isnan(y[:, k])
                 own += np.hstack(NormalEquations.of_logits(*rows, columns.outcomes[k].usual)[:2])

@@ -11,32 +11,19 @@ from torch import Tensor
 
 from ctfast.engine.backends.decoding import Runner
 from ctfast.engine.backends.interface import Start
+from ctfast.engine.methods import protocol
 from ctfast.engine.methods.iterated.cell import Parametrisation
 from ctfast.engine.methods.iterated.linear import fit_linear
 from ctfast.engine.methods.iterated.objective import PlanHeadLearner
 from ctfast.engine.methods.iterated.targets import PlanTargets, habits, inputs_of, plan_targets
-from ctfast.engine.methods.protocol import (
-    Ability,
-    Answers,
-    Constants,
-    Method,
-    Sampling,
-    TensorQuestion,
-)
-from ctfast.engine.methods.step import Total
+from ctfast.engine.methods.protocol import Ability, Answers, Constants, Sampling, TensorQuestion
+from ctfast.engine.methods.step import Learner, Total
+from ctfast.engine.nn import plan_head
 from ctfast.engine.nn.batches import Batch, at_last
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.memory import Memory, memory_of
-from ctfast.engine.nn.plan_head import (
-    Cell,
-    CellState,
-    PlanHead,
-    Sizes,
-    linear_part,
-    plan_part,
-    unroll,
-)
+from ctfast.engine.nn.plan_head import Cell, CellState, PlanHead, Sizes, linear_part, plan_part
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.prefill import Snapshot
 from ctfast.engine.trajectories import Trajectories
@@ -94,14 +81,12 @@ class Planner:
     def follow(
         self, start: Start, snapshot: Snapshot, regimes: Regimes, sampling: Sampling
     ) -> Answers:
-        plans = self.columns.treatment_inputs(regimes.values)
-        results = self.runner.backend.unroll(
-            self.head, start.phi, snapshot.inputs, self.memory.with_curves(plans)
-        )
+        plans = self.memory.with_curves(self.columns.treatment_inputs(regimes.values))
+        results = self.runner.backend.unroll(self.head, start.phi, snapshot.inputs, plans)
         return Answers(_levels(self.columns, results, snapshot.matrix(self.columns.outcome_names)))
 
 
-class Iterated(Method):
+class Iterated(protocol.Method):
     name = "iterated"
     title = "iterated regression"
     abilities = frozenset(
@@ -120,17 +105,14 @@ class Iterated(Method):
         # weights noisy, and a long average of those understates effects more at each depth.
         self.ema_decay = 0.7 if columns.final else 0.8 if self.memory.is_long else 0.95
         self.sizes = sizes = Sizes.of(config, self.memory)
-        self.parametrisation = Parametrisation(columns.outcomes, self.memory, sizes)
+        self.parametrisation = Parametrisation(columns, self.memory, sizes)
         self.step_floats = sizes.linear + sizes.width + sizes.treatments + sizes.outcomes
         self.heads = plan_part(sizes)
-        self.constants = {}
         if sizes.linear:
             self.constants = linear_part(sizes).shapes | {"persistence": (sizes.outcomes,)}
         if self.memory.is_long:
-            self.constants |= {
-                "usual": (config.treatments,),
-                "departures": (len(columns.treatments),),
-            }
+            self.constants["usual"] = (config.treatments,)
+            self.constants["departures"] = (len(columns.treatments),)
 
     def initial_heads(self, generator: torch.Generator) -> Tensor:
         return self.parametrisation.initial(generator)
@@ -146,20 +128,12 @@ class Iterated(Method):
         linear = fit_linear(self.columns.outcomes, self.memory, self.sizes, batches)
         return linear | habits(self.columns, batches) if self.memory.is_long else linear
 
-    def learner(
-        self, settings: dict[str, Any], constants: Constants, on: torch.device
-    ) -> PlanHeadLearner:
-        depth = settings["horizon"]
-        return PlanHeadLearner(
-            self.columns, self.config, self.parametrisation, constants, depth, on
-        )
+    def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Learner:
+        return PlanHeadLearner(self.parametrisation, constants, settings["horizon"], on)
 
-    def predictor(
-        self, runner: Runner, heads: Tensor, constants: Constants, member: int
-    ) -> Planner:
-        return Planner(
-            self.columns, self.memory, runner, self.parametrisation.head(heads, constants)
-        )
+    def predictor(self, runner: Runner, network: protocol.Trained, member: int) -> Planner:
+        head = self.parametrisation.head(network.heads.to(runner.device), network.constants)
+        return Planner(self.columns, self.memory, runner, head)
 
     def expected(
         self, question: TensorQuestion, outcome_head: Tensor, heads: Tensor, constants: Constants
@@ -171,8 +145,7 @@ class Iterated(Method):
         phi = at_last(represent(streams), streams.lengths)
         phi, values = (x[:, None].expand(-1, plans.shape[1], -1) for x in (phi, values))
         head = self.parametrisation.head(heads, constants)
-        results = unroll(head, phi, values, self.memory.with_curves(plans)).double()
+        results = plan_head.unroll(head, phi, values, self.memory.with_curves(plans)).double()
         outcomes = enumerate(self.columns.outcomes)
-        return torch.stack(
-            [y.decode(results[..., k], levels[:, k, None, None]) for k, y in outcomes], -1
-        )
+        answers = [y.decode(results[..., k], levels[:, k, None, None]) for k, y in outcomes]
+        return torch.stack(answers, -1)

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ctfast.engine.methods.protocol import Constants
-from ctfast.engine.nn.encodings import Outcome
+from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.memory import Memory
 from ctfast.engine.nn.plan_head import PlanHead, Sizes, forms_of, linear_part, plan_part
 
 _SLOWEST = 16  # steps: the longest time constant of a state; shorter units get shorter ones
-_DOSE_WEIGHT = 3.0  # well into the bend of ELU
+_DOSE_WEIGHT = 3.0  # well into the curve of ELU
 _STATE_GAIN = 3.0
 _PHI_DECAY = 1.0  # each update shrinks a weight by this much, times the learning rate
 _HIDDEN_DECAY = 0.03
@@ -34,7 +34,7 @@ class Parametrisation:
     """The cell's weights are `fixed + scales * learned`. Before format version 6 a plan head had no
     linear model, and every weight was free."""
 
-    outcomes: tuple[Outcome, ...]
+    columns: Columns
     memory: Memory
     sizes: Sizes
 
@@ -53,9 +53,8 @@ class Parametrisation:
         fading = torch.cat([slowest ** -torch.linspace(0, 1, count) for count in counts])
         part.views(fixed)["plan.step.weight"][:, :width] = torch.diag(1 - fading)
         named = part.views(scales)
-        named["plan.bend.weight"][:, self.sizes.linear :][:, :width] = (
-            hidden_stages[:, None] > states
-        )
+        on_state = named["plan.bend.weight"][:, self.sizes.linear :][:, :width]
+        on_state[:] = hidden_stages[:, None] > states
         named["plan.step.weight"][:, :width] = states[:, None] > states
         named["plan.step.weight"][:, -width:] = states[:, None] >= hidden_stages
         named["plan.step.weight"] *= fading[:, None]
@@ -73,7 +72,7 @@ class Parametrisation:
         fixed, scales = (x.to(learned) for x in self.fixed_and_scales)
         part = linear_part(self.sizes)
         linear = part.flatten(constants) if constants else torch.zeros(part.size)
-        forms = forms_of(self.outcomes, constants.get("persistence"))
+        forms = forms_of(self.columns.outcomes, constants.get("persistence"))
         return PlanHead(self.sizes, fixed + scales * learned, linear.to(learned), forms.to(learned))
 
     @property

@@ -14,21 +14,13 @@ import numpy as np
 import torch
 
 from ctfast.engine.methods.iterated.targets import values_of
-from ctfast.engine.methods.protocol import Constants
+from ctfast.engine.methods.protocol import SMALL_TABLE, Constants
+from ctfast.engine.nn import regression
 from ctfast.engine.nn.batches import Batch
 from ctfast.engine.nn.encodings import Change, Outcome, Relative
 from ctfast.engine.nn.memory import Memory
 from ctfast.engine.nn.plan_head import Sizes, linear_part
-from ctfast.engine.nn.regression import (
-    CONSTANT,
-    NETWORK,
-    NONLINEAR,
-    PLAIN,
-    TIMES,
-    Design,
-    linear,
-    regress,
-)
+from ctfast.engine.nn.regression import CONSTANT, NETWORK, NONLINEAR, PLAIN, TIMES, Design
 
 _DOUBLINGS = 9  # a state counts by what it does to the outputs within 2^9 steps
 _IDLE = 1e-6  # what a state counts that reaches no output; the cell may still have a use for it
@@ -41,7 +33,6 @@ _WEIGHT_POWER = 0.75
 # rare dose is the usual case, and nothing else would find its slow effect.
 _SELDOM = 300, 0.01
 _SELDOM_IF_LONG = 30, 0.001
-_SMALL = 25_000  # rows
 _FLOOR = 1e-2
 _FLOOR_IF_LONG = 1e-4  # the slow sums of a rare dose vary little
 _SHOCK_STEPS = 64
@@ -101,15 +92,14 @@ def _steps(memory: Memory, batches: Iterable[Batch]) -> _Steps:
     parts = []
     cells = 0
     for batch in batches:
-        values = values_of(memory, batch.streams, batch.targets.sums)
+        targets = batch.targets
+        values = values_of(memory, batch.streams, targets.sums)
         inputs = values[..., : -memory.width or None]
-        columns = values, memory.with_curves(batch.treatments), batch.targets.outcomes
-        later = (
-            inputs.roll(-1, 1) - inputs,
-            ~batch.targets.shifts[..., 0].isnan(),
-            batch.targets.weights[..., 0],
-        )
-        parts.append([x[batch.scored].numpy(force=True) for x in (*columns, *later)])
+        treatments = memory.with_curves(batch.treatments)
+        changes = inputs.roll(-1, 1) - inputs
+        goes_on = ~targets.shifts[..., 0].isnan()
+        columns = values, treatments, targets.outcomes, changes, goes_on, targets.weights[..., 0]
+        parts.append([x[batch.scored].numpy(force=True) for x in columns])
         cells += parts[-1][0].size
         if cells >= _CELLS:
             break
@@ -187,7 +177,7 @@ class _Regressions:
         """The columns of treatments that a table gives on only a few of its many rows. Those
         are unusual in ways that a line cannot follow, and it would take that for their effect."""
         treatments = self.steps.treatments
-        if len(treatments) <= _SMALL:  # too few for the network to find an effect alone
+        if len(treatments) <= SMALL_TABLE:  # too few for the network to find an effect alone
             return []
         given = np.count_nonzero(treatments != np.median(treatments, 0), axis=0)
         count, share = _SELDOM_IF_LONG if self.memory.is_long else _SELDOM
@@ -211,10 +201,8 @@ class _Regressions:
         for own, level, outcome in zip(targets.T, self.levels, self.outcomes, strict=True):
             if outcome.late and _changes_per_level(outcome):
                 own[self.steps.values[:, level + outcome.width - 1] > 0] = np.nan
-        return (
-            regress(design, targets, [y.encoding.logits for y in self.outcomes], self.weights).T
-            / scales
-        )
+        binary = [y.encoding.logits for y in self.outcomes]
+        return regression.regress(design, targets, binary, self.weights).T / scales
 
     def transition(self) -> np.ndarray:
         """Outcomes and covariates are regressed. All the rest follows from them and the plan."""
@@ -225,7 +213,7 @@ class _Regressions:
         moving = np.flatnonzero(self.kept < memory.covariates.stop)[memory.treatments :]
         changes = self.steps.changes[:, self.kept[moving]]
         sets = changes[:, :, None] if len(moving) <= _OWN_PENALTIES else changes
-        found = linear(design, sets, self.steps.goes_on * self.weights)
+        found = regression.linear(design, sets, self.steps.goes_on * self.weights)
         step[moving] += found.reshape(len(scales), -1).T / scales
 
         step[:, -1] += self.mean  # the rows now give the next values themselves

@@ -13,8 +13,7 @@ from ctfast.engine.methods.iterated.targets import random_regimes, values_of
 from ctfast.engine.methods.protocol import Constants
 from ctfast.engine.methods.step import FarError, Learner, Scalars, Total, Trainer
 from ctfast.engine.nn.batches import Batch
-from ctfast.engine.nn.columns import Columns
-from ctfast.engine.nn.config import Config, layout_of
+from ctfast.engine.nn.config import layout_of
 from ctfast.engine.nn.plan_head import Cell, PlanHead
 
 _ROWS_PER_COLUMN = 20
@@ -78,23 +77,16 @@ class PlanHeadLearner(Learner):
     loss_names = ("outcome_loss", "plan_loss")
 
     def __init__(
-        self,
-        columns: Columns,
-        config: Config,
-        parametrisation: Parametrisation,
-        constants: Constants,
-        depth: int,
-        on: torch.device,
+        self, parametrisation: Parametrisation, constants: Constants, depth: int, on: torch.device
     ) -> None:
-        self.config = config
+        columns = parametrisation.columns
+        sizes = parametrisation.sizes
         self.outcome_groups = columns.outcome_groups
         self.memory = parametrisation.memory
         # Iterating a regression on means is the g-formula of a linear model only for numbers.
         if constants and not any(self.outcome_groups):
-            readings = constants["linear.step.weight"][
-                : config.targets, parametrisation.sizes.linear :
-            ]
-            self.can_stay_linear = bool(readings[:, : config.treatments].any(0).all())
+            readings = constants["linear.step.weight"][: sizes.outcomes, sizes.linear :]
+            self.can_stay_linear = bool(readings[:, : self.memory.treatments].any(0).all())
         self.decays = parametrisation.decays(scarce=not self.can_stay_linear).to(on)
         self.unlearned = parametrisation.head(torch.zeros_like(self.decays), constants)
         self.scales = parametrisation.fixed_and_scales[1].to(on)
@@ -130,8 +122,8 @@ class PlanHeadLearner(Learner):
     def _taught(self, trainer: Trainer, learned: Tensor, batch: Batch) -> tuple[Regression, Tensor]:
         """The same, with all that the teacher needs; and the teacher's Φ."""
         backbone, teacher = trainer.averages()
-        trunk, _ = layout_of(self.config).split(backbone)
-        phi = trainer.backend.represent(self.config, trunk, batch.streams, None)
+        trunk, _ = layout_of(trainer.config).split(backbone)
+        phi = trainer.backend.represent(trainer.config, trunk, batch.streams, None)
         first = self._first_depth(learned, batch)
         first = replace(first, next_phi=phi.roll(-1, 1), next_values=first.values.roll(-1, 1))
         return replace(first, teacher=self._head(teacher).weights), phi
@@ -160,14 +152,15 @@ class PlanHeadLearner(Learner):
     def learn(self, trainer: Trainer, batch: Batch, scalars: Scalars) -> Tensor:
         update, _, _ = scalars.schedule
         factor = trainer.scaled(scalars.per_step)
-        trunk, head = layout_of(self.config).split(trainer.backbone.weights)
+        config = trainer.config
+        trunk, head = layout_of(config).split(trainer.backbone.weights)
         labels = batch.targets.outcomes
         term = Term(head, self.outcome_groups, labels, batch.treatments, factor, learns=True)
         first, phi = self._taught(trainer, trainer.heads.weights, batch)
         keys = batch.targets.keys[..., 0].long() + update.long()  # another plan at every update
         near = self._deepened(first, keys, self.shares[: self.near] * factor)
         objective = Objective((term,), batch.scored, scalars.dropouts[0], True, near)
-        losses, grad = trainer.backend.differentiate(self.config, trunk, batch.streams, objective)
+        losses, grad = trainer.backend.differentiate(config, trunk, batch.streams, objective)
         plan_loss = losses[1:] @ self.shares[: self.near]
         if self.depth > self.near:
             far, index = self._far_depths(first, batch.scored, keys, update, factor)
@@ -186,9 +179,9 @@ class PlanHeadLearner(Learner):
     def validation_loss(self, trainer: Trainer, batch: Batch) -> Tensor:
         """Only the first depth has a target that stands still."""
         backbone, head = trainer.averages()
-        trunk, _ = layout_of(self.config).split(backbone)
+        trunk, _ = layout_of(trainer.config).split(backbone)
         objective = Objective((), batch.scored, regression=self._first_depth(head, batch))
-        losses, _ = trainer.backend.differentiate(self.config, trunk, batch.streams, objective)
+        losses, _ = trainer.backend.differentiate(trainer.config, trunk, batch.streams, objective)
         return losses[0]
 
     def _residuals(self, trainer: Trainer, batch: Batch, share: float) -> tuple[Tensor, Tensor]:

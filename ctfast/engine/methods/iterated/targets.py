@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ctfast.engine.methods.protocol import Constants, weight_power
-from ctfast.engine.nn.batches import Batch, EncodedUnits, Streams
+from ctfast.engine.nn.batches import Batch, EncodedUnits, Streams, ranges
 from ctfast.engine.nn.columns import Columns, Treatment
 from ctfast.engine.nn.encodings import Array
 from ctfast.engine.nn.heads import fit_propensity
@@ -48,10 +48,14 @@ def _random_classes(count: int, shape: tuple[int, int], rng: np.random.Generator
     return classes
 
 
-def _random_doses(
+def _random_values(
     treatment: Treatment, shape: tuple[int, int], rng: np.random.Generator
 ) -> np.ndarray:
-    """From one of its bins, or none. In an outer bin the far doses are rarer, as in records."""
+    if treatment.levels:
+        return _random_classes(len(treatment.levels), shape, rng)
+    if treatment.values:
+        return np.array(treatment.values)[_random_classes(len(treatment.values), shape, rng)]
+    # A dose is from one of its bins, or 0. In an outer bin the far doses are rarer, as in records.
     low, high = treatment.given
     edges = np.array([low, *treatment.edges, high])
     bins = _random_classes(len(edges) - 1 + treatment.skipped, shape, rng)
@@ -61,29 +65,13 @@ def _random_doses(
     return np.where(bins == len(edges) - 1, 0, doses)
 
 
-def _random_values(
-    treatment: Treatment, shape: tuple[int, int], rng: np.random.Generator
-) -> np.ndarray:
-    if treatment.levels:
-        return _random_classes(len(treatment.levels), shape, rng)
-    if treatment.values:
-        return np.array(treatment.values)[_random_classes(len(treatment.values), shape, rng)]
-    return _random_doses(treatment, shape, rng)
-
-
-def _inputs_of_each(columns: Columns) -> np.ndarray:
-    """The treatment that each input belongs to."""
-    return np.arange(len(columns.treatments)).repeat([x.width for x in columns.treatments])
-
-
 def habits(columns: Columns, batches: Iterable[Batch]) -> Constants:
     """The treatments' usual inputs, and how often each treatment departs from them: at any step, or
     straight after another departure, whichever is more."""
     parts = []
     for batch in batches:
-        parts.append(
-            torch.stack([batch.streams.values[0], batch.treatments], 2)[batch.scored].cpu()
-        )
+        last_and_next = torch.stack([batch.streams.values[0], batch.treatments], 2)
+        parts.append(last_and_next[batch.scored].cpu())
         if sum(map(len, parts)) >= _COUNTED:
             break
     pairs = torch.cat(parts)
@@ -104,7 +92,8 @@ def random_regimes(columns: Columns, count: int, steps: int, constants: Constant
         return regimes
     shares = (constants["departures"].numpy() / _OFTEN) ** 1.5
     kept = rng.random((count, steps, len(shares))) < shares
-    return np.where(kept[..., _inputs_of_each(columns)], regimes, constants["usual"].numpy())
+    kept = kept.repeat([x.width for x in columns.treatments], -1)
+    return np.where(kept, regimes, constants["usual"].numpy())
 
 
 class PlanTargets(NamedTuple):
@@ -123,7 +112,7 @@ def _chances(
 ) -> np.ndarray:
     """P(labels | H(t)) at each row, from a propensity model that learns on some of them."""
     unit = np.repeat(np.arange(len(encoded.lengths)), encoded.lengths)
-    step = np.arange(len(unit)) - encoded.starts[unit]
+    step = ranges(0, encoded.lengths)
 
     def summaries(some: np.ndarray) -> np.ndarray:
         return np.hstack(encoded.summaries(unit[some], step[some]))
@@ -176,8 +165,7 @@ def plan_targets(memory: Memory, data: Trajectories, kept: np.ndarray) -> PlanTa
     if censored.any():  # a plan also keeps units in view
         labels = np.column_stack([labels, censored])
         classes += (2,)
-    step = np.arange(len(labels)) - encoded.starts.repeat(encoded.lengths)
-    trained_on = np.flatnonzero(step < kept.repeat(encoded.lengths) - 1)
+    trained_on = ranges(encoded.starts, np.maximum(kept - 1, 0))
     labels = np.nan_to_num(labels).astype(int)
     weights = _row_weights(columns, memory, _chances(encoded, labels, classes, trained_on), labels)
     weights *= ~censored / weights[trained_on].mean()
