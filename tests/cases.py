@@ -1,4 +1,4 @@
-"""Seeded random networks and batches for the property tests."""
+"""Makes seeded random networks and batches for the property tests."""
 
 import random
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ class Case:
 
 
 def poisoned(x, counts):
-    """NaN from each sequence's count on, along the axis before the last."""
+    """Puts NaN from each sequence's count on, along the axis before the last."""
     past = torch.arange(x.shape[-2])[:, None] >= counts.view(-1, *[1] * (x.ndim - 1))
     return x.masked_fill(past, torch.nan)
 
@@ -68,7 +68,7 @@ def random_case(seed, *, steps=None, batch=None, dropout=None, **sizes):
 
 
 def phi_and_gradients(backend, case, scale=1):
-    """Φ, and the gradients of a fixed random projection of it, by name."""
+    """Gives Φ, and the gradients of a fixed random projection of it, by name."""
     trunk, static, *values = (
         x.clone().requires_grad_() for x in (case.trunk, case.streams.static, *case.streams.values)
     )
@@ -87,7 +87,7 @@ def assert_close(got, want, tolerance=1e-5):
 
 
 def assert_gradients_close(got, want, floor=1e-7, share=1e-3):
-    """By the golden files' rule: a floor, plus a share of each tensor's largest entry."""
+    """Compares by the golden files' rule: a floor, plus a share of each tensor's largest entry."""
     assert set(got) == set(want)
     for name, x in want.items():
         if x.numel():
@@ -101,8 +101,8 @@ FORMS += [Form(0, 0, 1, 0, 0), Form(0, 0, 1, 1, 0)]
 
 
 def random_plan_head(config):
-    """For a config with as many targets as FORMS, from torch's global generator. The size of the
-    linear model varies with the config's, and is sometimes 0."""
+    """Draws a plan head from torch's global generator, for a config with as many targets as FORMS.
+    The size of the linear model varies with the config's, and is sometimes 0."""
     inputs = sum(config.widths) + config.static
     linear = [24, 0, 7, 32][inputs % 4]
     widths = 3 * bool(linear), config.treatments, len(FORMS), 32 if config.hidden <= 32 else 64
@@ -112,7 +112,7 @@ def random_plan_head(config):
 
 
 def random_regression(config, scored, depth):
-    """With NaN wherever a backend must not read, and in some labels."""
+    """Draws a regression with NaN wherever a backend must not read, and in some labels."""
     head = random_plan_head(config)
     values = head.sizes.inputs + head.sizes.sums
 

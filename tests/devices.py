@@ -1,4 +1,4 @@
-"""The Triton backend for tests with CPU tensors: on a GPU if there is one, else interpreted."""
+"""Gives tests with CPU tensors the Triton backend: on a GPU if there is one, else interpreted."""
 
 from dataclasses import fields, is_dataclass, replace
 

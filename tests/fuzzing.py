@@ -1,4 +1,4 @@
-"""Seeded fuzzers, each run in a process of its own: python tests/fuzzing.py NAME [SEED [ROUNDS]]
+"""Runs a seeded fuzzer in a process of its own: python tests/fuzzing.py NAME [SEED [ROUNDS]]
 
 A round must give a result or a clean error. Anything else, or passing the caps, ends the process.
 """
@@ -125,7 +125,7 @@ def model_file(rng, folder):
 
 
 def recorded_calls():
-    """Valid calls of every binding, as the backend makes them."""
+    """Records valid calls of every binding, as the backend makes them."""
     calls, backend, case = [], Cpu(), random_case(0, steps=5, batch=2, covariates=2, static=1)
 
     def spy(owner, name):

@@ -1,4 +1,4 @@
-"""A stand-in for a CUDA graph on the CPU: operations recorded with their tensors, then replayed."""
+"""Stands in for a CUDA graph on the CPU, by recording operations and then replaying them."""
 
 from contextlib import contextmanager
 

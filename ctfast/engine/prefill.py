@@ -23,19 +23,19 @@ _STRETCH = 4096
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What the columns of some units or futures stand at."""
+    """Holds the values at which the columns of some units or futures stand."""
 
     values: dict[str, np.ndarray]  # as last measured; treatments as last given
     keys: np.ndarray | None = None  # uint32: with the seed, they settle the random numbers
     inputs: Any = None  # at an origin: EncodedUnits.inputs, straightened, and then any fading sums
 
     def matrix(self, names: Iterable[str]) -> np.ndarray:
-        """[rows, names]."""
+        """Stacks the named columns as [rows, names]."""
         return np.array([self.values[name] for name in names]).T
 
 
 class Chunk(NamedTuple):
-    """Queries whose futures advance together."""
+    """Holds queries whose futures advance together."""
 
     which: np.ndarray  # their indices among all the queries
     starts: list[Start]  # for each network
@@ -43,13 +43,13 @@ class Chunk(NamedTuple):
 
 
 class Source(Protocol):
-    """Histories that futures can start from: those of a table, or those cached in a state."""
+    """Supplies histories that futures can start from: a table's, or those cached in a state."""
 
     def chunks(
         self, runners: list[Runner], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
     ) -> Iterator[Chunk]:
-        """Of the (unit, step) queries. One query's futures take that many `floats`. Snapshots
-        hold every column if `whole`, and otherwise the outcomes and the step's inputs."""
+        """Cuts the (unit, step) queries into chunks. One query's futures take that many `floats`.
+        Snapshots hold every column if `whole`, and otherwise the outcomes and the step's inputs."""
 
 
 def origin_keys(unit_keys: np.ndarray, step: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ def prefill_histories(
 
 
 def chunk_slices(runner: Runner, count: int, floats: int) -> list[slice]:
-    """Groups of queries that advance together. One query's futures take that many floats."""
+    """Groups the queries that advance together. One query's futures take that many floats."""
     size = max(_BRANCH_FLOATS["cpu" if runner.trunk.is_cpu else "cuda"] // floats, 1)
     size = max(size, min(_FEWEST, _BRANCH_FLOATS["cuda"] // floats))
     return [slice(begin, begin + size) for begin in range(0, count, size)]

@@ -24,7 +24,7 @@ _DRAWS = 100
 
 
 def error_scales(columns: Columns, answers: np.ndarray) -> np.ndarray:
-    """What the error of each answer is proportional to."""
+    """Gives what the error of each answer is proportional to."""
     scales = [y.encoding.error_scale(answers[..., k]) for k, y in enumerate(columns.outcomes)]
     return np.stack(scales, -1)
 
@@ -35,16 +35,16 @@ class Calibration:
     counts: np.ndarray  # [horizon, outcomes]
 
     def ranks(self, horizon: int, interval: float) -> tuple[np.ndarray, np.ndarray]:
-        """Which of the sorted errors bounds a new one with that probability, and of how many."""
+        """Gives the rank of the error that bounds a new one with that chance, and the counts."""
         counts = np.pad(self.counts, ((0, max(horizon - len(self.counts), 0)), (0, 0)))[:horizon]
         return np.ceil((counts + 1) * interval - 1e-9).clip(1), counts
 
     def too_few(self, columns: Columns, horizon: int, interval: float) -> np.ndarray:
-        """[horizon, outcomes]: where errors cannot bound a new one. A 0/1 outcome needs none."""
+        """Marks the [horizon, outcomes] with too few errors. A 0/1 outcome needs none."""
         return np.greater(*self.ranks(horizon, interval)) & np.equal(columns.outcome_groups, 0)
 
     def with_bounds(self, columns: Columns, answers: np.ndarray, interval: float) -> np.ndarray:
-        """From [queries, horizon, outcomes] to [..., 3]: each answer, then its interval's ends."""
+        """Adds a last axis to [queries, horizon, outcomes]: the answer, then its two bounds."""
         horizon = answers.shape[1]
         rank, counts = self.ranks(horizon, interval)
         if (few := self.too_few(columns, horizon, interval)).any():
@@ -66,13 +66,13 @@ class Calibration:
 
 
 def exclusive(hazards: np.ndarray) -> np.ndarray:
-    """[..., events]. Each has a logit of its own, so their sum must be held to 1."""
+    """Holds the sum of [..., events] hazards to 1, since each has a logit of its own."""
     return hazards / np.maximum(hazards.sum(-1, keepdims=True), 1)
 
 
 def risks_of(hazards: np.ndarray, before: np.ndarray | None = None) -> np.ndarray:
-    """The chance of each event by each step, from the hazards among those still at risk. Both are
-    [..., steps, events]. `before` holds any risks before the first step, [..., 1, events]."""
+    """Gives the chance of each event by each step, from the hazards among those still at risk. Both
+    are [..., steps, events]. `before` holds any risks before the first step, [..., 1, events]."""
     hazards = exclusive(hazards)
     if before is None:
         before = np.zeros_like(hazards[..., :1, :])
@@ -82,7 +82,7 @@ def risks_of(hazards: np.ndarray, before: np.ndarray | None = None) -> np.ndarra
 
 
 def tensor_risks(hazards: Tensor) -> Tensor:
-    """As risks_of. It goes a step at a time, since ONNX Runtime has no cumulative product."""
+    """Does what risks_of does, a step at a time, since ONNX Runtime has no cumulative product."""
     hazards = hazards / hazards.sum(-1, keepdim=True).clamp(min=1)
     risks = [hazards[..., 0, :]]
     for step in hazards.unbind(-2)[1:]:
@@ -106,7 +106,7 @@ def _with_progress(chunks: Iterator[Chunk], total: int) -> Iterator[Chunk]:
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Some networks of one model, on a backend."""
+    """Runs some networks of one model, on a backend."""
 
     method: Method
     runners: list[Runner]
@@ -126,7 +126,7 @@ class Ensemble:
         return Ensemble(method, runners, predictors, no_errors, Ability.DRAWS in method.abilities)
 
     def members(self) -> list["Ensemble"]:
-        """Each network alone."""
+        """Gives each network as an ensemble of its own."""
         pairs = zip(self.runners, self.predictors, strict=True)
         return [replace(self, runners=[runner], predictors=[own]) for runner, own in pairs]
 
@@ -145,7 +145,7 @@ class Ensemble:
         return Sampling(each, whole("seed", seed, 0, 2**32 - 1), interval, hazards)
 
     def has_interval(self, horizon: int, interval: float) -> bool:
-        """Whether there are outcomes other than 0/1 ones, and each can be given that interval."""
+        """Tells whether some outcomes are not 0/1, and each of those can have that interval."""
         columns = self.method.columns
         if all(columns.outcome_groups):
             return False
@@ -160,7 +160,7 @@ class Ensemble:
         futures: int,
         progress: bool,
     ) -> Iterator[Chunk]:
-        """Of the (unit, step) queries, when each has that many futures for each network."""
+        """Cuts the (unit, step) queries into chunks. Each query has `futures` for each network."""
         floats = futures * horizon * self.method.step_floats
         if floats * len(self.runners) > limits.BRANCH_FLOATS:
             raise InputError(
@@ -173,20 +173,20 @@ class Ensemble:
         return _with_progress(chunks, len(unit)) if progress else chunks
 
     def futures(self, chunk: Chunk, room: int, sampling: Sampling) -> list[Futures]:
-        """Each network's, at the chunk's origins."""
+        """Starts each network's futures at the chunk's origins."""
         pairs = zip(self.predictors, chunk.starts, strict=True)
         return [x.futures(start, chunk.snapshot, room, sampling) for x, start in pairs]
 
     def follow(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> list[Answers]:
-        """Each network's answers."""
+        """Gives each network's answers under the regimes."""
         if regimes.rules:
             require(self.method, Ability.RULES, "a rule, or the natural course,")
         pairs = zip(self.predictors, chunk.starts, strict=True)
         return [x.follow(start, chunk.snapshot, regimes, sampling) for x, start in pairs]
 
     def answer(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> np.ndarray:
-        """[queries, horizon, outcomes]; with an interval, [..., outcomes, 3]. An outcome that is
-        0 or 1 has NaN for its bounds."""
+        """Gives the answers as [queries, horizon, outcomes], or with an interval as [..., outcomes,
+        3]. An outcome that is 0 or 1 has NaN for its bounds."""
         columns = self.method.columns
         networks = self.follow(chunk, regimes, sampling)
         means = [x.mean for x in networks]

@@ -16,7 +16,7 @@ PRECISIONS = ("float32", "bfloat16", "float16")
 
 
 def end_threads_before_forks(extension: ModuleType) -> None:
-    """For the OpenMP library that this compiled module uses, if any."""
+    """Makes the OpenMP library of a compiled module, if it has one, end its threads at a fork."""
     pause = getattr(ctypes.CDLL(extension.__file__), "omp_pause_resource_all", None)
     if pause is not None:
         os.register_at_fork(before=partial(pause, _SOFT))

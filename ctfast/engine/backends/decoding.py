@@ -17,7 +17,7 @@ _BLOCK = 8  # steps, by which a forked future's room grows
 
 @dataclass(frozen=True)
 class Runner:
-    """One network's backbone, ready to run."""
+    """Holds one network's backbone, ready to run."""
 
     config: Config
     backend: Backend
@@ -32,13 +32,13 @@ class Runner:
         return torch.from_numpy(array) if self.trunk.is_cpu else send(array, self.device)
 
     def predict(self, phi: Tensor, treatments: Tensor) -> Tensor:
-        """The outcome head's results."""
+        """Gives the outcome head's results."""
         inputs = phi.shape[1] + treatments.shape[1]
         return Head.of(self.outcome_head, inputs, self.config.head_hidden)(phi, treatments)
 
 
 def _with_room(branches: Branches) -> Branches:
-    """For the next step, and the rest of its block."""
+    """Makes room in the branches for the next step, and the rest of its block."""
     own = branches.own[:, : (branches.taken // _BLOCK + 1) * _BLOCK]
     if own.shape[1] == branches.taken:
         own = F.pad(own, (0, 0, 0, _BLOCK))
@@ -47,7 +47,7 @@ def _with_room(branches: Branches) -> Branches:
 
 @dataclass(frozen=True)
 class DecodeState:
-    """The growing ends of some futures: their branches, and Φ at the latest step of each."""
+    """Holds the growing ends of some futures: their branches, and Φ at the latest step of each."""
 
     runner: Runner
     branches: Branches
@@ -55,7 +55,7 @@ class DecodeState:
 
     @staticmethod
     def at(runner: Runner, start: Start, room: int) -> "DecodeState":
-        """With room for that many steps."""
+        """Starts futures at their origins, with room for that many steps."""
         row, seen = map(runner.tensor, (start.row, start.seen))
         return DecodeState(runner, Branches.at(start.cache, row, seen, room), start.phi)
 
@@ -71,7 +71,7 @@ class DecodeState:
         self.phi[to] = self.phi[of]
 
     def advanced(self, *inputs: Tensor) -> "DecodeState":
-        """One step on, with these inputs for each stream. The covariates may be left out."""
+        """Takes one step, with these inputs for each stream. The covariates may be left out."""
         branches = self.branches.with_covariates() if len(inputs) == 3 else self.branches
         if branches.taken == branches.own.shape[1]:
             branches = _with_room(branches)

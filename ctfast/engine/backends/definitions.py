@@ -25,7 +25,7 @@ Unroll = Callable[[PlanHead, Tensor, Tensor, Tensor], Tensor]
 def mean_step(
     decoding: DecodeState, outcomes: tuple[Outcome, ...], level: Tensor, treatments: Tensor
 ) -> tuple[DecodeState, Tensor]:
-    """One step of the mean rollout, which takes each predicted outcome as if it had been seen."""
+    """Takes a step of the mean rollout, which treats each predicted outcome as if it were seen."""
     level, inputs = decode(outcomes, decoding.runner.predict(decoding.phi, treatments), level)
     return decoding.advanced(treatments, inputs), level
 
@@ -33,7 +33,7 @@ def mean_step(
 def mean_levels(
     decoding: DecodeState, outcomes: tuple[Outcome, ...], level: Tensor, plans: Tensor
 ) -> Tensor:
-    """The whole mean rollout, [futures, horizon, outcomes]."""
+    """Gives the whole mean rollout, [futures, horizon, outcomes]."""
     *earlier, last = plans.unbind(1)
     levels = []
     for treatments in earlier:
@@ -47,7 +47,7 @@ def mean_levels(
 def roll_out(
     backend: Backend, config: Config, trunk: Tensor, head: Tensor, rollout: interface.Rollout
 ) -> np.ndarray:
-    """Backend.roll_out."""
+    """Defines Backend.roll_out."""
     runner = Runner(config, backend, trunk, head)
     decoding = DecodeState.at(runner, rollout.start, rollout.plans.shape[1] - 1)
     level, plans = map(runner.tensor, (rollout.level, rollout.plans))
@@ -67,13 +67,13 @@ def extend(
 
 
 def _rows(x: Tensor, scored: Tensor) -> Tensor:
-    """From [batch, steps, ...] to [rows, ...], with 0 in the rows that are not scored."""
+    """Flattens [batch, steps, ...] to [rows, ...], with 0 in the rows that are not scored."""
     flat = x.flatten(0, 1)
     return flat.where(scored.reshape(-1, *[1] * (flat.ndim - 1)), 0)
 
 
 def depth_targets(regression: Regression, scored: Tensor, unroll: Unroll) -> Tensor:
-    """[rows, depth, outcomes]. A target of NaN is not known."""
+    """Gives a regression's targets, as [rows, depth, outcomes]. A target of NaN is not known."""
     rows = partial(_rows, scored=scored)
     labels = rows(regression.labels)[:, None]
     if regression.plans.shape[2] == 1:
@@ -97,14 +97,14 @@ def error_scales(forms: Tensor, results: Tensor) -> Tensor:
 
 
 def at_risk(forms: Tensor, targets: Tensor) -> Tensor:
-    """[rows, depth]: the chance of reaching each depth, from targets without NaN."""
+    """Gives the chance of reaching each depth, as [rows, depth], from targets without NaN."""
     _, _, _, final, _ = forms.T
     goes_on = (1 - (final * targets).sum(-1)).clamp(min=0)  # final outcomes exclude each other
     return F.pad(goes_on[:, :-1], (1, 0), value=1.0).cumprod(1)
 
 
 def depth_losses(phi: Tensor, regression: Regression, scored: Tensor, unroll: Unroll) -> Tensor:
-    """A regression's loss at each depth. No shape depends on `scored`, so nothing waits for it."""
+    """Gives a regression's loss at each depth. No shape depends on `scored`, so nothing waits."""
     rows = partial(_rows, scored=scored)
     forms = regression.head.forms
     _, _, logit, _, _ = forms.T
@@ -119,8 +119,8 @@ def depth_losses(phi: Tensor, regression: Regression, scored: Tensor, unroll: Un
 
 
 def residuals(phi: Tensor, regression: Regression, unroll: Unroll) -> Tensor:
-    """[rows, depth, outcomes]: the errors that `depth_losses` counts, with their signs, for one
-    sequence whose steps are all scored. They are 0 where a target is not known."""
+    """Gives the signed errors that `depth_losses` counts, [rows, depth, outcomes], for one sequence
+    whose steps are all scored. They are 0 where a target is not known."""
     forms = regression.head.forms
     _, _, logit, _, _ = forms.T
     results = unroll(regression.head, phi, regression.values[0], regression.plans[0])
@@ -133,7 +133,7 @@ def residuals(phi: Tensor, regression: Regression, unroll: Unroll) -> Tensor:
 def regress(
     phi: Tensor, regression: Regression, scored: Tensor, unroll: Unroll
 ) -> tuple[Tensor, ...]:
-    """Backend.regress, by autograd. If Φ requires a gradient, that follows the plan head's."""
+    """Defines Backend.regress by autograd. If Φ requires a gradient, that comes last."""
     weights = regression.head.weights.detach().requires_grad_()
     own = replace(regression, head=replace(regression.head, weights=weights))
     losses = depth_losses(phi, own, scored, unroll)
@@ -145,7 +145,7 @@ def regress(
 def differentiate(
     backend: Backend, config: Config, trunk: Tensor, streams: Streams, objective: Objective
 ) -> tuple[Tensor, Tensor]:
-    """Backend.differentiate, by autograd."""
+    """Defines Backend.differentiate by autograd."""
     trunk = trunk.detach().requires_grad_(objective.trains_trunk)
     heads = [term.head.detach().requires_grad_(term.learns) for term in objective.terms]
     phi = backend.represent(config, trunk, streams, objective.dropout)

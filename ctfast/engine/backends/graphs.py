@@ -43,7 +43,7 @@ class Graphed:
         self._actions: list[Callable[[], object]] | None = None  # of the capture under way
 
     def __call__(self, step: Step, *inputs: Tensor, key: Hashable = None) -> Tensor:
-        """Steps with one key must be the same function."""
+        """Runs or replays a step. Steps with one key must be the same function."""
         key = key, *(x.shape for x in inputs)
         with torch.cuda.device(self._device):
             if key not in self._seen and key not in self._captured:
@@ -75,7 +75,7 @@ class Graphed:
             memory.popitem(last=False)
 
     def _warm_up(self, step: Step, inputs: tuple[Tensor, ...]) -> Tensor:
-        """On the stream that will capture, as PyTorch asks. The waits order all use of memory."""
+        """Runs a step on the capturing stream, as PyTorch asks. The waits order all memory use."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             output = step(*inputs)

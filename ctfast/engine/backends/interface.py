@@ -26,7 +26,7 @@ class Dropout:
 
 @dataclass(frozen=True)
 class Term:
-    """A head on [Φ, extra], and the loss of its results, summed over typed groups of them."""
+    """Describes a head on [Φ, extra], and the loss of its results, summed over typed groups."""
 
     head: Tensor  # flat: hidden weight and bias, then output weight and bias
     groups: tuple[int, ...]  # 0: a number, by squared error; 1: a logit; more: that many classes
@@ -40,8 +40,8 @@ class Term:
 
 @dataclass(frozen=True)
 class Regression:
-    """The plan head's loss at each depth. At the first, a step's target is its label. At a later
-    one it is what the teacher expects from the next step, under the rest of the plan.
+    """Describes the plan head's loss at each depth. At the first, a step's target is its label. At
+    a later one it is what the teacher expects from the next step, under the rest of the plan.
 
     Only scored steps are read. In an objective, the head learns when the trunk does.
     """
@@ -61,7 +61,7 @@ class Regression:
 
 @dataclass(frozen=True)
 class Objective:
-    """The sum of some terms, and perhaps of a regression, over the scored steps."""
+    """Describes the sum of some terms, and perhaps of a regression, over the scored steps."""
 
     terms: tuple[Term, ...]
     scored: Tensor  # [batch, steps], bool; false past each length
@@ -72,7 +72,7 @@ class Objective:
 
 @dataclass(frozen=True)
 class Cache:
-    """The keys and values of histories. Cells past a history's end are 0."""
+    """Holds the keys and values of histories. Cells past a history's end are 0."""
 
     memory: Tensor  # [units, config.cached, capacity]
     static: Tensor  # [units, width]
@@ -85,7 +85,7 @@ class Cache:
 
 @dataclass(frozen=True)
 class Branches:
-    """Futures that each read the first `seen` steps of one cached history, then their own."""
+    """Holds futures that each read the first `seen` steps of a cached history, then their own."""
 
     cache: Cache
     unit: Tensor  # [branches], int64: the history's row in the cache
@@ -123,7 +123,7 @@ class NextSteps(NamedTuple):
 
 @dataclass(frozen=True)
 class Start:
-    """The origins of some futures, in histories that have been read."""
+    """Holds the origins of some futures, in histories that have been read."""
 
     cache: Cache
     row: np.ndarray  # of the cache
@@ -136,7 +136,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Rollout:
-    """Fixed plans for futures that have no covariates after their origins."""
+    """Holds fixed plans for futures that have no covariates after their origins."""
 
     start: Start
     level: np.ndarray  # [futures, outcomes], at the origins
@@ -146,7 +146,7 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Simulation:
-    """Queries whose futures are to be drawn. Arrays have a row for each query."""
+    """Holds queries whose futures are to be drawn. Arrays have a row for each query."""
 
     head: JointHead
     start: Start
@@ -159,7 +159,7 @@ class Simulation:
 
 
 class Simulated(NamedTuple):
-    """Each is float64 [queries, draws, horizon, width]."""
+    """Holds the drawn futures. Each array is float64 [queries, draws, horizon, width]."""
 
     means: np.ndarray  # of the outcomes, given the draw so far
     drawn: np.ndarray  # the outcomes themselves
@@ -178,7 +178,7 @@ class Mask:
 
 @dataclass
 class Optimiser:
-    """Flat weights, with Adam's two moments and the weights' moving average."""
+    """Holds flat weights, with Adam's two moments and the weights' moving average."""
 
     weights: Tensor
     mean: Tensor
@@ -198,24 +198,24 @@ class Backend(Protocol):
     def represent(
         self, config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None
     ) -> Tensor:
-        """Φ, [batch, steps, representation], differentiable, and 0 past each length."""
+        """Gives Φ, [batch, steps, representation], differentiable, and 0 past each length."""
 
     def differentiate(
         self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
     ) -> tuple[Tensor, Tensor]:
-        """Each term's and depth's loss, without its factor, and the wanted gradients end to end:
-        the trunk's, then the heads'. A backend may fuse definitions.differentiate."""
+        """Gives each term's and depth's loss, without its factor, and the wanted gradients end to
+        end: the trunk's, then the heads'. A backend may fuse definitions.differentiate."""
 
     def regress(self, phi: Tensor, regression: Regression, scored: Tensor) -> tuple[Tensor, Tensor]:
-        """Each depth's loss on a fixed Φ, and the plan head's gradient."""
+        """Gives each depth's loss on a fixed Φ, and the plan head's gradient."""
 
     def prefill(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
-        """Φ, and the cache from which any step of these histories can be an origin."""
+        """Gives Φ, and the cache from which any step of these histories can be an origin."""
 
     def decode_step(
         self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
     ) -> Tensor:
-        """Φ of each branch's next step, whose keys and values go to own[:, taken].
+        """Gives Φ of each branch's next step, whose keys and values go to own[:, taken].
 
         `inputs` are [branches, width]. Covariates are read where the split covers the step, and
         may be left out if it nowhere does.
@@ -225,8 +225,8 @@ class Backend(Protocol):
         """Writes one more step of some histories into their cache, and gives Φ there."""
 
     def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
-        """The outcomes, [futures, horizon, outcomes]. definitions.roll_out defines this in terms
-        of `decode_step`; a backend may fuse it."""
+        """Gives the outcomes, [futures, horizon, outcomes]. definitions.roll_out defines this in
+        terms of `decode_step`; a backend may fuse it."""
 
     def simulate(
         self, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
@@ -234,30 +234,30 @@ class Backend(Protocol):
         """Draws whole futures. simulation.py defines this in terms of `decode_step`."""
 
     def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
-        """Chain.losses. The first result is differentiable in the weights and the context."""
+        """Computes Chain.losses. The first result is differentiable in the weights and context."""
 
     def unroll(
         self, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
     ) -> np.ndarray:
-        """The plan head's results, [futures, horizon, outcomes]. plan_head.unroll defines them."""
+        """Gives the plan head's results, [futures, horizon, outcomes], as plan_head.unroll does."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None
     ) -> Tensor:
-        """q, k and v are [batch, heads, steps, width]; `tables` stacks RK and RV."""
+        """Attends over q, k and v, each [batch, heads, steps, width]. `tables` stacks RK and RV."""
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
-        """One update in place. `schedule` is float64 (update from 1, learning rate, EMA decay)."""
+        """Updates in place. `schedule` is float64 (update from 1, learning rate, EMA decay)."""
 
     def bucket(
         self, lengths: np.ndarray, batch_size: int, token_budget: int, seed: int, epoch: int
     ) -> list[np.ndarray]:
-        """Shuffled batches of sequences of similar length; see csrc/bucketing.h."""
+        """Groups sequences of similar length into shuffled batches; see csrc/bucketing.h."""
 
     def pack(
         self, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray, out: np.ndarray
     ) -> None:
-        """out[b, t] = rows[starts[b] + t] for t < lengths[b], and 0 beyond."""
+        """Sets out[b, t] = rows[starts[b] + t] for t < lengths[b], and 0 beyond."""
 
     def release(self) -> None:
         """Hands back the working memory that is kept between calls."""

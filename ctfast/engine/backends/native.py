@@ -19,8 +19,8 @@ end_threads_before_forks(native)
 
 
 class _Call(NamedTuple):
-    """All of a call of attention that is no tensor. Function transforms must see the tensors, which
-    go beside it: the two counts and dropout's counter, and then the backend's own."""
+    """Holds all of a call of attention that is no tensor. Function transforms must see the tensors,
+    which go beside it: the two counts and dropout's counter, then the backend's own."""
 
     backend: "Native"
     context: int | None
@@ -33,7 +33,7 @@ class _Call(NamedTuple):
 
 
 def _one_by_one(function: Any, count: int, axes: tuple, call: _Call, tensors: tuple) -> tuple:
-    """A rule for vmap."""
+    """Serves as a rule for vmap, by applying the function to each sample in turn."""
     pairs = list(zip(tensors, axes, strict=True))
     each = (
         function.apply(call, *(x if axis is None else x.select(axis, i) for x, axis in pairs))
@@ -43,7 +43,7 @@ def _one_by_one(function: Any, count: int, axes: tuple, call: _Call, tensors: tu
 
 
 class _AttentionBackward(torch.autograd.Function):
-    """A function of its own, so that vmap can take the gradients of each sample."""
+    """Makes the backward pass a function of its own, so that vmap can take per-sample gradients."""
 
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -81,7 +81,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: tuple, call: _Call, *tensors: Tensor) -> tuple:
         """The samples join the batch, unless they have their own tables, or dropout's masks, which
-        depend on a place in the batch."""
+        depend on a position in the batch."""
         count = info.batch_size
         if call.rate or axes[-1] is not None:
             return _one_by_one(_Attention, count, axes[1:], call, tensors)
@@ -106,7 +106,7 @@ class Native(ABC):
     def attention_backward(
         self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
     ) -> tuple[Tensor, ...]:
-        """From those inputs and results, the inputs' gradients: contiguous, and sharing nothing."""
+        """Gives the gradients of the `saved` inputs. They are contiguous, and share no memory."""
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None

@@ -51,7 +51,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, tables: Tensor, *options: Any) ->
     "attention_backward", f"(Tensor[] saved, {_ATTENTION}) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 def attention_backward(saved: list[Tensor], *options: Any) -> tuple[Tensor, ...]:
-    """`saved` is q, k, v, the tables, the result, the log-sum-exp and the result's gradient."""
+    """Takes q, k, v, the tables, the result, the log-sum-exp and the result's gradient."""
     backend, mask, dropout = _attention_call(options)
     return backend.attention_backward(saved[:6], mask, dropout, saved[6])
 
@@ -136,8 +136,8 @@ _trunk.register_autograd(_trunk_gradients, setup_context=_save_trunk)
 def represent(
     config: Config, trunk: Tensor, streams: Streams, dropout: Dropout | None, backend: tuple
 ) -> Tensor:
-    """`backend` is its name, precision and whether it recomputes. A graph cannot hold the kernels'
-    tape, so the backward pass runs the forward one again."""
+    """Gives Φ by one operator. `backend` is its name, precision and whether it recomputes. A graph
+    cannot hold the kernels' tape, so the backward pass runs the forward one again."""
     counts = [streams.lengths, streams.splits, *([dropout.counter] if dropout else [])]
     sizes = [getattr(config, name) for name in _SIZES]
     rate = dropout.rate if dropout else 0.0

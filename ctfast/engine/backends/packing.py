@@ -12,7 +12,7 @@ from ctfast.engine.nn.batches import Batch, EncodedUnits, Streams, Windows
 
 
 def send(host: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """From pinned memory a copy does not wait, and PyTorch keeps the memory until it ends."""
+    """Copies to a device without waiting, from pinned memory that PyTorch keeps until it ends."""
     x = torch.from_numpy(host) if isinstance(host, np.ndarray) else host
     if device.type == "cpu":
         return x
@@ -21,14 +21,14 @@ def send(host: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def _rounded(size: int, unit: int = 1) -> int:
-    """The next multiple of `unit` among eight sizes in each doubling."""
+    """Gives the next multiple of `unit` among eight sizes in each doubling."""
     unit = max(unit, (1 << size.bit_length()) // 16)
     return -(-size // unit) * unit
 
 
 @dataclass(frozen=True)
 class Packer:
-    """With `few_shapes`, batches are padded to round sizes. Each shape takes a CUDA graph."""
+    """Cuts batches. With `few_shapes` their sizes are round, since each takes a CUDA graph."""
 
     encoded: EncodedUnits
     backend: Backend
@@ -61,7 +61,7 @@ class Packer:
         return batch.holding(*(send(x, self.device) for x in batch.tensors()))
 
     def batch(self, windows: Windows, targets: Any, splits: np.ndarray) -> Batch:
-        """On the host. `targets` is a named tuple of arrays, each with a row for each step."""
+        """Cuts a batch on the host. `targets` is a named tuple of [steps, width] arrays."""
         if self.few_shapes or not len(windows):  # a rank may get none of a small batch
             empty = (0, _rounded(len(windows) or 1) - len(windows))
             windows = Windows(*(np.pad(x, empty) for x in astuple(windows)))

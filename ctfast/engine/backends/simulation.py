@@ -23,7 +23,7 @@ _SECOND_CHANCE = WORD  # picks a random number that no link takes
 
 
 class Step(NamedTuple):
-    """One step of all draws."""
+    """Holds one step of all draws."""
 
     means: Tensor  # [draws, outcomes]
     drawn: Tensor
@@ -33,9 +33,8 @@ class Step(NamedTuple):
 
 
 def survivors(ended: Tensor) -> Tensor:
-    """For flags of [queries, draws], the flat index of the draw that each goes on as: the next of
-    its query that has not ended, counting from itself and wrapping round. If none is left, itself.
-    """
+    """Gives the flat index of the draw that each of [queries, draws] goes on as: the next of its
+    query that has not ended, counting from itself and wrapping round, or else itself."""
     queries, draws = ended.shape
     own = torch.arange(2 * draws, device=ended.device)
     alive = torch.where(ended.repeat(1, 2), 2 * draws, own)
@@ -53,7 +52,7 @@ def spared(hazard: Tensor, keys: Tensor, step: int, count: int) -> Tensor:
 
 
 def latest_inputs(columns: Columns, values: Values) -> tuple[Tensor, Tensor, Tensor]:
-    """Each stream's inputs, as if all these values had just been measured."""
+    """Gives each stream's inputs, as if all these values had just been measured."""
     treatments = torch.hstack([treatment_inputs(t, values[t.name]) for t in columns.treatments])
     outcomes = [y.inputs(values[y.name], values[y.name]) for y in columns.outcomes]
     covariates = [covariate_inputs(x, values[x.name], values[x.name]) for x in columns.covariates]
@@ -62,7 +61,7 @@ def latest_inputs(columns: Columns, values: Values) -> tuple[Tensor, Tensor, Ten
 
 @dataclass(frozen=True)
 class Draws:
-    """Sampled futures. The `count` draws of a query lie side by side."""
+    """Holds sampled futures. The `count` draws of a query lie side by side."""
 
     head: JointHead
     decoding: DecodeState
@@ -91,21 +90,21 @@ class Draws:
     def _predict(
         self, rows: np.ndarray | slice, treatments: Tensor, latest: tuple[Tensor, ...]
     ) -> tuple[Tensor, Tensor]:
-        """For some rows: the encoded means of the outcomes, and the covariates' anchors."""
+        """Gives some rows' encoded means of the outcomes, and the covariates' anchors."""
         branches = self.decoding.branches
         means = self.decoding.runner.predict(self.decoding.phi[rows], treatments)
         static = branches.cache.static[branches.unit[rows]]
         return self.head.anchors(means, treatments, latest, static)
 
     def expected(self, rows: np.ndarray, treatments: Tensor) -> Tensor:
-        """The mean next outcomes of some rows, given the treatments' inputs. None moves."""
+        """Gives the mean next outcomes of some rows, from the treatments' inputs. None moves."""
         values = self.values_of(rows)
         encoded, _ = self._predict(rows, treatments, latest_inputs(self.head.columns, values))
         pairs = zip(self.head.columns.outcomes, encoded.T, strict=True)
         return torch.stack([y.decode(x, values[y.name]) for y, x in pairs], 1)
 
     def draw_step(self, planned: Tensor) -> Step:
-        """`planned` has a row for each draw. Where it is NaN, the treatment is drawn too."""
+        """Draws a step. `planned` has a row for each draw, and NaN for a natural treatment."""
         columns = self.head.columns
         values = dict(self.values)
         latest = latest_inputs(columns, values)
@@ -143,8 +142,8 @@ class Draws:
         return Step(means, drawn, values, inputs, replaced)
 
     def through(self, step: Step) -> "Draws":
-        """After that step. A draw that met a final event goes on as a copy of one that did not,
-        with its own random numbers. So later steps are given survival, as the records' are."""
+        """Moves on through a step. A draw that met a final event goes on as a copy of one that did
+        not, with its own random numbers. So later steps are given survival, as the records' are."""
         moved = replace(self, decoding=self.decoding.advanced(*step.inputs), values=step.values)
         final = self.head.columns.final
         if not final:

@@ -20,7 +20,7 @@ _REFUSALS = {
 
 
 def method_with(ability: Ability) -> type[Method]:
-    """The one to recommend for it."""
+    """Gives the method to recommend for an ability."""
     return next(kind for kind in METHODS.values() if ability in kind.abilities)
 
 

@@ -61,8 +61,8 @@ class Balancer(Learner):
     def backbone_gradient(
         self, trainer: Trainer, batch: Batch, scalars: Scalars
     ) -> tuple[Tensor, Tensor]:
-        """The summed outcome and balancing losses, and the backbone's gradient. Without balancing,
-        the classifier's loss and gradient follow them."""
+        """Gives the summed outcome and balancing losses, and the backbone's gradient. Without
+        balancing, the classifier's loss and gradient follow them."""
         config = trainer.config
         trunk, head = layout_of(config).split(trainer.backbone.weights)
         groups = config.treatment_groups
@@ -82,7 +82,7 @@ class Balancer(Learner):
     def classifier_gradient(
         self, trainer: Trainer, batch: Batch, scalars: Scalars
     ) -> tuple[Tensor, Tensor]:
-        """The classifier's summed loss, and its gradient."""
+        """Gives the classifier's summed loss, and its gradient."""
         config = trainer.config
         trunk, _ = layout_of(config).split(trainer.backbone.average)
         term = _classifier_term(trainer, batch, scalars.per_step)
@@ -99,7 +99,7 @@ class Balancer(Learner):
 
 @dataclass(frozen=True)
 class MeanFutures:
-    """Futures of means. See protocol.Futures."""
+    """Implements Futures by feeding each predicted outcome back as if it had been seen."""
 
     columns: Columns
     decoding: DecodeState
@@ -125,7 +125,7 @@ class MeanFutures:
 
 @dataclass(frozen=True)
 class MeanPredictor:
-    """See protocol.Predictor."""
+    """Implements Predictor with the paper's rollout of means."""
 
     columns: Columns
     runner: Runner

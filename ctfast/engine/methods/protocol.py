@@ -25,13 +25,13 @@ SMALL_TABLE = 25_000  # rows; so few are too little for a network alone
 
 
 def weight_power(columns: Columns) -> float:
-    """Of the inverse chances that weight training's rows. An event tells so little that the full
-    weights would add more noise than they remove bias."""
+    """Gives the power of the inverse propensities that weight training's rows. An event tells so
+    little that the full weights would add more noise than they remove bias."""
     return 0.5 if columns.final else 1.0
 
 
 class Ability(Enum):
-    """What only some methods can do. Each has just one of DRAWS and CALIBRATION."""
+    """Names what only some methods can do. Each method has just one of DRAWS and CALIBRATION."""
 
     RULES = auto()  # takes a rule as a plan; with DRAWS, it also simulates the natural course
     DRAWS = auto()  # answers with a mean over draws, whose quantiles are its intervals
@@ -45,7 +45,7 @@ class Ability(Enum):
 
 @dataclass(frozen=True)
 class Sampling:
-    """The checked options of a question."""
+    """Holds the checked options of a question."""
 
     draws: int = 1  # for each network
     seed: int = 0
@@ -56,7 +56,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Trained:
-    """One network."""
+    """Holds one trained network's weights and log."""
 
     backbone: Tensor
     heads: Tensor  # its method's own
@@ -66,7 +66,7 @@ class Trained:
 
 
 class Answers(NamedTuple):
-    """One network's. The last two are for a method that draws."""
+    """Holds one network's answers. The last two fields are for a method that draws."""
 
     mean: np.ndarray  # [queries, steps, outcomes], among the futures that have not ended
     drawn: np.ndarray | None = None  # [queries, draws, steps, outcomes]
@@ -74,33 +74,33 @@ class Answers(NamedTuple):
 
 
 class Futures(Protocol):
-    """Futures that fork and take a step at a time. Treatments are doses or level codes, with a row
-    for each future. How many draws stand behind a future is the method's own affair."""
+    """Futures fork and take a step at a time. Treatments are doses or level codes, with a row for
+    each future. How many draws stand behind a future is the method's own affair."""
 
     def select(self, index: np.ndarray) -> "Futures":
-        """Forks, drops and reorders them."""
+        """Forks, drops and reorders the futures."""
 
     def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
-        """The mean next outcomes of some of them, [len(index), outcomes]. None of them moves."""
+        """Gives some futures' mean next outcomes, [len(index), outcomes]. None of them moves."""
 
     def after(self, treatments: np.ndarray) -> "Futures":
-        """All of them, one step on."""
+        """Gives all the futures one step on."""
 
 
 class Predictor(Protocol):
-    """One trained network. `start` and `snapshot` have a row for each query."""
+    """Answers with one trained network. `start` and `snapshot` have a row for each query."""
 
     def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> Futures:
-        """At the origins, with room for that many steps."""
+        """Starts futures at the origins, with room for that many steps."""
 
     def follow(
         self, start: Start, snapshot: Snapshot, regimes: Regimes, sampling: Sampling
     ) -> Answers:
-        """Those futures under whole regimes."""
+        """Gives the answers from those origins under whole regimes."""
 
 
 class TensorQuestion(NamedTuple):
-    """A question as tensors, from the last step of each history."""
+    """Holds a question as tensors. It is asked from the last step of each history."""
 
     represent: Callable[[Streams], Tensor]  # gives Φ
     streams: Streams
@@ -109,7 +109,7 @@ class TensorQuestion(NamedTuple):
 
 
 class Method(ABC):
-    """A way to learn and answer a plan, for one table and size of network."""
+    """A method is a way to learn and answer a plan, for one table and size of network."""
 
     name: ClassVar[str]  # in `fit(method=)` and in files
     title: ClassVar[str]  # in a sentence
@@ -135,30 +135,30 @@ class Method(ABC):
 
     @abstractmethod
     def targets(self, data: Trajectories, kept: np.ndarray) -> Any:
-        """A named tuple of float32 [steps, width] arrays, which become `Batch.targets`. Anything
-        that it learns must come from each unit's first `kept` rows, since the rest are held out."""
+        """Gives `Batch.targets` as a named tuple of float32 [steps, width] arrays. Anything that it
+        learns must come from each unit's first `kept` rows, since the rest are held out."""
 
     def fit_constants(
         self, batches: Iterable[Batch], on: torch.device, total: Total, first: Constants | None
     ) -> Constants:
-        """`first` are those of the model's first network, if this is a later one."""
+        """Fits a network's constants. A later network is given those of the `first`."""
         return {}
 
     def chosen(self, constants: Constants) -> dict[str, Any]:
-        """What `Model.settings` tells of them."""
+        """Gives what `Model.settings` tells of the constants."""
         return {}
 
     @abstractmethod
     def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Learner:
-        """Its losses and updates."""
+        """Gives the method's losses and updates, for one network."""
 
     @abstractmethod
     def predictor(self, runner: Runner, network: Trained, member: int) -> Predictor:
-        """`member` is the network's place in its ensemble, so that each draws its own numbers."""
+        """Readies a network to answer. Each `member` of an ensemble draws its own numbers."""
 
     def expected(
         self, question: TensorQuestion, outcome_head: Tensor, heads: Tensor, constants: Constants
     ) -> Tensor:
-        """With GRADIENTS: the means of Predictor.follow, [units, plans, horizon, outcomes], in
-        operations that torch.export takes."""
+        """Gives the means of Predictor.follow, [units, plans, horizon, outcomes], in operations
+        that torch.export takes. Only a method with GRADIENTS can."""
         raise NotImplementedError

@@ -18,7 +18,7 @@ _SCALE_GROWTH = 2 ** (1 / 2000)
 
 
 class Scalars(NamedTuple):
-    """All that changes from step to step. It is on the device, where a replayed graph reads it."""
+    """Holds all that changes between steps, on the device, where a replayed graph reads it."""
 
     schedule: Tensor  # as Backend.adam_ema takes it
     alpha: Tensor
@@ -27,14 +27,14 @@ class Scalars(NamedTuple):
 
 
 class FarError(NamedTuple):
-    """What held-out rows show to be wrong with the answers past the first step."""
+    """Holds what held-out rows show to be wrong with the answers past the first step."""
 
     share: float  # of the first step's squared error
     settled: bool  # whether it is harmless, or within chance
 
 
 class Learner(Protocol):
-    """A method's losses, and how it updates the weights from them."""
+    """Defines a method's losses, and how it updates the weights from them."""
 
     loss_names: tuple[str, ...]  # columns of the training log; the first is "outcome_loss"
     can_stay_linear: bool = False  # whether its initial heads, adding nothing, are a whole model
@@ -44,16 +44,16 @@ class Learner(Protocol):
         graph, so it must never wait for the device."""
 
     def validation_loss(self, trainer: "Trainer", batch: Batch) -> Tensor:
-        """What chooses the epoch: of the averaged weights, summed over the scored steps."""
+        """Sums the averaged weights' loss over the scored steps. It chooses the epoch."""
 
     def far_error(self, trainer: "Trainer", batches: Iterable[Batch], rows: int) -> FarError | None:
-        """The same weights', on batches with that many scored steps, if it trains for a horizon."""
+        """Judges the averaged weights' later steps on `rows` scored steps, if it trains them."""
         return None
 
 
 @dataclass(eq=False)
 class Trainer:
-    """A network in training."""
+    """Holds a network in training, and takes its steps."""
 
     config: Config
     backend: Backend
@@ -83,13 +83,13 @@ class Trainer:
         return self.backbone.average, self.heads.average
 
     def buffers(self) -> dict[str, Tensor]:
-        """All the state besides `updates`, by name."""
+        """Gives all the state besides `updates`, by name."""
         named = {f"backbone.{name}": x for name, x in vars(self.backbone).items()}
         named |= {f"heads.{name}": x for name, x in vars(self.heads).items()}
         return named | {"loss_scale": self.loss_scale} if self.scale_loss else named
 
     def restart(self, weights: tuple[Tensor, ...]) -> None:
-        """From this backbone and these heads, as if there had been no update yet."""
+        """Starts again from this backbone and these heads, as if there had been no update yet."""
         self.updates = 0
         for optimiser, own in zip((self.backbone, self.heads), weights, strict=True):
             fresh = vars(Optimiser.of(own))

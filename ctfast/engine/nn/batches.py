@@ -12,12 +12,12 @@ _RECENT = 8  # steps in the recent mean of a summary
 
 
 def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
-    """The ranges from each start, of each length, end to end."""
+    """Joins the ranges from each start, of each length, end to end."""
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
 def carried_forward(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """The last measured value at each step, NaN before a unit's first; maybe `values` itself."""
+    """Fills gaps with the unit's last measured value, if any. It may return `values` itself."""
     missing = np.isnan(values)
     if not missing.any():
         return values
@@ -27,7 +27,7 @@ def carried_forward(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 
 def delayed(values: np.ndarray, starts: np.ndarray, first: float) -> np.ndarray:
-    """The value of the step before; `first` at a unit's step 0."""
+    """Gives the value of the step before, and `first` at a unit's step 0."""
     earlier = np.roll(values, 1, axis=0)
     earlier[starts] = first
     return earlier
@@ -35,7 +35,7 @@ def delayed(values: np.ndarray, starts: np.ndarray, first: float) -> np.ndarray:
 
 @dataclass(frozen=True)
 class EncodedUnits:
-    """Arrays have a row for each step and are float32, but for `static` and `levels`."""
+    """Holds units as the network's inputs. Each stream is float32, with a row for each step."""
 
     starts: np.ndarray  # per unit, its first row
     lengths: np.ndarray
@@ -44,13 +44,13 @@ class EncodedUnits:
     levels: np.ndarray  # float64: each outcome as last measured; NaN before its first measurement
 
     def inputs(self, unit: np.ndarray, step: np.ndarray) -> np.ndarray:
-        """Those of some steps: each stream's, then the static ones."""
+        """Gives the inputs of some steps: each stream's, then the static ones."""
         rows = self.starts[unit] + step
         return np.hstack([*(x.take(rows, 0) for x in self.streams), self.static.take(unit, 0)])
 
     def summaries(self, unit: np.ndarray, step: np.ndarray) -> list[np.ndarray]:
-        """Histories in a few numbers that need no network: the static inputs, then for each stream
-        its inputs at the step beside their recent mean."""
+        """Sums up histories without a network: the static inputs, then for each stream its inputs
+        at the step beside their recent mean."""
         first = self.starts[unit]
         parts = [self.static[unit]]
         for stream in self.streams:
@@ -60,7 +60,7 @@ class EncodedUnits:
 
 
 class Targets(NamedTuple):
-    """What step t is trained to predict. A unit's last row holds nothing of use."""
+    """Holds what step t is trained to predict. A unit's last row holds nothing of use."""
 
     labels: Array  # the class of each treatment in A(t)
     outcomes: Array  # Y(t + 1), encoded; NaN where it was not measured
@@ -68,7 +68,7 @@ class Targets(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows:
-    """Stretches of units."""
+    """Marks stretches of consecutive steps, each within one unit."""
 
     unit: np.ndarray
     starts: np.ndarray  # rows of the encoded units
@@ -84,7 +84,7 @@ class Windows:
 
 @dataclass(frozen=True)
 class Streams:
-    """The trunk's inputs. What lies past a length, or for covariates past a split, is ignored."""
+    """Holds the trunk's inputs. What lies past a length, or covariates past a split, is ignored."""
 
     values: tuple[Tensor, ...]  # A(t - 1), Y(t) and perhaps X(t), each [batch, steps, width]
     static: Tensor  # [batch, width]
@@ -94,7 +94,7 @@ class Streams:
 
 @dataclass(frozen=True)
 class Batch:
-    """Sequences to train on. Past a sequence's length, all but `streams` must be finite."""
+    """Holds sequences to train on. Past a sequence's length, all but `streams` must be finite."""
 
     streams: Streams
     treatments: Tensor  # A(t): [batch, steps, width]
@@ -107,7 +107,7 @@ class Batch:
         return *named, *s.values, *self.targets
 
     def holding(self, *tensors: Tensor) -> "Batch":
-        """A batch like this one, of other tensors in the order of `tensors()`."""
+        """Builds a batch like this one from other tensors, in the order of `tensors()`."""
         static, lengths, splits, treatments, scored, *rest = tensors
         count = len(self.streams.values)
         streams = Streams(tuple(rest[:count]), static, lengths, splits)
@@ -115,6 +115,6 @@ class Batch:
 
 
 def at_last(x: Tensor, lengths: Tensor) -> Tensor:
-    """Each sequence's last step of [batch, steps, width]."""
+    """Picks each sequence's last step from [batch, steps, width]."""
     index = (lengths - 1).clamp(min=0)[:, None, None].expand(-1, 1, x.shape[2])
     return x.gather(1, index)[:, 0]

@@ -41,7 +41,7 @@ def is_rounded(column: Outcome | Feature) -> bool:
 
 @dataclass(frozen=True)
 class Link:
-    """One column's place in the chain: a class, or a number. A number is a mixture of normals,
+    """Describes one column of the chain: a class, or a number. A number is a mixture of normals,
     each centred on a learned multiple of an anchor."""
 
     width: int  # of the inputs that later links get from it
@@ -55,7 +55,7 @@ class Link:
 
 
 class Examples(NamedTuple):
-    """What a chain is scored on. Each is [rows, width]."""
+    """Holds what a chain is scored on. Each field is [rows, width]."""
 
     context: Tensor
     inputs: Tensor  # that each link's value gives the later ones
@@ -98,7 +98,7 @@ class Chain:
         return flat
 
     def losses(self, flat: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
-        """Each link's negative log likelihood, [links, rows], and the part of it that is a
+        """Gives each link's negative log likelihood, [links, rows], and the part of it that is a
         probability and not a density: that of its class, and of its being present."""
         context, inputs, values, anchors, tops = (x.T.contiguous() for x in rows)
         weights = self.part.views(flat)
@@ -137,20 +137,20 @@ def affine(weights: dict[str, Tensor], name: str, x: Tensor) -> Tensor:
 
 
 def _log_mass(low: Tensor, high: Tensor) -> Tensor:
-    """Of a standard normal. A range is mirrored into the left tail, where no digits cancel."""
+    """Gives a standard normal's log mass in a range, from the left tail, where no digits cancel."""
     below = torch.special.log_ndtr(torch.minimum(low, -high).double())
     within = torch.special.log_ndtr(torch.minimum(high, -low).double())
     return (within + (-(below - within).clamp(max=-1e-9).expm1()).log()).to(low.dtype)
 
 
 def _pick(logits: Tensor, uniform: Tensor) -> Tensor:
-    """A class for each column."""
+    """Draws a class for each column of the logits."""
     below = (logits - logits.amax(0)).exp().cumsum(0)
     return (below[:-1] < uniform * below[-1]).sum(0)
 
 
 class Draw:
-    """One step of many futures. A future's random numbers follow from its key, an int64."""
+    """Draws one step of many futures. A future's random numbers follow from its key, an int64."""
 
     def __init__(self, chain: Chain, weights: Tensor, context: Tensor, keys: Tensor) -> None:
         self._links = chain.links
@@ -160,7 +160,7 @@ class Draw:
         self._index = 0
 
     def sample(self, anchor: Tensor) -> tuple[Tensor, Tensor]:
-        """The next link's number or class, and whether it is present."""
+        """Draws the next link's number or class, and whether it is present."""
         i = self._index
         link = self._links[i]
         out = affine(self._weights, f"joint.{i}.out", self._hidden.relu())
@@ -189,12 +189,12 @@ def _listed(values: tuple[float, ...], index: Tensor) -> Tensor:
 
 
 def treatment_inputs(treatment: Treatment, values: Tensor) -> Tensor:
-    """[futures, width]; 0 before the first treatment."""
+    """Encodes a treatment as [futures, width], which is 0 before the first one is given."""
     return treatment.inputs(values).float().nan_to_num()
 
 
 def covariate_inputs(feature: Feature, values: Tensor, carried: Tensor) -> Tensor:
-    """[futures, width], from a step's values and the last measured ones."""
+    """Encodes a covariate as [futures, width], from a step's values and the last measured ones."""
     if feature.levels is None:
         inputs = feature.compressed(carried).nan_to_num()[:, None]
     else:
@@ -205,7 +205,7 @@ def covariate_inputs(feature: Feature, values: Tensor, carried: Tensor) -> Tenso
 def draw_treatment(
     draw: Draw, treatment: Treatment, planned: Tensor, before: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """As planned, and where that is NaN, as the records would have it; and its inputs."""
+    """Gives the planned treatment, or where that is NaN a natural draw, and then its inputs."""
     drawn, given = draw.sample(treatment_inputs(treatment, before)[:, 0])
     if treatment.values:
         drawn = _listed(treatment.values, drawn)
@@ -220,8 +220,8 @@ def draw_treatment(
 def draw_outcome(
     draw: Draw, outcome: Outcome, prediction: Tensor, level: Tensor, possible: Tensor | bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The next value, measured or not; the last measured one after that; and its inputs. A binary
-    one is 1 only where that is `possible`."""
+    """Draws the next value, measured or not; the last measured one after that; and its inputs. A
+    binary one is 1 only where that is `possible`."""
     drawn, measured = draw.sample(prediction)
     if outcome.encoding.logits:
         value = drawn.double() * possible
@@ -235,7 +235,7 @@ def draw_outcome(
 def draw_covariate(
     draw: Draw, feature: Feature, anchor: Tensor, last: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The last measured value after the next step, and its inputs."""
+    """Draws the next step, and gives the last measured value after it and that value's inputs."""
     drawn, measured = draw.sample(anchor)
     if feature.values:
         drawn = _listed(feature.values, drawn)

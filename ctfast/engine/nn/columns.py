@@ -35,7 +35,7 @@ def _lower_quantile(values: np.ndarray, share: float) -> float:
 
 @dataclass(frozen=True)
 class Treatment:
-    """Binary (the levels "0" and "1"), categorical (other levels) or a dose (no levels)."""
+    """Describes a treatment: binary (levels "0" and "1"), categorical, or a dose (no levels)."""
 
     name: str
     levels: tuple[str, ...] = ()
@@ -81,7 +81,7 @@ class Treatment:
         return (values if self.levels else (values - self.centre) / self.scale)[..., None]
 
     def spelled(self, values: np.ndarray) -> np.ndarray:
-        """In the user's terms."""
+        """Turns doses or level codes into the values that the user wrote."""
         if not self.levels:
             return values
         codes = values.astype(np.int64)
@@ -99,7 +99,7 @@ class Treatment:
         return np.where(values == 0, 0, 1 + np.searchsorted(self.edges, values))
 
     def never_given(self, values: np.ndarray) -> np.ndarray:
-        """Doses outside the range in training or, where it had only a few, far from all of them."""
+        """Marks doses outside the training range or, where it had only a few, far from them all."""
         if not self.given:
             return np.zeros(values.shape, bool)
         low, high = self.given
@@ -110,7 +110,7 @@ class Treatment:
 
 @dataclass(frozen=True)
 class Feature:
-    """A covariate or static column: one input for each level, or one number, and perhaps a flag."""
+    """Describes a covariate or static column: an input for each level, or one, and maybe a flag."""
 
     name: str
     flagged: bool  # a column that training always had gets no flag, whose weight would be untrained
@@ -123,7 +123,7 @@ class Feature:
 
     @staticmethod
     def number(name: str, values: np.ndarray, *, static: bool) -> "Feature":
-        """Scales by quantiles, which one wild value cannot move."""
+        """Describes a numeric column. It scales by quantiles, which one outlier cannot move."""
         measured = values[~np.isnan(values)]
         ordered = np.sort(measured)  # several times faster than np.median
         last = len(measured) - 1
@@ -144,7 +144,7 @@ class Feature:
         return (1 if self.levels is None else len(self.levels)) + self.flagged
 
     def compressed(self, values: Array) -> Array:
-        """Logarithmic beyond the bend, and bounded."""
+        """Turns values into bounded inputs, which are logarithmic beyond KNEE."""
         z = (values - self.centre) / (KNEE * self.scale)
         return KNEE * library_of(values).asinh(as_type(clipped(z, LARGEST), "float32"))
 
@@ -154,7 +154,7 @@ class Feature:
 
 
 def decompressed(inputs: Array) -> Array:
-    """Turns a feature's inputs into standard deviations, in which a straight line is straight."""
+    """Turns a feature's inputs into standard deviations, in which a linear effect is linear."""
     return KNEE * library_of(inputs).sinh(inputs / KNEE)
 
 
@@ -176,7 +176,7 @@ class _FeatureInputs:
         self._order = np.array(order, np.int64)
 
     def __call__(self, carried: np.ndarray, missing: np.ndarray) -> np.ndarray:
-        """Takes [..., features]. Before its first measurement, a feature has only its flag."""
+        """Encodes [..., features]. Before its first measurement, a feature has only its flag."""
         numbers = np.where(np.isnan(carried), 0, self._all.compressed(carried))
         levels = (carried[..., k, None] == np.arange(count) for k, count in self._levels)
         return np.concatenate([numbers, missing, *levels], -1).take(self._order, -1)

@@ -74,7 +74,7 @@ class Config:
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """Of each stream's input."""
+        """Gives the width of each stream's input."""
         return (self.treatments, self.outcomes, self.covariates)[: 3 if self.covariates else 2]
 
     @property
@@ -87,12 +87,12 @@ class Config:
 
     @property
     def lookback(self) -> int | None:
-        """How many earlier steps can affect a step, if there is a context."""
+        """Tells how many earlier steps can affect a step, if there is a context."""
         return None if self.context is None else self.layers * (self.context - 1)
 
     @cached_property
     def cached(self) -> int:
-        """Floats in a cache for each step: [layers, streams, readers, key or value, hidden]."""
+        """Counts a cached step's floats: [layers, streams, readers, key or value, hidden]."""
         return self.layers * len(self.widths) ** 2 * 2 * self.hidden
 
     def dropout_site(self, layer: int, stream: int, place: int) -> int:
@@ -103,7 +103,7 @@ class Config:
 
 
 def linear_shapes(names: list[str], outputs: int, inputs: int) -> Shapes:
-    """Maps of one input. Their weights are adjacent, so a kernel can apply them as one matrix."""
+    """Lays out maps of one input side by side, so that a kernel can apply them as one matrix."""
     weights: Shapes = {f"{name}.weight": (outputs, inputs) for name in names}
     return weights | {f"{name}.bias": (outputs,) for name in names}
 
@@ -118,7 +118,7 @@ def head_shapes(name: str, inputs: int, hidden: int, outputs: int) -> Shapes:
 
 
 def _block(config: Config, layer: int, a: str) -> Shapes:
-    """The share of the stream `a` in one block."""
+    """Lays out the weights of the stream `a` in one block."""
     d = config.hidden
     streams = config.streams
     mine = f"blocks.{layer}.{a}"
@@ -133,7 +133,7 @@ def _block(config: Config, layer: int, a: str) -> Shapes:
 
 
 class Part:
-    """Named tensors in one flat buffer."""
+    """Cuts one flat buffer into named tensors."""
 
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = shapes
@@ -167,7 +167,7 @@ class Part:
 
 
 class Layout:
-    """The parts of a network of some sizes. `classifier` is the paper's head on the treatment."""
+    """Holds the parts of a network's weights. `classifier` is the paper's head on the treatment."""
 
     def __init__(self, config: Config) -> None:
         d = config.hidden
@@ -199,7 +199,7 @@ class Layout:
             )
 
     def split(self, backbone: Tensor) -> tuple[Tensor, ...]:
-        """The trunk and the outcome head."""
+        """Splits the backbone into the trunk and the outcome head."""
         return backbone.split([self.trunk.size, self.outcome.size])
 
 
@@ -207,5 +207,5 @@ _cached = lru_cache(maxsize=64)(Layout)
 
 
 def layout_of(config: Config) -> Layout:
-    """torch.compile cannot look into a cache, and needs none."""
+    """Gives the layout, from a cache except under torch.compile, which cannot look into one."""
     return Layout(config) if torch.compiler.is_compiling() else _cached(config)

@@ -13,7 +13,7 @@ import torch
 
 # Tensors on a GPU, and otherwise NumPy arrays, whose small operations are several times faster.
 Array: TypeAlias = Any
-BOUND = 30.0  # of an input, in standard deviations; keeps a wild value finite in float32
+BOUND = 30.0  # of an input, in standard deviations; keeps an outlier finite in float32
 FEW = 8  # a column with no more values than this is simulated as taking only those
 PARTS = 1000  # a tick is counted in thousandths, so that its multiples equal written decimals
 _FINEST = 0.05  # of the column's scale; on a finer grid, no value has over 2% of the draws
@@ -31,12 +31,12 @@ def clipped(x: Array, bound: float) -> Array:
 
 
 def as_type(x: Array, name: str) -> Array:
-    """A tensor keeps its gradient."""
+    """Casts an array to the type of that name. A tensor keeps its gradient."""
     return x.to(getattr(torch, name)) if isinstance(x, torch.Tensor) else np.asarray(x, name)
 
 
 def _joined(parts: list[Array]) -> Array:
-    """Along the last axis."""
+    """Joins arrays along the last axis."""
     return parts[0] if len(parts) == 1 else library_of(parts[0]).concat(parts, axis=-1)
 
 
@@ -46,7 +46,7 @@ def _root_mean_square(values: np.ndarray) -> float:
 
 @dataclass(frozen=True)
 class Level:
-    """The z-scored level, in and out: the paper's encoding."""
+    """Reads and predicts the z-scored level, as the paper does."""
 
     name: ClassVar[str] = "level"
     width: ClassVar[int] = 1
@@ -56,12 +56,12 @@ class Level:
 
     @classmethod
     def learn(cls, values: np.ndarray, before: np.ndarray, after: np.ndarray) -> "Level":
-        """From the measured training values, and the pairs of a level and the next measurement."""
+        """Learns from the measured values, and the pairs of a level and the next measurement."""
         mean = float(values.mean())
         return Level(mean, _root_mean_square(values - mean) or abs(mean) or 1.0)
 
     def frame(self, level: Array) -> tuple[Array, Array]:
-        """The base and the unit: next level = base + unit * prediction."""
+        """Gives the base and the unit: next level = base + unit * prediction."""
         return self.mean, self.deviation
 
     def inputs(self, level: Array, previous: Array) -> list[Array]:
@@ -76,7 +76,7 @@ class Level:
         return base + unit * prediction
 
     def error_scale(self, level: np.ndarray) -> np.ndarray:
-        """What the error of a predicted level is proportional to."""
+        """Gives what the error of a predicted level is proportional to."""
         return np.full_like(level, self.deviation)
 
 
@@ -134,8 +134,8 @@ class Change(Level):
 
 
 def _best_floor(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
-    """The floor under which changes look most like N(0, (|level| + floor)²), and how many nats a
-    step that gains over changes of one size."""
+    """Finds the floor under which changes look most like N(0, (|level| + floor)²), and how many
+    nats a step that gains over changes of one size."""
     some = slice(None, None, len(before) // 200_000 + 1)
     change = after[some] - before[some]
     size = np.abs(before[some])
@@ -179,7 +179,7 @@ ENCODINGS: dict[str, type[Level]] = {kind.name: kind for kind in (Level, Change,
 
 
 def choose_encoding(values: np.ndarray, before: np.ndarray, after: np.ndarray) -> str:
-    """Relative where changes grow with the level; otherwise whichever leaves less to predict."""
+    """Chooses "relative" if changes grow with the level, or else what leaves less to predict."""
     if not len(before) or _root_mean_square(after - before) >= values.std():
         return "level"
     # Half a nat is about what levels that span a factor of 50 gain; noise alone gains nothing.
@@ -188,7 +188,7 @@ def choose_encoding(values: np.ndarray, before: np.ndarray, after: np.ndarray) -
 
 @dataclass(frozen=True)
 class Outcome:
-    """An outcome column: its encoding, and what training saw of it."""
+    """Describes an outcome column: its encoding, and what training saw of it."""
 
     name: str
     encoding: Level
@@ -205,16 +205,16 @@ class Outcome:
 
     @property
     def final(self) -> bool:
-        """Whether a 1 in it ends a unit."""
+        """Tells whether a 1 in this outcome ends a unit."""
         return isinstance(self.encoding, Binary) and self.encoding.final
 
     @property
     def usual(self) -> float:
-        """The head's result that knows nothing of the unit."""
+        """Gives the head's result that knows nothing of the unit."""
         return self.encoding.logit if isinstance(self.encoding, Binary) else 0.0
 
     def inputs(self, level: Array, previous: Array, unmeasured: Array = None) -> Array:
-        """float32 [..., width]. Without `unmeasured`, every level counts as just measured."""
+        """Gives float32 [..., width]. Without `unmeasured`, each level counts as just measured."""
         library = library_of(level)
         columns = self.encoding.inputs(level, previous)
         if self.gaps:
@@ -230,8 +230,8 @@ class Outcome:
 
 
 def decode(outcomes: tuple[Outcome, ...], prediction: Array, level: Array) -> tuple[Array, Array]:
-    """From the head's results and the last levels, each [futures, outcomes]: the next levels, and
-    the outcome stream's inputs for them."""
+    """Turns the head's results and the last levels, each [futures, outcomes], into the next levels
+    and the outcome stream's inputs for them."""
     levels = []
     inputs = []
     for k, outcome in enumerate(outcomes):
@@ -247,7 +247,7 @@ def few_values(values: np.ndarray) -> tuple[float, ...]:
 
 
 def tick_of(values: np.ndarray, scale: float) -> int:
-    """The largest step, in thousandths, that divides all values; 0 if it is too fine to matter."""
+    """Finds the largest step, in thousandths, that divides all values, or 0 if it is too fine."""
     some = values[:: len(values) // 10_000 + 1]
     parts = np.rint(some.clip(-1e12, 1e12) * PARTS)
     if not np.allclose(parts / PARTS, some, rtol=1e-7, atol=0):
@@ -261,13 +261,13 @@ def _midpoints(values: tuple[float, ...]) -> np.ndarray:
 
 
 def _beside(x: Array, numbers: Array) -> Array:
-    """Those numbers, in the library and on the device of x."""
+    """Puts the numbers in the library and on the device of x."""
     library = library_of(x)
     return library.asarray(numbers, dtype=library.float64, device=x.device)
 
 
 def nearest(values: tuple[float, ...], x: Array) -> Array:
-    """For each x, the index of the nearest of the rising `values`."""
+    """Gives, for each x, the index of the nearest of the rising `values`."""
     return library_of(x).searchsorted(_beside(x, _midpoints(values)), x)
 
 
@@ -278,7 +278,7 @@ def on_grid(x: Array, values: tuple[float, ...], tick: int) -> Array:
 
 
 def cell_of(x: np.ndarray, values: tuple[float, ...], tick: int) -> tuple[np.ndarray, ...]:
-    """The ends of the range that `on_grid` rounds to the same value as x. NaN stays NaN."""
+    """Gives the ends of the range that `on_grid` rounds to the same value as x. NaN stays NaN."""
     if values:
         edges = np.r_[-np.inf, _midpoints(values), np.inf]
         return tuple(np.where(np.isnan(x), x, edges[nearest(values, x) + end]) for end in (0, 1))

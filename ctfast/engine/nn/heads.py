@@ -23,7 +23,7 @@ _adam = partial(
 
 @dataclass  # not frozen, or torch.compile 2.11 could not call it
 class Head:
-    """out(ELU(hidden(x))), on the last axis."""
+    """Computes out(ELU(hidden(x))) on the last axis."""
 
     hidden: Tensor
     hidden_bias: Tensor
@@ -43,7 +43,7 @@ class Head:
 
 
 def open_backbone(config: Config, backbone: Tensor) -> tuple[Tensor, Head]:
-    """The trunk's flat weights, and the outcome head, which takes Φ(t) and A(t)."""
+    """Gives the trunk's flat weights, and the outcome head, which takes Φ(t) and A(t)."""
     trunk, outcome = layout_of(config).split(backbone)
     return trunk, Head.of(outcome, config.representation + config.treatments, config.head_hidden)
 
@@ -55,7 +55,7 @@ def group_loss(
     scored: Tensor,
     weights: Tensor | None = None,
 ) -> Tensor:
-    """Summed over the groups and the scored steps; see Term. A label of NaN adds nothing.
+    """Sums the loss of a Term over its groups and the scored steps. A label of NaN adds nothing.
 
     Without labels the target is the uniform distribution, which makes this the confusion loss.
     """
@@ -83,13 +83,13 @@ def propensity_part(inputs: int, classes: tuple[int, ...]) -> Part:
 
 @dataclass(frozen=True)
 class PropensityModel:
-    """The one model of the treatments that all checks use, and the plan head's row weights."""
+    """Predicts the treatments, for all the checks and for the plan head's row weights."""
 
     weights: Tensor  # of a Head
     classes: tuple[int, ...]  # of each treatment
 
     def chances(self, x: np.ndarray) -> list[np.ndarray]:
-        """For each treatment, [rows, classes]."""
+        """Gives each treatment's probabilities, as [rows, classes]."""
         logits = Head.of(self.weights, x.shape[1], _PROPENSITY_HIDDEN)(torch.from_numpy(x))
         return [z.softmax(-1).numpy() for z in logits.split(self.classes, -1)]
 
@@ -99,7 +99,7 @@ class PropensityModel:
 def fit_propensity(
     x: np.ndarray, labels: np.ndarray, classes: tuple[int, ...], updates: int
 ) -> PropensityModel:
-    """From [rows, inputs] and [rows, treatments]. It starts at the classes' shares."""
+    """Fits [rows, treatments] labels on [rows, inputs], starting from the classes' shares."""
     generator = torch.Generator().manual_seed(0)
     part = propensity_part(x.shape[1], classes)
     centre = torch.tensor(x.mean(0))

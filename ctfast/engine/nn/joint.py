@@ -15,7 +15,7 @@ from ctfast.engine.nn.columns import FARTHEST, KNEE, Columns, decompressed, firs
 
 
 class LastStepInputs:
-    """The planned treatments, the last step's treatments, outcomes and covariates, and a 1."""
+    """Gathers the regressors: the planned treatments, the last step's values, and a 1."""
 
     def __init__(self, columns: Columns, on: torch.device) -> None:
         self.levels = torch.tensor(first_inputs(columns.outcomes), dtype=torch.int64, device=on)
@@ -34,8 +34,8 @@ class LastStepInputs:
 
 
 class LinearTerm:
-    """A linear regression for each outcome's target, then for each covariate's change. A row of
-    `weights` is 0 for a column that has no line."""
+    """Regresses each outcome's target, then each covariate's change, on the last step. `weights`
+    has a row for each of those, which is 0 for a column that has no linear term."""
 
     def __init__(self, columns: Columns, weights: Tensor) -> None:
         on = weights.device
@@ -52,12 +52,12 @@ class LinearTerm:
         return len(columns.outcomes) + len(columns.covariates), LastStepInputs.count(columns)
 
     def inputs(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        """The regressors, and the last value of each covariate."""
+        """Gives the regressors, and the last value of each covariate."""
         last = decompressed(streams[-1].index_select(-1, self.firsts))
         return self._last_step(planned, streams), last
 
     def __call__(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        """What to add to the outcome head's results, and the covariates' anchors."""
+        """Gives what to add to the outcome head's results, and the covariates' anchors."""
         x, last = self.inputs(planned, streams)
         outcomes, changes = (x @ self.weights.T).tensor_split([self._outcomes], -1)
         # Without this, a spike would fade by no more than the cap allows in each step.
@@ -66,7 +66,7 @@ class LinearTerm:
 
 
 class LogisticTerm:
-    """A row of `weights` for each outcome, which is 0 for a number."""
+    """Adds to the outcomes' logits. `weights` has a row for each outcome, 0 for a number."""
 
     def __init__(self, columns: Columns, weights: Tensor) -> None:
         self.weights = weights
@@ -78,13 +78,13 @@ class LogisticTerm:
         return len(columns.outcomes), LastStepInputs.count(columns) + static
 
     def inputs(self, planned: Tensor, streams: tuple[Tensor, ...], static: Tensor) -> Tensor:
-        """`static` is [units, width], and the others may have an axis of steps too."""
+        """Gives the regressors. `static` is [units, width]; the others may have steps too."""
         x = self._last_step(planned, streams)
         static = static if x.ndim == 2 else static[:, None].expand(-1, x.shape[1], -1)
         return torch.cat([x, static], -1)
 
     def __call__(self, planned: Tensor, streams: tuple[Tensor, ...], static: Tensor) -> Tensor:
-        """What to add to the outcome head's results."""
+        """Gives what to add to the outcome head's results."""
         return F.linear(self.inputs(planned, streams, static), self.weights)
 
 
@@ -99,7 +99,7 @@ class JointHead:
     def anchors(
         self, means: Tensor, planned: Tensor, streams: tuple[Tensor, ...], static: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The outcomes' encoded means, from the outcome head's; and the covariates' anchors."""
+        """Adds the terms to the outcome head's means, and gives the covariates' anchors too."""
         if self.logistic:
             means = means + self.logistic(planned, streams, static)
         if not self.linear:

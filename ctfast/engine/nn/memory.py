@@ -1,4 +1,4 @@
-"""Fading sums: a unit's whole past in a few numbers, which no context cuts off.
+"""Keeps fading sums, which hold a unit's whole past in a few numbers that no context cuts off.
 
 A fading sum at the rate r is s(t) = r s(t - 1) + (1 - r) x(t), and is 0 before a unit's first step.
 There is one for each rate and each signal x. The signals are the treatments, the outcomes' levels,
@@ -25,13 +25,13 @@ _COVARIATE_SUMS = 128  # the covariates are signals only if they add no more sum
 
 
 def slowest_for(longest: int) -> int:
-    """The longest time constant that units of up to that many steps can show."""
+    """Gives the longest time constant that units of up to that many steps can show."""
     return min(1 << max((longest // 2).bit_length() - 1, 1), _SLOWEST)
 
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """Which sums a model keeps. They lie rate by rate, and within a rate signal by signal."""
+    """Says which sums a model keeps. They lie rate by rate, and within a rate signal by signal."""
 
     treatments: int  # how many of a step's inputs are treatments; they come first
     dosed: list[int]  # those that are doses
@@ -42,17 +42,17 @@ class Memory:
 
     @property
     def is_long(self) -> bool:
-        """Whether the model was fitted to long units, on which effects may take many steps."""
+        """Tells whether the model was fitted to long units, where effects may take many steps."""
         return self.slowest >= _LONG
 
     @property
     def doses(self) -> list[int]:
-        """The inputs that have curves."""
+        """Lists the inputs that have curves."""
         return self.dosed if self.slowest else []
 
     @property
     def plan_width(self) -> int:
-        """The width of `with_curves`."""
+        """Counts the treatments' inputs together with the doses' curves."""
         return self.treatments + len(_CURVES) * len(self.doses)
 
     @property
@@ -61,7 +61,7 @@ class Memory:
 
     @cached_property
     def width(self) -> int:
-        """The number of sums."""
+        """Counts the fading sums."""
         return len(self.rates) * self.signal_count
 
     def with_curves(self, treatments: Array) -> Array:
@@ -75,7 +75,7 @@ class Memory:
         return library.concat([treatments, *curves], axis=-1)
 
     def straighten(self, inputs: Array) -> Array:
-        """Undoes the covariates' compression in place, since it would bend a straight line."""
+        """Undoes the covariates' compression in place, or a linear effect would look curved."""
         deviations = decompressed(inputs[..., self.covariates])
         inputs[..., self.covariates] = clipped(deviations, FARTHEST)
         return inputs
@@ -88,7 +88,7 @@ class Memory:
         return np.array(inputs), slice(-1 - covariates, -1)
 
     def signals(self, inputs: Array) -> Array:
-        """Picks them from [..., width] inputs, which are in the order of EncodedUnits.inputs."""
+        """Picks the signals from [..., width] inputs, in the order of EncodedUnits.inputs."""
         picked, covariates = self._picked
         signals = inputs[..., picked]
         if self.doses:
@@ -98,7 +98,7 @@ class Memory:
         return signals
 
     def at(self, encoded: EncodedUnits, rows: np.ndarray | slice) -> np.ndarray:
-        """The sums at some rows of a series: float32 [rows, width]."""
+        """Gives the sums at some rows of the encoded units, as float32 [rows, width]."""
         total = len(encoded.streams[0])
         sums = np.empty((len(np.arange(total)[rows]), self.width), np.float32)
         if not self.width:
@@ -117,7 +117,7 @@ class Memory:
         return sums
 
     def after(self, sums: np.ndarray | None, inputs: np.ndarray) -> np.ndarray:
-        """One unit's float64 sums after more steps, [steps, width]. A new unit has None."""
+        """Gives one unit's float64 sums after [steps, width] more inputs. A new unit has None."""
         if not self.width:
             return np.empty(0)
         rates = self.rates[:, None]
@@ -129,7 +129,7 @@ class Memory:
         return (rates ** len(inputs) * before + shares @ signals).ravel()
 
     def at_last(self, inputs: Tensor, lengths: Tensor) -> Tensor:
-        """The sums at each last step of [units, steps, width], differentiably."""
+        """Gives the sums at each last step of [units, steps, width], differentiably."""
         ages = lengths[:, None, None] - 1 - torch.arange(inputs.shape[1], device=inputs.device)
         rates = torch.as_tensor(self.rates, device=inputs.device)[:, None]
         shares = ((1 - rates) * rates ** ages.clamp(min=0)).where(ages >= 0, 0)
@@ -139,7 +139,7 @@ class Memory:
 
 @lru_cache(maxsize=64)
 def memory_of(columns: Columns, config: Config) -> Memory:
-    """Time constants double up to `config.memory`. Without that, there are no sums or curves."""
+    """Chooses the sums. Time constants double up to `config.memory`; without it there are none."""
     is_dose = [not x.levels for x in columns.treatments for _ in range(x.width)]
     doses = np.flatnonzero(is_dose).tolist()
     covariates = slice(config.treatments + config.outcomes, sum(config.widths))

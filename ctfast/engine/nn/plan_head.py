@@ -1,5 +1,5 @@
-"""The plan head in plain PyTorch. A fixed linear model follows the plan, and a recurrent cell adds
-what that leaves. Both start from the origin, and take a planned treatment at each step.
+"""Defines the plan head in plain PyTorch. A fixed linear model follows the plan, and a recurrent
+cell adds what that leaves. Both start from the origin, and take a planned treatment at each step.
 
 Its results are measured from the origin, in the frame that an outcome's encoding has there.
 """
@@ -21,14 +21,14 @@ RESULT_BOUND = 1e6
 
 
 class Sizes(NamedTuple):
-    """The sizes of a plan head."""
+    """Holds the sizes of a plan head."""
 
     phi: int
     inputs: int  # a step's own; with the fading sums after them, they are its `values`
     sums: int
     treatments: int  # with the doses' curves
     outcomes: int
-    width: int  # of the cell's state, and of its bend
+    width: int  # of the cell's state, and of its hidden layer
     linear: int  # the linear model's states
 
     @staticmethod
@@ -43,7 +43,7 @@ class Sizes(NamedTuple):
 
 
 def plan_part(sizes: Sizes) -> Part:
-    """The layout of the cell's weights. csrc/head_checks.h cuts them in the same order."""
+    """Lays out the cell's weights. csrc/head_checks.h cuts them in the same order."""
     width = sizes.width
     shapes = linear_shapes(["plan.start"], width, sizes.phi + sizes.inputs)
     shapes |= linear_shapes(["plan.bend"], width, sizes.linear + width + sizes.treatments)
@@ -52,14 +52,14 @@ def plan_part(sizes: Sizes) -> Part:
 
 
 def linear_part(sizes: Sizes) -> Part:
-    """The layout of the linear model's. Its step gives the readings, and then the next state."""
+    """Lays out the linear model's weights. Its step gives the readings, then the next state."""
     shapes = linear_shapes(["linear.start"], sizes.linear, sizes.inputs + sizes.sums)
     outputs = sizes.outcomes + sizes.linear
     return Part(shapes | linear_shapes(["linear.step"], outputs, sizes.linear + sizes.treatments))
 
 
 class Form(NamedTuple):
-    """How the head treats one outcome:
+    """Says how the head treats one outcome:
 
     addition = persistence * the addition before + what is read from the cell
     reading = the linear model's reading + addition - keep * the addition before
@@ -84,7 +84,7 @@ def _form(outcome: Outcome) -> Form:
 
 
 def forms_of(outcomes: tuple[Outcome, ...], persistence: Tensor | None) -> Tensor:
-    """[outcomes, 5]: each one's Form. Without a persistence, what is read counts as it is."""
+    """Stacks the Forms as [outcomes, 5]. Without a persistence, what is read counts as it is."""
     forms = torch.tensor(list(map(_form, outcomes)), dtype=torch.float32)
     if persistence is not None:
         forms[:, -1] = persistence
@@ -100,7 +100,7 @@ class PlanHead:
 
 
 class CellState(NamedTuple):
-    """All that a future carries from one step to the next."""
+    """Holds all that a future carries from one step to the next."""
 
     linear: Tensor
     state: Tensor
@@ -110,7 +110,7 @@ class CellState(NamedTuple):
 
 @dataclass(frozen=True)
 class Cell:
-    """A plan head, cut into its maps. All work on the last axis."""
+    """Holds a plan head, cut into its linear maps, which all work on the last axis."""
 
     sizes: Sizes
     maps: dict[str, Tensor]
@@ -126,13 +126,13 @@ class Cell:
         return F.linear(torch.cat(inputs, -1), weight, self.maps[f"{name}.bias"])
 
     def start(self, phi: Tensor, values: Tensor) -> CellState:
-        """The state at the origin."""
+        """Gives the state at the origin."""
         nothing = phi.new_zeros(*phi.shape[:-1], self.sizes.outcomes)
         state = self.apply("plan.start", phi, values[..., : self.sizes.inputs])
         return CellState(self.apply("linear.start", values), state, nothing, nothing)
 
     def step(self, now: CellState, treatments: Tensor) -> CellState:
-        """The state one step on."""
+        """Gives the state one step on."""
         keep, growth, _, _, persistence = self.forms.T
         stepped = self.apply("linear.step", now.linear, treatments)
         linear = stepped[..., self.sizes.outcomes :].clamp(-STATE_BOUND, STATE_BOUND)
@@ -146,7 +146,7 @@ class Cell:
 
 
 def unroll(head: PlanHead, phi: Tensor, values: Tensor, plans: Tensor) -> Tensor:
-    """From [..., steps, treatments] to the results, [..., steps, outcomes]."""
+    """Runs the head over [..., steps, treatments] plans, and gives [..., steps, outcomes]."""
     cell = Cell.of(head)
     now = cell.start(phi, values)
     each = []

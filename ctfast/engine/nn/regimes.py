@@ -22,7 +22,7 @@ SIGNS = {
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of a column with a number or a level's code. It is false where the column is unmeasured."""
+    """Compares a column with a number or a level's code. It is false where that is unmeasured."""
 
     column: str
     sign: str
@@ -42,7 +42,7 @@ class TextRule:
     conditions: tuple[tuple[tuple[Comparison, ...], ...], ...] = ()  # each an "or" of "and"s
 
     def choose(self, values: Mapping[str, Array]) -> Array:
-        """The treatment of each future, from each column's values in those futures."""
+        """Chooses the treatment of each future, from each column's values in those futures."""
         column = next(iter(values.values()))
         library = library_of(column)
         chosen = library.full_like(column, self.choices[-1], dtype=library.float64)
@@ -67,7 +67,7 @@ class Rule(Protocol):
 
 @dataclass(frozen=True)
 class Regimes:
-    """Treatments over a horizon."""
+    """Holds the treatments that some regimes give at each step of a horizon."""
 
     values: np.ndarray  # [regimes, horizon, treatments]: doses or level codes; NaN under a rule
     rule: np.ndarray | None = None  # the same shape: an index into `rules`, or -1
@@ -78,7 +78,7 @@ class Regimes:
         return Regimes(self.values[index], rule, self.rules)
 
     def at(self, step: int, regime: np.ndarray, state: Mapping[str, Array]) -> np.ndarray:
-        """What each future's regime gives at a step: [futures, treatments], NaN where natural."""
+        """Gives each future's treatments at a step, as [futures, treatments], NaN if natural."""
         values = self.values[regime, step]
         if self.rule is not None:
             for treatment, rule in enumerate(self.rule[regime, step].T):

@@ -1,4 +1,4 @@
-"""Linear and logistic regressions whose columns come in groups, each with a ridge penalty.
+"""Fits linear and logistic regressions whose columns come in groups, each with a ridge penalty.
 
 The plain columns are barely penalised. Each other group is an addition to them, and gets the
 penalty under which the data are likeliest (the evidence), so one that explains nothing drops out.
@@ -18,7 +18,7 @@ _SETTLED = 0.02  # the largest change of a logit; the error after it is about it
 
 
 class Design(NamedTuple):
-    """The columns that a regression reads. All are on about the scale of 1."""
+    """Holds the columns that a regression reads. All are on about the scale of 1."""
 
     x: np.ndarray  # [rows, columns], float32
     groups: np.ndarray  # of each column
@@ -30,7 +30,7 @@ class Design(NamedTuple):
 
     @staticmethod
     def plain(*blocks: np.ndarray) -> "Design":
-        """A constant, and then these columns."""
+        """Makes a design of a constant and then these columns."""
         return Design.of(CONSTANT, np.ones(len(blocks[0]))).beside(Design.of(PLAIN, *blocks))
 
     def beside(self, *others: "Design") -> "Design":
@@ -54,8 +54,8 @@ class NormalEquations(NamedTuple):
         weights: np.ndarray,
         offset: float = 0,
     ) -> "NormalEquations":
-        """Gives those of Newton's method for a logistic regression, whose solution is the next
-        coefficients. The `logits` are those of the present ones, before any `offset` is added."""
+        """Sets up a step of Newton's method for a logistic regression, whose solution is the next
+        coefficients. The `logits` are those of the present ones, before any `offset`."""
         chances = sigmoid(logits + offset)
         curvature = weights * chances * (1 - chances)
         scaled = x * np.sqrt(curvature)[:, None]
@@ -74,7 +74,7 @@ class NormalEquations(NamedTuple):
         return error.item() * self.rows / spare**2
 
     def evidence(self, penalties: np.ndarray) -> float:
-        """Twice its logarithm, but for a constant, as a mean over the targets."""
+        """Gives twice the log evidence, but for a constant, as a mean over the targets."""
         _, volume = np.linalg.slogdet(self.gram + np.diag(penalties))
         explained = (self.moments * self.solve(penalties)).sum(0)
         if self.squares is not None:
@@ -82,7 +82,7 @@ class NormalEquations(NamedTuple):
         return float(explained.mean() - volume + np.log(penalties).sum())
 
     def best_penalties(self, groups: np.ndarray, penalties: np.ndarray) -> np.ndarray:
-        """From these, by trying each addition's in turn."""
+        """Improves on these penalties, by trying those of each addition in turn."""
         for group in (NETWORK, NONLINEAR, TIMES):
             if group in groups:
                 tried = (np.where(groups == group, x, penalties) for x in _PENALTIES)
@@ -91,13 +91,13 @@ class NormalEquations(NamedTuple):
 
 
 def _without_additions(groups: np.ndarray) -> np.ndarray:
-    """The penalty of each column. The more plain ones there are, the less each is likely to do."""
+    """Gives each column's penalty. The more plain ones there are, the less each is likely to do."""
     plain = np.count_nonzero(groups == PLAIN) / 10
     return np.select([groups == CONSTANT, groups == PLAIN], [_TINY, plain], _PENALTIES[0])
 
 
 def linear(design: Design, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The coefficients, [columns, ...], of targets that are [rows, targets] or [rows, sets,
+    """Fits the coefficients, [columns, ...], of targets that are [rows, targets] or [rows, sets,
     targets]. Those of one set share their penalties. A row of weight 0 is not read."""
     used = weights > 0
     roots = np.sqrt(weights[used, None], dtype=float)
@@ -117,7 +117,7 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
 
 
 def logistic(design: Design, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The coefficients, [columns], of the logit of a 1. A row of weight 0 is not read."""
+    """Fits the coefficients, [columns], of the logit of a 1. A row of weight 0 is not read."""
     used = weights > 0
     x = design.x[used].astype(float)
     labels = labels[used]
@@ -147,7 +147,7 @@ def logistic(design: Design, labels: np.ndarray, weights: np.ndarray) -> np.ndar
 def regress(
     design: Design, outcomes: np.ndarray, binary: Sequence[int], weights: np.ndarray | float = 1.0
 ) -> np.ndarray:
-    """[columns, outcomes]: each one's linear or logistic regression, on the rows that have it."""
+    """Fits each outcome's regression on the rows that have it, and gives [columns, outcomes]."""
     found = []
     for values, is_binary in zip(outcomes.T, binary, strict=True):
         own = weights * ~np.isnan(values)
@@ -157,6 +157,6 @@ def regress(
 
 
 def _cost(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> float:
-    """The negative logarithm of the likelihood."""
+    """Gives the negative logarithm of the likelihood."""
     softplus = np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits)))
     return weights @ (softplus - labels * logits)

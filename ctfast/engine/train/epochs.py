@@ -30,19 +30,19 @@ Losses = dict[str, float]
 
 
 def _far_above(losses: Losses, others: Losses) -> bool:
-    """A method's own losses may be near 0 or below it, and so get more room."""
+    """Tells whether a loss blew up. A method's own may be near or below 0, and so get more room."""
     room = dict.fromkeys(losses, 1.0) | {"outcome_loss": 0.1}
     return any(losses[x] > _BLOWN_UP * abs(others[x]) + room[x] for x in losses)
 
 
 def _score(entry: Entry) -> float:
-    """What chooses the epoch. It is 0 if nothing is held out."""
+    """Gives the number that chooses the epoch. It is 0 if nothing is held out."""
     return (entry["validation_loss"] or 0) * (1 + _FAR_SHARE * entry.get("far_error", 0))
 
 
 @dataclass
 class Run:
-    """How far one network's training has come. This is all that a checkpoint needs of it."""
+    """Holds how far one network's training has come, which is all that a checkpoint needs of it."""
 
     trainer: Trainer
     constants: Constants
@@ -67,7 +67,7 @@ class Run:
         return Trained(backbone, heads, self.constants, self.log, self.best_epoch)
 
     def judged(self) -> Entry:
-        """What the held-out rows, if there are any, say of the averaged weights."""
+        """Gives what the held-out rows, if there are any, say of the averaged weights."""
         trainer = self.trainer
         learner = trainer.learner
         epoch = self.validation.epoch(0)
@@ -83,23 +83,23 @@ class Run:
 
     @property
     def settled(self) -> bool:
-        """Whether the far depths of the best epoch have."""
+        """Tells whether the far depths of the best epoch have settled."""
         return not self.best_epoch or self.log[self.best_epoch - 1].get("settled", True)
 
     def try_alone(self) -> None:
-        """Before training: holds the network to the score of the linear model under it. The best of
-        many epochs gains a little by chance, and the more so on fewer held-out steps."""
+        """Sets the score to beat from the linear model alone, before training. The best of many
+        epochs gains a little by chance, and the more so on fewer held-out steps."""
         held_out = self.validation.windows
         if rows := (held_out.lengths - held_out.lead).sum():
             self.to_beat = _score(self.judged()) * (1 - _BY_CHANCE / rows)
 
     @property
     def stays_linear(self) -> bool:
-        """Whether no epoch so far has beaten that."""
+        """Tells whether no epoch so far has beaten the linear model."""
         return all(_score(entry) >= self.to_beat for entry in self.log)
 
     def _epoch(self, done: int) -> tuple[Epoch, float]:
-        """The unfinished epoch, after that many batches; and its α."""
+        """Gives the rest of the unfinished epoch, after that many batches, and its α."""
         epochs = self.settings.epochs
         assert epochs
         number = len(self.log)
@@ -112,7 +112,7 @@ class Run:
         return dict(zip(self.trainer.learner.loss_names, means, strict=True))
 
     def _losses_of_best(self) -> Losses:
-        """What the best weights so far would have lost on the rows of the unfinished epoch."""
+        """Gives what the best weights so far would have lost on the unfinished epoch's rows."""
         trainer = self.trainer
         updates = trainer.updates
         buffers = [(x, x.clone()) for x in trainer.buffers().values()]
@@ -127,7 +127,7 @@ class Run:
         return self._means(sums, epoch.count)
 
     def _blew_up(self, losses: Losses) -> bool:
-        """A loss may also jump because the epoch drew other rows. Then the best weights' does."""
+        """Tells whether training blew up. A jump that the best weights share is due to the rows."""
         weights = torch.cat(self.trainer.averages())
         if not math.isfinite(sum(losses.values()) + float(weights.sum())):
             return True
@@ -138,7 +138,7 @@ class Run:
         return jumped and _far_above(losses, self._losses_of_best())
 
     def _go_back(self) -> None:
-        """To the best weights so far, from which the epoch is done again more slowly."""
+        """Goes back to the best weights so far, from which the epoch is done again more slowly."""
         number = len(self.log) + 1
         if self.setbacks == _SETBACKS:
             raise InputError(
@@ -173,8 +173,8 @@ class Run:
             self.best = tuple(x.clone() for x in self.trainer.averages())
 
     def _is_over(self) -> bool:
-        """At the end of a round of epochs or of its patience, unless the far depths need more. A
-        network that has gained nothing on the linear model stops halfway."""
+        """Tells whether to stop: at the end of a round of epochs or of its patience, unless the far
+        depths need more. A network that has gained nothing on the linear model stops halfway."""
         epochs = self.settings.epochs
         patience = self.settings.patience
         rounds = self.settings.rounds

@@ -43,7 +43,7 @@ class Job:
         weights: np.ndarray | None = None,
         processes: Processes = ALONE,
     ) -> "Job":
-        """Each unit's first `kept` steps are for training, and the rest for validation."""
+        """Prepares to train on each unit's first `kept` steps, and to validate on the rest."""
         sizes = settings.sizes(int(data.lengths.max()))
         config = data.columns.config(**sizes)
         method = METHODS[settings.method](data.columns, config)

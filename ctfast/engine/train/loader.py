@@ -20,7 +20,7 @@ _CROPPED = 16  # in a shorter unit, the time since its start is too likely to ma
 def cut_windows(
     encoded: EncodedUnits, config: Config, begin: np.ndarray, end: np.ndarray
 ) -> Windows:
-    """Sequences that score each unit's steps from `begin` to `end`, once each.
+    """Cuts sequences that score each unit's steps from `begin` to `end`, once each.
 
     With a context, a long stretch is cut into windows. Each is led by all the earlier steps that
     can reach it, so its predictions are exactly those of the whole unit.
@@ -44,7 +44,7 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Loader:
-    """Batches depend on the seed and the epoch alone, so there is no random state to keep."""
+    """Cuts batches from the seed and the epoch alone, so there is no random state to keep."""
 
     packer: Packer
     targets: Any  # as Method.targets gives them
@@ -59,8 +59,8 @@ class Loader:
     weights: np.ndarray | None = None  # per unit; each epoch draws its sequences in proportion
 
     def _drawn(self, number: int) -> "Loader":
-        """With as many sequences as before, and no weights. The draw is systematic, so that each
-        comes within one of its due number of times."""
+        """Draws as many sequences as before by their weights, which it then drops. The draw is
+        systematic, so that each comes within one of its due number of times."""
         assert self.weights is not None
         weights = self.weights[self.windows.unit]
         rng = np.random.default_rng([self.seed, number, 2])
@@ -70,7 +70,7 @@ class Loader:
         return replace(self, windows=self.windows[np.sort(order.repeat(copies))], weights=None)
 
     def _cuts(self, number: int, crop: float) -> np.ndarray:
-        """How many first steps each sequence loses."""
+        """Draws how many first steps each sequence loses."""
         windows = self.windows
         rng = np.random.default_rng([self.seed, number, 1])
         begins_unit = windows.starts == self.packer.encoded.starts[windows.unit]
@@ -80,7 +80,7 @@ class Loader:
         return chosen * (1 + (windows.lengths - 1) * rng.random(len(may)) ** 2).astype(int)
 
     def _splits(self, number: int, windows: Windows) -> np.ndarray:
-        """How many steps of each sequence keep their covariates. With events that is drawn within
+        """Draws how many steps of each sequence keep their covariates. With events that is within
         another's length: within its own, a masked step would tell that the unit is near its end."""
         rng = np.random.default_rng([self.seed, number])
         scored = windows.lengths - windows.lead
@@ -89,7 +89,7 @@ class Loader:
         return np.minimum(splits, windows.lengths)
 
     def _grouped_by(self, lengths: np.ndarray) -> np.ndarray:
-        """The lengths by which sequences share a batch. A batch of short units would be all
+        """Gives the lengths by which sequences share a batch. A batch of short units would be all
         events. Its gradient would be long, and clipping or Adam would shrink it, which biases the
         hazards. So with events, all but the longest sequences count as equally long."""
         if not self.has_events or not len(lengths):
@@ -97,7 +97,7 @@ class Loader:
         return np.maximum(lengths, int(np.quantile(lengths, _MIXED, method="higher")))
 
     def epoch(self, number: int, skip: int = 0, crop: float = 0.0) -> Epoch:
-        """A share `crop` of the longer sequences that begin their unit begin at a random step."""
+        """Gives an epoch's batches. A share `crop` of the longer units begin at a random step."""
         if self.weights is not None:
             return self._drawn(number).epoch(number, skip, crop)
         cut = self._cuts(number, crop) if crop else np.zeros_like(self.windows.lengths)
@@ -125,11 +125,11 @@ class Loader:
         return Epoch(map(batch, buckets[skip:]), len(buckets), steps / max(len(buckets), 1))
 
     def __iter__(self) -> Iterator[Batch]:
-        """The first epoch's batches, with no sequence cropped."""
+        """Yields the first epoch's batches, with no sequence cropped."""
         return self.epoch(0).batches
 
     def resampled(self) -> "Loader":
-        """As many units as before, drawn with replacement."""
+        """Draws as many units as before, with replacement."""
         units, unit = np.unique(self.windows.unit, return_inverse=True)
         drawn = np.random.default_rng(self.seed).integers(len(units), size=len(units))
         copies = np.bincount(drawn, minlength=len(units))[unit]

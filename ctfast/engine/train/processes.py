@@ -51,7 +51,7 @@ class Processes:
             )
 
     def share(self, batch: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """This rank's sequences of a batch. Dealt to and fro by length, so steps come out even."""
+        """Deals this rank its sequences, to and fro by length, so that steps come out even."""
         if self.size == 1:
             return batch
         turn = np.arange(len(batch)) % (2 * self.size)
@@ -63,7 +63,7 @@ ALONE = Processes()
 
 
 def own_device(device: torch.device, distributed: bool) -> torch.device:
-    """Plain "cuda" means the GPU that torchrun gave this process."""
+    """Takes plain "cuda" to mean the GPU that torchrun gave this process."""
     if distributed and device.type == "cuda" and device.index is None:
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
     return device

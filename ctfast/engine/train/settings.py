@@ -42,7 +42,7 @@ _PAPER = {
 
 
 def alpha_ramp(epoch: float, epochs: int) -> float:
-    """The share of α that applies in an epoch, counted from 0."""
+    """Gives the share of α that applies in an epoch, counted from 0."""
     return 2 / (1 + math.exp(-10 * epoch / epochs)) - 1
 
 
@@ -61,7 +61,7 @@ def _needs_linear_model(options: dict[str, Any], data: Trajectories) -> bool:
 def _method(
     resumed: dict[str, Any], options: dict[str, Any], data: Trajectories | None
 ) -> type[Method]:
-    """The one that was asked for, or that "auto" stands for."""
+    """Gives the method that was asked for, or that "auto" stands for."""
     name = one_of("method", options["method"], ["auto", *METHODS])
     if name != "auto":
         return METHODS[name]
@@ -76,7 +76,7 @@ def _method(
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How a model is trained. What is None here is chosen from the table."""
+    """Says how a model is trained. What is None here is chosen from the table."""
 
     method: str
     preset: str | None = None
@@ -111,7 +111,7 @@ class Settings:
     def of(
         resumed: dict[str, Any], options: dict[str, Any], data: Trajectories | None = None
     ) -> "Settings":
-        """From `fit`'s arguments. One that is None is the checkpoint's, the method's, the preset's
+        """Reads `fit`'s arguments. One that is None is the checkpoint's, the method's, the preset's
         or the default. Without `data`, the defaults that depend on it are provisional."""
         names = [field.name for field in fields(Settings)]
         options = dict.fromkeys(names) | _UNSPECIFIED | options
@@ -137,7 +137,7 @@ class Settings:
         return Settings(**chosen)._checked()
 
     def _checked(self) -> "Settings":
-        """With plain Python numbers, whatever kind was given."""
+        """Refuses values out of range, and turns all numbers into plain Python ones."""
         one_of("encoding", self.encoding, ("auto", "level", "change", "relative"))
         one_of("balancing", self.balancing, ("confusion", "reversal"))
         one_of("schedule", self.schedule, ("decay", "constant"))
@@ -168,7 +168,7 @@ class Settings:
         )
 
     def sizes(self, longest: int) -> dict[str, Any]:
-        """Of the network, for a table whose longest unit has that many steps."""
+        """Gives the network's sizes, for a table whose longest unit has that many steps."""
         hidden = self.hidden or 8 * (self.heads or 2)
         heads = self.heads or max(n for n in range(1, max(hidden // 8, 1) + 1) if hidden % n == 0)
         return {
@@ -183,8 +183,8 @@ class Settings:
         }
 
     def with_batch_limits(self, windows: int, on_gpu: bool) -> "Settings":
-        """A small table still gets sixteen updates an epoch. A GPU takes more at once, and the
-        fewer steps the larger the network, so that its activations stay within about 4 GB."""
+        """Fills in a batch's limits. A small table still gets sixteen updates an epoch. A GPU takes
+        more, but fewer steps for a larger network, to keep activations within about 4 GB."""
         if self.batch_size or self.token_budget:
             return self
         assert self.hidden
@@ -193,17 +193,17 @@ class Settings:
         return replace(self, batch_size=min(max(windows // 16, 4), most), token_budget=steps)
 
     def with_duration(self, batches: int) -> "Settings":
-        """With epochs and patience, for that many batches in an epoch."""
+        """Fills in the epochs and the patience, for that many batches in an epoch."""
         updates = METHODS[self.method].updates
         epochs = self.epochs or min(max(math.ceil(updates / batches), 5), 200)
         return replace(self, epochs=epochs, patience=self.patience or max(epochs // 4, 10))
 
     def rate(self, progress: float, updates: int) -> float:
-        """The learning rate after that share of the epochs, and that many updates."""
+        """Gives the learning rate after that share of the epochs, and that many updates."""
         if self.schedule == "constant":
             return self.learning_rate
         return self.learning_rate * min((updates + 1) / _WARM_UP, (1 - progress) / 0.7, 1)
 
     def cropped(self, progress: float) -> float:
-        """The share of units that are cropped. It falls to 0, so that true beginnings come last."""
+        """Gives the share of units to crop. It falls to 0, so that true beginnings come last."""
         return self.crop * min(max(0.9 - progress, 0) / 0.2, 1)

@@ -1,4 +1,4 @@
-"""Attention alone: the kernels against the reference, and the reference against its definition."""
+"""Tests attention alone: the kernels against the reference, and that against its definition."""
 
 import math
 import random
@@ -73,7 +73,7 @@ def test_huge_scores_neither_overflow_nor_vanish(any_backend):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_number_added_to_all_of_a_querys_scores_changes_nothing(kernels, sign):
-    """From 0 to 120 over the queries, so across the size past which weights must be shifted."""
+    """It runs from 0 to 120 over the queries, past the size at which weights must be shifted."""
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 1, 150, 4)
     tables = torch.randn(2, 6, 4)
@@ -141,7 +141,7 @@ def test_a_wrong_argument_is_named(change, message):
 
 @pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)])
 def named(request):
-    """A backend's name, and its device."""
+    """Gives a backend's name, and its device."""
     if request.param != "triton":
         return request.param, "cpu"
     triton_backend()

@@ -1,4 +1,4 @@
-"""Bucketing and packing, and that bucketing leaves every step the same weight."""
+"""Tests bucketing and packing, and that bucketing leaves every step the same weight."""
 
 import numpy as np
 import pytest
@@ -71,7 +71,7 @@ def test_a_step_weighs_the_same_in_a_short_unit_as_in_a_long_one(size, budget, c
     lengths = np.array([3] * 21 + [101] * 6)
     starts, rows = np.cumsum(lengths) - lengths, lengths.sum()
     zeros = np.zeros((rows, 1), np.float32)
-    series = EncodedUnits(
+    encoded = EncodedUnits(
         starts, lengths, (zeros,) * (2 + covariates), np.zeros((27, 0), np.float32), zeros
     )
     targets = Targets(
@@ -79,7 +79,7 @@ def test_a_step_weighs_the_same_in_a_short_unit_as_in_a_long_one(size, budget, c
     )
     sequences = Windows(np.arange(27), starts, lengths - 1, 0 * starts)
     epoch = Loader(
-        Packer(series, Cpu(), torch.device("cpu")), targets, sequences, size, budget, 0
+        Packer(encoded, Cpu(), torch.device("cpu")), targets, sequences, size, budget, 0
     ).epoch(0)
 
     config = Config(

@@ -1,4 +1,4 @@
-"""The kernel for the losses of G-computation's chain, beside their definition."""
+"""Tests the kernel for the losses of G-computation's chain, beside their definition."""
 
 import pytest
 import torch

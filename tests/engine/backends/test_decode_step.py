@@ -1,4 +1,4 @@
-"""The step kernel against the reference reading each branch's whole sequence again."""
+"""Tests the step kernel against the reference reading each branch's whole sequence again."""
 
 import random
 
@@ -12,7 +12,7 @@ from ctfast.engine.nn.batches import Streams
 
 
 def recomputed(case, unit, sequences, splits):
-    """Φ at the end of each branch, whose `sequences` hold one [steps, width] for each stream."""
+    """Gives Φ at the end of each branch. `sequences` hold one [steps, width] for each stream."""
     pad = torch.nn.utils.rnn.pad_sequence
     values = tuple(pad(list(x), batch_first=True).double() for x in zip(*sequences, strict=True))
     lengths = torch.tensor([len(sequence[0]) for sequence in sequences])

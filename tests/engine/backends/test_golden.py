@@ -1,4 +1,4 @@
-"""Every backend against what the paper's authors' model computes in float64."""
+"""Tests every backend against what the paper's authors' model computes in float64."""
 
 import json
 from types import SimpleNamespace

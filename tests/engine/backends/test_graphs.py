@@ -1,4 +1,4 @@
-"""Graph capture and replay, with a stand-in for the CUDA calls, so that it is tested anywhere."""
+"""Tests graph capture and replay on any machine, with a stand-in for the CUDA calls."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -133,7 +133,7 @@ def test_padding_to_few_shapes_changes_no_loss():
     def noise(width):
         return rng.random((rows, width), np.float32)
 
-    series = EncodedUnits(
+    encoded = EncodedUnits(
         starts, lengths + 1, tuple(map(noise, config.widths)), noise(1)[:17], noise(1)
     )
     arguments = (
@@ -142,7 +142,7 @@ def test_padding_to_few_shapes_changes_no_loss():
         np.concatenate([lengths, lengths // 2]),
     )
     batches = [
-        Packer(series, Cpu(), torch.device("cpu"), few).batch(*arguments) for few in (False, True)
+        Packer(encoded, Cpu(), torch.device("cpu"), few).batch(*arguments) for few in (False, True)
     ]
     assert [batch.scored.shape for batch in batches] == [(34, 35), (36, 48)]
     losses = [

@@ -1,4 +1,4 @@
-"""The plan head's rollout, loss and gradients, on every backend."""
+"""Tests the plan head's rollout, loss and gradients, on every backend."""
 
 from dataclasses import replace
 
@@ -90,7 +90,7 @@ def test_no_gradient_passes_a_bound(any_backend):
 
 
 def test_the_targets_are_the_teachers_answers_from_the_next_step():
-    """Worked by hand. The student answers 0, and the teacher a constant for each outcome."""
+    """Here the student answers 0, and the teacher a constant for each outcome."""
     config, trunk, streams, objective = regression_call(0, 3, steps=2, batch=1)
     regression = random_regression(config, torch.tensor([[True, False]]), 3)
     teacher = torch.zeros_like(regression.teacher)
@@ -116,7 +116,7 @@ def test_the_targets_are_the_teachers_answers_from_the_next_step():
 
 
 def test_two_final_outcomes_and_a_missing_next_step(any_backend):
-    """Worked by hand. The student's logits are 0, and the teacher's hazards are a quarter each."""
+    """The student's logits are 0, and the teacher's hazards are a quarter each."""
     sizes = {"steps": 3, "batch": 1, "layers": 1, "heads": 1, "hidden": 8, "covariates": 0}
     config, trunk, streams, objective = regression_call(0, 3, **sizes)
     scored = torch.tensor([[True, True, False]])
@@ -159,7 +159,7 @@ def test_the_rollout_equals_the_cells(any_backend, futures, horizon, hidden):
 
 
 def test_the_cell_adds_to_the_linear_model(any_backend):
-    """Worked by hand. The linear model reads its treatment, and the cell always reads 1."""
+    """In this worked example, the linear model reads its treatment, and the cell always reads 1."""
     head, phi, values, plans = rollout_call(0, 1, 3, hidden=8, heads=1)
     head = silent(head, head.forms)
     plan_part(head.sizes).views(head.weights)["plan.read.bias"][:] = 1

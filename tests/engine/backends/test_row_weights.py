@@ -1,4 +1,4 @@
-"""A loss term's weight for each row, on every backend."""
+"""Tests a loss term's weight for each row, on every backend."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The kernels for whole futures, beside their definitions: drawn ones, and rollouts of means."""
+"""Tests the kernels for drawn futures and for rollouts of means against their definitions."""
 
 from dataclasses import replace
 from functools import cache
@@ -25,7 +25,7 @@ class Asked(Exception):
 
 
 def asked(model, call, history, plans, **options):
-    """The arguments that a prediction hands to a call of the seam."""
+    """Gives the arguments that a prediction hands to a call of the backend interface."""
     kind = type(model._backend)
     with patch.object(kind, call, autospec=True, side_effect=Asked) as spy, pytest.raises(Asked):
         model.predict(history, plans, 4, **options)
@@ -33,7 +33,7 @@ def asked(model, call, history, plans, **options):
 
 
 def of_clinic(**sizes):
-    """Every kind of column, with scores among them, and rules."""
+    """Has every kind of column, with scores among them, and rules."""
     table = clinic()
     table["hr"] = (table["hr"] / 3).round()
     table["pain"] = np.arange(len(table)) % 3
@@ -45,8 +45,8 @@ def of_clinic(**sizes):
     return model, table[table["id"] < "004"], plans, {}
 
 
-def of_lines(**sizes):
-    """With lines, a continuous dose, and plans that begin alike."""
+def of_linear_terms(**sizes):
+    """Has linear terms, a continuous dose, and plans that begin alike."""
     table = SYSTEMS["dose"].table(400, 0, 5)
     model = quick_fit(table, **ROLES, static=None, **sizes, method="g-computation", epochs=1)
     assert model.settings["lines"]
@@ -55,7 +55,7 @@ def of_lines(**sizes):
 
 
 def of_events(**sizes):
-    """With odds, and draws that end."""
+    """Has a logistic term, and draws that end."""
     model = followed_fit(followed(), **sizes, method="g-computation")
     plans = {"usual": "natural", "on": {"a": 1}, "later": {"a": [1, 1, 0, 0]}}
     return model, followed(3), plans, {"origins": "first"}
@@ -77,7 +77,13 @@ def simulation(case, draws):
 
 @pytest.mark.parametrize(
     ("case", "draws"),
-    [(of_clinic, 7), (of_lines, 1), (of_lines, 53), (of_events, 29), (without_covariates, 2)],
+    [
+        (of_clinic, 7),
+        (of_linear_terms, 1),
+        (of_linear_terms, 53),
+        (of_events, 29),
+        (without_covariates, 2),
+    ],
 )
 def test_drawn_futures_equal_their_definition_on_any_threads(kernels, case, draws, set_threads):
     arguments = simulation(case, draws)
@@ -90,7 +96,7 @@ def test_drawn_futures_equal_their_definition_on_any_threads(kernels, case, draw
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("case", [of_clinic, of_lines, of_events, without_covariates])
+@pytest.mark.parametrize("case", [of_clinic, of_linear_terms, of_events, without_covariates])
 def test_futures_drawn_by_triton_equal_their_definition(case, nan_in_fresh_tensors):
     """Each backend reads the histories itself, since their caches differ."""
     model, history, plans, options = case(layers=1, heads=1)

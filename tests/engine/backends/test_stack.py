@@ -1,4 +1,4 @@
-"""The fused blocks, forward and backward, against the reference in float64."""
+"""Tests the fused blocks, forward and backward, against the reference in float64."""
 
 from dataclasses import replace
 from functools import cache
@@ -60,7 +60,7 @@ def test_results_do_not_depend_on_the_number_of_threads(kernels, set_threads, ba
 
 @cache
 def long_case():
-    """Long enough for each head to be cut into slices, with covariates that end early."""
+    """Makes a case so long that each head is cut into slices, with covariates that end early."""
     sizes = {"hidden": 4, "heads": 1, "layers": 1, "max_distance": 3, "context": None}
     case = random_case(5, steps=2100, batch=1, dropout=0, covariates=2, **sizes)
     case = replace(case, streams=replace(case.streams, splits=torch.tensor([50])))

@@ -1,4 +1,4 @@
-"""The Triton attention kernels against the reference in float64."""
+"""Tests the Triton attention kernels against the reference in float64."""
 
 from contextlib import nullcontext
 from functools import cache

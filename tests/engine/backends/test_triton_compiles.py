@@ -37,7 +37,7 @@ DRAWS = {"chain._losses", "chain._losses_backward", "draws._treatments", "draws.
 
 
 def compiling(*arguments):
-    """The output of a Python in which kernels are not interpreted."""
+    """Gives the output of a Python in which kernels are not interpreted."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
         [sys.executable, *arguments],

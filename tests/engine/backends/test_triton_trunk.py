@@ -1,4 +1,4 @@
-"""The Triton backend's blocks, decoding and training, against the reference."""
+"""Tests the Triton backend's blocks, decoding and training, against the reference."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""G-computation: its draws, its effects under feedback, and rules as plans."""
+"""Tests G-computation: its draws, its effects under feedback, and rules as plans."""
 
 import warnings
 from dataclasses import replace
@@ -31,7 +31,7 @@ def last(history):
 
 
 def test_draws_follow_the_likelihood_that_is_trained():
-    """A class, then a number that depends on it and may be absent."""
+    """The chain has a class, then a number that depends on it and may be absent."""
     chain, count = Chain(2, (Link(3, 3, False), Link(1, 0, True))), 200_000
     flat, context = 3 * chain.initial(torch.Generator().manual_seed(0)), torch.tensor([[0.2, -0.1]])
     keys = absorb(torch.arange(count), 0)

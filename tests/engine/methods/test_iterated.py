@@ -1,4 +1,4 @@
-"""Iterated regression: right under feedback, on every encoding, and as the default."""
+"""Tests iterated regression under feedback, on every encoding, and as the default."""
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ QUICK = {"method": "iterated", "layers": 1, "horizon": 4, "progress": False}
 
 
 def as_table(**columns):
-    """From [units, steps] arrays."""
+    """Makes a table from [units, steps] arrays."""
     unit, time = np.indices(columns["y"].shape)
     cells = {"unit": unit, "time": time} | columns
     return pd.DataFrame({name: x.ravel() for name, x in cells.items()})
@@ -90,7 +90,7 @@ def test_a_hazard_is_among_those_still_at_risk():
     assert found.tolist() == pytest.approx([0.22, *later], abs=0.04)
 
 
-def test_random_courses_cover_what_was_given(model):
+def test_random_regimes_cover_what_was_given(model):
     schema = model._schema
     courses = random_regimes(schema, 500, 6, {})
     vent, dose = courses[..., 0], courses[..., -1] * schema.treatments[2].scale

@@ -1,4 +1,4 @@
-"""The linear model under the plan head, which answers alone unless the network can do better."""
+"""Tests the plan head's linear model, which answers alone unless the network can do better."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ from ctfast.engine.train.settings import Settings
 
 
 def iterated_least_squares(table, names, steps):
-    """The effect of always against never, from regressions of each column on the last step."""
+    """Gives the effect of always against never, by regressing each column on the last step."""
     by_unit = table.groupby("unit")
     table = table.assign(
         before=by_unit["a"].shift(fill_value=0), change=by_unit["y"].diff().fillna(0)

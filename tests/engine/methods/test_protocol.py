@@ -23,7 +23,7 @@ class Rises(NamedTuple):
 
 @dataclass(frozen=True)
 class Drifting:
-    """Both the predictor and its futures: each step on `vent` adds a constant to every outcome."""
+    """Is both a predictor and its futures. Each step on `vent` adds a constant to every outcome."""
 
     names: tuple
     rise: float

@@ -1,4 +1,4 @@
-"""Scores, counts, words and final events in G-computation's futures, and in rules on them."""
+"""Tests scores, counts, words and final events in G-computation's futures and rules."""
 
 import numpy as np
 import pandas as pd
@@ -31,11 +31,11 @@ def deaths(units, seed):
     return pd.concat(rows)
 
 
-def hazards(course):
-    """By Gauss-Hermite quadrature, over the survivors' frailty and the noise in x."""
+def hazards(regime):
+    """Gives the true hazards, by Gauss-Hermite quadrature over survivors' frailty and x's noise."""
     z, weights = np.polynomial.hermite_e.hermegauss(60)
     alive, found = weights, []
-    for t, a in enumerate(course):
+    for t, a in enumerate(regime):
         x = (t > 0) * (z[:, None] + 0.5 * z)
         dying = np.average(chance_of_death(x, a), 1, weights)
         found.append(np.average(dying, weights=alive))
@@ -44,15 +44,15 @@ def hazards(course):
 
 
 def test_a_final_event_has_the_hazard_of_those_who_survive():
-    table, courses = deaths(6000, 0), {"never": [0] * 4, "always": [1] * 4, "stop": [1, 1, 0, 0]}
+    table, regimes = deaths(6000, 0), {"never": [0] * 4, "always": [1] * 4, "stop": [1, 1, 0, 0]}
     with pytest.warns(UserWarning, match="its figures are hazards"):
         model = fit(table, outcomes="dead", epochs=20, validation=0)
-    plans = {name: {"a": course} for name, course in courses.items()}
+    plans = {name: {"a": regime} for name, regime in regimes.items()}
     found = model.predict(table.query("t == 0")[:20], plans, 4, draws=400)
-    for name, course in courses.items():
+    for name, regime in regimes.items():
         hazard = found[found["plan"] == name].groupby("step")["dead"].mean()
         # Five seeds erred by 0.018 to 0.035. If ended futures go on, the error is over 0.14.
-        np.testing.assert_allclose(hazard, hazards(course), atol=0.045)
+        np.testing.assert_allclose(hazard, hazards(regime), atol=0.045)
     with pytest.warns(UserWarning, match=f"{table['dead'].sum():,} units already have 'dead'"):
         model.predict(table, {"never": {"a": 0}}, 1, draws=1)
 

@@ -1,4 +1,4 @@
-"""The regression that lets G-computation follow a straight line beyond the records."""
+"""Tests the linear term, which lets G-computation extrapolate beyond the records."""
 
 from dataclasses import replace
 
@@ -32,21 +32,21 @@ def records(units=500):
 
 
 @pytest.fixture(scope="module")
-def lined():
+def with_terms():
     return ctfast.fit(records(), outcomes=OUTCOMES, **OPTIONS)
 
 
-def test_only_numbers_without_a_bend_get_a_line(lined):
-    assert lined.settings["lines"] == ["level", "straight", "drifting", "x"]
+def test_only_numbers_that_look_linear_get_a_linear_term(with_terms):
+    assert with_terms.settings["lines"] == ["level", "straight", "drifting", "x"]
 
 
 @pytest.mark.filterwarnings("ignore:.*far from its other values")
-def test_a_few_wild_values_are_not_taken_for_a_bend():
+def test_a_few_outliers_are_not_taken_for_a_non_linear_effect():
     table = SYSTEMS["linear"].table(600, 0, 6)
     clean = ctfast.fit(table, outcomes=["y"], **OPTIONS)
     table.loc[np.random.default_rng(0).choice(len(table), 8), "x"] = 999
-    wild = ctfast.fit(table, outcomes=["y"], **OPTIONS)
-    assert wild.settings["lines"] == clean.settings["lines"] == ["y", "x"]
+    with_outliers = ctfast.fit(table, outcomes=["y"], **OPTIONS)
+    assert with_outliers.settings["lines"] == clean.settings["lines"] == ["y", "x"]
 
 
 @pytest.mark.parametrize("kept", [0, 0.9])
@@ -66,15 +66,15 @@ def test_a_spike_beyond_the_cap_fades_at_its_covariates_own_rate(kept):
     assert seen == pytest.approx([20, kept * 20], abs=2)
 
 
-def test_a_table_without_covariates_has_a_line_for_its_outcome():
+def test_a_table_without_covariates_has_a_linear_term_for_its_outcome():
     model = ctfast.fit(records(), outcomes=["level"], **OPTIONS | {"covariates": []})
     assert model.settings["lines"] == ["level"]
     assert model.predict(records(9), {"p": {"a": 1}}, 2)["level"].abs().max() < 0.1
 
 
-def test_a_straight_outcome_is_followed_to_twice_the_range_of_the_records(lined):
+def test_a_straight_outcome_is_followed_to_twice_the_range_of_the_records(with_terms):
     history = records(40).fillna(0).assign(drifting=0.0)
-    high, low = (lined.predict(history.assign(x=x), {"p": {"a": 1}}, 1) for x in (4.0, -4.0))
+    high, low = (with_terms.predict(history.assign(x=x), {"p": {"a": 1}}, 1) for x in (4.0, -4.0))
     rise = (high[OUTCOMES] - low[OUTCOMES]).mean()
     assert list(rise[["straight", "drifting"]]) == pytest.approx([24, 8], rel=0.05)
     assert abs(rise["bent"]) < 2.5
@@ -97,17 +97,17 @@ def test_a_table_too_small_to_tell_gets_none():
     assert ctfast.fit(records(12), outcomes=["straight"], **OPTIONS).settings["lines"] == []
 
 
-def test_search_expects_what_predict_does(lined):
+def test_search_expects_what_predict_does(with_terms):
     history = records(5)
-    found = lined.search(history, 2, minimise="straight", best=1, draws=3, supported=False)
+    found = with_terms.search(history, 2, minimise="straight", best=1, draws=3, supported=False)
     assert list(found["a"].iloc[1::2]) == [1] * 5
     for unit, rows in found.groupby("unit"):
         plan = {"p": {"a": list(rows["a"])}}
-        want = lined.predict(history[history["unit"] == unit], plan, 2, draws=3)
+        want = with_terms.predict(history[history["unit"] == unit], plan, 2, draws=3)
         same(rows[["straight"]], want[["straight"]])
 
 
-def test_each_refit_has_its_own_line_and_a_checkpoint_keeps_them(tmp_path):
+def test_each_refit_has_its_own_linear_term_and_a_checkpoint_keeps_them(tmp_path):
     options = OPTIONS | {"outcomes": ["straight"], "refits": 5}
     first = ctfast.fit(records(60), **options, checkpoint=tmp_path / "kept")._fitted.networks
     again = ctfast.fit(records(60), **options, resume=tmp_path / "kept")._fitted.networks
@@ -118,16 +118,16 @@ def test_each_refit_has_its_own_line_and_a_checkpoint_keeps_them(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_refits_have_lines_for_the_same_numbers_as_the_model(seed):
+def test_refits_have_linear_terms_for_the_same_numbers_as_the_model(seed):
     table = SYSTEMS["linear"].table(40, seed, 12)
     first, *refits = ctfast.fit(table, outcomes=["y"], **OPTIONS, refits=5)._fitted.networks
     assert all(x.constants["lines"].any(1).equal(first.constants["lines"].any(1)) for x in refits)
 
 
-def test_a_line_of_the_wrong_size_is_refused(lined, tmp_path):
-    network = lined._fitted.networks[0]
+def test_a_linear_term_of_the_wrong_size_is_refused(with_terms, tmp_path):
+    network = with_terms._fitted.networks[0]
     fitted = replace(
-        lined._fitted,
+        with_terms._fitted,
         networks=(replace(network, constants={"lines": network.constants["lines"][1:]}),),
     )
     ctfast.Model(fitted, "cpu", "cpu").save(tmp_path / "model")

@@ -9,13 +9,13 @@ from ctfast.engine.nn.config import layout_of
 
 
 def positions(config):
-    """Each weight, filled with the places of its cells in the flat buffer."""
+    """Gives each weight, filled with the positions of its cells in the flat buffer."""
     part = layout_of(config).trunk
     return part.views(torch.arange(part.size, dtype=torch.float64))
 
 
 def stacked(config, layer, a):
-    """By the kernels' name for a matrix or a norm, the named ones that it must consist of."""
+    """Maps the kernels' name for a matrix or a norm to the named ones that it must consist of."""
     mine = f"blocks.{layer}.{a}"
     readers = [
         f"blocks.{layer}.{b}.reads_{a}.{x}" for b in config.streams for x in ("key", "value")

@@ -1,4 +1,4 @@
-"""The penalised regressions."""
+"""Tests the penalised regressions."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""A few long units: a context, training windows, validation on their ends, and chunked rollouts."""
+"""Tests long units: a context, training windows, validation on their ends, and chunked rollouts."""
 
 import tracemalloc
 

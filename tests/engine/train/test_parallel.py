@@ -1,4 +1,4 @@
-"""Training in several processes, over loopback, and serving from several threads."""
+"""Tests training in several processes, over loopback, and serving from several threads."""
 
 import os
 import socket
@@ -31,7 +31,7 @@ def free_port():
 
 
 def two_ranks(code, *arguments):
-    """Without torchrun, which would itself end a rank that outlives the other."""
+    """Starts two ranks without torchrun, which would itself end one that outlives the other."""
     shared = (
         os.environ
         | LOOPBACK

@@ -1,4 +1,4 @@
-"""The optimiser, the losses, and what `fit` promises."""
+"""Tests the optimiser, the losses, and what `fit` promises."""
 
 import math
 from dataclasses import replace

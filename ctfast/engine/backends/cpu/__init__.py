@@ -73,7 +73,7 @@ _lasting_plan_head = lru_cache(maxsize=16)(_plan_head)
 
 
 def _regression(regression: interface.Regression, grad: np.ndarray | None) -> tuple:
-    """Its fields in their order, then the head's gradient."""
+    """Lists a regression's fields in their order, then the head's gradient."""
     head, *tensors = vars(regression).values()
     return _plan_head(head), *(None if x is None else _array(x) for x in tensors), grad
 
@@ -81,12 +81,12 @@ def _regression(regression: interface.Regression, grad: np.ndarray | None) -> tu
 def _origins(
     config: Config, trunk: Tensor, cache: Cache, row: np.ndarray, seen: np.ndarray
 ) -> tuple:
-    """What futures start from."""
+    """Lists the arguments that say what futures start from."""
     return _layout(config), _array(trunk), _array(cache.memory), _array(cache.static), row, seen
 
 
 def _from_start(config: Config, trunk: Tensor, head: Tensor, start: interface.Start) -> tuple:
-    """The same, and the outcome head."""
+    """Lists the arguments for the origins and the outcome head."""
     origins = _origins(config, trunk, start.cache, start.row, start.seen)
     return origins, _array(head), config.head_hidden
 
@@ -144,7 +144,7 @@ class _Represent(torch.autograd.Function):
 
 
 def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
-    """Some [batch, heads, steps, width] as [4, batch, heads, width, stride], 0 past a count."""
+    """Stacks [batch, heads, steps, width] as [4, batch, heads, width, stride], 0 past a count."""
     batch, heads, steps, width = tensors[0].shape
     stride = Cache.capacity(steps) | 16  # an odd number of cache lines, so rows do not collide
     lanes = _empty(4, batch, heads, width, stride).zero_()
@@ -155,7 +155,7 @@ def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
 
 
 def _mask_arguments(mask: Mask, dropout: Dropout | None) -> tuple:
-    """The arguments of `attention` that say which keys a query reads."""
+    """Lists the arguments of `attention` that say which keys a query reads."""
     counts = _array(mask.queries), _array(mask.keys)
     return *counts, mask.context or _NO_CONTEXT, mask.first, _noise(dropout)
 

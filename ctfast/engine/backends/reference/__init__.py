@@ -20,7 +20,7 @@ _TABLES = "relative_keys", "relative_values"
 
 
 def _by_pair(tables: list[Tensor], distance: Tensor) -> list[Tensor]:
-    """As an embedding, whose backward pass is made for many repeats of few rows."""
+    """Looks distances up as an embedding, whose backward pass suits many repeats of few rows."""
     rows = distance.clamp(0, len(tables[0]) - 1)
     return [F.embedding(rows, table) for table in tables]
 
@@ -40,7 +40,7 @@ class Reference:
         return "plain PyTorch"
 
     def drop(self, dropout: Dropout | None, x: Tensor, site: int) -> Tensor:
-        """With the kernels' hashed masks."""
+        """Applies dropout with the kernels' hashed masks."""
         if dropout is None:
             return x
         shape = x.shape if x.ndim == 4 else x[:, None].shape
@@ -182,4 +182,4 @@ class Reference:
         out[inside] = rows[(starts[:, None] + t)[inside]]
 
     def release(self) -> None:
-        """Holds no working memory."""
+        """Does nothing, since this backend holds no working memory."""

@@ -18,7 +18,7 @@ Recall = Callable[[int, int, int, Tensor, Tensor], Recalled]  # (layer, reader, 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, tables: list[Tensor], hidden: Tensor, drop: Drop, site: int
 ) -> Tensor:
-    """q, k, v: [batch, heads, steps, e]. tables: RK and RV by pair, [batch or 1, i, j, e]."""
+    """Attends over [batch, heads, steps, e]. `tables` are RK and RV, [batch or 1, i, j, e]."""
     scores = (q @ k.mT + torch.einsum("bhie,bije->bhij", q, tables[0])) / math.sqrt(q.shape[-1])
     p = drop(scores.masked_fill(hidden, torch.finfo(scores.dtype).min).softmax(-1), site)
     out = p @ v + torch.einsum("bhij,bije->bhie", p, tables[1])
@@ -31,7 +31,7 @@ def outside_context(distance: Tensor, context: int | None) -> Tensor:
 
 @dataclass(frozen=True)
 class Trunk:
-    """One pass. Activations are [batch, steps, hidden]."""
+    """Computes one pass through the trunk. Activations are [batch, steps, hidden]."""
 
     config: Config
     weights: dict[str, Tensor]
@@ -60,7 +60,7 @@ class Trunk:
         return self.norm(name, u + out.transpose(1, 2).flatten(2))
 
     def block(self, layer: int, a: int, x: list[Tensor], static: Tensor) -> Tensor:
-        """Stream a's output, from all the streams' inputs."""
+        """Gives stream a's output, from all the streams' inputs."""
         u = self.reads(layer, a, a, x[a], x[a])
         w = static + sum(self.reads(layer, a, b, u, x[b]) for b in range(len(x)) if b != a)
         name = f"blocks.{layer}.{self.config.streams[a]}.feed_forward"

@@ -43,7 +43,7 @@ def _labels(term: interface.Term, scored: Tensor) -> Labels:
 
 
 def _plan_head_losses(phi: Tensor, objective: Objective) -> tuple[Tensor, ...]:
-    """The depths' losses and, if the trunk trains, the gradients of the plan head and of Φ."""
+    """Gives the depths' losses and, if the trunk trains, the plan head's and Φ's gradients."""
     assert objective.regression is not None
     if not objective.trains_trunk:
         return (definitions.depth_losses(phi, objective.regression, objective.scored, unroll),)
@@ -55,7 +55,7 @@ def _plan_head_losses(phi: Tensor, objective: Objective) -> tuple[Tensor, ...]:
 def _differentiate(
     trunk: Trunk, streams: Streams, objective: Objective, recompute: bool
 ) -> tuple[Tensor, Tensor]:
-    """Backend.differentiate."""
+    """Implements Backend.differentiate with the kernels' own backward passes."""
     config = trunk.config
     terms = objective.terms
     tape = trunk.forward(streams, objective.trains_trunk, recompute)
@@ -90,7 +90,7 @@ def _differentiate(
 
 
 def device_type() -> str:
-    """Where the kernels run."""
+    """Tells where the kernels run."""
     return "cpu" if INTERPRETED else "cuda"
 
 
@@ -99,7 +99,7 @@ def _checks_first_use(tables: Tensor) -> bool:
 
 
 def _check(tables: Tensor, dtype: torch.dtype, dropout: Dropout | None, backward: bool) -> None:
-    """That attention with such tables can be computed here, and rightly."""
+    """Refuses attention with such tables, unless it can be computed here, and rightly."""
     _, rows, width = tables.shape
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise InputError(f'backend="triton" takes float32, bfloat16 or float16, not {dtype}')
@@ -149,7 +149,7 @@ class _Represent(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class Triton(Native):
-    """`precision` is that of the blocks in training. Caches and rollouts are always float32."""
+    """Runs the Triton kernels. `precision` is training's; caches and rollouts are in float32."""
 
     precision: torch.dtype = torch.float32
     recompute: bool = False
@@ -190,7 +190,7 @@ class Triton(Native):
             return ChainLosses.apply(chain, weights, *rows)
 
     def prefill(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
-        """The representations and the cache, whose values are folded: they include RV[L]."""
+        """Gives Φ and the cache, whose values are folded: they include RV[L]."""
         net = _trunk(config, trunk, torch.float32, dropout=None, backward=False)
         batch, steps, _ = streams.values[0].shape
         memory = trunk.new_zeros(batch, config.cached, Cache.capacity(steps))

@@ -28,7 +28,7 @@ _ROUNDED = 0.05  # the same, where products have fewer bits
 
 @contextmanager
 def launching(x: Tensor) -> Iterator[None]:
-    """Triton launches on the current device. The precision is ours, not an autocast's."""
+    """Makes x's device current, since Triton launches there, and turns any autocast off."""
     with (
         torch.cuda.device(x.device) if x.is_cuda else nullcontext(),
         torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False),
@@ -37,12 +37,12 @@ def launching(x: Tensor) -> Iterator[None]:
 
 
 def noise_of(dropout: Dropout | None) -> Noise | None:
-    """At the first site."""
+    """Describes dropout to the kernels, at the first site."""
     return None if dropout is None else noise_at(dropout.rate, dropout.counter, 0)
 
 
 def _one_stream(x: Tensor) -> Tensor:
-    """A copy, if the kernels cannot take its strides."""
+    """Adds the kernels' two leading axes to x, or to a copy if they cannot take its strides."""
     *strides, of_features = strides_of(x)
     fits = 128 * (strides[-1] + 1) < 2**31  # offsets within a tile are 32-bit
     whole = not any(stride % unit_for(x) for stride in strides)
@@ -62,7 +62,7 @@ def _arguments(inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None) 
 def attend_forward(
     inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
 ) -> tuple[Tensor, Tensor]:
-    """Native.attention_forward."""
+    """Implements Native.attention_forward, without checking its arguments or the card."""
     attention, q, k, v = _arguments(inputs, mask, dropout)
     out = attention.fresh(q.shape[2:], q.dtype)
     with launching(out):
@@ -72,7 +72,7 @@ def attend_forward(
 def attend_backward(
     saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
 ) -> tuple[Tensor, ...]:
-    """Native.attention_backward."""
+    """Implements Native.attention_backward, without checking its arguments or the card."""
     *inputs, out, lse = saved
     attention, q, k, v = _arguments(tuple(inputs), mask, dropout)
     grads = [attention.fresh(out.shape, out.dtype) for _ in range(3)]
@@ -87,7 +87,7 @@ def attend_backward(
 
 
 class Use(NamedTuple):
-    """What decides which binaries run."""
+    """Holds what decides which binaries run."""
 
     device: torch.device
     dtype: torch.dtype
@@ -105,7 +105,7 @@ def _options(use: Use, device: torch.device) -> tuple[Mask, Dropout | None]:
 
 
 def _of_kernels(use: Use, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
-    """The result, and perhaps its gradients."""
+    """Gives the kernels' result, and perhaps its gradients."""
     there = tuple(x.to(use.device) for x in inputs)
     options = _options(use, use.device)
     out, lse = attend_forward(there, *options)

@@ -113,7 +113,7 @@ class _Futures:
         return constants(tuple(numbers), self.keys.device, torch.int64)
 
     def planned(self, plans: Tensor, rule: Tensor) -> Tensor:
-        """This step's treatments, with what the rules choose."""
+        """Gives this step's treatments, with what the rules choose."""
         columns = self.simulation.head.columns
         values = dict(zip(columns.names, self.values.T, strict=True))
         if self.simulation.rules:
@@ -140,7 +140,7 @@ class _Futures:
         return outcomes
 
     def decode_step(self, outcomes: Tensor) -> None:
-        """Through the step that was drawn. See Draws.through."""
+        """Moves on through the step that was drawn, as Draws.through does."""
         columns = self.simulation.head.columns
         step = self.decoding.branches.taken
         self.decoding = self.decoding.advanced(*(x for x in self._streams() if x.shape[1]))

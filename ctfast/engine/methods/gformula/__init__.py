@@ -28,7 +28,7 @@ from ctfast.engine.trajectories import Trajectories
 
 @dataclass(frozen=True)
 class SampledFutures:
-    """Futures that are each some draws. See protocol.Futures."""
+    """Implements Futures with several draws behind each future."""
 
     draws: Draws
 
@@ -53,7 +53,7 @@ class SampledFutures:
 
 @dataclass(frozen=True)
 class Sampler:
-    """See protocol.Predictor."""
+    """Implements Predictor by drawing whole futures."""
 
     runner: Runner
     head: JointHead

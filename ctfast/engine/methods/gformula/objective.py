@@ -24,7 +24,7 @@ _COVARIATES = 2  # however many there are, they weigh as much in the loss as thi
 
 
 def _class_of(column: Treatment | Feature, values: np.ndarray) -> np.ndarray:
-    """A number that training lacked counts as the nearest that it had."""
+    """Gives each value's class. A number that training lacked counts as the nearest that it had."""
     if column.levels:
         return values
     return np.where(np.isnan(values), values, nearest(column.values, values))
@@ -35,8 +35,8 @@ def _ends(column: Outcome | Feature, x: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 class JointTargets(NamedTuple):
-    """What step t is trained to predict. An anchor is the number that a link's draws start from;
-    an outcome's is the outcome head's result, and so is not known yet."""
+    """Holds what step t is trained to predict. An anchor is the number that a link's draws start
+    from; an outcome's is the outcome head's result, and so is not known yet."""
 
     outcomes: np.ndarray  # Y(t + 1), encoded
     values: np.ndarray  # of each link; NaN where it is absent
@@ -49,8 +49,8 @@ class JointTargets(NamedTuple):
 
 
 def _reached(data: Trajectories) -> np.ndarray:
-    """A step's chain stops where its unit does. So the later links are those of a unit that goes
-    on, whatever the table has on a closing row."""
+    """Counts each step's scored links. A chain stops where its unit does, so the later links are
+    those of a unit that goes on, whatever the table has on a closing row."""
     columns = data.columns
     treatments = len(columns.treatments)
     outcomes = columns.outcome_names
@@ -108,20 +108,20 @@ def joint_targets(data: Trajectories) -> JointTargets:
 
 
 def _as_rows(*parts: Tensor) -> Tensor:
-    """Some [batch, steps, width] tensors as one [batch * steps, all widths]."""
+    """Joins some [batch, steps, width] tensors into one [batch * steps, all widths]."""
     return torch.cat(parts, -1).flatten(0, 1)
 
 
 def _inverse_propensities(trainer: Trainer, surprise: Tensor, scored: Tensor) -> Tensor:
-    """Row weights with a mean of 1. A plan also gives treatments where the records seldom do, and
-    errors there would otherwise count for little in training."""
+    """Gives row weights with a mean of 1. A plan also gives treatments where the records seldom do,
+    and errors there would otherwise count for little in training."""
     weights = surprise.detach().exp().clamp(max=_HEAVIEST).view_as(scored) * scored
     total, count = trainer.total(torch.stack([weights.sum(), scored.sum()]))
     return weights * (count / total.clamp(min=1))
 
 
 class JointLearner(Learner):
-    """See step.Learner."""
+    """Trains the backbone and the joint head together, on the likelihood of each step."""
 
     loss_names = ("outcome_loss", "joint_loss", "treatment_loss")
 
@@ -135,7 +135,7 @@ class JointLearner(Learner):
     def _losses(
         self, trainer: Trainer, weights: tuple[Tensor, ...], batch: Batch, scalars: Scalars | None
     ) -> Tensor:
-        """The three summed losses, for the weights of a backbone and a joint head. Without a
+        """Gives the three summed losses, for the weights of a backbone and a joint head. Without a
         training step's scalars, nothing is dropped out and all rows weigh the same."""
         backbone, joint = weights
         columns = self._head.columns
@@ -199,5 +199,5 @@ class JointLearner(Learner):
 
     @torch.no_grad()
     def validation_loss(self, trainer: Trainer, batch: Batch) -> Tensor:
-        """All three losses, since a rollout needs every link."""
+        """Sums all three losses, since a rollout needs every link."""
         return self._losses(trainer, trainer.averages(), batch, None).sum()

@@ -35,8 +35,8 @@ def _of_first(products: np.ndarray, count: int, steps: float) -> NormalEquations
 
 
 def _examples(linear: LinearTerm, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each scored step's regressors with their bends at ±1, and its targets, NaN if unmeasured.
-    Wild values are left out, since a few of them would read as a bend."""
+    """Gives each scored step's regressors with their hinges at ±1, and its targets, NaN if
+    unmeasured. Outliers are left out, since a few of them would look like a non-linear effect."""
     streams = tuple(stream[batch.scored] for stream in batch.streams.values)
     targets = batch.targets._make(x[batch.scored] for x in batch.targets)
     x, last = linear.inputs(batch.treatments[batch.scored], streams)
@@ -52,8 +52,8 @@ def _examples(linear: LinearTerm, batch: Batch) -> tuple[Tensor, Tensor]:
 def fit_linear_term(
     linear: LinearTerm, chain: Chain, batches: Iterable[Batch], total: Total, like: Tensor | None
 ) -> Tensor | None:
-    """Weights for lines that are still 0, or None if none is straight. With `like`, only its lines
-    are fitted: resampled units repeat, and cross-validation would take their noise for a bend."""
+    """Fits a term that is still 0, or gives None if no column looks linear. With `like`, only its
+    columns are fitted: resampled units repeat, so their noise would look non-linear."""
     rows, count = linear.weights.shape
     numbers = [k for k, link in enumerate(chain.links[-rows:]) if not link.classes]
     if count > _MOST_LINEAR or not numbers:
@@ -82,7 +82,7 @@ def fit_linear_term(
 def fit_logistic_term(
     columns: Columns, batches: Iterable[Batch], on: torch.device, total: Total
 ) -> Tensor | None:
-    """With a ridge penalty, from each outcome's usual logit. None if there is nothing to fit."""
+    """Fits ridge regressions from the 0/1 outcomes' usual logits, or gives None if it cannot."""
     binary = [k for k, logits in enumerate(columns.outcome_groups) if logits]
     logistic = LogisticTerm(columns, torch.zeros(LogisticTerm.shape(columns), device=on))
     count = logistic.weights.shape[1]
@@ -106,7 +106,7 @@ def fit_logistic_term(
 
 
 def logistic_term_decays(columns: Columns, config: Config) -> Tensor:
-    """For each weight of the backbone: the decay of the outcome head's additions."""
+    """Gives each backbone weight's decay, which shrinks what the outcome head adds to a logit."""
     part = layout_of(config).backbone
     flat = torch.zeros(part.size)
     part.views(flat)["outcome.out.weight"][torch.tensor(columns.outcome_groups) > 0] = _DECAY

@@ -30,7 +30,7 @@ from ctfast.engine.trajectories import Trajectories
 
 
 def _levels(columns: Columns, results: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """From results, [futures, steps, outcomes], and the levels at the origins."""
+    """Decodes [futures, steps, outcomes] results into levels, given the levels at the origins."""
     levels = np.empty(results.shape)
     for k, outcome in enumerate(columns.outcomes):
         levels[..., k] = outcome.decode(results[..., k], origin[:, k, None])
@@ -39,7 +39,7 @@ def _levels(columns: Columns, results: np.ndarray, origin: np.ndarray) -> np.nda
 
 @dataclass(frozen=True)
 class CellFutures:
-    """Futures that are states of the cell. See protocol.Futures."""
+    """Implements Futures as states of the plan head's cell."""
 
     columns: Columns
     memory: Memory
@@ -63,7 +63,7 @@ class CellFutures:
 
 @dataclass(frozen=True)
 class Planner:
-    """See protocol.Predictor."""
+    """Implements Predictor by unrolling the plan head."""
 
     columns: Columns
     memory: Memory

@@ -68,7 +68,7 @@ class Parametrisation:
         return fixed, scales
 
     def head(self, learned: Tensor, constants: Constants) -> PlanHead:
-        """On the device of the learned weights, and differentiable in them."""
+        """Builds the plan head on the device of the learned weights, differentiably in them."""
         fixed, scales = (x.to(learned) for x in self.fixed_and_scales)
         part = linear_part(self.sizes)
         linear = part.flatten(constants) if constants else torch.zeros(part.size)
@@ -77,12 +77,12 @@ class Parametrisation:
 
     @property
     def _doses(self) -> list[int]:
-        """The bend's inputs that are doses."""
+        """Lists the hidden layer's inputs that are doses."""
         return [self.sizes.linear + self.sizes.width + k for k in self.memory.dosed]
 
     def initial(self, generator: torch.Generator) -> Tensor:
-        """Nothing is read from the cell yet, so the answers are the linear model's. Treatments
-        and states start with large weights in the bend, so that an effect can curve and vary."""
+        """Draws first weights with which the answers are the linear model's. Treatments and states
+        get large ones in the hidden layer, so that an effect can curve and vary."""
         part = plan_part(self.sizes)
         flat = part.initial(generator)
         named = part.views(flat)
@@ -97,9 +97,9 @@ class Parametrisation:
         return flat
 
     def decays(self, scarce: bool) -> Tensor:
-        """For each weight. The paths through Φ and the bend decay, and the linear ones do not. So
-        what the records say little about gets a linear effect. They are `scarce` for a treatment
-        that is too rare for the linear model, and for an outcome that is only 0 or 1."""
+        """Gives each weight's decay. Only the paths through Φ and the hidden layer decay, so what
+        the records say little about gets a linear effect. They are `scarce` for a treatment that is
+        too rare for the linear model, and for an outcome that is only 0 or 1."""
         part = plan_part(self.sizes)
         flat = torch.zeros(part.size)
         named = part.views(flat)

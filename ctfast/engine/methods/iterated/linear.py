@@ -41,7 +41,7 @@ _DOSE_SUMS, _OTHER_SUMS, _CURVES = NETWORK, TIMES, NONLINEAR
 
 
 def stable(transition: np.ndarray) -> np.ndarray:
-    """The same matrix, with every eigenvalue outside the unit circle moved onto it."""
+    """Moves every eigenvalue of a matrix that is outside the unit circle onto it."""
     from scipy.linalg import schur  # slow to import, and a server never needs it
 
     triangle, basis = schur(transition)
@@ -53,7 +53,7 @@ def stable(transition: np.ndarray) -> np.ndarray:
 
 
 def _observability(transition: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-    """The observability Gramian, in which each doubling of the horizon counts alike."""
+    """Gives the observability Gramian, in which each doubling of the horizon counts alike."""
     mean = total = outputs.T @ outputs
     power = transition
     for _ in range(_DOUBLINGS):
@@ -66,9 +66,9 @@ def _observability(transition: np.ndarray, outputs: np.ndarray) -> np.ndarray:
 def balanced_basis(
     transition: np.ndarray, outputs: np.ndarray, covariance: np.ndarray, count: int, graded: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Balanced truncation: the maps to and from the `count` directions of the state that both vary
-    and reach the outputs most. They are in that order, and each has a variance of at most 1. If
-    `graded`, a direction is the smaller the less it matters."""
+    """Gives the maps to and from the `count` directions of the state that both vary and reach the
+    outputs most (balanced truncation). They are in that order, and each has a variance of at most
+    1. If `graded`, a direction is the smaller the less it matters."""
     root = np.linalg.cholesky(covariance)
     gramian = _observability(transition, outputs) + _IDLE * np.eye(len(transition))
     strengths, directions = np.linalg.eigh(root.T @ gramian @ root)
@@ -78,7 +78,7 @@ def balanced_basis(
 
 
 class _Steps(NamedTuple):
-    """A row for each scored step."""
+    """Holds what the regressions read, with a row for each scored step."""
 
     values: np.ndarray
     treatments: np.ndarray  # with the doses' curves
@@ -107,7 +107,7 @@ def _steps(memory: Memory, batches: Iterable[Batch]) -> _Steps:
 
 
 def _changes_per_level(outcome: Outcome) -> float:
-    """The reading that moves the input of an outcome's level by 1, or 0 if readings are levels."""
+    """Gives the reading that moves an outcome's level input by 1, or 0 if readings are levels."""
     encoding = outcome.encoding
     if isinstance(encoding, Relative):
         return encoding.log_deviation / encoding.usual_change
@@ -116,7 +116,7 @@ def _changes_per_level(outcome: Outcome) -> float:
 
 @dataclass(frozen=True)
 class _Regressions:
-    """The maps from a step to the next one."""
+    """Fits the maps from a step to the next one."""
 
     outcomes: tuple[Outcome, ...]
     memory: Memory
@@ -124,12 +124,12 @@ class _Regressions:
 
     @cached_property
     def levels(self) -> np.ndarray:
-        """Where each outcome's level is among the values."""
+        """Tells where each outcome's level is among the values."""
         return np.array(self.memory.others[: len(self.outcomes)])
 
     @cached_property
     def kept(self) -> np.ndarray:
-        """The values that make up the state: all, but for the weakest inputs of a wide table."""
+        """Lists the values that make up the state: all but the weakest inputs of a wide table."""
         values, _, outcomes, changes, *_ = self.steps
         inputs = values[:, : changes.shape[1]]
         optional = np.arange(self.memory.covariates.start, inputs.shape[1])
@@ -143,7 +143,7 @@ class _Regressions:
 
     @cached_property
     def weights(self) -> np.ndarray:
-        """Where a line is wrong, the rows' weights make it right on average for plans that the
+        """Gives row weights that make a wrong linear model right on average for plans that the
         records seldom follow. They also add noise, so a small table goes without. They add up to
         the number of plain rows that they are worth."""
         power = np.log10(len(self.steps.weights) / _UNWEIGHTED).clip(0, _WEIGHT_POWER)
@@ -156,8 +156,8 @@ class _Regressions:
 
     @cached_property
     def _design(self) -> tuple[Design, np.ndarray]:
-        """Its columns are those of a map, each divided by the scale that comes with it. The sums
-        and the curves are additions, which drop out unless the records call for them."""
+        """Gives a map's columns, each divided by its scale, and those scales. The sums and the
+        curves are additions, which drop out unless the records call for them."""
         memory = self.memory
         curves = [_CURVES] * (memory.plan_width - memory.treatments)
         planned = [PLAIN] * memory.treatments + curves
@@ -174,8 +174,8 @@ class _Regressions:
         return Design(x, groups), scales
 
     def _seldom_given(self) -> list[int]:
-        """The columns of treatments that a table gives on only a few of its many rows. Those
-        are unusual in ways that a line cannot follow, and it would take that for their effect."""
+        """Lists the columns of treatments that a large table gives on only a few rows. Those rows
+        are unusual in ways that a linear model cannot follow, and would take for their effect."""
         treatments = self.steps.treatments
         if len(treatments) <= SMALL_TABLE:  # too few for the network to find an effect alone
             return []
@@ -187,7 +187,7 @@ class _Regressions:
         return [*seldom[seldom < self.memory.treatments], *own_sums, *(len(self.kept) + seldom)]
 
     def covariance(self) -> np.ndarray:
-        """Of the state, with a floor, since plans go where the records seldom do."""
+        """Gives the state's covariance, with a floor, since plans go where records seldom do."""
         (x, _), scales = self._design
         own = slice(len(self.kept))
         states = x[:: len(x) // 50_000 + 1, own] * scales[own].astype(float)
@@ -195,7 +195,8 @@ class _Regressions:
         return states.T @ states / len(states) + floor * np.eye(len(self.kept))
 
     def readings(self) -> np.ndarray:
-        """Before an outcome's first measurement its target has another unit, and is left out."""
+        """Fits the outcomes' map. A target before the first measurement has another unit, and is
+        left out."""
         design, scales = self._design
         targets = self.steps.outcomes.copy()
         for own, level, outcome in zip(targets.T, self.levels, self.outcomes, strict=True):
@@ -205,7 +206,7 @@ class _Regressions:
         return regression.regress(design, targets, binary, self.weights).T / scales
 
     def transition(self) -> np.ndarray:
-        """Outcomes and covariates are regressed. All the rest follows from them and the plan."""
+        """Fits the state's map. Outcomes and covariates are regressed, and the rest follows."""
         memory = self.memory
         design, scales = self._design
         states = len(self.kept)
@@ -226,7 +227,7 @@ class _Regressions:
         return step
 
     def persistence(self, transition: np.ndarray) -> np.ndarray:
-        """For each outcome, the one rate that best describes how a shock to it fades."""
+        """Finds, for each outcome, the one rate that best describes how a shock to it fades."""
         count = len(self.outcomes)
         shocks = np.zeros((count, self.steps.changes.shape[1]))
         for shock, level, outcome in zip(shocks, self.levels, self.outcomes, strict=True):
@@ -247,7 +248,7 @@ class _Regressions:
 def fit_linear(
     outcomes: tuple[Outcome, ...], memory: Memory, sizes: Sizes, batches: Iterable[Batch]
 ) -> Constants:
-    """The tensors of `linear_part`, and each outcome's persistence.
+    """Fits the tensors of `linear_part`, and each outcome's persistence.
 
     Changes that are merely added up would drift away from the level in the state. So one more state
     for each such outcome holds how far its last reading was from the move of that level, and the

@@ -29,7 +29,8 @@ _GOLDEN = 0.6180339887  # its multiples spread evenly between 0 and 1
 
 
 def far_error(known: Tensor, residuals: Tensor, total: Total) -> FarError:
-    """From [rows, columns], the most telling first, and [rows, depth, outcomes].
+    """Measures how much of the [rows, depth, outcomes] residuals is explained by what is `known`,
+    which is [rows, columns] with the most telling column first.
 
     The first depth's residuals are taken out. They are noise, or else an error that the validation
     loss already shows.
@@ -56,7 +57,7 @@ def far_error(known: Tensor, residuals: Tensor, total: Total) -> FarError:
 
 
 def _of_rows(regression: Regression, index: Tensor) -> Regression:
-    """With some of its steps, which `index`, [batch, steps], numbers through the whole batch."""
+    """Picks some steps of a regression. `index`, [batch, steps], numbers them through the batch."""
     skipped = "head", "teacher", "factors"
     arrays = {name: x for name, x in vars(regression).items() if name not in skipped}
     return replace(regression, **{name: x.flatten(0, 1)[index] for name, x in arrays.items()})
@@ -71,8 +72,8 @@ def _unroller(backend: Backend) -> definitions.Unroll:
 
 
 class PlanHeadLearner(Learner):
-    """The outcome head trains too, without row weights. It answers no plan, but it keeps Φ
-    informative about the usual rows, which the weights play down."""
+    """Trains the plan head, and the outcome head too, without row weights. That answers no plan,
+    but it keeps Φ informative about the usual rows, which the weights play down."""
 
     loss_names = ("outcome_loss", "plan_loss")
 
@@ -102,7 +103,7 @@ class PlanHeadLearner(Learner):
         return replace(self.unlearned, weights=weights)
 
     def _first_depth(self, learned: Tensor, batch: Batch) -> Regression:
-        """Of the next outcome, under the treatment that was given."""
+        """Gives the regression of the next outcome, under the treatment that was given."""
         targets = batch.targets
         head = self._head(learned)
         return Regression(
@@ -120,7 +121,7 @@ class PlanHeadLearner(Learner):
         )
 
     def _taught(self, trainer: Trainer, learned: Tensor, batch: Batch) -> tuple[Regression, Tensor]:
-        """The same, with all that the teacher needs; and the teacher's Φ."""
+        """Gives the first depth's regression with all that the teacher needs, and its Φ."""
         backbone, teacher = trainer.averages()
         trunk, _ = layout_of(trainer.config).split(backbone)
         phi = trainer.backend.represent(trainer.config, trunk, batch.streams, None)
@@ -137,7 +138,7 @@ class PlanHeadLearner(Learner):
     def _far_depths(
         self, first: Regression, scored: Tensor, keys: Tensor, update: Tensor, factor: Tensor
     ) -> tuple[Regression, Tensor]:
-        """On a few rows, which are drawn by their weights and stand for all; and those rows."""
+        """Draws a few rows by weight to stand for all. Gives their regression and their index."""
         tiles = max(round(scored.numel() * _FAR_WORK * _NEAR / self.depth / _TILE), 1)
         weights = first.weights.where(scored, 0).flatten().double().cumsum(0)
         spacing = weights[-1] / (tiles * _TILE)
@@ -177,7 +178,7 @@ class PlanHeadLearner(Learner):
         return torch.stack([losses[0], plan_loss]) * scalars.per_step
 
     def validation_loss(self, trainer: Trainer, batch: Batch) -> Tensor:
-        """Only the first depth has a target that stands still."""
+        """Scores only the first depth, since no other has a target that stands still."""
         backbone, head = trainer.averages()
         trunk, _ = layout_of(trainer.config).split(backbone)
         objective = Objective((), batch.scored, regression=self._first_depth(head, batch))
@@ -185,7 +186,7 @@ class PlanHeadLearner(Learner):
         return losses[0]
 
     def _residuals(self, trainer: Trainer, batch: Batch, share: float) -> tuple[Tensor, Tensor]:
-        """The arguments of `far_error`, for about that share of the rows, chosen by weight."""
+        """Gives the arguments of `far_error`, for about that share of the rows, drawn by weight."""
         first, phi = self._taught(trainer, trainer.heads.average, batch)
         keys = batch.targets.keys[..., 0].long()
         chosen = batch.scored & (keys.double() * _GOLDEN % 1 < share * first.weights)

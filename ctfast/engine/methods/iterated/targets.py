@@ -27,18 +27,18 @@ _SAMPLED = 50_000  # steps that the propensity model learns from, and is applied
 
 
 def inputs_of(streams: Streams) -> Tensor:
-    """[batch, steps, width], in the order of EncodedUnits.inputs."""
+    """Joins the inputs as [batch, steps, width], in the order of EncodedUnits.inputs."""
     static = streams.static[:, None].expand(-1, streams.values[0].shape[1], -1)
     return torch.cat([*streams.values, static], -1)
 
 
 def values_of(memory: Memory, streams: Streams, sums: Tensor) -> Tensor:
-    """Those of a batch: [batch, steps, width]."""
+    """Gives the plan head's values, [batch, steps, width]: each step's inputs, then its sums."""
     return memory.straighten(torch.cat([inputs_of(streams), sums], -1))
 
 
 def _random_classes(count: int, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
-    """[regimes, steps]. Each regime has its own chances of the classes, and of keeping the last."""
+    """Draws [regimes, steps]. Each regime has its own chances of each class, and of a repeat."""
     regimes, steps = shape
     chances = rng.dirichlet(np.full(count, 2 * _CONCENTRATION / count), regimes)
     classes = np.stack([rng.multinomial(1, chances).argmax(1) for _ in range(steps)], 1)
@@ -66,8 +66,8 @@ def _random_values(
 
 
 def habits(columns: Columns, batches: Iterable[Batch]) -> Constants:
-    """The treatments' usual inputs, and how often each treatment departs from them: at any step, or
-    straight after another departure, whichever is more."""
+    """Finds the treatments' usual inputs, and how often each treatment departs from them: at any
+    step, or straight after another departure, whichever is more."""
     parts = []
     for batch in batches:
         last_and_next = torch.stack([batch.streams.values[0], batch.treatments], 2)
@@ -83,7 +83,7 @@ def habits(columns: Columns, batches: Iterable[Batch]) -> Constants:
 
 
 def random_regimes(columns: Columns, count: int, steps: int, constants: Constants) -> np.ndarray:
-    """As the network's inputs: [count, steps, width]. With `habits`, a rare dose is rare here too.
+    """Draws regimes as [count, steps, width] inputs. With `habits`, a rare dose is rare here too.
     Otherwise its effects would pile up far past anything in the records, and teach only noise."""
     rng = np.random.default_rng(0)
     values = [_random_values(x, (count, steps), rng) for x in columns.treatments]
@@ -97,7 +97,7 @@ def random_regimes(columns: Columns, count: int, steps: int, constants: Constant
 
 
 class PlanTargets(NamedTuple):
-    """See interface.Regression. A unit's last row holds nothing of use."""
+    """Holds each step's share of a Regression. A unit's last row holds nothing of use."""
 
     outcomes: Array  # Y(t + 1), encoded; NaN where it was not measured
     shifts: Array
@@ -110,7 +110,7 @@ class PlanTargets(NamedTuple):
 def _chances(
     encoded: EncodedUnits, labels: np.ndarray, classes: tuple[int, ...], trained_on: np.ndarray
 ) -> np.ndarray:
-    """P(labels | H(t)) at each row, from a propensity model that learns on some of them."""
+    """Gives P(labels | H(t)) at each row, from a propensity model that learns on some of them."""
     unit = np.repeat(np.arange(len(encoded.lengths)), encoded.lengths)
     step = ranges(0, encoded.lengths)
 
@@ -132,8 +132,8 @@ def _chances(
 def _row_weights(
     columns: Columns, memory: Memory, chances: np.ndarray, labels: np.ndarray
 ) -> np.ndarray:
-    """Inverse chances, capped. Any weight is unbiased in the limit, and this one spends the network
-    where plans lead and the records seldom go.
+    """Gives capped inverse propensities. Any weight is unbiased in the limit, and this one spends
+    the network where plans lead and the records seldom go.
 
     On long units every dose may be so rare that it reaches the cap, which would then hide the
     histories in which a dose is unusual. So there a chance is held against the dose's overall
