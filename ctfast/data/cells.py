@@ -23,6 +23,7 @@ _LIKE_A_NUMBER = re.compile(r"[<>=≤≥~$€£+\u2212\s(-]*[.,]?\d[\d.,'\s]*[%$
 _WITH_A_UNIT = re.compile(r"[+-]?[\d.,]+\s*[^\d\s.,+-][^\d]*\d?")
 _FEW = 12
 _STRAY = 0.05  # words for each other cell
+LARGEST = 1e100  # the squares of larger cells would overflow
 UNSEEN = -1.0  # the code of a level that training did not see
 
 Column: TypeAlias = pd.Series | list
@@ -206,11 +207,6 @@ def header_scores(rows: Iterable[Iterable[object]], names: Sequence[str]) -> lis
     wanted = {fold(name) for name in names}
     filled = [{fold(cell) for cell in row if not pd.isna(cell)} - {""} for row in rows]
     return [(len(cells & wanted), len(cells)) for cells in filled] or [(0, 0)]
-
-
-def header_row(rows: Iterable[Iterable[object]], names: Sequence[str]) -> int:
-    scores = header_scores(rows, names)
-    return scores.index(max(scores))
 
 
 def locate(

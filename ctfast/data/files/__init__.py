@@ -16,15 +16,7 @@ import pyarrow as pa
 
 from ctfast.base.errors import InputError
 from ctfast.data.cells import RawColumns, Wanted
-from ctfast.data.files.frames import (
-    READSTAT,
-    from_arrow,
-    from_pandas,
-    read_parquet_folder,
-    read_r,
-    read_spss_or_sas,
-    read_stata,
-)
+from ctfast.data.files import frames
 from ctfast.data.files.numerals import with_plain_numbers
 from ctfast.data.files.text import read_delimited
 
@@ -44,14 +36,14 @@ _BAD_ARCHIVE = (lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 
 
 def _read_typed(path: Path, wanted: Wanted) -> RawColumns | None:
-    """Chooses the reader by the file's ending; None for text. A new format is one more case."""
+    """Chooses the reader by the file's ending, or gives None for text. A new format is a case."""
     name = re.sub(r"(?<=\.parquet)\.(gzip|snappy|zstd)$", "", path.name.lower())  # within it
     match Path(name).suffix:
         case _ if path.is_dir():
-            return read_parquet_folder(path, wanted)
+            return frames.read_parquet_folder(path, wanted)
         case ".parquet" | ".pq":
             with path.open("rb") as file:
-                return from_pandas(pd.read_parquet(file), wanted, str(path))
+                return frames.from_pandas(pd.read_parquet(file), wanted, str(path))
         case ".xlsx" | ".xlsm":
             from ctfast.data.files.excel import read_excel  # here, since only it needs openpyxl
 
@@ -59,11 +51,11 @@ def _read_typed(path: Path, wanted: Wanted) -> RawColumns | None:
         case ".xls":
             raise InputError(f"{path} is in Excel's old format; save it as .xlsx or CSV")
         case ".dta":
-            return read_stata(path, wanted)
+            return frames.read_stata(path, wanted)
         case ".rds" | ".rda" | ".rdata":
-            return read_r(path, wanted)
-        case ending if ending in READSTAT:
-            return read_spss_or_sas(path, wanted)
+            return frames.read_r(path, wanted)
+        case ending if ending in frames.READSTAT:
+            return frames.read_spss_or_sas(path, wanted)
     return None
 
 
@@ -79,26 +71,12 @@ def _read_file(path: Path, wanted: Wanted) -> RawColumns:
     return with_plain_numbers(columns, wanted, str(path))
 
 
-def _read_frame(frame: object, wanted: Wanted) -> RawColumns:
-    if isinstance(frame, pd.DataFrame):
-        columns = from_pandas(frame, wanted, "the table")
-    elif hasattr(frame, "__arrow_c_stream__") and not isinstance(frame, pd.Series):
-        try:
-            columns = from_arrow(pa.table(frame), wanted, "the table")
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-            raise InputError(f"cannot read this {type(frame).__name__}: {error}") from error
-    else:
-        hint = "; collect() it first" if hasattr(frame, "collect") else ""
-        raise InputError(f"a table must be a DataFrame or a path, not {type(frame).__name__}{hint}")
-    return with_plain_numbers(columns, wanted, "the table")
-
-
 def read_columns(table: Table, wanted: Wanted) -> RawColumns:
     """The columns by the names asked for, without the rows that are empty in all of them."""
     if isinstance(table, str | os.PathLike):
         columns = _read_file(Path(table).expanduser(), wanted)
     else:
-        columns = _read_frame(table, wanted)
+        columns = with_plain_numbers(frames.from_frame(table, wanted), wanted, "the table")
 
     empty = _blank(columns[wanted.names[0]])
     if empty.any():

@@ -12,7 +12,7 @@ from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.utils.escape import unescape
 
 from ctfast.base.errors import InputError, warn
-from ctfast.data.cells import HEADER_ROWS, RawColumns, Wanted, header_row, header_scores, locate
+from ctfast.data.cells import HEADER_ROWS, RawColumns, Wanted, header_scores, locate
 
 _RECALCULATE = "open the workbook in a spreadsheet program, recalculate it and save it"
 
@@ -74,11 +74,12 @@ def read_excel(path: Path, wanted: Wanted) -> RawColumns:
             [list(map(_value, row)) for row in sheet.iter_rows(max_row=HEADER_ROWS)]
             for sheet in computed
         ]
-        scores = [max(header_scores(rows, wanted.names)) for rows in tops]
-        if not any(filled for _, filled in scores):
+        scores = [header_scores(rows, wanted.names) for rows in tops]
+        highest = [max(of_rows) for of_rows in scores]
+        if not any(filled for _, filled in highest):
             raise InputError(f"{path} is empty")
-        best = max(range(len(tops)), key=lambda index: scores[index][0])
-        top = header_row(tops[best], wanted.names)
+        best = max(range(len(tops)), key=lambda index: highest[index][0])
+        top = scores[best].index(highest[best])
         header = ["" if pd.isna(name) else name for name in tops[best][top]]
         found = locate(header, wanted.names, str(path), wanted.optional)
         cells = _cells(written[best], top, found)

@@ -18,7 +18,7 @@ from ctfast.base.errors import InputError, listing
 from ctfast.data.cells import RawColumns, Wanted, header_scores, level_of, locate, unit_key
 from ctfast.data.files.text import as_given
 
-_DURATION_FORMATS = re.compile("[DM]?TIME|HHMM")  # of the formats
+_DURATION_FORMATS = re.compile("[DM]?TIME|HHMM")  # as SPSS and SAS name them
 READSTAT = {".sav": "sav", ".zsav": "sav", ".por": "por", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
 
 
@@ -30,16 +30,28 @@ def from_pandas(frame: pd.DataFrame, wanted: Wanted, where: str) -> RawColumns:
     return {name: frame.iloc[:, position] for name, position in found.items()}
 
 
-def _series(column: Any, is_label: bool) -> pd.Series:
-    """Whole numbers beside a null stay whole in a label, since floats would merge long ids."""
-    if pa.types.is_dictionary(column.type):  # Polars has unsigned codes, and pandas has not
-        column = column.cast(pa.dictionary(pa.int32(), column.type.value_type))
-    return column.to_pandas(date_as_object=False, integer_object_nulls=is_label)
+def _from_arrow(table: Any, wanted: Wanted, where: str) -> RawColumns:
+    """Keeps a label's whole numbers whole beside a null, since floats would merge long ids."""
+    columns = {}
+    for name, position in locate(table.column_names, wanted.names, where, wanted.optional).items():
+        column = table[position]
+        if pa.types.is_dictionary(column.type):  # Polars has unsigned codes, and pandas has not
+            column = column.cast(pa.dictionary(pa.int32(), column.type.value_type))
+        is_label = name in wanted.labels
+        columns[name] = column.to_pandas(date_as_object=False, integer_object_nulls=is_label)
+    return columns
 
 
-def from_arrow(table: Any, wanted: Wanted, where: str) -> RawColumns:
-    found = locate(table.column_names, wanted.names, where, wanted.optional)
-    return {name: _series(table[at], name in wanted.labels) for name, at in found.items()}
+def from_frame(frame: object, wanted: Wanted) -> RawColumns:
+    if isinstance(frame, pd.DataFrame):
+        return from_pandas(frame, wanted, "the table")
+    if not hasattr(frame, "__arrow_c_stream__") or isinstance(frame, pd.Series):
+        hint = "; collect() it first" if hasattr(frame, "collect") else ""
+        raise InputError(f"a table must be a DataFrame or a path, not {type(frame).__name__}{hint}")
+    try:
+        return _from_arrow(pa.table(frame), wanted, "the table")
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise InputError(f"cannot read this {type(frame).__name__}: {error}") from error
 
 
 def read_parquet_folder(path: Path, wanted: Wanted) -> RawColumns:
@@ -63,7 +75,7 @@ def read_parquet_folder(path: Path, wanted: Wanted) -> RawColumns:
             raise InputError(f"{file} lacks {listing(sorted(lacking))}, which other files have")
     table = dataset.dataset(path, schema, partitioning=partitioning).to_table([*stored.values()])
     from_names = {name: as_given(table[x]) for name, x in stored.items() if x in keys}
-    return from_arrow(table, wanted, str(path)) | from_names
+    return _from_arrow(table, wanted, str(path)) | from_names
 
 
 @contextmanager
@@ -81,18 +93,12 @@ def _reader(package: str, path: Path) -> Iterator[Any]:
         raise InputError(f"cannot read the table {path}: {error}") from error
 
 
-def _evenly_spaced(column: pd.Series) -> bool:
-    """Whether a column's codes are evenly spaced, so that none can be a mark like 99 or -1."""
+def _keeps_codes(name: str, column: pd.Series, wanted: Wanted) -> bool:
+    """Tells whether numbers have evenly spaced codes, so that none can be a mark like 99 or -1."""
+    if name not in wanted.numeric or column.dtype.kind not in "if":
+        return False
     codes = column.dropna().drop_duplicates().sort_values()
-    return column.dtype.kind in "if" and codes.min() >= 0 and codes.diff().nunique() < 2
-
-
-def _labelled(columns: RawColumns, wanted: Wanted) -> RawColumns:
-    return {
-        name: column
-        for name, column in columns.items()
-        if not (name in wanted.numeric and _evenly_spaced(column))
-    }
+    return codes.min() >= 0 and codes.diff().nunique() < 2
 
 
 def _told_apart(labels: dict[Any, str]) -> dict[Any, str]:
@@ -106,9 +112,13 @@ def _told_apart(labels: dict[Any, str]) -> dict[Any, str]:
     return apart
 
 
+def _with_labels(column: pd.Series, labels: dict[Any, str]) -> pd.Series:
+    return column.map(lambda code: labels.get(code, code))
+
+
 def read_stata(path: Path, wanted: Wanted) -> RawColumns:
     columns = from_pandas(pd.read_stata(path, convert_categoricals=False), wanted, str(path))
-    labelled = {name: column.name for name, column in _labelled(columns, wanted).items()}
+    labelled = {name: x.name for name, x in columns.items() if not _keeps_codes(name, x, wanted)}
     with pd.read_stata(path, iterator=True) as reader:
         # pandas does not say which labels go with which column, so it applies them itself. It
         # needs them to differ, so each stands in as its place in a list.
@@ -125,10 +135,6 @@ def read_stata(path: Path, wanted: Wanted) -> RawColumns:
     return columns
 
 
-def _with_labels(column: pd.Series, labels: dict[Any, str]) -> pd.Series:
-    return column.map(lambda code: labels.get(code, code)) if labels else column
-
-
 def read_spss_or_sas(path: Path, wanted: Wanted) -> RawColumns:
     with _reader("pyreadstat", path) as pyreadstat:
         read = getattr(pyreadstat, f"read_{READSTAT[path.suffix.lower()]}")
@@ -138,9 +144,10 @@ def read_spss_or_sas(path: Path, wanted: Wanted) -> RawColumns:
             seconds, _ = read(str(path), disable_datetime_conversion=True)  # or a day wraps around
             frame[times] = seconds[times].apply(pd.to_timedelta, unit="s")
     columns = from_pandas(frame, wanted, str(path))
-    for name, column in _labelled(columns, wanted).items():
-        labels = about.variable_value_labels.get(column.name, {})
-        columns[name] = _with_labels(column, _told_apart(labels))
+    for name, column in columns.items():
+        labels = about.variable_value_labels.get(column.name)
+        if labels and not _keeps_codes(name, column, wanted):
+            columns[name] = _with_labels(column, _told_apart(labels))
     return columns
 
 

@@ -5,7 +5,6 @@ follows the proof in its own column, or else in the table's other columns of num
 """
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -48,10 +47,6 @@ def matching(cells: Any, pattern: str) -> Any:
     return cells.filter(pc.match_substring_regex(cells, pattern))
 
 
-def _among(cells: Any, chosen: np.ndarray) -> Any:
-    return cells.filter(pa.array(chosen))
-
-
 def mostly_numerals(cells: Any) -> bool:
     found, counts = pc.value_counts(cells).flatten()
     filled = without_missing(found).is_valid().to_numpy(zero_copy_only=False)
@@ -61,52 +56,38 @@ def mostly_numerals(cells: Any) -> bool:
 
 def _like_lists(cells: Any) -> bool:
     """Whether each could be two answers to one question: small numbers, or rising ones."""
-    for cell in pc.unique(cells):
-        if not (pair := _PAIR.fullmatch(cell.as_py())):
-            return False
-        if int(pair[1]) >= max(int(pair[2]), _FEW_ANSWERS):
-            return False
-    return True
+    pairs = (_PAIR.fullmatch(cell.as_py()) for cell in pc.unique(cells))
+    return all(pair and int(pair[1]) < max(int(pair[2]), _FEW_ANSWERS) for pair in pairs)
 
 
-@dataclass(frozen=True)
 class _Column:
-    name: str
-    cells: Any  # Arrow text
-    point: np.ndarray  # whether each is a number if the point is the decimal mark
-    comma: np.ndarray  # the same for the comma
-    ambiguous: np.ndarray  # whether it is another number in each case
-    like_lists: bool
+    """Holds a column of Arrow text, and what its cells show of the decimal mark."""
 
-    @staticmethod
-    def of(name: str, cells: Any, may_be_levels: bool) -> "_Column":
-        point = _matches(cells, _POINT)
-        comma = _matches(cells, _COMMA)
-        ambiguous = point & comma & _matches(cells, "[.,]")
-        decimals = _among(cells, comma & ~point)
-        like_lists = may_be_levels and len(decimals) > 0 and _like_lists(decimals)
-        return _Column(name, cells, point, comma, ambiguous, like_lists)
-
-    @property
-    def proven(self) -> set[str]:
+    def __init__(self, name: str, cells: Any, may_be_levels: bool) -> None:
+        self.name = name
+        self.cells = cells
+        self.point = _matches(cells, _POINT)  # whether each is a number with a decimal point
+        self.comma = _matches(cells, _COMMA)  # whether each is one with a decimal comma
         only = {".": self.point & ~self.comma, ",": self.comma & ~self.point}
-        return {mark for mark, cells in only.items() if cells.any()}
+        self.proven = {mark for mark, proves in only.items() if proves.any()}
+        self.with_commas = cells.filter(only[","])  # those that prove a decimal comma
+        self.like_lists = may_be_levels and "," in self.proven and _like_lists(self.with_commas)
 
     @property
     def is_witness(self) -> bool:
         """Whether its marks say anything of other columns: it holds numbers, and nothing else."""
-        others = without_missing(_among(self.cells, ~self.point & ~self.comma))
+        others = without_missing(self.cells.filter(~self.point & ~self.comma))
         return not self.like_lists and others.null_count == len(others)
 
-    def decimal_mark(self, shown: set[str], doubted: bool, separator: str, where: str) -> str:
+    def decimal_mark(self, shown: set[str], suspect: bool, separator: str, where: str) -> str:
         """Of its ambiguous cells. `shown` are the marks that the table proves. Without any, a
-        point is the decimal mark unless it is `doubted`."""
-        cells = _among(self.cells, self.ambiguous)
+        point is the decimal mark unless it is `suspect`."""
         marks = self.proven or shown
         # Among cells with commas between them, one column's decimal comma is no rule for the rest.
         if len(marks) == 1 and (self.proven or marks == {"."} or separator != ","):
             return min(marks)
-        usual = "." in marks or not (marks or doubted)
+        cells = matching(self.cells.filter(self.point & self.comma), "[.,]")
+        usual = "." in marks or not (marks or suspect)
         commas = matching(cells, ",")
         if not len(cells) or (usual and not len(commas)):
             return "."
@@ -137,15 +118,15 @@ def plain_numbers(
     shown = {mark for column in columns if column.is_witness for mark in column.proven}
     plain = {}
     for column in columns:
-        doubted = separator == ";" or column.name in (wanted.dotted or ())
-        mark = column.decimal_mark(shown, doubted, separator, where)
+        suspect = separator == ";" or column.name in (wanted.dotted or ())
+        mark = column.decimal_mark(shown, suspect, separator, where)
         plain[column.name] = column.plain(mark)
         if wanted.dotted is not None and mark == "," and _matches(column.cells, r"\.").any():
             wanted.dotted.add(column.name)
     usual = "," in shown or (separator == ";" and not shown)
     for column in columns:
         if column.like_lists and not usual:
-            cell = _among(column.cells, column.comma & ~column.point)[0].as_py()
+            cell = column.with_commas[0].as_py()
             warn(
                 f"{cell!r} in the column {column.name!r} is read as {cell.replace(',', '.')}; if "
                 "such cells are lists, name the column in categorical"

@@ -56,26 +56,22 @@ def _write_text(frame: pd.DataFrame, target: Any, separator: str) -> None:
     _escaped(frame, _not_a_formula).to_csv(target, index=False, sep=separator, quoting=quoting)
 
 
-def _whole_if_long(column: pd.Series) -> pd.Series:
-    """SPSS, SAS and R keep ids as floats."""
-    if column.dtype.kind == "f" and (column.abs() >= 10**_EXCEL_DIGITS).any():
-        return column.map(int).astype(object) if (column % 1 == 0).all() else column
-    return column
-
-
-def _changed_by_excel(column: pd.Series) -> bool:
-    """It has no time zones, periods or durations, and rounds long whole numbers."""
-    if column.dtype.kind == "m" or isinstance(column.dtype, pd.DatetimeTZDtype | pd.PeriodDtype):
-        return True
-    cells = column.unique().tolist() if column.dtype.kind in "iuO" else []
-    return any(isinstance(cell, int) and abs(cell) >= 10**_EXCEL_DIGITS for cell in cells)
+def _for_excel(column: pd.Series) -> pd.Series:
+    """Makes text of what Excel would change: time zones, periods, durations and long integers."""
+    kind = column.dtype.kind
+    if kind == "m" or isinstance(column.dtype, pd.DatetimeTZDtype | pd.PeriodDtype):
+        return column.astype(str)
+    if kind == "f" and (column.abs() >= 10**_EXCEL_DIGITS).any() and (column % 1 == 0).all():
+        return column.map(int).astype(str)  # SPSS, SAS and R keep ids as floats
+    cells = column.unique().tolist() if kind in "iuO" else []
+    is_long = any(isinstance(cell, int) and abs(cell) >= 10**_EXCEL_DIGITS for cell in cells)
+    return column.astype(str) if is_long else column
 
 
 def _write_excel(frame: pd.DataFrame, path: Path) -> None:
     if len(frame) > _EXCEL_ROWS:
         raise InputError(f"{len(frame):,} rows do not fit an Excel sheet; write CSV or Parquet")
-    frame = pd.DataFrame({name: _whole_if_long(column) for name, column in frame.items()})
-    frame = frame.astype({name: str for name, x in frame.items() if _changed_by_excel(x)})
+    frame = pd.DataFrame({name: _for_excel(column) for name, column in frame.items()})
     with pd.ExcelWriter(path, engine="openpyxl") as writer:
         _escaped(frame, _fit_for_xml).to_excel(writer, index=False)
         for row in writer.book.active.iter_rows():

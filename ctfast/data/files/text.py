@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from ctfast.base.errors import InputError, listing, warn
-from ctfast.data.cells import HEADER_ROWS, RawColumns, Wanted, header_row, header_scores, locate
+from ctfast.data.cells import HEADER_ROWS, RawColumns, Wanted, header_scores, locate
 from ctfast.data.files.numerals import matching, mostly_numerals, plain_numbers, without_missing
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -50,7 +50,7 @@ _OPENERS: dict[str, Callable[[Path, str], Any]] = {
 }
 
 
-def decoded(path: Path) -> tuple[bytes, bool]:
+def _decoded(path: Path) -> tuple[bytes, bool]:
     """The text in UTF-8, and whether the file was taken for Windows-1252."""
     from charset_normalizer import from_bytes  # here, since only text files need it
 
@@ -72,9 +72,7 @@ class _Layout:
     header: list[str]
     width: int  # cells in each row
     start: int  # the first byte below the header
-
-    def names_among(self, names: Sequence[str]) -> int:
-        return header_scores([self.header], names)[0][0]
+    found: int  # how many of the wanted names the header has
 
 
 def _split(lines: list[str], separator: str) -> list[list[str]]:
@@ -99,20 +97,21 @@ def _find_layout(data: bytes, names: Sequence[str], separators: str) -> _Layout:
     """Takes the separator and the line that give the best header."""
     sample = data[:_SAMPLE_BYTES].splitlines(keepends=True)[:HEADER_ROWS]
     lines = [line.decode(errors="ignore") for line in sample]  # the sample may end inside a letter
-    separator = max(separators, key=lambda mark: max(header_scores(_split(lines, mark), names)))
-    rows = _split(lines, separator)
-    top = header_row(rows, names)
+    scores = {mark: header_scores(_split(lines, mark), names) for mark in separators}
+    separator = max(separators, key=lambda mark: max(scores[mark]))
+    top = scores[separator].index(max(scores[separator]))
     # The header is split again from its line on, since a quoted name may span several.
     reader = csv.reader(lines[top:], delimiter=separator, skipinitialspace=separator != " ")
     header = next(reader, [])
     below = top + reader.line_num
-    body = list(filter(any, rows[below:]))
+    body = list(filter(any, _split(lines[below:], separator)))
     if separator == " " and header[:1] == ["#"] and body and len(body[0]) < len(header):
         header = header[1:]  # NumPy writes it as a comment
     elif separator in " \t" and _has_row_names(header, body):
         header = ["", *header]
     width = _width(header, body[0] if body else header)
-    return _Layout(separator, header, width, sum(map(len, sample[:below])))
+    found, _ = header_scores([header], names)[0]
+    return _Layout(separator, header, width, sum(map(len, sample[:below])), found)
 
 
 def _single_spaced(data: bytes) -> bytes:
@@ -138,9 +137,9 @@ def _read_cells(data: bytes, wanted: Wanted, path: Path) -> tuple[str, dict[str,
     layout = _find_layout(data, wanted.names, _SEPARATORS)
     if not layout.header:
         raise InputError(f"{path} is empty")
-    if (found := layout.names_among(wanted.names)) < len(wanted.names):
+    if layout.found < len(wanted.names):
         spaced = _find_layout(_single_spaced(data[:_SAMPLE_BYTES]), wanted.names, " ")
-        if spaced.names_among(wanted.names) > found:
+        if spaced.found > layout.found:
             return " ", _spaced_cells(data, spaced, wanted, path)
     return layout.separator, _cells_at(data, layout, wanted, path)
 
@@ -204,7 +203,7 @@ def _warn_of_encoding(columns: dict[str, Any], path: Path) -> None:
 
 def read_delimited(path: Path, wanted: Wanted) -> RawColumns:
     """The named columns: `labels` as they are written, and others as numbers where they can be."""
-    data, guessed = decoded(path)
+    data, guessed = _decoded(path)
     try:
         separator, cells = _read_cells(data, wanted, path)
     except InputError as error:

@@ -53,14 +53,6 @@ def check_size(rows: float) -> None:
         )
 
 
-def _steps_at(
-    timeline: Timeline, unit: np.ndarray, ticks: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The step at each tick, and whether that unit's history has it."""
-    steps, on_grid = timeline.clock.steps(timeline.first[unit], ticks)
-    return steps, on_grid & (steps >= 0) & (steps < timeline.lengths[unit])
-
-
 def _units_at(
     timeline: Timeline, ticks: np.ndarray, name: str
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -71,7 +63,7 @@ def _units_at(
     check_size(counts.sum())
     unit = np.repeat(np.arange(len(counts)), counts)
     index = ranges(begin, counts)
-    steps, found = _steps_at(timeline, unit, ticks[index])
+    steps, found = timeline.steps_at(unit, ticks[index])
     if not (used := np.bincount(index[found], minlength=len(ticks))).all():
         time = timeline.clock.times(ticks, timeline.form)[used.argmin()]
         raise InputError(f"{name} has the time {time}, at which no unit's history has a step")
@@ -108,7 +100,7 @@ def _dated_queries(plans: Plans, ticks: np.ndarray, timeline: Timeline) -> Queri
         picks = ranges((np.cumsum(counts) - counts)[index], counts[index])
         regimes = np.argsort(which, kind="stable")[picks]
         return Queries(np.repeat(unit, counts[index]), np.repeat(steps, counts[index]), regimes)
-    steps, found = _steps_at(timeline, plans.unit, ticks)
+    steps, found = timeline.steps_at(plans.unit, ticks)
     if not found.all():
         regime = found.argmin()
         raise InputError(
@@ -150,24 +142,6 @@ def find_queries(plans: Plans, origins: Origins, timeline: Timeline, roles: Role
     if for_all:
         return queries
     return queries[np.lexsort((queries.step, plans.plan[queries.regime], queries.unit))]
-
-
-def baseline_of(
-    queries: Queries, plans: Plans, baseline: object, timeline: Timeline
-) -> tuple[np.ndarray, np.ndarray]:
-    """The queries that are not under the baseline, and for each the baseline's query beside it."""
-    base = plans.index_of_baseline(baseline)
-    if len(plans.names) == 1:
-        raise InputError(f"there is no plan but the baseline {baseline!r} to compare it with")
-    is_base = plans.plan[queries.regime] == base
-    position = timeline.starts[queries.unit] + queries.step
-    found = pd.Index(position[is_base]).get_indexer(position[~is_base])
-    if (found < 0).any():
-        place = timeline.where(int(position[~is_base][found.argmin()]))
-        raise InputError(
-            f"the baseline {baseline!r} has no course {place}, where another plan has one"
-        )
-    return np.flatnonzero(~is_base), np.flatnonzero(is_base)[found]
 
 
 @lru_cache(maxsize=64, typed=True)
@@ -302,8 +276,19 @@ class Question(Generic[Read]):
         return replace(self, queries=self.queries[np.isin(self.positions, positions)])
 
     def against(self, baseline: object) -> tuple[np.ndarray, np.ndarray]:
-        """The queries under other plans, and for each the baseline's query beside it."""
-        return baseline_of(self.queries, self.plans, baseline, self.histories.timeline)
+        """Gives the queries under other plans, and for each the baseline's query beside it."""
+        base = self.plans.index_of_baseline(baseline)
+        if len(self.plans.names) == 1:
+            raise InputError(f"there is no plan but the baseline {baseline!r} to compare it with")
+        is_base = self.plans.plan[self.queries.regime] == base
+        positions = self.positions
+        found = pd.Index(positions[is_base]).get_indexer(positions[~is_base])
+        if (found < 0).any():
+            place = self.histories.timeline.where(int(positions[~is_base][found.argmin()]))
+            raise InputError(
+                f"the baseline {baseline!r} has no course {place}, where another plan has one"
+            )
+        return np.flatnonzero(~is_base), np.flatnonzero(is_base)[found]
 
 
 def read_question(

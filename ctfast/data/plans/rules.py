@@ -9,7 +9,6 @@ condition = comparisons joined by "and" and "or", where "and" binds tighter
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -134,15 +133,7 @@ class Shift:
         return (self.factor * doses + self.added).clip(*self.bounds)
 
 
-def _dose_bounds(treatment: Treatment, schema: Schema) -> tuple[float, float]:
-    """Its valid range. A dose that was never below 0 does not go there either."""
-    low, high = schema.roles.valid.get(treatment.name, (None, None))
-    if low is None:
-        low = 0.0 if min(treatment.given, default=-1) >= 0 else -np.inf
-    return low, np.inf if high is None else high
-
-
-def read_shift(cell: str, treatment: Treatment, schema: Schema, where: str) -> Shift | None:
+def _read_shift(cell: str, treatment: Treatment, schema: Schema, where: str) -> Shift | None:
     """None unless the text begins or ends with the treatment's name, beside a sign. The word
     "dose" may stand for that name, unless it is a column's."""
     names = [fold(treatment.name)]
@@ -167,7 +158,10 @@ def read_shift(cell: str, treatment: Treatment, schema: Schema, where: str) -> S
     number = float(found["number"])
     factor = 1 / number if found["sign"] == "/" else number if found["sign"] == "*" else 1.0
     added = {"+": number, "-": -number}.get(found["sign"], 0.0)
-    return Shift(cell, factor, added, _dose_bounds(treatment, schema))
+    low, high = schema.roles.valid_range(treatment.name)
+    if low == -np.inf and min(treatment.given, default=-1) >= 0:
+        low = 0.0  # a dose that was never below 0 does not go there either
+    return Shift(cell, factor, added, (low, high))
 
 
 def _is_natural(cell: object, treatment: Treatment) -> bool:
@@ -175,11 +169,12 @@ def _is_natural(cell: object, treatment: Treatment) -> bool:
 
 
 def _choices(given: list, treatment: Treatment, schema: Schema, where: str) -> np.ndarray:
-    fixed = np.array([not _is_natural(cell, treatment) for cell in given])
+    fixed = [k for k, cell in enumerate(given) if not _is_natural(cell, treatment)]
     values = np.full(len(given), np.nan)
-    column = list(compress(given, fixed))
-    if column:
-        values[fixed] = planned_values(schema, treatment, column, lambda row: where)
+    if fixed:
+        values[fixed] = planned_values(
+            schema, treatment, [given[k] for k in fixed], lambda _: where
+        )
     return values
 
 
@@ -280,4 +275,4 @@ def read_rule(cell: object, treatment: Treatment, schema: Schema, where: str) ->
         return None
     if _is_natural(cell, treatment) or re.search(r"\b(if|else)\b", cell, re.IGNORECASE):
         return _from_text(cell, treatment, schema, where)
-    return read_shift(cell, treatment, schema, where)
+    return _read_shift(cell, treatment, schema, where)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -22,27 +21,18 @@ from ctfast.data.table.survey import read_weights
 from ctfast.data.time.calendars import infer_clock
 from ctfast.data.time.clock import Clock
 from ctfast.data.time.times import training_date_format
+from ctfast.engine.nn import encodings
 from ctfast.engine.nn.batches import carried_forward, delayed
 from ctfast.engine.nn.columns import Feature, Treatment
-from ctfast.engine.nn.encodings import (
-    ENCODINGS,
-    Binary,
-    Outcome,
-    choose_encoding,
-    few_values,
-    tick_of,
-)
+from ctfast.engine.nn.encodings import Binary, Outcome
 
 _FEW_UNITS = 50
 _LONG_UNIT = 100  # steps
+Spellings = dict[str, str]  # by level, in the order of their codes, how the table writes it
 
 
-def needed_labels(
-    panel: Panel,
-    given: dict[str, np.ndarray],
-    closing: np.ndarray,
-    roles: Roles,
-    levels: Levels,
+def _needed_labels(
+    panel: Panel, given: dict[str, np.ndarray], closing: np.ndarray, roles: Roles, levels: Levels
 ) -> Iterator[np.ndarray]:
     """What training must see: each treatment's levels, or two of its doses, each event, and a
     value of every other column. Each array gives a step a label, or NaN."""
@@ -59,11 +49,11 @@ def needed_labels(
         yield np.where(np.isnan(panel.static[name]), np.nan, 0).repeat(panel.timeline.lengths)
 
 
-def first_steps(timeline: Timeline, counts: np.ndarray) -> np.ndarray:
+def _first_steps(timeline: Timeline, counts: np.ndarray) -> np.ndarray:
     return np.arange(timeline.lengths.sum()) < np.repeat(timeline.starts + counts, timeline.lengths)
 
 
-def hold_out(
+def _hold_out(
     timeline: Timeline, needed: Iterator[np.ndarray], share: float, seed: int
 ) -> np.ndarray:
     """How many steps each unit keeps for training.
@@ -79,7 +69,7 @@ def hold_out(
         count = min(int(np.ceil(share * len(usable))), len(usable) - 1)
         kept = lengths.copy()
         kept[np.random.default_rng(seed).permutation(usable)[:count]] = 0
-    training = first_steps(timeline, kept)
+    training = _first_steps(timeline, kept)
     for labels in needed:
         known = ~np.isnan(labels)
         if not (labels > 0).any() and (known & training).any():  # its one label is in training
@@ -106,7 +96,7 @@ class TrainingTable:
         return Histories.of(self.schema, self.panel)
 
 
-def _find_levels(columns: cells.RawColumns, roles: Roles) -> dict[str, dict[str, str]]:
+def _find_levels(columns: cells.RawColumns, roles: Roles) -> dict[str, Spellings]:
     """Each categorical column's levels, and their spellings."""
     levels = {}
     for name in roles.inputs:
@@ -127,103 +117,109 @@ def _find_levels(columns: cells.RawColumns, roles: Roles) -> dict[str, dict[str,
                     f"the column {name!r} is read as categorical for the sake of a few cells "
                     f"({listing(strays, 5)}); correct or empty them, or name it in categorical"
                 )
-            levels[name] = found
+            levels[name] = dict(sorted(found.items()))
     return levels
-
-
-def _narrow(
-    values: np.ndarray, seen: np.ndarray, levels: tuple[str, ...]
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Keeps the levels whose codes are in `seen`, and numbers them again. Others become missing."""
-    kept = np.unique(seen[~np.isnan(seen)]).astype(int)
-    codes = np.full(len(levels) + 1, np.nan)
-    codes[kept] = np.arange(len(kept))
-    return codes[np.nan_to_num(values, nan=-1).astype(int)], tuple(levels[code] for code in kept)
-
-
-def _feature(
-    name: str, columns: dict[str, np.ndarray], training: np.ndarray, levels: Levels, *, static: bool
-) -> Feature:
-    seen = columns[name][training]
-    if np.isnan(seen).all():
-        raise InputError(f"the column {name!r} has no valid value in any unit; leave it out")
-    if name not in levels:
-        return Feature.number(name, seen, static=static)
-    columns[name], kept = _narrow(columns[name], seen, levels[name])
-    return Feature(name, bool(np.isnan(seen).any()), kept)
-
-
-def _treatment(
-    name: str,
-    panel: Panel,
-    given: np.ndarray,
-    training: np.ndarray,
-    levels: Levels,
-    same_row: bool,
-) -> Treatment:
-    """`given` holds each treatment on the next row, where it is trained or validated."""
-    seen = given[training & ~np.isnan(given)]
-    if seen.min() == seen.max():
-        raise InputError(f"the treatment {name!r} never varies, so nothing can be learned about it")
-    if name in levels:
-        if same_row:  # a first row's level is an input, even if no later row has it
-            seen = np.append(seen, panel.values[name][panel.timeline.starts])
-        panel.values[name], kept = _narrow(panel.values[name], seen, levels[name])
-        return Treatment(name, kept)
-    binary = _is_binary(panel.values[name] if same_row else given)
-    return Treatment(name, ("0", "1")) if binary else Treatment.dose(name, seen)
 
 
 def _is_binary(values: np.ndarray) -> bool:
     return bool(((values == 0) | (values == 1) | np.isnan(values)).all())
 
 
-def _event(name: str, panel: Panel, training: np.ndarray) -> Outcome:
-    values = panel.values[name]
-    seen = values[training & ~np.isnan(delayed(values, panel.timeline.starts, np.nan) + values)]
-    if not seen.any():
-        fault = "never happens, so nothing can be learned about it; leave it out"
-        if (values == 1).any():
-            fault = (
-                "happens only on first rows, which are only history; if it follows the treatment "
-                'on its own row, fit with treatment_timing="within-row"'
+@dataclass(frozen=True)
+class _ColumnLearner:
+    """Learns how each column is encoded, and renumbers its level codes in the panel to match."""
+
+    panel: Panel  # as steps
+    roles: Roles
+    written: dict[str, Spellings]  # for the categorical columns
+    training: np.ndarray  # per step, whether it is for training
+
+    def _narrow(self, name: str, columns: dict[str, np.ndarray], seen: np.ndarray) -> Spellings:
+        """Keeps and renumbers the levels whose codes are in `seen`. Others become missing."""
+        levels = list(self.written[name].items())
+        kept = np.unique(seen[~np.isnan(seen)]).astype(int)
+        codes = np.full(len(levels) + 1, np.nan)
+        codes[kept] = np.arange(len(kept))
+        columns[name] = codes[np.nan_to_num(columns[name], nan=-1).astype(int)]
+        return dict(levels[code] for code in kept)
+
+    def feature(self, name: str, columns: dict[str, np.ndarray], used: np.ndarray) -> Feature:
+        seen = columns[name][used]
+        if np.isnan(seen).all():
+            raise InputError(f"the column {name!r} has no valid value in any unit; leave it out")
+        if name not in self.written:
+            return Feature.number(name, seen, static=name in self.roles.static)
+        kept = self._narrow(name, columns, seen)
+        flagged = bool(np.isnan(seen).any())
+        return Feature(name, flagged, tuple(kept), spellings=tuple(kept.values()))
+
+    def treatment(self, name: str, given: np.ndarray) -> Treatment:
+        """`given` holds each treatment on the next row, where it is trained or validated."""
+        values = self.panel.values[name]
+        seen = given[self.training & ~np.isnan(given)]
+        if seen.min() == seen.max():
+            raise InputError(
+                f"the treatment {name!r} never varies, so nothing can be learned about it"
             )
-        raise InputError(f"the event {name!r} {fault}")
-    encoding = Binary.learn(seen, np.zeros_like(seen), seen)
-    return Outcome(name, encoding, gaps=False, late=False, nonnegative=True, values=(0.0, 1.0))
+        if name in self.written:
+            if self.roles.same_row:  # a first row's level is an input, even if no later row has it
+                seen = np.append(seen, values[self.panel.timeline.starts])
+            kept = self._narrow(name, self.panel.values, seen)
+            return Treatment(name, tuple(kept), spellings=tuple(kept.values()))
+        binary = _is_binary(values if self.roles.same_row else given)
+        return Treatment(name, ("0", "1")) if binary else Treatment.dose(name, seen)
+
+    def _event(self, name: str) -> Outcome:
+        values = self.panel.values[name]
+        before = delayed(values, self.panel.timeline.starts, np.nan)
+        seen = values[self.training & ~np.isnan(before + values)]
+        if not seen.any():
+            fault = "never happens, so nothing can be learned about it; leave it out"
+            if (values == 1).any():
+                fault = (
+                    "happens only on first rows, which are only history; if it follows the "
+                    'treatment on its own row, fit with treatment_timing="within-row"'
+                )
+            raise InputError(f"the event {name!r} {fault}")
+        encoding = Binary.learn(seen, np.zeros_like(seen), seen)
+        return Outcome(name, encoding, gaps=False, late=False, nonnegative=True, values=(0.0, 1.0))
+
+    def outcome(self, name: str, encoding: str) -> Outcome:
+        if name in self.roles.events:
+            return self._event(name)
+        values = self.panel.values[name]
+        starts = self.panel.timeline.starts
+        level = carried_forward(values, starts)
+        before = delayed(level, starts, np.nan)
+        measured = self.training & ~np.isnan(values)
+        if np.count_nonzero(measured) == np.count_nonzero(measured[starts]):
+            raise InputError(f"the outcome {name!r} has no valid value after a unit's first row")
+        pairs = measured & ~np.isnan(before)
+        seen = values[measured]
+        sample = seen, before[pairs], values[pairs]
+        if _is_binary(values) and np.ptp(seen):
+            encoding = "binary"
+        elif encoding == "auto":
+            encoding = encodings.choose_encoding(*sample)
+        learned = encodings.ENCODINGS[encoding].learn(*sample)
+        gaps = bool(np.isnan(values[self.training]).any())
+        late = bool(np.isnan(level[self.training]).any())
+        tick = encodings.tick_of(seen, learned.error_scale(np.median(seen)[None])[0])
+        nonnegative = bool(seen.min() >= 0)
+        negative = bool(seen.max() < 0)
+        few = encodings.few_values(seen)
+        return Outcome(name, learned, gaps, late, nonnegative, few, tick, negative)
 
 
-def _check_blank_events(rows: ParsedRows, roles: Roles) -> None:
-    """Where only the events are marked, a blank on a last row could be a 0 or a censoring."""
-    for name in roles.events:
+def _check_blank_events(rows: ParsedRows) -> None:
+    """Refuses an event that is never 0, whose blank on a last row could be a 0 or a censoring."""
+    for name in rows.roles.events:
         values = rows.values[name]
         if np.isnan(values).any() and not (values == 0).any():
             raise InputError(
                 f"the event {name!r} is never 0; write 0 where it did not happen, since a blank on "
                 "a unit's last row means that it is not known"
             )
-
-
-def _outcome(name: str, panel: Panel, training: np.ndarray, encoding: str) -> Outcome:
-    values = panel.values[name]
-    starts = panel.timeline.starts
-    level = carried_forward(values, starts)
-    before = delayed(level, starts, np.nan)
-    measured = training & ~np.isnan(values)
-    if np.count_nonzero(measured) == np.count_nonzero(measured[starts]):
-        raise InputError(f"the outcome {name!r} has no valid value after a unit's first row")
-    pairs = measured & ~np.isnan(before)
-    seen = values[measured]
-    sample = seen, before[pairs], values[pairs]
-    if _is_binary(values) and np.ptp(seen):
-        encoding = "binary"
-    learned = ENCODINGS[choose_encoding(*sample) if encoding == "auto" else encoding].learn(*sample)
-    gaps = bool(np.isnan(values[training]).any())
-    late = bool(np.isnan(level[training]).any())
-    tick = tick_of(seen, learned.error_scale(np.median(seen)[None])[0])
-    nonnegative = bool(seen.min() >= 0)
-    negative = bool(seen.max() < 0)
-    return Outcome(name, learned, gaps, late, nonnegative, few_values(seen), tick, negative)
 
 
 def read_training_table(
@@ -238,26 +234,21 @@ def read_training_table(
     """`clock` is that of a checkpoint, which goes on with the grid that it began with.
     `weights` names a column of survey weights."""
     dotted: set[str] = set()
-    columns = read_table(table, roles, roles.categorical, dotted, roles.inputs)
+    columns = read_table(table, roles, None, dotted)
     date_format = training_date_format(columns[roles.time], roles.time, roles.date_format)
     roles = replace(roles, date_format=date_format)
     written = _find_levels(columns, roles)
-    levels = {name: tuple(sorted(found)) for name, found in written.items()}
+    levels = {name: tuple(found) for name, found in written.items()}
     rows = parse_rows(columns, roles, levels)
-    spreads = learn_training_ranges(
-        rows, roles, [name for name in roles.variables if name not in levels]
-    )
-    warn_of_outliers(rows, roles, spreads)
+    training_ranges = learn_training_ranges(rows)
+    warn_of_outliers(rows, training_ranges)
     if clock is None:
-        clock = (
-            infer_clock(rows.times, rows.unit) if roles.every is None else bin_clock(rows, roles)
-        )
-    _check_blank_events(rows, roles)
-    rows = expanded(rows, roles, clock) if roles.stop else binned(rows, roles, levels, clock)
+        clock = infer_clock(rows.times, rows.unit) if roles.every is None else bin_clock(rows)
+    _check_blank_events(rows)
+    rows = expanded(rows, clock) if roles.stop else binned(rows, clock)
     panel = place(rows, roles, clock)
-    timeline = panel.timeline
-    clock = timeline.clock  # with the table's holidays
-    if 2 * len(rows.unit) < (steps := timeline.lengths.sum()):
+    clock = panel.timeline.clock  # with the table's holidays
+    if 2 * len(rows.unit) < (steps := panel.timeline.lengths.sum()):
         warn(
             f"with a step of {clock}, only {len(rows.unit):,} of {steps:,} steps have a row; if "
             "the times are codes such as 202053, write them as dates, and otherwise consider every"
@@ -269,11 +260,12 @@ def read_training_table(
 
     given = {}
     for name in roles.treatments:
-        filled = filled_treatment(panel.values[name], name, levels, timeline, roles)
+        filled = filled_treatment(panel, name, roles, levels)
         given[name] = delayed(np.roll(filled, -roles.same_row), timeline.starts, np.nan)
-    kept = hold_out(timeline, needed_labels(panel, given, closing, roles, levels), validation, seed)
-    training = first_steps(timeline, kept)
-    scored = ~training & ~first_steps(timeline, np.ones_like(kept))
+    needed = _needed_labels(panel, given, closing, roles, levels)
+    kept = _hold_out(timeline, needed, validation, seed)
+    training = _first_steps(timeline, kept)
+    scored = ~training & ~_first_steps(timeline, np.ones_like(kept))
     unmeasured = all(np.isnan(panel.values[name][scored]).all() for name in roles.outcomes)
     if scored.any() and unmeasured:
         warn(
@@ -283,29 +275,16 @@ def read_training_table(
         kept = timeline.lengths
         training[:] = True
 
-    def spelled(column: Any) -> Any:
-        found = written.get(column.name)
-        return replace(column, spellings=tuple(map(found.get, column.levels))) if found else column
-
-    treatments = tuple(
-        spelled(_treatment(name, panel, given[name], training, levels, roles.same_row))
-        for name in roles.treatments
+    learn = _ColumnLearner(panel, roles, written, training)
+    schema = Schema(
+        tuple(learn.treatment(name, given[name]) for name in roles.treatments),
+        tuple(learn.outcome(name, encoding) for name in roles.outcomes),
+        tuple(learn.feature(name, panel.values, training & ~closing) for name in roles.covariates),
+        tuple(learn.feature(name, panel.static, kept > 0) for name in roles.static),
+        roles=roles,
+        clock=clock,
+        spreads=training_ranges,
+        dotted=tuple(sorted(dotted)),
     )
-    outcomes = tuple(
-        _event(name, panel, training)
-        if name in roles.events
-        else _outcome(name, panel, training, encoding)
-        for name in roles.outcomes
-    )
-    covariates = tuple(
-        spelled(_feature(name, panel.values, training & ~closing, levels, static=False))
-        for name in roles.covariates
-    )
-    static = tuple(
-        spelled(_feature(name, panel.static, training[timeline.starts], levels, static=True))
-        for name in roles.static
-    )
-    known: dict[str, Any] = {"spreads": spreads, "dotted": tuple(sorted(dotted))}
-    schema = Schema(treatments, outcomes, covariates, static, roles=roles, clock=clock, **known)
     survey = None if weights is None else read_weights(table, roles, timeline, weights)
     return TrainingTable(schema, panel, kept, survey)

@@ -6,7 +6,6 @@ from itertools import pairwise
 import numpy as np
 
 from ctfast.base.errors import warn
-from ctfast.data.table.roles import Roles
 from ctfast.data.table.rows import ParsedRows
 
 _SAMPLE = 2_000
@@ -96,21 +95,18 @@ def _training_range(name: str, values: np.ndarray) -> TrainingRange | None:
     gap = _gap(reach, distances)
     parted = np.append(reach[1:], np.inf) > gap * reach
     ends = np.flatnonzero(parted & (reach > 0) & (cells_past <= most))
-    return (
-        TrainingRange(name, centre, float(reach[ends[0]]), float(gap[ends[0]]))
-        if len(ends)
-        else None
-    )
+    if not len(ends):
+        return None
+    return TrainingRange(name, centre, float(reach[ends[0]]), float(gap[ends[0]]))
 
 
-def learn_training_ranges(
-    rows: ParsedRows, roles: Roles, names: list[str]
-) -> tuple[TrainingRange, ...]:
-    """Of those of these columns that have enough values, and not all the same."""
+def learn_training_ranges(rows: ParsedRows) -> tuple[TrainingRange, ...]:
+    """Gives a range for each column of numbers that has enough values, and not all the same."""
+    numeric = [name for name in rows.roles.variables if name not in rows.levels]
     ranges = []
-    for name in names:
+    for name in numeric:
         values = rows.values[name]
-        if name in roles.static:  # each unit counts once
+        if name in rows.roles.static:  # each unit counts once
             of_units = np.full(len(rows.units), np.nan)
             known = ~np.isnan(values)
             of_units[rows.unit[known]] = values[known]
@@ -119,15 +115,15 @@ def learn_training_ranges(
     return tuple(filter(None, ranges))
 
 
-def warn_of_outliers(rows: ParsedRows, roles: Roles, ranges: tuple[TrainingRange, ...]) -> None:
+def warn_of_outliers(rows: ParsedRows, ranges: tuple[TrainingRange, ...]) -> None:
     """The user has vouched for a side that `valid` bounds."""
     for trained in ranges:
         name = trained.name
         values = rows.values[name]
         if not len(outliers := trained.outliers(values)):
             continue
-        low, high = roles.valid.get(name, (None, None))
-        outliers = outliers[np.where(values[outliers] < trained.centre, low is None, high is None)]
+        bounds = np.where(values[outliers] < trained.centre, *rows.roles.valid_range(name))
+        outliers = outliers[np.isinf(bounds)]
         if len(outliers):
             first = int(outliers[0])
             more = f", and {len(outliers) - 1:,} more such cells" if len(outliers) > 1 else ""

@@ -73,6 +73,11 @@ class Timeline:
     def times(self, unit: np.ndarray, step: np.ndarray) -> Times:
         return self.clock.times(self.clock.after(self.first[unit], step), self.form)
 
+    def steps_at(self, unit: np.ndarray, ticks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Gives the step at each tick, and whether that unit's history has it."""
+        steps, on_grid = self.clock.steps(self.first[unit], ticks)
+        return steps, on_grid & (steps >= 0) & (steps < self.lengths[unit])
+
     def where(self, position: int) -> str:
         """Names a step by its position in an array of all steps."""
         unit = np.searchsorted(self.starts, [position], side="right") - 1

@@ -17,7 +17,7 @@ from ctfast.base.errors import InputError, warn
 from ctfast.data import cells
 from ctfast.data.table.panel import Timeline
 from ctfast.data.table.roles import Roles
-from ctfast.data.table.rows import Levels, ParsedRows, spell
+from ctfast.data.table.rows import ParsedRows, spell
 from ctfast.data.time.calendars import local_zone
 from ctfast.data.time.clock import DAY, MONTHS_IN, Clock, are_years
 from ctfast.data.time.times import Times, duration, read_times, typed_times
@@ -42,8 +42,9 @@ def _named_clock(every: str | int) -> Clock:
     return Clock("elapsed" if step % DAY else "days", int(step))
 
 
-def bin_clock(rows: ParsedRows, roles: Roles) -> Clock:
+def bin_clock(rows: ParsedRows) -> Clock:
     """Bins of several days end where most rows lie, if they agree. Other weeks end on Mondays."""
+    roles = rows.roles
     assert roles.every is not None
     clock = _named_clock(roles.every)
     has_numbers = isinstance(rows.times, np.ndarray)
@@ -75,14 +76,7 @@ def _bin_times(clock: Clock, ticks: np.ndarray, given: Times) -> Times:
     return times
 
 
-def _in_order(rows: ParsedRows, roles: Roles) -> np.ndarray:
-    if not isinstance(rows.times, np.ndarray):
-        return np.lexsort((rows.times.asi8, rows.unit))
-    fractions = cells.numbers(rows.columns[roles.time], roles.time, rows.where)
-    return np.lexsort((fractions, rows.times, rows.unit))
-
-
-def merged_values(column: np.ndarray, bins: np.ndarray, name: str, roles: Roles) -> np.ndarray:
+def _merged(column: np.ndarray, bins: np.ndarray, name: str, roles: Roles) -> np.ndarray:
     """Each bin's last value. But a treatment in `roles.summed` adds up, and an event stays."""
     grouped = pd.Series(column).groupby(bins)
     if name in roles.summed:
@@ -90,11 +84,16 @@ def merged_values(column: np.ndarray, bins: np.ndarray, name: str, roles: Roles)
     return (grouped.max() if name in roles.endings else grouped.last()).to_numpy(copy=True)
 
 
-def binned(rows: ParsedRows, roles: Roles, levels: Levels, clock: Clock) -> ParsedRows:
+def binned(rows: ParsedRows, clock: Clock) -> ParsedRows:
     """A row for each bin that has any."""
+    roles = rows.roles
     if roles.every is None:
         return rows
-    order = _in_order(rows, roles)
+    if isinstance(rows.times, np.ndarray):  # they were rounded up, so their fractions break ties
+        fractions = cells.numbers(rows.columns[roles.time], roles.time, rows.where)
+        order = np.lexsort((fractions, rows.times, rows.unit))
+    else:
+        order = np.lexsort((rows.times.asi8, rows.unit))
     unit = rows.unit[order]
     ticks = clock.ceiling(clock.ticks(rows.times[order], f"the column {roles.time!r}"))
     opens = np.append(True, (unit[1:] != unit[:-1]) | (ticks[1:] != ticks[:-1]))
@@ -103,15 +102,15 @@ def binned(rows: ParsedRows, roles: Roles, levels: Levels, clock: Clock) -> Pars
     result = replace(rows, unit=unit[opens], times=times, values={})
     for name, column in rows.values.items():
         column = column[order]
-        if name in roles.summed and name in levels and levels[name] != ("0", "1"):
+        if name in roles.summed and name in rows.levels and rows.levels[name] != ("0", "1"):
             raise InputError(f"summed names {name!r}, which is categorical")
-        result.values[name] = kept = merged_values(column, bins, name, roles)
-        if name in roles.summed and name in levels and (kept > 1).any():
+        result.values[name] = kept = _merged(column, bins, name, roles)
+        if name in roles.summed and name in rows.levels and (kept > 1).any():
             raise InputError(
                 f"the treatment {name!r} was 0 or 1 in training, but its sum is "
                 f"{np.nanmax(kept):g} {result.where(int(np.nanargmax(kept)))}"
             )
-        replaced = np.abs(column - result.values[name][bins]) > 0
+        replaced = np.abs(column - kept[bins]) > 0
         if name in roles.static and replaced.any():
             raise InputError(
                 f"the static column {name!r} changes {rows.where(int(order[replaced.argmax()]))}; "
@@ -126,23 +125,21 @@ def binned(rows: ParsedRows, roles: Roles, levels: Levels, clock: Clock) -> Pars
     return result
 
 
-def _spell_ends(rows: ParsedRows, roles: Roles, clock: Clock) -> tuple[np.ndarray, np.ndarray]:
-    """Each spell's start and stop, as ticks. Numbers keep their fractions."""
+def _sorted_spells(rows: ParsedRows, clock: Clock) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Gives the rows' order by unit and start, and in that order their starts and stops as ticks.
+    Numbers keep their fractions. It refuses spells that are empty, overlap or follow an ending."""
+    roles = rows.roles
     assert roles.stop is not None
     column = typed_times(rows.columns[roles.stop])
     stops = read_times(column, roles.stop, roles.date_format, rows.where, rounded_up=True)
     start = clock.ticks(rows.times, f"the column {roles.time!r}")
     stop = clock.ticks(stops, f"the column {roles.stop!r}")
-    if clock.kind != "number":
-        return start, stop
-    start, stop = (cells.numbers(rows.columns[x], x, rows.where) for x in (roles.time, roles.stop))
-    return start.round(_DECIMALS), stop.round(_DECIMALS)
-
-
-def _check_spells(
-    rows: ParsedRows, roles: Roles, order: np.ndarray, start: np.ndarray, stop: np.ndarray
-) -> None:
-    """`start` and `stop` are in that `order` of the rows."""
+    if clock.kind == "number":
+        start = cells.numbers(rows.columns[roles.time], roles.time, rows.where).round(_DECIMALS)
+        stop = cells.numbers(rows.columns[roles.stop], roles.stop, rows.where).round(_DECIMALS)
+    order = np.lexsort((start, rows.unit))
+    start = start[order]
+    stop = stop[order]
     if (empty := stop <= start).any():
         raise InputError(
             f"the row {rows.where(int(order[empty.argmax()]))} does not stop after it starts; "
@@ -160,6 +157,7 @@ def _check_spells(
                 f"{name!r} is 1 on the row {rows.where(int(order[followed.argmax()]))}, which ends "
                 "that unit, but it has later rows; mark only the row at whose stop it happened"
             )
+    return order, start, stop
 
 
 def _first_starts(rows: ParsedRows, earliest: np.ndarray, known: Known | None) -> np.ndarray:
@@ -183,17 +181,11 @@ def _periods_before(clock: Clock, first: np.ndarray, ticks: np.ndarray) -> np.nd
     return steps + (~on_grid & (clock.after(first, steps) < ticks))
 
 
-def expanded(
-    rows: ParsedRows, roles: Roles, clock: Clock, known: Known | None = None
-) -> ParsedRows:
-    """Units that are `known` go on with the periods that they have."""
-    start, stop = _spell_ends(rows, roles, clock)
-    order = np.lexsort((start, rows.unit))
-    start = start[order]
-    stop = stop[order]
+def expanded(rows: ParsedRows, clock: Clock, known: Known | None = None) -> ParsedRows:
+    """Cuts spells into a row for each period. `known` units go on with the periods they have."""
+    roles = rows.roles
+    order, start, stop = _sorted_spells(rows, clock)
     unit = rows.unit[order]
-    _check_spells(rows, roles, order, start, stop)
-
     first = _first_starts(rows, start[np.flatnonzero(np.diff(unit, prepend=-1))], known)
     begin = _periods_before(clock, first[unit], start)
     end = _periods_before(clock, first[unit], stop)
@@ -219,7 +211,7 @@ def expanded(
             column = np.where(stops, column, 0 if name in roles.endings else np.nan)
         elif name not in roles.static:
             column = np.where(in_force, column, np.nan)
-        values[name] = merged_values(column, opens.cumsum() - 1, name, roles)
+        values[name] = _merged(column, opens.cumsum() - 1, name, roles)
     unit = unit[source][opens]
     times = clock.times(clock.after(first[unit], period[opens]), rows.times.dtype)
     return replace(rows, unit=unit, times=times, values=values)

@@ -123,11 +123,14 @@ class Roles:
     def bounds(self, outcome: str) -> tuple[str, str]:
         return self.own_name(f"{outcome}_low"), self.own_name(f"{outcome}_high")
 
-    def invalid(self, name: str, values: "np.ndarray") -> "np.ndarray":
+    def valid_range(self, name: str) -> tuple[float, float]:
+        """Gives a column's lowest and highest valid value, which are infinite if not given."""
         low, high = self.valid.get(name, (None, None))
-        too_low = values < (-math.inf if low is None else low)
-        too_high = values > (math.inf if high is None else high)
-        return too_low | too_high
+        return (-math.inf if low is None else low), (math.inf if high is None else high)
+
+    def invalid(self, name: str, values: "np.ndarray") -> "np.ndarray":
+        low, high = self.valid_range(name)
+        return (values < low) | (values > high)
 
     def own_name(self, name: str) -> str:
         """A column of ours, such as `plan`, with underscores until no user's column has it."""
@@ -154,7 +157,7 @@ class Roles:
                 places = " and in ".join(roles)
                 raise InputError(f"the column {name!r} is named in {places}; give it one role")
         for name in self.categorical:
-            if name not in self.variables or name in self.outcomes:
+            if name not in self.inputs:
                 raise InputError(
                     f"categorical names {name!r}, which is not a treatment, covariate or static "
                     "column"
@@ -225,8 +228,8 @@ def read_roles(
         events: The 0/1 columns that end a unit, such as death.
         censored: The 0/1 columns that mark a unit as lost.
         covariates: Other columns that change over time.
-        static: RawColumns that are fixed for a unit.
-        categorical: RawColumns whose numbers are codes.
+        static: Columns that are fixed for a unit.
+        categorical: Columns whose numbers are codes.
         valid: A lowest and a highest value for some columns. Others count as not measured.
         missing_treatment: What to do with a gap in a treatment: error, zero or previous.
         date_format: The spelling of ambiguous dates, such as %d/%m/%Y.

@@ -1,9 +1,10 @@
 """Parses a table's rows in the order given: their units, their times and their values."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
+from types import NoneType
 from typing import Any
 from uuid import UUID
 
@@ -12,26 +13,14 @@ import pandas as pd
 
 from ctfast.base.errors import InputError, listing, warn
 from ctfast.data import cells
-from ctfast.data.cells import Wanted, locate
+from ctfast.data.cells import RawColumns, Wanted, locate
 from ctfast.data.files import Table, read_columns
 from ctfast.data.table.roles import Roles
 from ctfast.data.time.times import Times, read_times, typed_times
 
 Label = tuple  # a unit's value in each of the columns that name it
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
-_CELLS = (
-    float,
-    str,
-    type(None),
-    date,
-    timedelta,
-    Decimal,
-    UUID,
-    np.generic,
-    pd.Period,
-    type(pd.NA),
-)
-LARGEST_CELL = 1e100  # squares of larger ones would overflow
+_CELLS = (float, str, NoneType, date, timedelta, Decimal, UUID, np.generic, pd.Period, type(pd.NA))
 Levels = Mapping[str, tuple[str, ...]]  # of the columns that are categorical
 
 
@@ -136,16 +125,6 @@ def _spellings(keys: tuple, columns: tuple, optional: Collection, number: int) -
     return {name: keys[place] for name, place in found.items()}
 
 
-def _check_cell(cell: object, name: str, number: int) -> None:
-    if not isinstance(cell, int):
-        raise InputError(
-            f"the column {name!r} must hold single values, but has {type(cell).__name__} in row "
-            f"{number}"
-        )
-    if not -(2**63) <= cell < 2**63:
-        raise InputError(f"the column {name!r} has too long a number in row {number}")
-
-
 def named_rows(rows: list, columns: tuple[str, ...], optional: Collection[str] = ()) -> list[dict]:
     """With only those columns, spelled as they are there."""
     if not rows:
@@ -161,8 +140,14 @@ def named_rows(rows: list, columns: tuple[str, ...], optional: Collection[str] =
             known[keys] = _spellings(keys, columns, optional, number)
         named.append({name: row[key] for name, key in known[keys].items()})
         for name, cell in named[-1].items():
-            if not isinstance(cell, _CELLS):
-                _check_cell(cell, name, number)
+            if isinstance(cell, int):
+                if not -(2**63) <= cell < 2**63:
+                    raise InputError(f"the column {name!r} has too long a number in row {number}")
+            elif not isinstance(cell, _CELLS):
+                raise InputError(
+                    f"the column {name!r} must hold single values, but has {type(cell).__name__} "
+                    f"in row {number}"
+                )
     return named
 
 
@@ -174,14 +159,27 @@ def frame_of(rows: list, roles: Roles) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class ParsedRows:
+    roles: Roles
+    levels: Levels
     units: pd.Index  # distinct, in their natural order, as the user gave them
     unit: np.ndarray  # per row, an index into `units`
     times: Times
     values: dict[str, np.ndarray]  # float64; NaN where missing, cells.UNSEEN for an unknown level
-    columns: cells.RawColumns  # the cells as given, for messages
+    columns: RawColumns  # the cells as given, for messages
 
     def where(self, row: int) -> str:
         return f"for unit {spell(self.units[self.unit[row]])} at time {self.times[row]}"
+
+    def set_aside_unseen(self) -> None:
+        """Counts covariate and static levels that training never saw as not measured, and warns."""
+        for name in (*self.roles.covariates, *self.roles.static):
+            if name in self.levels and (unseen := self.values[name] == cells.UNSEEN).any():
+                found = listing(self.columns[name][unseen].unique().tolist(), 5)
+                warn(
+                    f"the column {name!r} has levels that training did not see ({found}); they "
+                    "count as not measured"
+                )
+                self.values[name][unseen] = np.nan
 
 
 def spell(cell: object) -> str:
@@ -190,52 +188,48 @@ def spell(cell: object) -> str:
     return repr(cell.item() if isinstance(cell, np.generic) else cell)
 
 
-def read_table(
-    table: Table,
-    roles: Roles,
-    categorical: Iterable[str],
-    dotted: set[str],
-    undecided: Sequence[str] = (),
-) -> cells.RawColumns:
-    """See Wanted."""
+def read_table(table: Table, roles: Roles, levels: Levels | None, dotted: set[str]) -> RawColumns:
+    """Reads the columns that have a role. `levels` is None in training, which has yet to find
+    them. Reading adds to `dotted` the columns that have points between thousands."""
+    categorical = roles.categorical if levels is None else levels
+    undecided = roles.inputs if levels is None else ()
     labels = (*roles.unit_columns, *roles.time_columns, *categorical)
     numeric = (*roles.time_columns, *roles.results)
     columns = read_columns(table, Wanted(roles.columns, labels, (), numeric, undecided, dotted))
     return columns | {roles.time: typed_times(columns[roles.time])}
 
 
-def read_values(
-    column: cells.Column, name: str, roles: Roles, levels: Levels, where: cells.Where
-) -> np.ndarray:
-    if name in levels:
-        return cells.level_codes(column, name, levels[name])
+def _read_values(rows: ParsedRows, name: str) -> np.ndarray:
+    if name in rows.levels:
+        return cells.level_codes(rows.columns[name], name, rows.levels[name])
+    roles = rows.roles
     remedy = "" if name in roles.results else ", or name the column in categorical"
-    values = cells.numbers(column, name, where, remedy)
+    values = cells.numbers(rows.columns[name], name, rows.where, remedy)
     if name in roles.endings and (other := ~np.isin(values, (0, 1)) & ~np.isnan(values)).any():
         row = int(other.argmax())
         raise InputError(
-            f"the column {name!r} must hold 0 or 1, but has {values[row]:g} {where(row)}; if its "
-            "codes are kinds of ending, give each event a column of its own"
+            f"the column {name!r} must hold 0 or 1, but has {values[row]:g} {rows.where(row)}; if "
+            "its codes are kinds of ending, give each event a column of its own"
         )
     if name in roles.valid:
         outside = roles.invalid(name, values)
         if outside.any() and name in roles.treatments and roles.missing_treatment != "error":
             warn(
                 f"the treatment {name!r} is outside its valid range on {outside.sum()} rows, first "
-                f"{where(int(outside.argmax()))}; they are filled as missing ones are "
+                f"{rows.where(int(outside.argmax()))}; they are filled as missing ones are "
                 f"({roles.missing_treatment})"
             )
         values[outside] = np.nan
-    if (endless := np.abs(values) > LARGEST_CELL).any():
+    if (endless := np.abs(values) > cells.LARGEST).any():
         row = int(endless.argmax())
         raise InputError(
-            f"the column {name!r} has {values[row]} {where(row)}; empty that cell, or give the "
-            "column a range in valid"
+            f"the column {name!r} has {values[row]} {rows.where(row)}; empty that cell, or give "
+            "the column a range in valid"
         )
     return values
 
 
-def parse_rows(columns: cells.RawColumns, roles: Roles, levels: Levels) -> ParsedRows:
+def parse_rows(columns: RawColumns, roles: Roles, levels: Levels) -> ParsedRows:
     units, unit = read_units(columns, roles)
     times = read_times(
         columns[roles.time],
@@ -244,19 +238,7 @@ def parse_rows(columns: cells.RawColumns, roles: Roles, levels: Levels) -> Parse
         lambda row: f"for unit {spell(units[unit[row]])} {cells.by_position(row)}",
         rounded_up=roles.every is not None,
     )
-    rows = ParsedRows(units, unit, times, {}, columns)
+    rows = ParsedRows(roles, levels, units, unit, times, {}, columns)
     for name in (*roles.variables, *roles.censored):
-        rows.values[name] = read_values(columns[name], name, roles, levels, rows.where)
+        rows.values[name] = _read_values(rows, name)
     return rows
-
-
-def set_aside_unseen(rows: ParsedRows, roles: Roles, levels: Levels) -> None:
-    """Counts covariate and static levels that training never saw as not measured, and warns."""
-    for name in (*roles.covariates, *roles.static):
-        if name in levels and (unseen := rows.values[name] == cells.UNSEEN).any():
-            found = rows.columns[name][unseen].unique().tolist()
-            warn(
-                f"the column {name!r} has levels that training did not see ({listing(found, 5)}); "
-                "they count as not measured"
-            )
-            rows.values[name][unseen] = np.nan

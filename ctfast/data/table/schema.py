@@ -10,22 +10,12 @@ import pandas as pd
 
 from ctfast.base.errors import InputError, listing
 from ctfast.data import cells
-from ctfast.data.cells import unit_key
 from ctfast.data.files import History
 from ctfast.data.table.outliers import TrainingRange, warn_of_outliers
 from ctfast.data.table.panel import Panel, Timeline, place
 from ctfast.data.table.periods import Known, binned, expanded
 from ctfast.data.table.roles import Roles
-from ctfast.data.table.rows import (
-    LARGEST_CELL,
-    Levels,
-    ParsedRows,
-    frame_of,
-    parse_rows,
-    read_table,
-    set_aside_unseen,
-    spell,
-)
+from ctfast.data.table.rows import Levels, ParsedRows, frame_of, parse_rows, read_table, spell
 from ctfast.data.table.steps import as_steps, censored_steps, closing_steps
 from ctfast.data.time.clock import Clock
 from ctfast.engine.nn.batches import carried_forward, delayed
@@ -37,11 +27,11 @@ _DOSE_BOUND = 1e6  # in usual doses; far past any real one, and far below overfl
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def filled_treatment(
-    values: np.ndarray, name: str, levels: Levels, timeline: Timeline, roles: Roles
-) -> np.ndarray:
+def filled_treatment(panel: Panel, name: str, roles: Roles, levels: Levels) -> np.ndarray:
     """Fills the gaps as the user chose. Only the row whose treatment has no step within the table
     may stay empty: a unit's last, or with same-row timing its first."""
+    values = panel.values[name]
+    timeline = panel.timeline
     how = roles.missing_treatment
     if how == "previous":
         values = carried_forward(values, timeline.starts)
@@ -69,7 +59,7 @@ def filled_treatment(
     return values
 
 
-def check_treatment(
+def _check_treatment(
     treatment: Treatment, values: np.ndarray, column: cells.Column, where: cells.Where
 ) -> None:
     if treatment.levels:
@@ -141,9 +131,7 @@ class Schema(Columns):
         that must be 0 or 1 may still lie between."""
         if name in self.levels:
             return 0, len(self.levels[name])
-        low, high = self.roles.valid.get(name, (None, None))
-        ranges = [(-LARGEST_CELL if low is None else low, LARGEST_CELL if high is None else high)]
-        ranges += [(-LARGEST_CELL, LARGEST_CELL)]
+        ranges = [self.roles.valid_range(name), (-cells.LARGEST, cells.LARGEST)]
         ranges += [x.usual for x in self._training_ranges if x.name == name]
         bounds = ((t.centre, _DOSE_BOUND * t.scale / 2) for t in self.treatments if t.name == name)
         ranges += [(centre - bound, centre + bound) for centre, bound in bounds]
@@ -164,7 +152,7 @@ class Schema(Columns):
                 times = pd.Series(rows.times)
                 is_last = times == times.groupby(rows.unit).transform("max")
                 values = np.where(is_last, np.nan, values)
-            check_treatment(treatment, values, rows.columns[treatment.name], rows.where)
+            _check_treatment(treatment, values, rows.columns[treatment.name], rows.where)
         for outcome in self.outcomes:
             values = rows.values[outcome.name]
             if outcome.encoding.logits and (other := np.abs(values * (1 - values)) > 0).any():
@@ -173,11 +161,9 @@ class Schema(Columns):
                     f"{values[other.argmax()]:g} {rows.where(int(other.argmax()))}; correct that "
                     "cell"
                 )
-        set_aside_unseen(rows, self.roles, self.levels)
-        warn_of_outliers(rows, self.roles, self._training_ranges)
-        if self.roles.stop:
-            return expanded(rows, self.roles, self.clock, known)
-        return binned(rows, self.roles, self.levels, self.clock)
+        rows.set_aside_unseen()
+        warn_of_outliers(rows, self._training_ranges)
+        return expanded(rows, self.clock, known) if self.roles.stop else binned(rows, self.clock)
 
     def read(self, table: History) -> Panel:
         """As the table has them. The methods below take them as steps; see steps.as_steps."""
@@ -185,16 +171,9 @@ class Schema(Columns):
 
     def given(self, panel: Panel) -> np.ndarray:
         """Gives the treatments on each row, [steps, treatments], with their gaps filled."""
-        filled = [
-            filled_treatment(panel.values[name], name, self.levels, panel.timeline, self.roles)
-            for name in self.roles.treatments
-        ]
+        roles = self.roles
+        filled = [filled_treatment(panel, name, roles, self.levels) for name in roles.treatments]
         return np.stack(filled, 1)
-
-    def before(self, panel: Panel) -> np.ndarray:
-        """Gives the treatments just before each step. They may be NaN at a unit's first."""
-        given = self.given(panel)
-        return given if self.same_row else delayed(given, panel.timeline.starts, np.nan)
 
 
 def planned_values(
@@ -208,7 +187,7 @@ def planned_values(
             return values
     else:
         values = cells.numbers(column, name, where)
-    check_treatment(treatment, values, column, where)
+    _check_treatment(treatment, values, column, where)
     if (missing := np.isnan(values)).any():
         raise InputError(
             f"the treatment {name!r} is missing {where(int(missing.argmax()))}; give it a value"
@@ -224,7 +203,7 @@ def planned_values(
 
 def unit_keys(units: pd.Index) -> np.ndarray:
     """From their names alone, so that a unit's draws do not depend on its company."""
-    return np.array([zlib.crc32(unit_key(unit).encode()) for unit in units.tolist()], np.uint32)
+    return np.array([zlib.crc32(cells.unit_key(x).encode()) for x in units.tolist()], np.uint32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -238,7 +217,9 @@ class Histories(Trajectories):
     def of(schema: Schema, steps: Panel) -> "Histories":
         censored = censored_steps(steps, schema.roles)
         closing = closing_steps(steps, schema.roles, schema.final)
-        arrays = schema.before(steps), steps.values, steps.static, censored, closing
+        given = schema.given(steps)
+        before = given if schema.same_row else delayed(given, steps.timeline.starts, np.nan)
+        arrays = before, steps.values, steps.static, censored, closing
         return Histories(schema, steps.timeline.lengths, *arrays, schema, steps)
 
     @staticmethod

@@ -77,9 +77,8 @@ def step_counts(panel: Panel, roles: Roles) -> np.ndarray:
     if not roles.within_row:
         return timeline.lengths
     last = timeline.last
-    censored = any_is_one(
-        {x: panel.values[x][last] for x in roles.censored}, roles.censored, len(last)
-    )
+    last_rows = {name: panel.values[name][last] for name in roles.censored}
+    censored = any_is_one(last_rows, roles.censored, len(last))
     tells = ~_blank(panel, roles.outcomes, last).all(0) & ~censored
     treated = ~_blank(panel, roles.treatments, last).any(0)
     if roles.covariates:

@@ -5,7 +5,6 @@ import pandas as pd
 
 from ctfast.base.errors import InputError
 from ctfast.data import cells
-from ctfast.data.cells import Wanted
 from ctfast.data.files import Table, read_columns
 from ctfast.data.table.panel import Timeline
 from ctfast.data.table.roles import Roles
@@ -20,7 +19,7 @@ def _column(
         raise InputError(f"{option} must name one column as text, not {type(name).__name__}")
     names = tuple(dict.fromkeys((*roles.unit_columns, name)))
     labels = roles.unit_columns if numeric else names
-    columns = read_columns(table, Wanted(names, labels, numeric=(name,) * numeric))
+    columns = read_columns(table, cells.Wanted(names, labels, numeric=[name] if numeric else []))
     units, unit = read_units(columns, roles)
     return columns[name], timeline.find(units)[unit]
 

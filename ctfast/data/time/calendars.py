@@ -180,17 +180,6 @@ def _special_clocks(rows: _Sorted, days: Clock) -> Iterator[Clock]:
             yield months
 
 
-def _if_regular(clock: Clock, rows: _Sorted) -> Clock:
-    if not _is_regular(clock, rows):
-        gaps = rows.gaps(clock)
-        raise InputError(
-            f"the times are irregular: a unit's rows are anything from "
-            f"{pd.Timedelta(gaps.min(), 'us')} to {pd.Timedelta(gaps.max(), 'us')} apart; fit with "
-            'every="1h", or another step, to bin them'
-        )
-    return clock
-
-
 def _is_regular(clock: Clock, rows: _Sorted) -> bool:
     """Any timestamps lie on some fine grid, but one that is nearly empty is not theirs."""
     return clock.kind.startswith("month") or np.median(rows.gaps(clock)) <= 4 * clock.step
@@ -209,13 +198,19 @@ def infer_clock(times: Times, unit: np.ndarray) -> Clock:
     if not len(gaps := rows.gaps(clock)):
         raise InputError("no unit has rows at two times, so there is nothing to learn from")
     clock = replace(clock, step=_usual_gap(gaps))
-    if clock.kind != "days":
-        return clock if clock.kind == "number" else _if_regular(clock, rows)
-
-    plain = _plain_clock(rows, clock)
-    share = rows.share_of_single_steps(plain) if _is_regular(plain, rows) else 0
-    if not share or (share < 1 and plain.step == DAY):  # whose gaps may be weekends
-        special = max(_special_clocks(rows, clock), key=rows.share_of_single_steps)
-        if rows.share_of_single_steps(special) >= _MOSTLY:
-            return special
-    return _if_regular(plain, rows)
+    if clock.kind == "days":
+        plain = _plain_clock(rows, clock)
+        share = rows.share_of_single_steps(plain) if _is_regular(plain, rows) else 0
+        if not share or (share < 1 and plain.step == DAY):  # whose gaps may be weekends
+            special = max(_special_clocks(rows, clock), key=rows.share_of_single_steps)
+            if rows.share_of_single_steps(special) >= _MOSTLY:
+                return special
+        clock = plain
+    if clock.kind == "number" or _is_regular(clock, rows):
+        return clock
+    gaps = rows.gaps(clock)
+    raise InputError(
+        f"the times are irregular: a unit's rows are anything from "
+        f"{pd.Timedelta(gaps.min(), 'us')} to {pd.Timedelta(gaps.max(), 'us')} apart; fit with "
+        'every="1h", or another step, to bin them'
+    )

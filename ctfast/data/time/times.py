@@ -27,8 +27,6 @@ _DAY_FIRST = ["%d/%m/%y", "%d.%m.%y", "%d-%m-%y", "%d-%b-%y", "%d %b %y", "%d/%m
 _MONTH_FIRST = ["%m/%d/%y", "%m-%d-%y", "%m/%d/%Y"]
 _HOURS = ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
 _UNGUESSED = [day + hour for day in ("%Y-%m-%d", *_DAY_FIRST, *_MONTH_FIRST) for hour in _HOURS]
-
-
 _UNGUESSED += ["%b-%y", "%b %Y", "%B %Y", "%m/%Y"]
 
 
@@ -167,9 +165,8 @@ def _date_cells(
 ) -> tuple[np.ndarray, list[str]] | None:
     """The column's distinct cells as text, if they spell dates or durations."""
     digits_only = bool(date_format and re.fullmatch(r"(%[YymdHMSjGVWUu])+", date_format))
-    if column.dtype.kind in "mMb" or (column.dtype.kind in "iuf" and not digits_only):
-        return None
-    if isinstance(column.dtype, pd.PeriodDtype):
+    not_text = "mMb" if digits_only else "mMbiuf"  # kinds of dtype
+    if column.dtype.kind in not_text or isinstance(column.dtype, pd.PeriodDtype):
         return None
     codes, cells = distinct(column, name)
     if digits_only or 2 * sum(isinstance(value_of(cell), str) for cell in cells) > len(cells):
