@@ -22,7 +22,7 @@ _FEW_ANSWERS = 30
 
 
 def _style(decimal: str, other: str) -> str:
-    """The pattern of numbers with this decimal mark. Groups of two digits are India's."""
+    """Gives the pattern of numbers with this decimal mark. Groups of two digits are India's."""
     grouped = rf"[1-9]\d?\d?(([{other}]\d\d\d)+|([{_SPACES}]\d\d\d)+)"
     indian = rf"|[1-9]\d?([{other}]\d\d)+[{other}]\d\d\d" if other == "," else ""
     digits = rf"(\d+|{grouped}{indian})([{decimal}]\d*)?|[{decimal}]\d+"
@@ -35,7 +35,7 @@ _NUMERAL = f"{_POINT}|{_COMMA}"
 
 
 def without_missing(cells: Any) -> Any:
-    """Arrow text, with null for each spelling of a missing value."""
+    """Replaces each spelling of a missing value in Arrow text with null."""
     return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(sorted(MISSING))), None, cells)
 
 
@@ -55,7 +55,7 @@ def mostly_numerals(cells: Any) -> bool:
 
 
 def _like_lists(cells: Any) -> bool:
-    """Whether each could be two answers to one question: small numbers, or rising ones."""
+    """Tells whether each cell could be two answers to a question: small numbers, or rising ones."""
     pairs = (_PAIR.fullmatch(cell.as_py()) for cell in pc.unique(cells))
     return all(pair and int(pair[1]) < max(int(pair[2]), _FEW_ANSWERS) for pair in pairs)
 
@@ -75,13 +75,13 @@ class _Column:
 
     @property
     def is_witness(self) -> bool:
-        """Whether its marks say anything of other columns: it holds numbers, and nothing else."""
+        """Tells whether it holds only numbers, so that its marks are evidence for other columns."""
         others = without_missing(self.cells.filter(~self.point & ~self.comma))
         return not self.like_lists and others.null_count == len(others)
 
     def decimal_mark(self, shown: set[str], suspect: bool, separator: str, where: str) -> str:
-        """Of its ambiguous cells. `shown` are the marks that the table proves. Without any, a
-        point is the decimal mark unless it is `suspect`."""
+        """Decides the mark of cells that could have either. `shown` are the marks that the table
+        proves. Without any, a point is the decimal mark unless it is `suspect`."""
         marks = self.proven or shown
         # Among cells with commas between them, one column's decimal comma is no rule for the rest.
         if len(marks) == 1 and (self.proven or marks == {"."} or separator != ","):
@@ -109,9 +109,9 @@ class _Column:
 def plain_numbers(
     texts: dict[str, Any], wanted: Wanted, separator: str, where: str
 ) -> dict[str, Any]:
-    """Those of the columns of Arrow text that are mostly numbers, rewritten."""
+    """Rewrites those columns of Arrow text that are mostly numbers, and gives only them."""
     columns = [
-        _Column.of(name, cells, name in wanted.undecided)
+        _Column(name, cells, name in wanted.undecided)
         for name, cells in texts.items()
         if mostly_numerals(cells)
     ]
@@ -135,7 +135,7 @@ def plain_numbers(
 
 
 def with_plain_numbers(columns: RawColumns, wanted: Wanted, where: str) -> RawColumns:
-    """The same for the text cells of a frame or a workbook."""
+    """Rewrites the numbers that a frame or a workbook holds as text, and gives all its columns."""
     texts = {}
     for name, column in columns.items():
         if wanted.may_be_numbers(name) and pd.api.types.is_string_dtype(column.dtype):
