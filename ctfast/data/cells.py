@@ -49,8 +49,8 @@ def _seen_as(letter: str) -> str:
 
 
 def visible(text: str) -> str:
-    """One spelling for texts that look the same, whatever their Unicode form, kinds of space and
-    dash, and invisible marks."""
+    """Gives one spelling for texts that look the same, whatever their Unicode form, kinds of space
+    and dash, and invisible marks."""
     if not (text.isascii() and text.isprintable()):
         text = unicodedata.normalize("NFC", "".join(map(_seen_as, text)))
     return " ".join(text.split())
@@ -61,7 +61,7 @@ def _text(cell: object) -> str:
 
 
 def value_of(cell: object) -> float | str:
-    """A cell as a number, NaN if it is missing, or else as text without case or outer spaces."""
+    """Reads a cell as a number, as NaN if missing, or else as text without case or outer spaces."""
     if isinstance(cell, int | float | np.number | np.bool_):
         return float(cell)
     if cell is None or cell is pd.NA or cell is pd.NaT or (text := _text(cell)) in MISSING:
@@ -70,7 +70,7 @@ def value_of(cell: object) -> float | str:
 
 
 def level_of(cell: object) -> str | None:
-    """One spelling for each level: 1, 1.0, "1" and "yes" are one, as are "Low" and "low".
+    """Gives one spelling for each level: 1, 1.0, "1" and "yes" are one, as are "Low" and "low".
 
     Other numbers keep their spelling, since "038.1", "38.1" and "38.10" may be different codes.
     """
@@ -82,14 +82,14 @@ def level_of(cell: object) -> str | None:
 
 
 def is_numeric(column: Column) -> bool:
-    """Whether the types alone show that every cell is a number."""
+    """Tells whether the types alone show that every cell is a number."""
     if isinstance(column, list):
         return set(map(type, column)) <= {int, float}
     return column.dtype.kind in "biuf"
 
 
 def distinct(column: Column, name: str) -> tuple[np.ndarray, list]:
-    """Each cell's index among the distinct cells, -1 if it is empty, and those cells."""
+    """Gives each cell's index among the distinct cells (-1 if it is empty), and those cells."""
     array = np.fromiter(column, object) if isinstance(column, list) else column
     try:
         codes, cells = pd.factorize(array)
@@ -101,7 +101,7 @@ def distinct(column: Column, name: str) -> tuple[np.ndarray, list]:
 
 
 def holds_levels(column: pd.Series, name: str) -> bool:
-    """Whether a column is categorical. A few words among numbers are errors, not levels."""
+    """Tells whether a column is categorical. A few words among numbers are errors, not levels."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return True
     if is_numeric(column):
@@ -117,7 +117,7 @@ def holds_levels(column: pd.Series, name: str) -> bool:
 
 
 def numbers(column: Column, name: str, where: Where, remedy: str = "") -> np.ndarray:
-    """The cells as float64, with NaN for missing ones. A word is an error."""
+    """Reads the cells as float64, with NaN for missing ones. A word is an error."""
     if is_numeric(column):
         if isinstance(column, list):
             return np.array(column, np.float64)
@@ -136,13 +136,13 @@ def numbers(column: Column, name: str, where: Where, remedy: str = "") -> np.nda
 
 
 def levels_in(column: Column, name: str) -> dict[str, str]:
-    """Each level, with one of its spellings in the column."""
+    """Maps each level to one of its spellings in the column."""
     written = sorted((str(x).strip(), level_of(x) or "") for x in distinct(column, name)[1])
     return {level: text for text, level in reversed(written) if level}
 
 
 def stray_words(column: Column, name: str) -> list:
-    """The cells with words, if they are rare among numbers, or among yes and no."""
+    """Gives the cells with words, if they are rare among numbers, or among yes and no."""
     codes, cells = distinct(column, name)
     counts = np.bincount(codes + 1, minlength=len(cells) + 1)[1:]
     values = [_TRUTH.get(x, x) for x in map(value_of, cells)]
@@ -153,13 +153,13 @@ def stray_words(column: Column, name: str) -> list:
 
 
 def zero_level(levels: Collection[str]) -> str:
-    """The level that stands for no treatment."""
+    """Gives the level that stands for no treatment."""
     return "none" if "none" in levels and "0" not in levels else "0"
 
 
 @lru_cache(maxsize=256)
 def level_coder(levels: tuple[str, ...]) -> Callable[[object], float]:
-    """As level_codes, for one cell."""
+    """Makes a function that gives one cell's index in `levels`, or NaN, or UNSEEN."""
     index: dict[str | None, float] = {visible(level): code for code, level in enumerate(levels)}
     index[None] = np.nan
     by_value: dict[float | str, float] = {}
@@ -176,7 +176,7 @@ def level_coder(levels: tuple[str, ...]) -> Callable[[object], float]:
 
 
 def level_codes(column: Column, name: str, levels: tuple[str, ...]) -> np.ndarray:
-    """Each cell's index in `levels` as float64: NaN if it is missing, UNSEEN if it is not there."""
+    """Gives each cell's index in `levels` as float64: NaN if it is missing, UNSEEN if unknown."""
     if isinstance(column, list):
         with suppress(TypeError):  # `distinct` names the fault
             code_of = level_coder(levels)
@@ -187,7 +187,7 @@ def level_codes(column: Column, name: str, levels: tuple[str, ...]) -> np.ndarra
 
 
 def unit_key(unit: object) -> str:
-    """What identifies a unit across tables: 7, 7.0 and "7" are the same, and "007" is another."""
+    """Gives the text that identifies a unit in any table: 7, 7.0 and "7" are one, but not "007"."""
     if type(unit) is int:
         return str(unit)
     if isinstance(unit, tuple):  # of several columns
@@ -203,7 +203,7 @@ def fold(name: object) -> str:
 
 
 def header_scores(rows: Iterable[Iterable[object]], names: Sequence[str]) -> list[tuple[int, int]]:
-    """How well each row serves as the header: the names that it has, then its filled cells."""
+    """Scores each row as a header: by the names that it has, then by its filled cells."""
     wanted = {fold(name) for name in names}
     filled = [{fold(cell) for cell in row if not pd.isna(cell)} - {""} for row in rows]
     return [(len(cells & wanted), len(cells)) for cells in filled] or [(0, 0)]
@@ -212,7 +212,7 @@ def header_scores(rows: Iterable[Iterable[object]], names: Sequence[str]) -> lis
 def locate(
     header: Sequence[object], names: Iterable[str], where: str, optional: Iterable[str] = ()
 ) -> dict[str, int]:
-    """The position of each name in the header. `where` names the table in messages."""
+    """Finds the position of each name in the header. `where` names the table in messages."""
     exact: dict[str, list[int]] = {}
     folded: dict[str, list[int]] = {}
     for position, cell in enumerate(header):
@@ -242,7 +242,7 @@ def locate(
 
 
 class Wanted(NamedTuple):
-    """The columns to read from a table."""
+    """Says which columns to read from a table, and how."""
 
     names: Sequence[str]
     labels: Sequence[str]  # those that a text file must give as they are written, such as "007"

@@ -22,7 +22,7 @@ from ctfast.data.files.text import read_delimited
 
 
 class ArrowFrame(Protocol):
-    """Such as a Polars frame or an Arrow table."""
+    """Describes any frame that Arrow can read, such as a Polars frame or an Arrow table."""
 
     def __arrow_c_stream__(self) -> object: ...
 
@@ -72,7 +72,7 @@ def _read_file(path: Path, wanted: Wanted) -> RawColumns:
 
 
 def read_columns(table: Table, wanted: Wanted) -> RawColumns:
-    """The columns by the names asked for, without the rows that are empty in all of them."""
+    """Reads the wanted columns by name, without the rows that are empty in all of them."""
     if isinstance(table, str | os.PathLike):
         columns = _read_file(Path(table).expanduser(), wanted)
     else:

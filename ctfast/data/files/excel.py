@@ -19,7 +19,7 @@ _RECALCULATE = "open the workbook in a spreadsheet program, recalculate it and s
 
 @contextmanager
 def _sheets(path: Path, *, formulas: bool) -> Iterator[list[Any]]:
-    """With each formula itself, or else its stored value."""
+    """Opens a workbook's sheets, with each formula itself or else with its stored value."""
     with closing(load_workbook(path, read_only=True, data_only=not formulas)) as book:
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # some programs state too few rows
@@ -52,7 +52,7 @@ def _check_formulas(results: list, place: str) -> None:
 
 
 def _check_errors(cells: list, place: str) -> None:
-    """#N/A is also what people write for a missing value."""
+    """Refuses cells with errors, but only warns of #N/A, which people write for a missing value."""
     errors = [cell for cell in cells if cell.data_type == "e"]
     for cell in errors:
         if cell.value != "#N/A":

@@ -55,7 +55,7 @@ def from_frame(frame: object, wanted: Wanted) -> RawColumns:
 
 
 def read_parquet_folder(path: Path, wanted: Wanted) -> RawColumns:
-    """A value in a folder's name, as in site=007, is read as it would be in a text file."""
+    """Reads a folder of Parquet files. A value in a name such as site=007 is read as in a CSV."""
     from pyarrow import dataset
 
     plain = dataset.dataset(path)
@@ -80,7 +80,7 @@ def read_parquet_folder(path: Path, wanted: Wanted) -> RawColumns:
 
 @contextmanager
 def _reader(package: str, path: Path) -> Iterator[Any]:
-    """An optional package, whose own errors are those of a damaged file."""
+    """Imports an optional package, and reports its own errors as those of a damaged file."""
     try:
         module = import_module(package)
     except ImportError as error:
@@ -102,7 +102,7 @@ def _keeps_codes(name: str, column: pd.Series, wanted: Wanted) -> bool:
 
 
 def _told_apart(labels: dict[Any, str]) -> dict[Any, str]:
-    """A label that an earlier code has too gets its own code after it."""
+    """Makes value labels distinct: one that an earlier code has too gets its own code after it."""
     first: dict[str | None, object] = {}
     apart = {}
     for code, label in sorted(labels.items()):

@@ -25,7 +25,7 @@ _SPLITS_A_ROW = re.compile("[\r\t;]")  # in some program, unless it is quoted
 
 
 def _not_a_formula(text: str) -> str:
-    """An apostrophe goes before text that a spreadsheet would run."""
+    """Puts an apostrophe before text that a spreadsheet would run."""
     risky = text.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if risky and not NUMBER.fullmatch(text) else text
 
@@ -81,14 +81,14 @@ def _write_excel(frame: pd.DataFrame, path: Path) -> None:
 
 
 def _write_parquet(frame: pd.DataFrame, path: Path) -> None:
-    """A column there has one type, and a workbook's ids may be both numbers and words."""
+    """Writes mixed columns, such as a workbook's ids, as text: a Parquet column has one type."""
     kinds = {name: pd.api.types.infer_dtype(column) for name, column in frame.items()}
     mixed = {name: str for name, kind in kinds.items() if kind.startswith("mixed")}
     frame.astype(mixed).to_parquet(path, index=False)
 
 
 def _format(path: Path) -> str:
-    """The ending that names it, which may stand before that of a compression."""
+    """Gives the ending that names a file's format, which may stand before that of a compression."""
     ending = path.suffix.lower()
     if ending in _COMPRESSED:
         inner = Path(path.stem).suffix.lower()

@@ -51,7 +51,7 @@ _OPENERS: dict[str, Callable[[Path, str], Any]] = {
 
 
 def _decoded(path: Path) -> tuple[bytes, bool]:
-    """The text in UTF-8, and whether the file was taken for Windows-1252."""
+    """Gives the file's text in UTF-8, and tells whether it was taken for Windows-1252."""
     from charset_normalizer import from_bytes  # here, since only text files need it
 
     with _OPENERS.get(path.suffix.lower(), Path.open)(path, "rb") as file:
@@ -81,14 +81,14 @@ def _split(lines: list[str], separator: str) -> list[list[str]]:
 
 
 def _width(header: list[str], row: list[str]) -> int:
-    """The cells that a row must have. Empty ones may trail only the header, or only the rows."""
+    """Counts the cells that a row must have. Empty ones may trail only the header or the rows."""
     lacks_cells = any(name.strip() for name in header[len(row) :])
     lacks_names = any(row[len(header) :])
     return len(header) if lacks_cells or lacks_names else len(row)
 
 
 def _has_row_names(header: list[str], rows: list[list[str]]) -> bool:
-    """Whether each row begins with a name of its own that has no header, as R writes them."""
+    """Tells whether each row begins with a name of its own that has no header, as R writes them."""
     one_more = all(len(row) == len(header) + 1 for row in rows) and any(row[-1] for row in rows)
     return one_more and len({row[0] for row in rows}) == len(rows) > 1
 
@@ -119,7 +119,7 @@ def _single_spaced(data: bytes) -> bytes:
 
 
 def _spaced_cells(data: bytes, spaced: _Layout, wanted: Wanted, path: Path) -> dict[str, Any]:
-    """Runs of spaces line the columns up or, failing that, stand for empty cells."""
+    """Reads cells between spaces, whose runs line up columns or, failing that, are empty cells."""
     with suppress(pa.ArrowInvalid):
         return _cells_at(_single_spaced(data), spaced, wanted, path)
     strict = _find_layout(data, wanted.names, " ")
@@ -133,7 +133,7 @@ def _spaced_cells(data: bytes, spaced: _Layout, wanted: Wanted, path: Path) -> d
 
 
 def _read_cells(data: bytes, wanted: Wanted, path: Path) -> tuple[str, dict[str, Any]]:
-    """The separator, and the cells. It is a space only if that finds more names than any other."""
+    """Gives the separator and the cells. A space separates only if that finds the most names."""
     layout = _find_layout(data, wanted.names, _SEPARATORS)
     if not layout.header:
         raise InputError(f"{path} is empty")
@@ -145,7 +145,7 @@ def _read_cells(data: bytes, wanted: Wanted, path: Path) -> tuple[str, dict[str,
 
 
 def _cells_at(data: bytes, layout: _Layout, wanted: Wanted, path: Path) -> dict[str, Any]:
-    """The columns that are wanted, as Arrow text without outer spaces."""
+    """Reads the wanted columns, as Arrow text without outer spaces."""
     found = locate(layout.header, wanted.names, str(path), wanted.optional)
     mark = layout.separator
 
@@ -172,7 +172,7 @@ def _cells_at(data: bytes, layout: _Layout, wanted: Wanted, path: Path) -> dict[
 
 
 def _as_numbers(cells: Any) -> pd.Series | None:
-    """If every cell is a plain number or is missing."""
+    """Reads the cells as float64, or gives None unless each is a plain number or is missing."""
     with suppress(pa.ArrowInvalid):
         return cells.cast(pa.float64()).to_pandas()
     with suppress(pa.ArrowInvalid):
@@ -181,7 +181,7 @@ def _as_numbers(cells: Any) -> pd.Series | None:
 
 
 def as_given(cells: Any) -> pd.Series:
-    """Text stays text, unless it is all integers that would be written the same way again."""
+    """Keeps text as text, unless it is all integers that would be written the same way again."""
     cells = pc.if_else(pc.equal(cells, ""), None, cells)
     if not pc.all(pc.match_substring_regex(cells, r"^(0|-?[1-9]\d{0,17})$")).as_py():
         return cells.to_pandas()
@@ -190,7 +190,7 @@ def as_given(cells: Any) -> pd.Series:
 
 
 def _warn_of_encoding(columns: dict[str, Any], path: Path) -> None:
-    """Letters outside ASCII are right only if the guess of Windows-1252 is."""
+    """Warns of letters outside ASCII, which are right only if the guess of Windows-1252 is."""
     for name, cells in columns.items():
         if len(foreign := matching(cells, r"[^\x00-\x7f]")):
             warn(
@@ -202,7 +202,7 @@ def _warn_of_encoding(columns: dict[str, Any], path: Path) -> None:
 
 
 def read_delimited(path: Path, wanted: Wanted) -> RawColumns:
-    """The named columns: `labels` as they are written, and others as numbers where they can be."""
+    """Reads the wanted columns: labels as they are written, and others as numbers if possible."""
     data, guessed = _decoded(path)
     try:
         separator, cells = _read_cells(data, wanted, path)
@@ -213,7 +213,7 @@ def read_delimited(path: Path, wanted: Wanted) -> RawColumns:
     del data
 
     def converted(name: str) -> pd.Series | None:
-        """None for words where numbers may be meant."""
+        """Gives None for a column with words where numbers may be meant."""
         return as_given(cells[name]) if name in wanted.labels else _as_numbers(cells[name])
 
     columns = {name: converted(name) for name in cells}

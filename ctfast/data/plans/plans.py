@@ -24,7 +24,7 @@ PlanSpec: TypeAlias = Mapping[Any, Mapping[str, Any] | str] | Table
 
 @dataclass(frozen=True)
 class Plans:
-    """Courses of treatment. Each belongs to a plan, and perhaps to one unit or one origin."""
+    """Holds treatment regimes. Each belongs to a plan, and perhaps to one unit or one origin."""
 
     names: list
     regimes: Regimes
@@ -37,7 +37,7 @@ class Plans:
         return self.regimes.values.shape[1]
 
     def index_of_baseline(self, baseline: object) -> int:
-        """Among the names, which are compared as text."""
+        """Finds the baseline among the plans' names, which are compared as text."""
         names = [str(name) for name in self.names]
         if str(baseline) not in names:
             raise InputError(
@@ -49,7 +49,7 @@ class Plans:
 def _with_rules(
     schema: Schema, treatment: Treatment, column: Column, where: Where, rules: list[Rule]
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """The values of a column, and the indices of its rules if it has any. Adds to `rules`."""
+    """Gives a column's values, and the indices of its rules if any, which it adds to `rules`."""
     if not cells.is_numeric(column):
         codes, found = cells.distinct(column, treatment.name)
         found.append(None)  # for an empty cell, whose code is -1
@@ -98,7 +98,7 @@ def _checked_plan(name: object, plan: object, treatments: tuple[str, ...]) -> Ma
 
 
 def _as_steps(name: object, treatment: str, given: Any, horizon: int) -> Sequence:
-    """A single value stands for every step."""
+    """Gives a treatment's value at each step of a plan. A single value stands for every step."""
     if hasattr(given, "tolist"):
         given = given.tolist()
     steps = given if isinstance(given, (list, tuple, range)) else [given] * horizon
@@ -138,7 +138,7 @@ def _from_mapping(plans: Mapping, schema: Schema, horizon: int) -> Plans:
 
 
 def _check_columns(columns: cells.RawColumns, roles: Roles) -> None:
-    """Of a plan table: those that a user may expect to do what they do not."""
+    """Refuses or warns of a plan table's columns that would not do what a user may expect."""
     origin = roles.own_name("origin")
     if roles.time in columns and origin not in columns:
         raise InputError(

@@ -56,7 +56,7 @@ def check_size(rows: float) -> None:
 def _units_at(
     timeline: Timeline, ticks: np.ndarray, name: str
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Every pair of a unit and one of the rising ticks that its history has: unit, step, index."""
+    """Pairs each unit with the rising ticks that its history has, as unit, step and index."""
     last = timeline.clock.after(timeline.first, timeline.lengths - 1)
     begin = np.searchsorted(ticks, timeline.first - timeline.clock.slack)
     counts = np.searchsorted(ticks, last + timeline.clock.slack, side="right") - begin
@@ -73,7 +73,7 @@ def _units_at(
 def find_origins(
     origins: Origins, timeline: Timeline, roles: Roles
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each origin's unit and step, in order. A listed time applies to the units that have it."""
+    """Gives each origin's unit and step, in order. A listed time applies to the units having it."""
     units = np.arange(len(timeline.lengths))
     if origins is None or (isinstance(origins, str) and origins == "last"):
         return units, timeline.lengths - 1
@@ -92,7 +92,7 @@ def find_origins(
 
 
 def _dated_queries(plans: Plans, ticks: np.ndarray, timeline: Timeline) -> Queries:
-    """The queries of regimes that each name their origin."""
+    """Gives the queries of regimes that each name their origin."""
     if plans.unit is None:
         distinct, which, counts = np.unique(ticks, return_inverse=True, return_counts=True)
         unit, steps, index = _units_at(timeline, distinct, "the plan table")
@@ -169,7 +169,7 @@ def _names(names: list, positions: np.ndarray) -> Any:
 
 
 def _blocks(columns: list) -> list[tuple[Any, np.ndarray]]:
-    """Values, and the places of their columns. Short ones of one type share a block."""
+    """Gives pandas's blocks and their columns' positions. Short columns of one type share one."""
     blocks = []
     alike: dict[np.dtype, list[int]] = {}
     for place, column in enumerate(columns):
@@ -192,7 +192,7 @@ def _plain(column: Any) -> list:
 
 
 class Dated(Source, Protocol):
-    """Histories whose units have names and times: those of a table, or those of a state."""
+    """Describes histories whose units have names and times: those of a table, or of a state."""
 
     @property
     def schema(self) -> Schema: ...
@@ -206,14 +206,14 @@ Read = TypeVar("Read", bound=Dated)
 
 @dataclass(frozen=True)
 class Question(Generic[Read]):
-    """It is read once, and any ensemble of the model can answer it."""
+    """Holds what is asked of a model. It is read once, and any of its ensembles can answer it."""
 
     histories: Read
     plans: Plans
     queries: Queries
 
     def answers(self, ensemble: Ensemble, sampling: Sampling, progress: bool) -> np.ndarray:
-        """As Ensemble.answer, for every query."""
+        """Gives [queries, horizon, outcomes] predictions, with one more axis for any bounds."""
         if shifts := [rule.text for rule in self.plans.regimes.rules if isinstance(rule, Shift)]:
             raise InputError(
                 f"a model cannot answer a shift such as {shifts[0]!r}; give doses, or use "
@@ -248,7 +248,7 @@ class Question(Generic[Read]):
         return names, unit, self.plans.plan[queries.regime][query], rest
 
     def table(self, answers: np.ndarray, queries: Queries) -> pd.DataFrame:
-        """`answers` is [queries, horizon, outcomes], with one more axis for any bounds."""
+        """Makes a frame of [queries, horizon, outcomes] answers; one more axis holds any bounds."""
         names, unit, plan, rest = self._columns(answers, queries)
         units = [_take(part, unit) for part in unit_parts(self.histories.timeline.units)]
         columns = [*units, _names(self.plans.names, plan), *rest]
@@ -268,11 +268,11 @@ class Question(Generic[Read]):
 
     @property
     def positions(self) -> np.ndarray:
-        """Each query's origin, as a row of all the histories end to end."""
+        """Gives each query's origin, as a row of all the histories end to end."""
         return self.histories.timeline.starts[self.queries.unit] + self.queries.step
 
     def at(self, positions: np.ndarray) -> "Question[Read]":
-        """Only from these origins."""
+        """Keeps only the queries whose origins are at these positions."""
         return replace(self, queries=self.queries[np.isin(self.positions, positions)])
 
     def against(self, baseline: object) -> tuple[np.ndarray, np.ndarray]:

@@ -29,7 +29,7 @@ NATURAL_COURSE = TextRule(NATURAL, (np.nan,))
 
 
 def compared(name: str, levels: tuple[str, ...] | None, cell: object) -> float:
-    """The level's code, or the number, that a rule compares a column with."""
+    """Gives the level's code, or the number, that a rule compares a column with."""
     if levels:
         if not (code := cells.level_codes([cell], name, levels)[0]) >= 0:
             raise InputError(
@@ -43,7 +43,7 @@ def compared(name: str, levels: tuple[str, ...] | None, cell: object) -> float:
 
 
 class _Level(str):
-    """A level that equals any spelling of itself."""
+    """Holds a level's text, and equals any other spelling of that level."""
 
     __hash__ = str.__hash__
 
@@ -56,7 +56,7 @@ class _Level(str):
 
 @dataclass(frozen=True, eq=False)
 class Words:
-    """A categorical column. A level that does not exist is an error."""
+    """Shows a categorical column to a function. Comparing it with an unknown level is an error."""
 
     name: str
     schema: Schema
@@ -74,7 +74,7 @@ class Words:
 
 
 class Numbers(np.ndarray):
-    """A numeric column whose 1 equals "yes". NumPy would find them unequal, and say nothing."""
+    """Shows a numeric column to a function. Its 1 equals "yes", which NumPy would silently deny."""
 
     name = "a number"
 
@@ -117,7 +117,7 @@ class RuleState(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class Shift:
-    """It gives factor × dose + added, within the bounds."""
+    """Changes a dose to factor × dose + added, within the bounds."""
 
     text: str
     factor: float
@@ -126,7 +126,7 @@ class Shift:
     choices = ()  # it has no fixed values
 
     def choose(self, values: Values) -> np.ndarray:
-        """As a rule it leaves the dose to the natural course, which `shifted` then changes."""
+        """Leaves the dose to the natural course, which `shifted` then changes."""
         return np.full(len(next(iter(values.values()))), np.nan)
 
     def shifted(self, doses: np.ndarray) -> np.ndarray:
@@ -134,8 +134,8 @@ class Shift:
 
 
 def _read_shift(cell: str, treatment: Treatment, schema: Schema, where: str) -> Shift | None:
-    """None unless the text begins or ends with the treatment's name, beside a sign. The word
-    "dose" may stand for that name, unless it is a column's."""
+    """Reads a shift, or gives None unless the text begins or ends with the treatment's name, beside
+    a sign. The word "dose" may stand for that name, unless it is a column's."""
     names = [fold(treatment.name)]
     if "dose" not in map(fold, schema.roles.columns):
         names.append("dose")
@@ -180,7 +180,7 @@ def _choices(given: list, treatment: Treatment, schema: Schema, where: str) -> n
 
 @dataclass(frozen=True, eq=False)
 class FunctionRule:
-    """A user's function of the simulated state. It is code, so it runs a step at a time."""
+    """Holds a user's function of the simulated state. It is code, so it runs a step at a time."""
 
     function: Callable
     treatment: Treatment
@@ -266,7 +266,7 @@ def _from_text(text: str, treatment: Treatment, schema: Schema, where: str) -> T
 
 
 def read_rule(cell: object, treatment: Treatment, schema: Schema, where: str) -> Rule | None:
-    """None for a plain value. Text that spells one of the treatment's levels is that level."""
+    """Reads a rule, or gives None for a plain value. Text that spells a level is that level."""
     if isinstance(cell, TextRule):
         return cell
     if callable(cell):

@@ -34,8 +34,8 @@ Spellings = dict[str, str]  # by level, in the order of their codes, how the tab
 def _needed_labels(
     panel: Panel, given: dict[str, np.ndarray], closing: np.ndarray, roles: Roles, levels: Levels
 ) -> Iterator[np.ndarray]:
-    """What training must see: each treatment's levels, or two of its doses, each event, and a
-    value of every other column. Each array gives a step a label, or NaN."""
+    """Yields what training must see: each treatment's levels, or two of its doses, each event, and
+    a value of every other column. Each array gives a step a label, or NaN."""
     for name, values in given.items():
         yield values if name in levels else np.sign(values - np.nanmin(values))
     for name in roles.outcomes:
@@ -56,7 +56,7 @@ def _first_steps(timeline: Timeline, counts: np.ndarray) -> np.ndarray:
 def _hold_out(
     timeline: Timeline, needed: Iterator[np.ndarray], share: float, seed: int
 ) -> np.ndarray:
-    """How many steps each unit keeps for training.
+    """Decides how many steps each unit keeps for training.
 
     Whole units are drawn for validation or, where a few long ones are all there is, their ends.
     Then any unit is given back without which training would lack a label.
@@ -97,7 +97,7 @@ class TrainingTable:
 
 
 def _find_levels(columns: cells.RawColumns, roles: Roles) -> dict[str, Spellings]:
-    """Each categorical column's levels, and their spellings."""
+    """Finds each categorical column's levels, and their spellings."""
     levels = {}
     for name in roles.inputs:
         if name in roles.categorical or cells.holds_levels(columns[name], name):
@@ -154,7 +154,7 @@ class _ColumnLearner:
         return Feature(name, flagged, tuple(kept), spellings=tuple(kept.values()))
 
     def treatment(self, name: str, given: np.ndarray) -> Treatment:
-        """`given` holds each treatment on the next row, where it is trained or validated."""
+        """Learns a treatment. `given` has it on the next row, where it is trained or validated."""
         values = self.panel.values[name]
         seen = given[self.training & ~np.isnan(given)]
         if seen.min() == seen.max():
@@ -231,8 +231,8 @@ def read_training_table(
     clock: Clock | None = None,
     weights: str | None = None,
 ) -> TrainingTable:
-    """`clock` is that of a checkpoint, which goes on with the grid that it began with.
-    `weights` names a column of survey weights."""
+    """Reads, splits and learns from a table. `clock` is that of a checkpoint, which goes on with
+    the grid that it began with. `weights` names a column of survey weights."""
     dotted: set[str] = set()
     columns = read_table(table, roles, None, dotted)
     date_format = training_date_format(columns[roles.time], roles.time, roles.date_format)

@@ -10,9 +10,9 @@ from ctfast.data.table.rows import ParsedRows
 
 _SAMPLE = 2_000
 _FEWEST = 20  # values, below which nothing can be called far
-_SHARE = 0.02  # of a column's cells that may be wild, or ...
+_SHARE = 0.02  # of a column's cells that may be outliers, or ...
 _CELLS = 3  # ... this many
-_DISTINCT = 20  # wild values; more are a part of the column
+_DISTINCT = 20  # outlying values; more are a part of the column
 _GAPS = (10.0, 100.0)  # for a column with light tails, and with the heaviest
 _CODE_GAP = 5
 _FREQUENT_GAP = 50
@@ -21,20 +21,20 @@ _CODES = np.subtract.outer(10.0 ** np.arange(1, 13), [1, 0.1, 0.01]).round(2).ra
 
 @dataclass(frozen=True)
 class TrainingRange:
-    """Where a column of numbers lay in training."""
+    """Says where a column of numbers lay in training."""
 
     name: str
     centre: float
-    reach: float  # the distance from there of the farthest value that was not wild
-    gap: float = _GAPS[1]  # a value is wild at this many times that distance
+    reach: float  # the distance from there of the farthest value that was no outlier
+    gap: float = _GAPS[1]  # a value is an outlier at this many times that distance
 
     @property
     def usual(self) -> tuple[float, float]:
-        """A range within which no value is wild."""
+        """Gives a range within which no value is an outlier."""
         return self.centre - _CODE_GAP * self.reach, self.centre + _CODE_GAP * self.reach
 
     def outliers(self, values: np.ndarray) -> np.ndarray:
-        """Their positions. One that is all nines need not be as far as others."""
+        """Gives the outliers' positions. One that is all nines need not be as far as others."""
         low, high = self.usual
         far = np.flatnonzero((values > high) | (values < low))
         if not len(far):
@@ -49,7 +49,7 @@ def _is_code(values: np.ndarray) -> np.ndarray:
 
 
 def _gap(reach: np.ndarray, distances: np.ndarray) -> np.ndarray:
-    """The heavier a column's tail, the wider the gaps that chance leaves in it."""
+    """Gives the ratio that sets outliers apart. Chance leaves wider gaps in a heavier tail."""
     moved = distances[distances > 0]
     if len(moved) < _FEWEST / 2:
         return np.full_like(reach, _GAPS[1])
@@ -57,7 +57,7 @@ def _gap(reach: np.ndarray, distances: np.ndarray) -> np.ndarray:
 
 
 def _below_frequent_codes(distances: np.ndarray) -> float:
-    """A distance that only a few values pass, which are very far but may fill many cells."""
+    """Gives a distance that only a few values pass, which are very far but may fill many cells."""
     farthest = np.unique(distances[distances > 0])[-_CELLS - 1 :]
     for inner, outer in pairwise(farthest):
         if outer > _FREQUENT_GAP * inner:
@@ -68,7 +68,7 @@ def _below_frequent_codes(distances: np.ndarray) -> float:
 
 
 def _training_range(name: str, values: np.ndarray) -> TrainingRange | None:
-    """The wild values are the farthest few, if a gap parts them from the rest."""
+    """Finds a column's range without its outliers: the farthest few, if a gap sets them apart."""
     count = len(values) - np.count_nonzero(np.isnan(values))
     sample = values
     if count > _SAMPLE:
@@ -116,7 +116,7 @@ def learn_training_ranges(rows: ParsedRows) -> tuple[TrainingRange, ...]:
 
 
 def warn_of_outliers(rows: ParsedRows, ranges: tuple[TrainingRange, ...]) -> None:
-    """The user has vouched for a side that `valid` bounds."""
+    """Warns of each column's outliers, but not on a side that the user has bounded with `valid`."""
     for trained in ranges:
         name = trained.name
         values = rows.values[name]

@@ -20,7 +20,7 @@ from ctfast.engine.nn.batches import carried_forward, delayed, ranges
 
 @dataclass(frozen=True)
 class Timeline:
-    """Which units there are, and when."""
+    """Says which units there are, and at which times each has steps."""
 
     clock: Clock
     units: pd.Index
@@ -30,12 +30,12 @@ class Timeline:
 
     @cached_property
     def starts(self) -> np.ndarray:
-        """Where each unit's step 0 lies in an array of all steps."""
+        """Gives the position of each unit's step 0 in an array of all steps."""
         return np.cumsum(self.lengths) - self.lengths
 
     @property
     def last(self) -> np.ndarray:
-        """Where each unit's last step lies in that array."""
+        """Gives the position of each unit's last step in an array of all steps."""
         return self.starts + self.lengths - 1
 
     @cached_property
@@ -43,11 +43,11 @@ class Timeline:
         return {unit_key(unit): index for index, unit in enumerate(self.units.tolist())}
 
     def find(self, units: pd.Index) -> np.ndarray:
-        """Each unit's index here, or -1."""
+        """Gives each unit's index in this timeline, or -1."""
         return np.array([self._keys.get(unit_key(unit), -1) for unit in units.tolist()], np.int64)
 
     def ticks(self, times: Times, name: str) -> np.ndarray:
-        """The ticks of times that refer to these units, such as origins."""
+        """Gives the ticks of times that refer to these units, such as origins."""
         ticks = self.clock.ticks(times, name)
         if (self.form.kind == "m") != (times.dtype.kind == "m"):
             raise InputError(f"only one of {name} and the history has durations, and one has dates")
@@ -64,7 +64,7 @@ class Timeline:
         return isinstance(getattr(self.form, "freq", None), pd.offsets.QuarterEnd)
 
     def read_ticks(self, column: pd.Series, name: str, roles: Roles, where: Where) -> np.ndarray:
-        """Of a column of times. A quarter in text is one of the history's, which may be fiscal."""
+        """Reads times as ticks. A quarter in text is one of the history's, which may be fiscal."""
         column = typed_times(column)
         if self.has_quarters and column.astype(str).str.fullmatch(r"\d{4}-?[Qq][1-4]").all():
             column = column.astype(str).astype(self.form)
@@ -92,7 +92,7 @@ class Panel:
     static: dict[str, np.ndarray]  # per unit
 
     def head(self, lengths: np.ndarray) -> "Panel":
-        """Each unit's first steps, at least one."""
+        """Keeps each unit's first steps, of which there must be at least one."""
         if np.array_equal(lengths, self.timeline.lengths):
             return self
         kept = ranges(self.timeline.starts, lengths)
@@ -142,7 +142,7 @@ def grid_lengths(rows: ParsedRows, steps: np.ndarray, clock: Clock) -> np.ndarra
 
 
 def scatter(rows: ParsedRows, steps: np.ndarray, timeline: Timeline) -> dict[str, np.ndarray]:
-    """Every column on the grid, with NaN for absent rows."""
+    """Puts every column on the grid, with NaN for absent rows."""
     total = int(timeline.lengths.sum())
     positions = timeline.starts[rows.unit] + steps
     if len(positions) == total and (np.diff(positions) == 1).all():
@@ -159,7 +159,7 @@ def scatter(rows: ParsedRows, steps: np.ndarray, timeline: Timeline) -> dict[str
 
 
 def split_off_static(values: dict[str, np.ndarray], timeline: Timeline, roles: Roles) -> Panel:
-    """A static value is that of the unit's first row, since nothing is filled backward."""
+    """Makes the panel. A static value is that of a unit's first row: nothing is filled backward."""
     static = {}
     for name in roles.static:
         carried = carried_forward(values.pop(name), timeline.starts)
@@ -180,7 +180,7 @@ def split_off_static(values: dict[str, np.ndarray], timeline: Timeline, roles: R
 
 
 def may_have_holidays(clock: Clock, roles: Roles) -> bool:
-    """Whether a history may have holidays of its own. A model of all days fills them if it can."""
+    """Tells whether a history may have its own holidays. A model of all days fills any it can."""
     known = bool(clock.closed or clock.holidays)
     unbinned = clock.kind == "days" and roles.every is None
     return unbinned and (known or roles.missing_treatment == "error")

@@ -43,7 +43,8 @@ def _named_clock(every: str | int) -> Clock:
 
 
 def bin_clock(rows: ParsedRows) -> Clock:
-    """Bins of several days end where most rows lie, if they agree. Other weeks end on Mondays."""
+    """Gives the clock that `every` names. Bins of several days end where most rows lie, if they
+    agree. Other weeks end on Mondays."""
     roles = rows.roles
     assert roles.every is not None
     clock = _named_clock(roles.every)
@@ -69,7 +70,7 @@ def bin_clock(rows: ParsedRows) -> Clock:
 
 
 def _bin_times(clock: Clock, ticks: np.ndarray, given: Times) -> Times:
-    """In the given form, but as dates where a bin ends in the middle of a period."""
+    """Gives the bins' ends in the given form, but as dates if one is in the middle of a period."""
     times = clock.times(ticks, given.dtype)
     if isinstance(given, pd.PeriodIndex) and (clock.ticks(times, "") != ticks).any():
         return clock.times(ticks, np.dtype("M8[us]"))
@@ -77,7 +78,7 @@ def _bin_times(clock: Clock, ticks: np.ndarray, given: Times) -> Times:
 
 
 def _merged(column: np.ndarray, bins: np.ndarray, name: str, roles: Roles) -> np.ndarray:
-    """Each bin's last value. But a treatment in `roles.summed` adds up, and an event stays."""
+    """Gives each bin's last value, but a summed treatment adds up, and an event stays."""
     grouped = pd.Series(column).groupby(bins)
     if name in roles.summed:
         return grouped.sum(min_count=1).to_numpy(copy=True)
@@ -85,7 +86,7 @@ def _merged(column: np.ndarray, bins: np.ndarray, name: str, roles: Roles) -> np
 
 
 def binned(rows: ParsedRows, clock: Clock) -> ParsedRows:
-    """A row for each bin that has any."""
+    """Merges the rows within each bin into one. Without `every`, they stay as they are."""
     roles = rows.roles
     if roles.every is None:
         return rows
@@ -161,7 +162,7 @@ def _sorted_spells(rows: ParsedRows, clock: Clock) -> tuple[np.ndarray, np.ndarr
 
 
 def _first_starts(rows: ParsedRows, earliest: np.ndarray, known: Known | None) -> np.ndarray:
-    """Where each unit's periods begin: at its `earliest` start here, unless it is already known."""
+    """Gives the tick at which each unit's periods begin: its `earliest`, unless it is `known`."""
     if known:
         so_far = known(rows.units)
         earliest = np.where(so_far.lengths > 0, so_far.first, earliest)
@@ -175,7 +176,7 @@ def _first_starts(rows: ParsedRows, earliest: np.ndarray, known: Known | None) -
 
 
 def _periods_before(clock: Clock, first: np.ndarray, ticks: np.ndarray) -> np.ndarray:
-    """How many periods from `first` begin before each tick."""
+    """Counts the periods from `first` that begin before each tick."""
     ticks = np.ceil(ticks).astype(np.int64) if ticks.dtype.kind == "f" else ticks
     steps, on_grid = clock.steps(first, ticks)
     return steps + (~on_grid & (clock.after(first, steps) < ticks))

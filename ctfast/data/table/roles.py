@@ -81,12 +81,12 @@ class Roles:
 
     @property
     def endings(self) -> tuple[str, ...]:
-        """The columns in which a 1 ends a unit."""
+        """Names the columns in which a 1 ends a unit."""
         return (*self.events, *self.censored)
 
     @property
     def results(self) -> tuple[str, ...]:
-        """The columns that tell what came of a treatment."""
+        """Names the columns that tell what came of a treatment."""
         return (*self.outcomes, *self.censored)
 
     @property
@@ -95,7 +95,7 @@ class Roles:
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """The variables that may be categorical."""
+        """Names the variables that may be categorical."""
         return (*self.treatments, *self.covariates, *self.static)
 
     @property
@@ -117,7 +117,7 @@ class Roles:
 
     @cached_property
     def with_bounds(self) -> tuple[str, ...]:
-        """The result columns of the outcomes and their intervals."""
+        """Names the result columns of the outcomes and their intervals."""
         return tuple(column for name in self.outcomes for column in (name, *self.bounds(name)))
 
     def bounds(self, outcome: str) -> tuple[str, str]:
@@ -133,7 +133,7 @@ class Roles:
         return (values < low) | (values > high)
 
     def own_name(self, name: str) -> str:
-        """A column of ours, such as `plan`, with underscores until no user's column has it."""
+        """Adds underscores to a name of ours, such as `plan`, until no user's column has it."""
         while name in self.columns:
             name += "_"
         return name

@@ -53,8 +53,8 @@ def _read_part(column: pd.Series, name: str) -> tuple[pd.Index, np.ndarray]:
 
 
 def read_units(columns: Mapping[str, pd.Series], roles: Roles) -> tuple[pd.Index, np.ndarray]:
-    """The distinct units, and each row's index among them, whatever the order of the rows. Units
-    of several columns are a MultiIndex."""
+    """Gives the distinct units, and each row's index among them, whatever the order of the rows.
+    Units of several columns are a MultiIndex."""
     parts = [_read_part(columns[name], name) for name in roles.unit_columns]
     if len(parts) == 1:
         return parts[0]
@@ -67,20 +67,20 @@ def read_units(columns: Mapping[str, pd.Series], roles: Roles) -> tuple[pd.Index
 
 
 def unit_parts(units: pd.Index) -> list[pd.Index]:
-    """The values in each of the columns that name them."""
+    """Gives the units' values in each of the columns that name them."""
     if not isinstance(units, pd.MultiIndex):
         return [units]
     return [units.get_level_values(level) for level in range(units.nlevels)]
 
 
 def labels_of(units: pd.Index) -> list[Label]:
-    """NumPy's numbers keep their type, which answers have too."""
+    """Gives each unit's label. NumPy's numbers keep their type, which answers have too."""
     parts = (list(x.values) if x.dtype.kind in "iu" else x.tolist() for x in unit_parts(units))
     return list(zip(*parts, strict=True))
 
 
 def plain_label(label: Label) -> Any:
-    """As a user names that unit."""
+    """Gives a label as a user writes it: in Python's types, and as a tuple only if it has parts."""
     parts = tuple(x.item() if isinstance(x, np.generic) else x for x in label)
     return parts if len(parts) > 1 else parts[0]
 
@@ -97,7 +97,7 @@ def as_index(labels: list[Label]) -> pd.Index:
 
 
 def in_order(labels: dict[str, Label]) -> list[str]:
-    """The keys of these units, in the order of `read_units`."""
+    """Sorts the keys of these units into the order of `read_units`."""
     if len(labels) < 2:
         return list(labels)
     parts: list[Any] = []
@@ -110,8 +110,8 @@ def in_order(labels: dict[str, Label]) -> list[str]:
 
 
 def _spellings(keys: tuple, columns: tuple, optional: Collection, number: int) -> dict:
-    """Each column's key. A row may leave columns out, but not if it also has a key that the model
-    does not know, since that may be a misspelling."""
+    """Finds each column's key in a row. A row may leave columns out, but not if it also has a key
+    that the model does not know, since that may be a misspelling."""
     if set(keys) <= set(columns):
         return {name: name for name in keys}
     found = locate(keys, (), f"row {number}", columns)
@@ -126,7 +126,7 @@ def _spellings(keys: tuple, columns: tuple, optional: Collection, number: int) -
 
 
 def named_rows(rows: list, columns: tuple[str, ...], optional: Collection[str] = ()) -> list[dict]:
-    """With only those columns, spelled as they are there."""
+    """Checks a list of rows, and gives each with only these `columns`, under their exact names."""
     if not rows:
         raise InputError("the table has no rows")
     known: dict[tuple, dict] = {}
@@ -152,7 +152,7 @@ def named_rows(rows: list, columns: tuple[str, ...], optional: Collection[str] =
 
 
 def frame_of(rows: list, roles: Roles) -> pd.DataFrame:
-    """A column that a row leaves out was not measured there."""
+    """Makes a frame from a list of rows. A column that a row leaves out was not measured there."""
     named = named_rows(rows, roles.columns)
     return pd.DataFrame({name: [row.get(name) for row in named] for name in roles.columns})
 

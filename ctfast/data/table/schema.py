@@ -10,6 +10,7 @@ import pandas as pd
 
 from ctfast.base.errors import InputError, listing
 from ctfast.data import cells
+from ctfast.data.cells import unit_key
 from ctfast.data.files import History
 from ctfast.data.table.outliers import TrainingRange, warn_of_outliers
 from ctfast.data.table.panel import Panel, Timeline, place
@@ -105,30 +106,31 @@ class Schema(Columns):
 
     @cached_property
     def _training_ranges(self) -> tuple[TrainingRange, ...]:
-        """Leaves out those of columns that turned out to have levels."""
+        """Gives the training ranges, without those of columns that turned out to have levels."""
         return tuple(trained for trained in self.spreads or () if trained.name not in self.levels)
 
     @cached_property
     def spellings(self) -> Levels:
-        """The levels as the training table wrote them."""
+        """Gives each column's levels as the training table wrote them."""
         columns = self.treatments + self.covariates + self.static
         return {x.name: x.spellings or x.levels for x in columns if x.levels}
 
     @property
     def undeclared(self) -> list[str]:
-        """The final outcomes that were not named as events, and so are predicted as hazards."""
+        """Names the final outcomes that are not declared events, and so are predicted as
+        hazards."""
         return [name for name in self.final if name not in self.roles.events]
 
     def manner(self, outcome: Outcome) -> str:
-        """How it is predicted, in words."""
+        """Says in words how an outcome is predicted."""
         if outcome.name in self.roles.events:
             return "an event, predicted as a risk"
         hazard = ", and predicted as a hazard, since nothing follows it" if outcome.final else ""
         return f"encoded as {outcome.encoding.name}{hazard}"
 
     def usual_range(self, name: str) -> tuple[float, float]:
-        """Within it, a cell or a level's code brings neither an error nor a warning in `rows`. One
-        that must be 0 or 1 may still lie between."""
+        """Gives a range in which a cell or a level's code brings neither an error nor a warning in
+        `rows`. A cell that must be 0 or 1 may still lie between."""
         if name in self.levels:
             return 0, len(self.levels[name])
         ranges = [self.roles.valid_range(name), (-cells.LARGEST, cells.LARGEST)]
@@ -140,7 +142,7 @@ class Schema(Columns):
         return max(low for low, _ in ranges), min(high for _, high in ranges)
 
     def rows(self, table: History, known: Known | None = None) -> ParsedRows:
-        """`known` finds the histories that these rows continue, if any."""
+        """Reads, checks and bins a table's rows. `known` finds any histories that they continue."""
         if isinstance(table, list):
             table = frame_of(table, self.roles)
         columns = read_table(table, self.roles, self.levels, set(self.dotted))
@@ -166,7 +168,7 @@ class Schema(Columns):
         return expanded(rows, self.clock, known) if self.roles.stop else binned(rows, self.clock)
 
     def read(self, table: History) -> Panel:
-        """As the table has them. The methods below take them as steps; see steps.as_steps."""
+        """Puts a table's rows on the grid. `as_steps` then turns them into the network's steps."""
         return place(self.rows(table), self.roles, self.clock)
 
     def given(self, panel: Panel) -> np.ndarray:
@@ -179,7 +181,7 @@ class Schema(Columns):
 def planned_values(
     schema: Schema, treatment: Treatment, column: cells.Column, where: cells.Where
 ) -> np.ndarray:
-    """The doses or level codes that a plan gives. None may be missing."""
+    """Reads the doses or level codes that a plan gives. None may be missing."""
     name = treatment.name
     if treatment.levels:
         values = cells.level_codes(column, name, treatment.levels)
@@ -202,8 +204,8 @@ def planned_values(
 
 
 def unit_keys(units: pd.Index) -> np.ndarray:
-    """From their names alone, so that a unit's draws do not depend on its company."""
-    return np.array([zlib.crc32(cells.unit_key(x).encode()) for x in units.tolist()], np.uint32)
+    """Makes random keys from units' names alone, so that a unit's draws depend on no other."""
+    return np.array([zlib.crc32(unit_key(unit).encode()) for unit in units.tolist()], np.uint32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,7 +230,7 @@ class Histories(Trajectories):
 
     @staticmethod
     def through(schema: Schema, as_given: Panel, unit: np.ndarray, step: np.ndarray) -> "Histories":
-        """Each unit up to its last listed step. What follows is not read, and so may have gaps."""
+        """Takes each unit up to its last listed step. The rest is not read, so may have gaps."""
         lengths = np.ones_like(as_given.timeline.lengths)
         np.maximum.at(lengths, unit, step + 1)
         return Histories.of(schema, as_steps(as_given, schema.roles, lengths))

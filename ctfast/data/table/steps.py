@@ -17,7 +17,7 @@ from ctfast.engine.nn.batches import delayed, ranges
 
 
 def any_is_one(values: Mapping[str, np.ndarray], names: Iterable[str], count: int) -> np.ndarray:
-    """For each of `count` places, whether one of these columns is 1 there."""
+    """Tells, for each of `count` positions, whether one of these columns is 1 there."""
     found = np.zeros(count, bool)
     for name in names:
         found |= values[name] == 1
@@ -25,12 +25,12 @@ def any_is_one(values: Mapping[str, np.ndarray], names: Iterable[str], count: in
 
 
 def _blank(panel: Panel, names: tuple[str, ...], rows: np.ndarray) -> np.ndarray:
-    """[names, rows]."""
+    """Marks the empty cells of these columns on these rows, as [names, rows]."""
     return np.array([np.isnan(panel.values[name][rows]) for name in names], ndmin=2)
 
 
 def _check_endings(panel: Panel, roles: Roles, read: np.ndarray) -> None:
-    """Of each unit's first `read` steps: at most one event or censoring, and no row after it."""
+    """Refuses a second event or censoring, or a row after one, in a unit's first `read` steps."""
     timeline = panel.timeline
     rows = ranges(timeline.starts, read - roles.within_row)
     marked = np.array([panel.values[name][rows] == 1 for name in roles.endings])
@@ -53,8 +53,8 @@ def _check_endings(panel: Panel, roles: Roles, read: np.ndarray) -> None:
 
 
 def _with_known_events(panel: Panel, roles: Roles) -> Panel:
-    """A blank is 0 if the unit went on, or had another event. Otherwise nothing is known of that
-    period's events, and in a period in which it was censored, nothing of its outcomes either."""
+    """Makes a blank event 0 if the unit went on, or had another event. Otherwise nothing is known
+    of that period's events, and if the unit was censored in it, nothing of its outcomes either."""
     timeline = panel.timeline
     values = dict(panel.values)
     count = int(timeline.lengths.sum())
@@ -71,8 +71,8 @@ def _with_known_events(panel: Panel, roles: Roles) -> Panel:
 
 
 def step_counts(panel: Panel, roles: Roles) -> np.ndarray:
-    """Under within-row timing a unit's last row brings a further step, if it tells of an outcome,
-    or has its treatments and was measured."""
+    """Counts each unit's steps. Under within-row timing its last row brings a further step, if it
+    tells of an outcome, or has its treatments and was measured."""
     timeline = panel.timeline
     if not roles.within_row:
         return timeline.lengths
@@ -87,7 +87,7 @@ def step_counts(panel: Panel, roles: Roles) -> np.ndarray:
 
 
 def _lagged(panel: Panel, roles: Roles, lengths: np.ndarray) -> Panel:
-    """With these lengths, each its unit's own or one more, and with the outcomes a step later."""
+    """Moves the outcomes a step later. Each of `lengths` is its unit's own, or one more."""
     timeline = replace(panel.timeline, lengths=lengths)
     positions = ranges(timeline.starts, panel.timeline.lengths)
     values = {}
@@ -100,7 +100,7 @@ def _lagged(panel: Panel, roles: Roles, lengths: np.ndarray) -> Panel:
 
 
 def as_steps(panel: Panel, roles: Roles, most: np.ndarray | None = None) -> Panel:
-    """Of each unit, all its steps or its first `most`. What follows those is not checked."""
+    """Gives all of each unit's steps, or its first `most`. What follows those is not checked."""
     lengths = step_counts(panel, roles)
     if most is not None:
         lengths = np.minimum(lengths, most)
@@ -117,13 +117,13 @@ def as_steps(panel: Panel, roles: Roles, most: np.ndarray | None = None) -> Pane
 
 
 def censored_steps(steps: Panel, roles: Roles) -> np.ndarray:
-    """Those at which a unit was no longer seen, so that nothing is known of its outcomes."""
+    """Marks the steps at which a unit was no longer seen, so that its outcomes are not known."""
     censored = any_is_one(steps.values, roles.censored, int(steps.timeline.lengths.sum()))
     return censored | np.isnan(steps.values[roles.events[0]]) if roles.events else censored
 
 
 def closing_steps(steps: Panel, roles: Roles, final: Iterable[str]) -> np.ndarray:
-    """Those from which no future goes on: the unit had one of the `final` outcomes or was censored,
+    """Marks the steps from which no future goes on: the unit had a `final` outcome or was censored,
     or the step has only the outcomes of a last row. Their covariates teach nothing."""
     timeline = steps.timeline
     closing = censored_steps(steps, roles)

@@ -14,7 +14,7 @@ from ctfast.data.table.rows import read_units, spell
 def _column(
     table: Table, roles: Roles, timeline: Timeline, option: str, name: str, *, numeric: bool
 ) -> tuple[pd.Series, np.ndarray]:
-    """Its cells, and the unit of each."""
+    """Reads the column that an option names, and gives its cells and the unit of each."""
     if not isinstance(name, str):
         raise InputError(f"{option} must name one column as text, not {type(name).__name__}")
     names = tuple(dict.fromkeys((*roles.unit_columns, name)))
@@ -25,7 +25,7 @@ def _column(
 
 
 def _of_units(values: np.ndarray, unit: np.ndarray, timeline: Timeline, what: str) -> np.ndarray:
-    """Each unit's one value, which some of its rows may leave empty."""
+    """Gives each unit's one value, which some of its rows may leave empty."""
     by_unit = pd.Series(values).groupby(unit).agg(["min", "max"])
     low, high = by_unit.reindex(range(len(timeline.units))).to_numpy().T
     if (faulty := low != high).any():
@@ -38,7 +38,7 @@ def _of_units(values: np.ndarray, unit: np.ndarray, timeline: Timeline, what: st
 
 
 def read_weights(table: Table, roles: Roles, timeline: Timeline, name: str) -> np.ndarray:
-    """Each unit's. They are scaled to sum to the effective number of units."""
+    """Reads each unit's survey weight. They are scaled to sum to the effective number of units."""
     column, unit = _column(table, roles, timeline, "weights", name, numeric=True)
     values = cells.numbers(column, name, cells.by_position)
     if (bad := (values < 0) | np.isinf(values)).any():
@@ -55,7 +55,7 @@ def read_weights(table: Table, roles: Roles, timeline: Timeline, name: str) -> n
 
 
 def read_clusters(table: Table, roles: Roles, timeline: Timeline, name: str) -> np.ndarray:
-    """Each unit's, numbered from 0 in the order of their first units."""
+    """Reads each unit's cluster. They are numbered from 0, in the order of their first units."""
     column, unit = _column(table, roles, timeline, "cluster", name, numeric=False)
     codes = cells.level_codes(column, name, tuple(cells.levels_in(column, name)))
     return pd.factorize(_of_units(codes, unit, timeline, f"the cluster {name!r}"))[0]

@@ -22,7 +22,7 @@ _DRIFT = 0.1
 
 
 def _attendance(slot: np.ndarray, unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each slot from the first on: its rows, and the units that had begun and not ended."""
+    """Counts, for each slot from the first, its rows and the units that had begun and not ended."""
     slot = slot - slot.min()
     present = np.bincount(slot)
     first = np.full(unit.max() + 1, len(present))
@@ -35,12 +35,12 @@ def _attendance(slot: np.ndarray, unit: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _chance_of_absence(present: np.ndarray, enrolled: np.ndarray) -> float:
-    """One absence is added, so that a few full days prove little."""
+    """Estimates how often a row is absent. It adds one absence, so few full days prove little."""
     return ((enrolled - present).clip(0).sum() + 1) / (enrolled.sum() + 2)
 
 
 def closed_weekdays(ticks: np.ndarray, unit: np.ndarray) -> tuple[int, ...]:
-    """Those that never have a row. One empty Wednesday is a holiday, and two are a pattern."""
+    """Finds the weekdays that never have a row. One empty Wednesday is a holiday, two a pattern."""
     days = ticks // DAY
     if np.ptp(days) > _LONGEST_SPAN:
         return ()
@@ -57,8 +57,8 @@ def closed_weekdays(ticks: np.ndarray, unit: np.ndarray) -> tuple[int, ...]:
 def with_holidays(
     clock: Clock, ticks: np.ndarray, unit: np.ndarray, settled: int | None = None
 ) -> Clock:
-    """Also skips the few steps that several units span and none has a row on. Steps up to the tick
-    `settled` have been counted already, and stay as they are."""
+    """Makes the clock skip the few steps that several units span and none has a row on. Steps up to
+    the tick `settled` have been counted already, and stay as they are."""
     if clock.kind != "days":
         return clock
     days = clock.step // DAY
@@ -92,15 +92,14 @@ def with_holidays(
 
 
 def _usual_gap(gaps: np.ndarray) -> int:
-    """The step that the gaps between a unit's rows suggest, unmoved by a few stray times."""
+    """Gives the step that the gaps between a unit's rows suggest, unmoved by a few stray times."""
     values, counts = np.unique(gaps, return_counts=True)
     return int(values[counts >= counts.max() / 10].min())
 
 
 def local_zone(times: Times) -> str | None:
-    """For times of day that move by an hour with the seasons, a zone in which they do not. One in
-    which they are midnights comes first. Only such a one shows that times without a zone are
-    UTC."""
+    """Finds a zone in which times that move by an hour with the seasons stand still. One in which
+    they are midnights comes first, and only such a one shows that times without a zone are UTC."""
     if not isinstance(times, pd.DatetimeIndex):
         return None
     of_day = Clock("days", DAY).ticks(times, "") % DAY
@@ -120,7 +119,7 @@ def local_zone(times: Times) -> str | None:
 
 @dataclass(frozen=True)
 class _Sorted:
-    """A table's times, in order within each unit."""
+    """Holds a table's times, in order within each unit."""
 
     times: Times
     unit: np.ndarray
@@ -129,7 +128,7 @@ class _Sorted:
         return clock.ticks(self.times, "")
 
     def differences(self, values: np.ndarray) -> np.ndarray:
-        """Between neighbouring rows of a unit, where they differ."""
+        """Gives the differences between neighbouring rows of a unit, leaving out those of 0."""
         differences = np.diff(values)
         return differences[(np.diff(self.unit) == 0) & (differences != 0)]
 
@@ -141,7 +140,7 @@ class _Sorted:
         return replace(clock, step=_usual_gap(gaps)) if len(gaps) else clock
 
     def share_of_single_steps(self, clock: Clock) -> float:
-        """Among the gaps; 0 unless each time has a place of its own on the clock's grid."""
+        """Gives the share of gaps that are one step, or 0 unless each time has its own step."""
         ticks = self.ticks(clock)
         opens = np.diff(self.unit, prepend=-1) != 0
         steps, on_grid = clock.steps(ticks[opens][opens.cumsum() - 1], ticks)
@@ -152,7 +151,7 @@ class _Sorted:
 
 
 def _plain_clock(rows: _Sorted, days: Clock) -> Clock:
-    """One of a fixed length, or of months. `days` has the usual gap on the wall clock."""
+    """Gives a clock with a fixed step, or of months. `days` has the usual gap on the wall clock."""
     if days.step % DAY:
         return rows.with_step(Clock("elapsed", 1))
     months = Clock("months", 1, zone=days.zone)
@@ -181,12 +180,12 @@ def _special_clocks(rows: _Sorted, days: Clock) -> Iterator[Clock]:
 
 
 def _is_regular(clock: Clock, rows: _Sorted) -> bool:
-    """Any timestamps lie on some fine grid, but one that is nearly empty is not theirs."""
+    """Tells whether rows fill the grid. Any times lie on some fine grid, but a nearly empty one."""
     return clock.kind.startswith("month") or np.median(rows.gaps(clock)) <= 4 * clock.step
 
 
 def infer_clock(times: Times, unit: np.ndarray) -> Clock:
-    """The plainest clock that fits. If none does, the likeliest, so that a row can be blamed."""
+    """Finds the plainest clock that fits, or else the likeliest, so that a row can be blamed."""
     if isinstance(times, np.ndarray) or are_years(times):
         clock = Clock("number", 1)
     elif isinstance(times, pd.TimedeltaIndex):

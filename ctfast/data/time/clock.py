@@ -19,7 +19,7 @@ _EPOCH = np.datetime64(0, "D")
 
 
 def _number_of(unit: str, ticks: np.ndarray) -> np.ndarray:
-    """Of each tick's month ("M") or year ("Y"), counted from 1970."""
+    """Gives the number of each tick's month ("M") or year ("Y"), counted from 1970."""
     return ticks.astype("M8[us]").astype(f"M8[{unit}]").astype(np.int64)
 
 
@@ -28,13 +28,13 @@ def _start_of(unit: str, numbers: np.ndarray) -> np.ndarray:
 
 
 def are_years(times: Times) -> bool:
-    """Whether these are annual periods, which go with the numbers of their years."""
+    """Tells whether times are annual periods, which go with the numbers of their years."""
     return isinstance(times, pd.PeriodIndex) and isinstance(times.freq, pd.offsets.YearEnd)
 
 
 @dataclass(frozen=True)
 class Clock:
-    """A time is held as an int64 tick: the number itself, or microseconds.
+    """Defines a grid of steps. A time is held as an int64 tick: the number itself, or microseconds.
 
     "elapsed" ticks count in UTC. Calendar ones count on the wall clock, so that a day is a day
     across a clock change. "year weeks" are Stata's: 52 a year, from 1 January. Each unit's grid
@@ -51,7 +51,7 @@ class Clock:
 
     @property
     def slack(self) -> int:
-        """How far a clock change that training did not see may move a time off the grid."""
+        """Says how far a clock change that training did not see may move a time off the grid."""
         return HOUR if self.kind == "days" else 0
 
     def ticks(self, times: Times, name: str) -> np.ndarray:
@@ -79,7 +79,7 @@ class Clock:
         return ticks
 
     def times(self, ticks: np.ndarray, form: Any) -> Times:
-        """`form` is the dtype of the times that the user gave."""
+        """Turns ticks back into times. `form` is the dtype of the times that the user gave."""
         if isinstance(form, pd.PeriodDtype):
             if self.kind == "number":
                 return pd.PeriodIndex.from_ordinals(ticks - 1970, freq=form.freq)
@@ -103,7 +103,7 @@ class Clock:
         return np.busdaycalendar(weekmask, np.array(self.holidays, "M8[D]"))
 
     def position(self, ticks: np.ndarray) -> np.ndarray:
-        """Where ticks lie on the scale that `step` is measured on."""
+        """Gives where ticks lie on the scale that `step` is measured on."""
         if self.kind.startswith("month"):
             return _number_of("M", ticks)
         if self.kind == "year weeks":
@@ -119,7 +119,7 @@ class Clock:
         return ticks
 
     def after(self, first: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The ticks that lie `steps` steps after `first`."""
+        """Gives the ticks that lie `steps` steps after `first`."""
         if self.kind.startswith("month"):
             month = self.position(first)
             day, within_day = np.divmod(first - _start_of("M", month), DAY)
@@ -139,7 +139,7 @@ class Clock:
         return first + steps * self.step
 
     def steps(self, first: np.ndarray, ticks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How many steps each tick lies after `first`, and whether it is on that grid."""
+        """Counts the steps from `first` to each tick, and tells whether it is on that grid."""
         if self.slack:
             drift = (ticks - first + HOUR) % DAY - HOUR
             ticks = np.where(np.abs(drift) == HOUR, ticks - drift, ticks)
@@ -147,7 +147,7 @@ class Clock:
         return steps, self.after(first, steps) == ticks
 
     def ceiling(self, ticks: np.ndarray) -> np.ndarray:
-        """The first end of a bin at or after each tick."""
+        """Gives the first end of a bin at or after each tick."""
         if self.kind == "months":
             return _start_of("M", -(-(self.position(ticks - 1) + 1) // self.step) * self.step)
         return ticks + (self.anchor - ticks) % self.step

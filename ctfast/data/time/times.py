@@ -31,7 +31,7 @@ _UNGUESSED += ["%b-%y", "%b %Y", "%B %Y", "%m/%Y"]
 
 
 def _parse(cells: list[str], spelling: str) -> pd.DatetimeIndex:
-    """The cells as dates, with NaT where one has another spelling.
+    """Reads the cells as dates, with NaT where one has another spelling.
 
     Times with differing UTC offsets become UTC, unless they are days: all at one hour on the wall.
     """
@@ -48,13 +48,13 @@ def _parse(cells: list[str], spelling: str) -> pd.DatetimeIndex:
 
 
 def _order(spelling: str | None) -> str | None:
-    """Which of day and month comes first, where both are numbers before the year."""
+    """Tells which of day and month comes first, where both are numbers before the year."""
     match = re.match(r"(%[dm]).?%[dm]", spelling or "")
     return match[1] if match else None
 
 
 def _guesses(cell: str) -> set[str | None]:
-    """pandas's, in both orders of day and month. It warns if asked for one that cannot be."""
+    """Gives pandas's guess in both orders of day and month. It warns if asked for a wrong one."""
     day_first = not re.search(r"\d{4}[-/.]\d\d?[-/.]", cell) and bool(_DAY_THEN_MONTH.search(cell))
     guess = guess_datetime_format(cell, dayfirst=day_first)
     return {guess, guess and re.sub(r"%m(.?)%d", r"%d\1%m", guess)}
@@ -72,7 +72,7 @@ def _spellings(cells: list[str]) -> list[str]:
 def _dates(
     codes: np.ndarray, cells: list[str], name: str, date_format: str | None, where: Where
 ) -> tuple[pd.DatetimeIndex, str]:
-    """Each cell's date, and their spelling: `date_format` or another, but never its reverse."""
+    """Gives the dates and their spelling: `date_format` or another, but never its reverse."""
     readings = {}
     try:
         if date_format:
@@ -111,7 +111,7 @@ def _dates(
 
 
 def _first_day(cell: str) -> str:
-    """The first day of a period such as 2024Q1 or 2024-W05, or of a span. Other cells stay."""
+    """Gives the first day of a span, or a period such as 2024Q1 or 2024-W05. Other cells stay."""
     if span := re.fullmatch(r"(\d{4}-\d\d-\d\d)/\d{4}-\d\d-\d\d", cell):
         return span[1]
     for pattern in (rf"{_YEAR}[ /-]?{_PERIOD}", rf"{_PERIOD}[ /-]{_YEAR}"):
@@ -126,7 +126,7 @@ def _first_day(cell: str) -> str:
 
 
 def duration(text: str) -> pd.Timedelta:
-    """NaT if the text is not a length of time."""
+    """Reads text as a length of time, or gives NaT if it is not one."""
     if re.match(r"-?P[^T]*[YM]", text):  # pandas would take ISO 8601's months for minutes
         return pd.NaT
     if not text.lstrip("-").startswith("P"):  # ISO 8601's letters stay as they are
@@ -152,7 +152,7 @@ def _durations(codes: np.ndarray, cells: list[str], name: str, where: Where) -> 
 
 
 def typed_times(column: pd.Series) -> pd.Series:
-    """With the dtype that its cells have, if they are held as objects or categories."""
+    """Gives a column the dtype that its cells have, if they are held as objects or categories."""
     if isinstance(column.dtype, pd.CategoricalDtype) and not column.hasnans:
         return column.astype(column.dtype.categories.dtype)
     if isinstance(column.iloc[0], pd.Period):
@@ -163,7 +163,7 @@ def typed_times(column: pd.Series) -> pd.Series:
 def _date_cells(
     column: pd.Series, name: str, date_format: str | None
 ) -> tuple[np.ndarray, list[str]] | None:
-    """The column's distinct cells as text, if they spell dates or durations."""
+    """Gives each row's code and the distinct cells as text, if they spell dates or durations."""
     digits_only = bool(date_format and re.fullmatch(r"(%[YymdHMSjGVWUu])+", date_format))
     not_text = "mMb" if digits_only else "mMbiuf"  # kinds of dtype
     if column.dtype.kind in not_text or isinstance(column.dtype, pd.PeriodDtype):
@@ -178,7 +178,7 @@ def _date_cells(
 
 
 def training_date_format(column: pd.Series, name: str, date_format: str | None) -> str | None:
-    """What the model keeps, so that any history has the training table's order of day and month."""
+    """Gives the format that a model keeps, so that any history has its order of day and month."""
     if date_format or column.hasnans:
         return date_format
     if found := _date_cells(column, name, None):

@@ -31,7 +31,7 @@ def zipped(table, path):
 
 
 def plain(table):
-    """With Python's own strings, which the writers need."""
+    """Gives the table with Python's own strings, which the writers need."""
     names = table.select_dtypes(exclude="number")
     return table.assign(**{x: table[x].map(str, na_action="ignore").astype(object) for x in names})
 
@@ -124,7 +124,7 @@ def test_stata_labels_that_repeat_stay_apart(tmp_path):
 
 
 def workbook(path, cells, stored=""):
-    """With `stored` as the value of every formula."""
+    """Writes a workbook and reads it back, with `stored` as the value of every formula."""
     pd.DataFrame({"id": range(len(cells)), "x": cells, "unused": "#REF!"}).to_excel(path)
     with zipfile.ZipFile(path) as archive:
         parts = {name: archive.read(name).decode() for name in archive.namelist()}

@@ -1,4 +1,4 @@
-"""Plans that change the dose really given."""
+"""Tests plans that change the dose really given."""
 
 import numpy as np
 import pytest

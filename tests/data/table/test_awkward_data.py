@@ -1,4 +1,4 @@
-"""Tables of the kinds that break similar tools."""
+"""Tests tables of the kinds that break similar tools."""
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ METHODS = ["paper", "g-computation"]
 
 
 def trial(units=240, steps=4):
-    """A randomised treatment that raises the next outcome by 2."""
+    """Makes a table in which a randomised treatment raises the next outcome by 2."""
     rng, (unit, time) = np.random.default_rng(0), np.indices((units, steps)).reshape(2, -1)
     table = pd.DataFrame({"u": unit, "t": time, "a": rng.integers(0, 2, len(unit))})
     return with_outcome(table.assign(x=rng.normal(size=len(unit))))

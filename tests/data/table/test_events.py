@@ -1,4 +1,4 @@
-"""Events, censoring and within-row timing: from rows to steps, and what is refused."""
+"""Tests how events, censoring and within-row timing turn rows into steps, and what is refused."""
 
 import numpy as np
 import pandas as pd

@@ -42,7 +42,7 @@ def test_training_names_the_cell_and_valid_settles_it(name, value, rows):
     read(table, valid={name: (-1e10, 1e10)})
 
 
-def test_one_wild_value_does_not_hide_another():
+def test_one_outlier_does_not_hide_another():
     table = panel(units=50)
     table.loc[[11, 20], "x"] = 500, 1e8
     with pytest.warns(UserWarning, match="has 500 .* and 1 more"):

@@ -1,4 +1,4 @@
-"""Rows with a start and a stop."""
+"""Tests rows with a start and a stop."""
 
 import numpy as np
 import pandas as pd

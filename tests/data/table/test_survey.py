@@ -1,4 +1,4 @@
-"""Survey weights, in training and in averages."""
+"""Tests survey weights, in training and in averages."""
 
 import numpy as np
 import pytest

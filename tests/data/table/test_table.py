@@ -1,4 +1,4 @@
-"""What the table layer makes of roles, times, gaps and bad cells."""
+"""Tests what the table layer makes of roles, times, gaps and bad cells."""
 
 from dataclasses import asdict, replace
 
@@ -59,13 +59,13 @@ def test_scaling_and_levels_come_from_the_training_units_alone(table):
     changed.loc[held_out, "rhythm"] = "flutter"
     assert 0 < held_out.mean() < 0.5
     got, want = (replace(x.schema, spreads=()) for x in (read(changed, validation=0.3), data))
-    assert asdict(got) == asdict(want)  # spreads serve only warnings, and are of every cell
+    assert asdict(got) == asdict(want)  # training ranges serve only warnings, and use every cell
 
 
 @pytest.mark.filterwarnings("ignore:.*far from its other values")
-def test_one_wild_covariate_does_not_wreck_the_scaling(table):
-    clean, wild = (read(x) for x in (table, with_cell(table, "hr", 7e9, row=len(table) - 1)))
-    inputs = [data.histories.encoded.streams[2][:, 0] for data in (clean, wild)]
+def test_one_outlying_covariate_does_not_wreck_the_scaling(table):
+    clean, far = (read(x) for x in (table, with_cell(table, "hr", 7e9, row=len(table) - 1)))
+    inputs = [data.histories.encoded.streams[2][:, 0] for data in (clean, far)]
     np.testing.assert_allclose(inputs[1][:-1], inputs[0][:-1], atol=0.2)
     assert inputs[1][-1] < 10
 

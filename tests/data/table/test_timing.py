@@ -1,4 +1,4 @@
-"""Irregular times that are binned, and treatments that precede their own row."""
+"""Tests irregular times that are binned, and treatments that precede their own row."""
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ START = pd.Timestamp("2024-03-01")
 
 
 def jittered(table):
-    """Each row up to an hour early."""
+    """Moves each row up to an hour early."""
     early = np.random.default_rng(0).integers(0, 3600, len(table))
     return table.assign(hour=START + pd.to_timedelta(3600 * table["hour"] - early, "s"))
 
