@@ -10,17 +10,11 @@ import pandas as pd
 import torch
 
 from ctfast.analysis.averages import average_table
-from ctfast.analysis.checks.cautions import (
-    checked_question,
-    warn_of_ended_origins,
-    warn_of_hazards,
-    warn_of_horizon,
-    warn_of_no_interval,
-)
+from ctfast.analysis.checks import cautions
 from ctfast.analysis.checks.diagnosis import Diagnosis, diagnose
 from ctfast.analysis.checks.natural_course import natural_course
 from ctfast.analysis.checks.observed import ObservedOrigins
-from ctfast.analysis.checks.scoring import calibrate_on, score
+from ctfast.analysis.checks.scoring import calibrate, score
 from ctfast.analysis.search.goal import Goal, Options
 from ctfast.analysis.search.tree import Search, usual_beam
 from ctfast.base import limits
@@ -33,7 +27,7 @@ from ctfast.data.table.roles import Ranges
 from ctfast.data.table.schema import Histories
 from ctfast.data.table.survey import read_weights
 from ctfast.engine.backends import find_backend, find_device
-from ctfast.engine.methods import Sampling
+from ctfast.engine.methods import Ability, Sampling, require
 from ctfast.engine.rollout import Ensemble, checked_interval
 from ctfast.fitted_network import FittedNetwork
 from ctfast.serving.appending import first_rows
@@ -45,6 +39,8 @@ from ctfast.stored.state_file import read_state
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_ERRORS = 2_000_000  # origins times steps, in a calibration
 
 
 class Model:
@@ -122,7 +118,7 @@ class Model:
         if members and interval is not None:
             raise InputError("an interval is that of the whole ensemble; leave members or it out")
         sampling = self._ensemble.sampling(draws, seed, interval, hazards)
-        warn_of_no_interval(self._schema, interval)
+        cautions.warn_of_no_interval(self._schema, interval)
         question = self._question(history, plans, horizon, origins)
         if members:
             return self._by_member(question, sampling, draws, progress)
@@ -168,7 +164,7 @@ class Model:
         Example: model.effect("new.csv", {"on": {"vent": 1}, "off": {"vent": 0}}, 3, baseline="off")
         """
         sampling = self._ensemble.sampling(draws, seed, hazards=hazards)
-        warn_of_hazards(self._schema, hazards)
+        cautions.warn_of_hazards(self._schema, hazards)
         question = self._question(history, plans, horizon, origins)
         others, base = question.against(baseline)
         answers = question.answers(self._ensemble, sampling, progress)
@@ -211,7 +207,7 @@ class Model:
                 )
             ensembles += self._refits()
         question = self._question(history, plans, horizon, origins)
-        warn_of_hazards(self._schema, hazards)
+        cautions.warn_of_hazards(self._schema, hazards)
         survey = None
         if weights is not None:
             timeline = question.histories.timeline
@@ -275,12 +271,22 @@ class Model:
         unit, step = find_origins(origins, panel.timeline, schema.roles)
         check_size(len(unit) * best * horizon)
         histories = Histories.through(schema, panel, unit, step)
-        warn_of_horizon(self._fitted.depth, horizon)
-        warn_of_ended_origins(histories, panel, unit, step, origins)
+        cautions.warn_of_horizon(self._fitted.depth, horizon)
+        cautions.warn_of_ended_origins(histories, panel, unit, step, origins)
         search = Search(
-            self._ensemble, histories, goal, options, support, sampling, horizon, beam, best
+            self._ensemble,
+            histories,
+            unit,
+            step,
+            goal,
+            options,
+            support,
+            sampling,
+            horizon,
+            beam,
+            best,
         )
-        return search.run(unit, step, progress)
+        return search.run(progress)
 
     def evaluate(
         self,
@@ -299,7 +305,7 @@ class Model:
         Brier score and the calibration of its risks.
 
         Args:
-            table: Panel that training did not see.
+            table: Records that training did not see.
             interval: A probability such as 0.9, which adds that interval's coverage.
             horizon, origins, draws, seed, progress: As for `predict`.
 
@@ -307,8 +313,8 @@ class Model:
         """
         sampling = self._ensemble.sampling(draws, seed, interval)
         origins = "all" if origins is None else origins
-        followed = ObservedOrigins.read(self._schema, table, origins, horizon)
-        return score(self._ensemble, followed, int(horizon), sampling, progress)
+        observed = ObservedOrigins.read(self._schema, table, origins, horizon)
+        return score(self._ensemble, observed, int(horizon), sampling, progress)
 
     def natural_course(
         self,
@@ -330,9 +336,9 @@ class Model:
         Example: model.natural_course("cohort.csv", 12)
         """
         origins = "first" if origins is None else origins
-        followed = ObservedOrigins.read(self._schema, table, origins, horizon)
+        observed = ObservedOrigins.read(self._schema, table, origins, horizon)
         sampling = self._ensemble.sampling(draws, seed)
-        return natural_course(self._ensemble, followed, int(horizon), sampling, progress)
+        return natural_course(self._ensemble, observed, int(horizon), sampling, progress)
 
     def calibrate(self, table: Table, horizon: int) -> "Model":
         """Gives a copy with conformal intervals up to `horizon` steps, from the units of `table`.
@@ -340,8 +346,14 @@ class Model:
 
         Example: model.calibrate("other_site.csv", 12).predict(history, plans, 12, interval=0.9)
         """
-        calibration = calibrate_on(self._ensemble, self._fitted, table, horizon)
-        calibrated = replace(self._fitted, calibration=calibration)
+        require(self._fitted.method, Ability.CALIBRATION, "intervals")
+        horizon = whole("horizon", horizon, 1, limits.HORIZON)
+        histories = Histories.whole(self._schema, self._schema.read(table))
+        kept = self._fitted.kept(histories)
+        unseen = ObservedOrigins.held_out(histories, kept, _ERRORS // horizon)
+        if not len(unseen.unit):
+            raise InputError("the table has no unit with two rows that training did not see")
+        calibrated = replace(self._fitted, calibration=calibrate(self._ensemble, unseen, horizon))
         return Model(calibrated, self._backend.name, self._device)
 
     def diagnose(self, table: Table, horizon: int = 5, *, progress: bool = False) -> Diagnosis:
@@ -463,7 +475,8 @@ class Model:
     def _question(
         self, history: History, plans: PlanSpec, horizon: int, origins: Origins
     ) -> Question[Histories]:
-        return checked_question(self._fitted, self._schema.read(history), plans, horizon, origins)
+        panel = self._schema.read(history)
+        return cautions.checked_question(self._fitted, panel, plans, horizon, origins)
 
     def _refits(self) -> list[Ensemble]:
         return [self._fitted.on(self._backend, self._device, [x]) for x in self._fitted.refits]

@@ -7,17 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from ctfast.analysis.estimate import tables
 from ctfast.analysis.estimate.cross_fitting import fold_answers, read_study
 from ctfast.analysis.estimate.regressors import Regressors
 from ctfast.analysis.estimate.sdr import Analysis
 from ctfast.analysis.estimate.sensitivity import sensitivity_table
-from ctfast.analysis.estimate.tables import (
-    cautions,
-    effects_table,
-    group_column,
-    means_table,
-    support_table,
-)
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError, collected, warn
 from ctfast.data.files import Table
@@ -36,9 +30,9 @@ class Estimate:
         self._study = study = analysis.study
         self._interval = interval
         self._notes = notes
-        self.means: pd.DataFrame = means_table(study, analysis.found, interval)
-        self.effects: pd.DataFrame = effects_table(study, analysis.found, interval)
-        self.support: pd.DataFrame = support_table(study, analysis.weights)
+        self.means: pd.DataFrame = tables.means_table(study, analysis.found, interval)
+        self.effects: pd.DataFrame = tables.effects_table(study, analysis.found, interval)
+        self.support: pd.DataFrame = tables.support_table(study, analysis.found)
 
     def __repr__(self) -> str:
         study = self._study
@@ -58,19 +52,16 @@ class Estimate:
             raise InputError("a sensitivity analysis needs an effect; give at least two plans")
         if not (strength is None or (isinstance(strength, Real) and math.isfinite(strength))):
             raise InputError(f"strength must be a number, not {strength!r}")
-        analysis = self._analysis
-        return sensitivity_table(
-            self._study, analysis.terms, analysis.found, self._interval, strength
-        )
+        return sensitivity_table(self._analysis, self._interval, strength)
 
     def plot(self) -> "Figure":
         """Draws each outcome's means and differences with their bands, and the support.
 
         Example: result.plot().savefig("effects.png")
         """
-        from ctfast.analysis.report.figures import with_every_letter
+        from ctfast.analysis.report.figures import estimates, with_every_letter
 
-        return with_every_letter(self._figure())
+        return with_every_letter(estimates(self._study, self.means, self.effects, self.support))
 
     def report(self, path: str | os.PathLike) -> None:
         """Writes all of it, and a paragraph of method, as a self-contained HTML page at `path`.
@@ -82,13 +73,7 @@ class Estimate:
         check_writable(as_path(path))
         frames = {"means": self.means, "effects": self.effects, "support": self.support}
         frames["sensitivity"] = self.sensitivity() if self._study.others else None
-        write_estimate(path, self._analysis, frames, self._figure(), self._interval, self._notes)
-
-    def _figure(self) -> "Figure":
-        from ctfast.analysis.report.figures import estimates
-
-        roles = self._study.schema.roles
-        return estimates(self.means, self.effects, self.support, roles, group_column(self._study))
+        write_estimate(path, self._analysis, frames, self._interval, self._notes)
 
 
 def estimate_from(table: Table, roles: Roles, options: dict[str, Any]) -> Estimate:
@@ -98,6 +83,6 @@ def estimate_from(table: Table, roles: Roles, options: dict[str, Any]) -> Estima
         study, data = read_study(table, roles, options)
         regressors = Regressors.of(study, fold_answers(study, data, options))
         analysis = Analysis.of(regressors, regressors)
-        for caution in cautions(study, analysis.weights):
+        for caution in tables.cautions(study, analysis.found):
             warn(caution)
     return Estimate(analysis, interval, notes)

@@ -87,9 +87,8 @@ def _networks(
         warn_of_layout(ObservedOrigins.drawn(histories, 0, histories.lengths, _CHECKED))
         warn_of_hazards(data.schema, wanted=False)
         if Ability.FEEDBACK not in job.method.abilities:
-            warn_of_feedback(
-                job.method, ObservedOrigins.drawn(histories, 0, data.kept - 1, _CHECKED)
-            )
+            trained_on = ObservedOrigins.drawn(histories, 0, data.kept - 1, _CHECKED)
+            warn_of_feedback(job.method, trained_on)
 
     count = job.settings.ensemble + job.settings.refits
     for index in range(len(fitted.networks), count):
@@ -112,17 +111,16 @@ def _with_checks(job: Job, data: TrainingTable, fitted: Fitted) -> Fitted:
     epoch = job.training.epoch(0)
     epochs = len(fitted.networks[0].log)
     updates = min(max(epoch.count * epochs // 2, 40), 600)
-    support = learn_support(
-        ObservedOrigins.drawn(histories, 0, data.kept - 1, 100 * updates), updates
-    )
+    trained_on = ObservedOrigins.drawn(histories, 0, data.kept - 1, 100 * updates)
+    support = learn_support(trained_on, updates)
     fitted = replace(fitted, support=support, held_out=HeldOut(histories.digest, data.kept))
     most = min(max(int(epoch.count * epoch.mean_steps) * epochs // 1000, 300), 10_000)
-    unseen = ObservedOrigins.unseen(fitted, histories, most)
+    unseen = ObservedOrigins.held_out(histories, data.kept, most)
     interpreted = packer.backend.name == "triton" and packer.device.type == "cpu"
     backend = find_backend("cpu", packer.device) if interpreted else packer.backend
     ensemble = fitted.on(backend, packer.device)
     if job.training.processes.rank == 0:
-        warn_of_baselines(forecast_errors(fitted, ensemble, histories), fitted.schema.events)
+        warn_of_baselines(forecast_errors(ensemble, histories, data.kept), fitted.schema.events)
     if Ability.CALIBRATION not in job.method.abilities or not len(unseen.unit):
         return fitted
     horizon = max(_CALIBRATED, job.settings.horizon or 0)

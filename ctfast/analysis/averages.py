@@ -53,11 +53,9 @@ def summed_within(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
     return sums
 
 
-def mean_risks(question: Question, answers: np.ndarray) -> dict[Any, np.ndarray]:
-    """Under each plan, the mean over its histories: [steps, events]."""
-    risks = answers[..., question.histories.schema.event_columns]
-    plan = question.plans.plan[question.queries.regime]
-    return {question.plans.names[k]: risks[plan == k].mean(0) for k in np.unique(plan)}
+def divided(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """Gives the quotient, which is NaN where `below` is not positive."""
+    return above / np.where(below > 0, below, np.nan)
 
 
 def average_table(

@@ -1,9 +1,9 @@
 """Looks for signs that a table breaks an assumption, in its feedback, timing or endings."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -16,9 +16,7 @@ from ctfast.engine.methods import Ability, Method, method_with
 _SPARE_ROWS = 10  # rows, beyond one for each column that is allowed for
 _WEAKEST = 0.05  # a correlation must be this strong ...
 _SIGMAS = 4.5  # ... and this far beyond chance
-_TIE_SIGMAS = (
-    2.5  # beyond chance, for one pair of columns; low, since a real panel's effects are small
-)
+_TIE_SIGMAS = 2.5  # beyond chance, for one pair of columns; low, since real effects are small
 _CLEAR = 5.0  # standard errors, past which a tie is certain
 _WEAKEST_TIE = 0.04  # of a correlation
 _CLOSER = 1.25  # times as strong as the tie to the last row's treatment
@@ -26,6 +24,7 @@ _FEWEST_STEPS = 200
 _FEWEST_UNITS = 10
 _WIDEST = 300  # inputs; the work grows with their square
 _OUTCOMES = 12  # the first are looked at
+_LINKS = ["covariate", "drives_treatment", "drives_outcome", "follows_treatment", "confounds"]
 _WITHIN_ROW = (
     "If a row's outcomes came after its treatment, and its covariates before, fit with "
     'treatment_timing="within-row"'
@@ -46,21 +45,6 @@ def partial_correlations(x: Tensor, y: Tensor, given: Tensor) -> tuple[Tensor, f
     return (x.T @ y).abs(), spare**-0.5
 
 
-@dataclass(frozen=True)
-class Correlations:
-    """Of one covariate, given the past of treatments and outcomes. Each is its strongest partial
-    correlation, or 0 where that is within chance."""
-
-    covariate: str
-    drives_treatment: float
-    drives_outcome: float
-    follows_treatment: float
-
-    @property
-    def confounds(self) -> bool:
-        return bool(self.drives_treatment and self.drives_outcome)
-
-
 def _strongest(x: Tensor, y: Tensor, given: Tensor) -> Tensor:
     """For each column of x, with any column of y."""
     sizes, error = partial_correlations(x, y, given)
@@ -68,13 +52,13 @@ def _strongest(x: Tensor, y: Tensor, given: Tensor) -> Tensor:
     return strongest * (strongest > max(_WEAKEST, _SIGMAS * error))
 
 
-def correlations(origins: ObservedOrigins) -> list[Correlations]:
+def correlations(origins: ObservedOrigins) -> pd.DataFrame:
     """Of each covariate."""
     histories = origins.histories
     schema = histories.schema
     encoded = histories.encoded
     if not schema.covariates:
-        return []
+        return pd.DataFrame(columns=_LINKS)
     *past, seen = (torch.from_numpy(x).double() for x in origins.summaries)
     rows = origins.rows
     known = torch.cat(past, 1)
@@ -97,13 +81,16 @@ def correlations(origins: ObservedOrigins) -> list[Correlations]:
         _strongest(following, treatments, torch.cat([known, seen], 1)),
     )
     columns = torch.stack(strengths).split([feature.width for feature in schema.covariates], 1)
-    pairs = zip(schema.covariates, columns, strict=True)
-    return [Correlations(feature.name, *z.amax(1).tolist()) for feature, z in pairs]
+    links = []
+    for feature, own in zip(schema.covariates, columns, strict=True):
+        treatment, result, follows = own.amax(1).tolist()
+        links.append((feature.name, treatment, result, follows, bool(treatment and result)))
+    return pd.DataFrame(links, columns=_LINKS)
 
 
 def warn_of_feedback(method: Method, origins: ObservedOrigins) -> None:
     """For a method that such covariates mislead."""
-    names = [x.covariate for x in correlations(origins) if x.confounds]
+    names = [x.covariate for x in correlations(origins).itertuples() if x.confounds]
     if names and origins.horizon_seen(2) > 1:
         better = method_with(Ability.FEEDBACK).name
         warn(

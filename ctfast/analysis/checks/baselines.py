@@ -1,16 +1,14 @@
 """Checks that a model has learned something: it holds its forecasts of the next step against those
 of the mean and of a linear regression."""
 
-from dataclasses import dataclass
-
 import numpy as np
+import pandas as pd
 
 from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.base.errors import warn
 from ctfast.data.table.schema import Histories
 from ctfast.engine.nn.regression import NormalEquations
 from ctfast.engine.rollout import Ensemble
-from ctfast.stored.record import Fitted
 
 _ORIGINS = 5_000  # past these, a sample is judged by ...
 _TAUGHT = 20_000  # ... and learned from
@@ -21,31 +19,15 @@ _PENALTIES = 10.0 ** np.arange(-2, 7)
 _SIGMAS = 2.0  # a gain within this many standard errors may be chance ...
 _PLAIN = 0.8  # ... unless the error falls to this share. A few huge values widen a standard error.
 _TIE = 0.95  # the regression wins only with at most this share of the model's error
-
-
-@dataclass(frozen=True)
-class ForecastErrors:
-    """One outcome's root mean squared errors."""
-
-    outcome: str
-    n: int
-    rmse: float
-    mean_rmse: float
-    regression_rmse: float
-    beats_mean: bool
-    loses_to_regression: bool
-
-    @property
-    def problem(self) -> str | None:
-        """In words, if there is one."""
-        forecasts = f"one step ahead, the model forecasts {self.outcome!r}"
-        if not self.beats_mean:
-            errors = f"errors of {self.rmse:.3g} and {self.mean_rmse:.3g} on {self.n:,} steps"
-            return f"{forecasts} not clearly better than its mean does ({errors})"
-        if self.loses_to_regression:
-            errors = f"errors of {self.rmse:.3g} and {self.regression_rmse:.3g}"
-            return f"{forecasts} worse than a linear regression does ({errors})"
-        return None
+_NAMES = [
+    "outcome",
+    "n",
+    "rmse",
+    "mean_rmse",
+    "regression_rmse",
+    "beats_mean",
+    "loses_to_regression",
+]
 
 
 def _ridge(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -55,9 +37,8 @@ def _ridge(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
     x = (x - centre) @ basis
     centred = (y - y.mean())[:, None]
     equations = NormalEquations(x.T @ x, x.T @ centred, np.square(centred).sum(0), len(y) - 1)
-    penalties = min(
-        (np.full(x.shape[1], size) for size in _PENALTIES), key=equations.expected_error
-    )
+    candidates = (np.full(x.shape[1], size) for size in _PENALTIES)
+    penalties = min(candidates, key=equations.expected_error)
     return y.mean() + (new - centre) @ basis @ equations.solve(penalties)[:, 0]
 
 
@@ -97,15 +78,13 @@ def _beats(squares: np.ndarray, others: np.ndarray) -> bool:
     return bool(beyond_chance) or _plainly_beats(squares, others)
 
 
-def _scored(fitted: Fitted, histories: Histories) -> tuple[ObservedOrigins, np.ndarray]:
+def _scored(histories: Histories, kept: np.ndarray | None) -> tuple[ObservedOrigins, np.ndarray]:
     """The origins to judge by, and the rivals' forecasts there. The rivals learn from what the
     model did. In another table, or with nothing held out, they learn from the other half."""
-    lengths = histories.lengths
-    kept = fitted.kept(histories)
-    unseen = ObservedOrigins.unseen(fitted, histories, _ORIGINS)
+    unseen = ObservedOrigins.held_out(histories, kept, _ORIGINS)
     if kept is not None and len(unseen.unit) > 1:
         return unseen, _forecasts(ObservedOrigins.drawn(histories, 0, kept - 1, _TAUGHT), unseen)
-    every = ObservedOrigins.drawn(histories, 0, lengths, _ORIGINS)
+    every = ObservedOrigins.drawn(histories, 0, histories.lengths, _ORIGINS)
     forecasts = np.full((2, len(every.unit), len(histories.schema.outcomes)), np.nan)
     if len(every.unit) > 1:
         half = every.half()
@@ -115,39 +94,48 @@ def _scored(fitted: Fitted, histories: Histories) -> tuple[ObservedOrigins, np.n
 
 
 def forecast_errors(
-    fitted: Fitted, ensemble: Ensemble, histories: Histories
-) -> list[ForecastErrors]:
+    ensemble: Ensemble, histories: Histories, kept: np.ndarray | None
+) -> pd.DataFrame:
     """Of each outcome that has enough values to judge by."""
     outcomes = histories.schema.roles.outcomes
-    origins, forecasts = _scored(fitted, histories)
+    origins, forecasts = _scored(histories, kept)
     sampling = ensemble.sampling(_DRAWS if ensemble.draws else None, 0)
     answers = origins.next_step(ensemble, sampling)
     truth = histories.outcomes_at(origins.rows + 1)
-    kept = fitted.kept(histories)
     trained_on_all = kept is not None and (kept >= histories.lengths).all()
     found = []
     for name, errors in zip(outcomes, (np.stack([answers, *forecasts]) - truth).T, strict=True):
         squares = errors[~np.isnan(errors).any(1)] ** 2
         model, mean, regression = squares.T
         if len(squares) > 1 and mean.any():  # nothing can beat the mean of a constant
-            own, of_mean, of_line = np.sqrt(squares.mean(0)).tolist()
+            own, of_mean, of_ridge = np.sqrt(squares.mean(0)).tolist()
             beats = _beats(model, mean)
             if trained_on_all and not _beats(regression, mean):  # a small gain may be memory
                 beats = _plainly_beats(model, mean)
-            loses = of_line < _TIE * own and _beats(regression, model)
-            found.append(ForecastErrors(name, len(squares), own, of_mean, of_line, beats, loses))
+            loses = of_ridge < _TIE * own and _beats(regression, model)
+            found.append((name, len(squares), own, of_mean, of_ridge, beats, loses))
+    return pd.DataFrame(found, columns=_NAMES)
+
+
+def problems(errors: pd.DataFrame, events: tuple[str, ...]) -> dict[str, str]:
+    """Says, by outcome, where the table from `forecast_errors` shows that little was learned. A
+    rare event need not beat its mean, if the model has learned of another."""
+    learned = errors.loc[errors["outcome"].isin(events), "beats_mean"].any()
+    found = {}
+    for x in errors.itertuples():
+        forecasts = f"one step ahead, the model forecasts {x.outcome!r}"
+        excused = learned and x.outcome in events and not x.loses_to_regression
+        if not x.beats_mean and not excused:
+            sizes = f"errors of {x.rmse:.3g} and {x.mean_rmse:.3g} on {x.n:,} steps"
+            found[x.outcome] = f"{forecasts} not clearly better than its mean does ({sizes})"
+        elif x.loses_to_regression:
+            sizes = f"errors of {x.rmse:.3g} and {x.regression_rmse:.3g}"
+            found[x.outcome] = f"{forecasts} worse than a linear regression does ({sizes})"
     return found
 
 
-def problems(found: list[ForecastErrors], events: tuple[str, ...]) -> dict[str, str]:
-    """By outcome. A rare event need not beat its mean, if the model has learned of another."""
-    learned = any(x.beats_mean for x in found if x.outcome in events)
-    excused = [x for x in found if learned and x.outcome in events and not x.loses_to_regression]
-    return {x.outcome: x.problem for x in found if x.problem and x not in excused}
-
-
-def warn_of_baselines(found: list[ForecastErrors], events: tuple[str, ...]) -> None:
-    for problem in problems(found, events).values():
+def warn_of_baselines(errors: pd.DataFrame, events: tuple[str, ...]) -> None:
+    for problem in problems(errors, events).values():
         warn(
             f"the model has learned little: {problem}. Its effects may be spurious. More epochs or "
             "more units may help, unless the table cannot predict that outcome. For a rare event, "

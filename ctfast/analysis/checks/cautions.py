@@ -50,46 +50,45 @@ def warn_of_doses(schema: Schema, plans: Plans) -> None:
             _warn(plan, f"it gives {treatment.name!r} {dose:g}, and training had {had}")
 
 
-def _unsupported(
-    support: Support, histories: Histories, plans: Plans, queries: Queries
-) -> np.ndarray:
+def _unsupported(support: Support, question: Question[Histories], queries: Queries) -> np.ndarray:
     """[queries, treatments]: whether the regime does something that such units almost never get."""
+    histories = question.histories
     schema = histories.schema
-    encoded = histories.encoded
     regimes, regime = np.unique(queries.regime, return_inverse=True)
-    classes = schema.treatment_classes(plans.regimes.values[regimes])
-    last = schema.treatment_classes(histories.before[encoded.starts[queries.unit] + queries.step])
+    classes = schema.treatment_classes(question.plans.regimes.values[regimes])
+    last = schema.treatment_classes(histories.before[histories.starts[queries.unit] + queries.step])
     usual = np.all(support.together(schema, classes), axis=1)
     switches = classes[:, :-1], classes[:, 1:]
     usual &= support.follows(schema, *switches).all(1)
     usual &= support.seldom(schema, *switches).sum(1) <= most_seldom(classes.shape[1])
     first = classes[regime, 0]
     unusual = ~(usual[regime] & support.follows(schema, last, first))
-    summaries = encoded.summaries(queries.unit, queries.step)
+    summaries = histories.encoded.summaries(queries.unit, queries.step)
     for k, likely in enumerate(support.likely(schema, summaries)):
         unusual[:, k] |= ~likely[np.arange(len(first)), first[:, k]] & (first[:, k] >= 0)
     return unusual
 
 
-def _warn_of_plans(support: Support, histories: Histories, plans: Plans, queries: Queries) -> None:
+def _warn_of_plans(support: Support, question: Question[Histories]) -> None:
+    queries = question.queries
     if len(queries.unit) > _CHECKED:
         queries = queries[np.random.default_rng(0).integers(len(queries.unit), size=_CHECKED)]
-    plan = plans.plan[queries.regime]
+    plan = question.plans.plan[queries.regime]
     parts = np.array_split(np.arange(len(plan)), -(-len(plan) // _AT_ONCE))
-    outside = np.concatenate([_unsupported(support, histories, plans, queries[x]) for x in parts])
+    outside = np.concatenate([_unsupported(support, question, queries[x]) for x in parts])
     counts = np.bincount(plan, outside.any(1))
     if not counts.any():
         return
     shares = counts / np.maximum(np.bincount(plan), 1)
     worst = shares.argmax()
-    name = histories.schema.roles.treatments[outside[plan == worst].sum(0).argmax()]
+    name = question.histories.schema.roles.treatments[outside[plan == worst].sum(0).argmax()]
     problem = (
         f"for {100 * shares[worst]:.3g}% of the histories it gives {name!r} in a way that such "
         "units almost never get"
     )
     if others := np.count_nonzero(counts) - 1:
         problem += f" (for some, this holds of {others} more of the plans)"
-    _warn(plans.names[worst], problem)
+    _warn(question.plans.names[worst], problem)
 
 
 def warn_of_ended(schema: Schema, values: dict[str, np.ndarray], unit: np.ndarray) -> None:
@@ -140,11 +139,12 @@ def checked_question(
 ) -> Question[Histories]:
     """Has a question read, and gives every warning that it calls for."""
     question = read_question(fitted.schema, panel, given, horizon, origins)
-    histories, plans, queries = question.histories, question.plans, question.queries
+    plans = question.plans
     warn_of_horizon(fitted.depth, plans.horizon)
     warn_of_doses(fitted.schema, plans)
     if fitted.support:
-        _warn_of_plans(fitted.support, histories, plans, queries)
+        _warn_of_plans(fitted.support, question)
     chosen = origins if plans.origin is None else plans.origin
-    warn_of_ended_origins(histories, panel, queries.unit, queries.step, chosen)
+    queries = question.queries
+    warn_of_ended_origins(question.histories, panel, queries.unit, queries.step, chosen)
     return question

@@ -1,12 +1,12 @@
 """Runs all the checks of a model on a table, and says what was read from it."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from ctfast.analysis.checks.assumptions import Correlations, correlations
-from ctfast.analysis.checks.baselines import ForecastErrors, forecast_errors
+from ctfast.analysis.checks.assumptions import correlations
+from ctfast.analysis.checks.baselines import forecast_errors
 from ctfast.analysis.checks.natural_course import natural_course
 from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.analysis.checks.overlap import treatment_tables
@@ -117,33 +117,29 @@ def diagnose(
     rows = schema.rows(table)
     as_given = place(rows, schema.roles, schema.clock)
     histories = Histories.whole(schema, as_given)
-    lengths = histories.lengths
-    every = ObservedOrigins.drawn(histories, 0, lengths, _ORIGINS)
+    every = ObservedOrigins.drawn(histories, 0, histories.lengths, _ORIGINS)
     if len(every.unit) < 2:
         raise InputError("a diagnosis needs a table in which at least two rows have a later one")
 
     draws = _DRAWS if ensemble.draws else None
-    unseen = ObservedOrigins.unseen(fitted, histories, _SIMULATED if draws else _ORIGINS)
-    is_training_table = fitted.kept(histories) is not None
+    most = _SIMULATED if draws else _ORIGINS
+    kept = fitted.kept(histories)
+    unseen = ObservedOrigins.held_out(histories, kept, most)
     errors = natural = None
     if len(unseen.unit):
         # On the very units that calibrated a conformal interval, its coverage would prove nothing.
-        bounded = (draws or not is_training_table) and ensemble.has_interval(horizon, INTERVAL)
+        bounded = (draws or kept is None) and ensemble.has_interval(horizon, INTERVAL)
         sampling = ensemble.sampling(draws, 0, INTERVAL if bounded else None)
         errors = score(ensemble, unseen, horizon, sampling, progress)
     simulates = ensemble.draws and Ability.RULES in fitted.method.abilities
     if simulates or schema.events:
-        first = ObservedOrigins.drawn(
-            histories, 0, lengths.clip(max=1), _SIMULATED if draws else _ORIGINS
-        )
+        first = ObservedOrigins.drawn(histories, 0, histories.lengths.clip(max=1), most)
         sampling = ensemble.sampling(10 if draws else None, 0)
         natural = natural_course(ensemble, first, max(horizon, 20), sampling, progress)
 
-    links = [asdict(x) | {"confounds": x.confounds} for x in correlations(every)]
-    judged = [asdict(x) for x in forecast_errors(fitted, ensemble, histories)]
     propensities, overlap, balance = treatment_tables(ensemble.runners[0], every)
     return Diagnosis(
-        is_training_table,
+        kept is not None,
         size_table(schema, as_given, rows),
         column_table(schema, as_given, rows),
         leaving_table(histories),
@@ -152,7 +148,7 @@ def diagnose(
         propensities,
         overlap,
         balance,
-        pd.DataFrame(links, columns=[*(field.name for field in fields(Correlations)), "confounds"]),
+        correlations(every),
         natural,
-        pd.DataFrame(judged, columns=[field.name for field in fields(ForecastErrors)]),
+        forecast_errors(ensemble, histories, kept),
     )

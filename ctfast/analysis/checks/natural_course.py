@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ctfast.analysis.checks.observed import EventTimes, ObservedOrigins
+from ctfast.analysis.averages import divided
+from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.data.table.schema import Schema
 from ctfast.engine.methods import Ability, Sampling, require
 from ctfast.engine.methods.protocol import Answers
@@ -41,7 +42,7 @@ def _table(
 def _risk_table(origins: ObservedOrigins, risks: np.ndarray) -> pd.DataFrame:
     """The model's mean risks, [steps, events], beside the Aalen-Johansen estimate."""
     events = list(origins.histories.schema.events)
-    follow_up = EventTimes.of(origins.histories, origins.unit, origins.step)
+    follow_up = origins.event_times()
     at_risk = np.tile(follow_up.at_risk(len(risks)), (len(events), 1))
     return _table(events, at_risk, follow_up.risks(len(risks)).T, risks.T)
 
@@ -50,9 +51,8 @@ def _simulated(schema: Schema, name: str, networks: list[Answers], ahead: int) -
     """One column at one step, [origins, draws]. Covariates are those of the draws that go on,
     which are repeated so that every origin still has as many."""
     if name in schema.final:  # the hazard itself, which is what `predict` gives
-        return np.hstack(
-            [x.mean[:, ahead, schema.roles.outcomes.index(name), None] for x in networks]
-        )
+        k = schema.roles.outcomes.index(name)
+        return np.hstack([x.mean[:, ahead, k, None] for x in networks])
 
     def traced(column: str) -> np.ndarray:
         return np.hstack([x.trace[column][..., ahead] for x in networks if x.trace])
@@ -83,22 +83,22 @@ def _by_drawing(
         networks = ensemble.follow(chunk, natural, replace(sampling, traced=True))
         for ahead in range(horizon):
             step = origins.step[chunk.which] + ahead + 1
-            stays = np.flatnonzero(step < histories.lengths[unit])
-            rows = histories.starts[unit[stays]] + step[stays]
-            observed = histories.snapshot(unit[stays], step[stays], whole=True).values
+            present = np.flatnonzero(step < histories.lengths[unit])
+            rows = histories.starts[unit[present]] + step[present]
+            observed = histories.snapshot(unit[present], step[present], whole=True).values
             unseen = dict.fromkeys(roles.outcomes, histories.censored[rows])
             unseen |= dict.fromkeys(roles.covariates, histories.closing[rows])
             for k, (_, name, code) in enumerate(variables):
                 seen = ~unseen[name] if name in unseen else slice(None)
-                sides = observed[name][seen], _simulated(schema, name, networks, ahead)[stays[seen]]
-                for side, values in enumerate(sides):
+                simulated = _simulated(schema, name, networks, ahead)[present[seen]]
+                for side, values in enumerate((observed[name][seen], simulated)):
                     values = values[~np.isnan(values)]
                     counts[side, k, ahead] += len(values)
                     totals[side, k, ahead] += (values if code is None else values == code).sum()
         means = np.mean([x.mean for x in networks], 0)
         risks += risks_of(means[..., schema.event_columns]).sum(0)
     labels = [label for label, _, _ in variables]
-    table = _table(labels, counts[0], *(totals / np.where(counts > 0, counts, np.nan)))
+    table = _table(labels, counts[0], *divided(totals, counts))
     if not roles.events:
         return table
     return pd.concat([_risk_table(origins, risks / len(origins.unit)), table], ignore_index=True)
@@ -108,18 +108,15 @@ def _along_the_records(
     ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling
 ) -> pd.DataFrame:
     """Without draws, a step's hazards are the mean forecast for the units that were seen there."""
-    follow_up = EventTimes.of(origins.histories, origins.unit, origins.step)
+    follow_up = origins.event_times()
     seen = follow_up.seen.clip(max=horizon)
     ahead = ranges(0, seen)
-    steps = ObservedOrigins(
-        origins.histories, origins.unit.repeat(seen), origins.step.repeat(seen) + ahead
-    )
+    steps = replace(origins, unit=origins.unit.repeat(seen), step=origins.step.repeat(seen) + ahead)
     hazards = np.zeros((horizon, follow_up.kinds))
     if len(ahead):
         forecasts = steps.next_step(ensemble, sampling)
         np.add.at(hazards, ahead, forecasts[:, origins.histories.schema.event_columns])
-    at_risk = follow_up.at_risk(horizon)
-    return _risk_table(origins, risks_of(hazards / np.where(at_risk, at_risk, np.nan)[:, None]))
+    return _risk_table(origins, risks_of(divided(hazards, follow_up.at_risk(horizon)[:, None])))
 
 
 def natural_course(

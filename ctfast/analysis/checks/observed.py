@@ -14,7 +14,6 @@ from ctfast.data.table.steps import step_counts
 from ctfast.engine.methods import Sampling
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.rollout import Ensemble, risks_of
-from ctfast.stored.record import Fitted
 
 
 @dataclass(frozen=True)
@@ -30,17 +29,16 @@ class ObservedOrigins:
         horizon = whole("horizon", horizon, 1, limits.HORIZON)
         panel = schema.read(table)
         unit, step = find_origins(origins, panel.timeline, schema.roles)
-        followed = step < step_counts(panel, schema.roles)[unit] - 1
-        if not followed.any():
+        has_later = step < step_counts(panel, schema.roles)[unit] - 1
+        if not has_later.any():
             raise InputError("no origin has a later row to be scored on; choose earlier origins")
-        unit = unit[followed]
-        step = step[followed]
+        unit = unit[has_later]
+        step = step[has_later]
         return ObservedOrigins(Histories.through(schema, panel, unit, step + horizon), unit, step)
 
     @staticmethod
-    def unseen(fitted: Fitted, histories: Histories, most: int) -> "ObservedOrigins":
-        """Of the training table, those held out. Of any other, all."""
-        kept = fitted.kept(histories)
+    def held_out(histories: Histories, kept: np.ndarray | None, most: int) -> "ObservedOrigins":
+        """Draws origins after each unit's `kept` training steps, or from all if there are none."""
         begin = 0 if kept is None else np.maximum(kept - 1, 0)
         return ObservedOrigins.drawn(histories, begin, histories.lengths, most)
 
@@ -48,7 +46,7 @@ class ObservedOrigins:
     def drawn(
         histories: Histories, begin: np.ndarray | int, end: np.ndarray, most: int
     ) -> "ObservedOrigins":
-        """Each unit's steps from `begin` to before `end`, or a seeded sample of them."""
+        """Takes each unit's steps from `begin` to before `end`, or a seeded sample of `most`."""
         counts = np.maximum(np.minimum(end, histories.lengths - 1) - begin, 0)
         total = int(counts.sum())
         ends = counts.cumsum()
@@ -84,6 +82,16 @@ class ObservedOrigins:
     def summaries(self) -> list[np.ndarray]:
         return self.histories.encoded.summaries(self.unit, self.step)
 
+    def event_times(self) -> "EventTimes":
+        """Tells how long each origin was followed, and which event ended that."""
+        histories = self.histories
+        events = histories.schema.events
+        last = histories.timeline.last[self.unit]
+        happened = np.array([histories.measured[name][last] == 1 for name in events])
+        seen = np.maximum(last - self.rows - histories.censored[last], 0)
+        event = np.where(happened.any(0) & (seen > 0), happened.argmax(0), -1)
+        return EventTimes(seen, event, len(events))
+
     def factual(
         self, ensemble: Ensemble, horizon: int, sampling: Sampling, progress: bool = False
     ) -> Iterator[tuple[np.ndarray, ...]]:
@@ -116,16 +124,6 @@ class EventTimes:
     seen: np.ndarray  # how many later steps have known events
     event: np.ndarray  # the index of the event at the last of those, or -1 if there was none
     kinds: int  # of event
-
-    @staticmethod
-    def of(histories: Histories, unit: np.ndarray, step: np.ndarray) -> "EventTimes":
-        roles = histories.schema.roles
-        last = histories.timeline.last[unit]
-        censored = histories.censored[last]
-        happened = np.array([histories.measured[name][last] == 1 for name in roles.events])
-        seen = np.maximum(histories.lengths[unit] - 1 - step - censored, 0)
-        event = np.where(happened.any(0) & (seen > 0), happened.argmax(0), -1)
-        return EventTimes(seen, event, len(roles.events))
 
     def __getitem__(self, index: np.ndarray) -> "EventTimes":
         return EventTimes(self.seen[index], self.event[index], self.kinds)

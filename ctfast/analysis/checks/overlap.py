@@ -77,8 +77,8 @@ def treatment_tables(runner: Runner, origins: ObservedOrigins) -> tuple[pd.DataF
             p = from_history[k][:, code]
             propensities.append(pd.DataFrame(keys | {"given": given == code, "propensity": p}))
             low, median, high = np.quantile(p, [0.05, 0.5, 0.95])
-            spread = {"share": shares[code], "p05": low, "median": median, "p95": high}
-            overlap.append(keys | spread | {"almost_never": (p < rare(treatment)).mean()})
+            summary = {"share": shares[code], "p05": low, "median": median, "p95": high}
+            overlap.append(keys | summary | {"almost_never": (p < rare(treatment)).mean()})
         guesses = np.broadcast_to(shares, from_phi[k].shape), from_phi[k], from_history[k]
         for name, p in zip(("class shares", "representation", "history"), guesses, strict=True):
             loss = -np.log(p[np.arange(len(p)), given].clip(1e-12)).mean()

@@ -3,17 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from ctfast.analysis.averages import divided
 from ctfast.analysis.checks.observed import EventTimes, ObservedOrigins
-from ctfast.base import limits
-from ctfast.base.errors import InputError, whole
-from ctfast.data.files import Table
 from ctfast.data.plans.question import check_size
-from ctfast.data.table.schema import Histories
-from ctfast.engine.methods import Ability, Sampling, require
+from ctfast.engine.methods import Sampling
 from ctfast.engine.rollout import POINTS, Calibration, Ensemble, error_scales
-from ctfast.stored.record import Fitted
 
-_ERRORS = 2_000_000  # origins times steps, in a calibration
 _GROUPS = 5  # of origins by their predicted risk, within which calibration is judged
 
 
@@ -27,16 +22,6 @@ def calibrate(ensemble: Ensemble, origins: ObservedOrigins, horizon: int) -> Cal
     quantiles = np.nanquantile(errors, np.linspace(0, 1, POINTS), 0).transpose(1, 2, 0)
     quantiles = quantiles.clip(max=np.finfo(np.float32).max)  # a file holds no infinity
     return Calibration(quantiles.astype(np.float32), counts.astype(np.int64))
-
-
-def calibrate_on(ensemble: Ensemble, fitted: Fitted, table: Table, horizon: int) -> Calibration:
-    require(fitted.method, Ability.CALIBRATION, "intervals")
-    horizon = whole("horizon", horizon, 1, limits.HORIZON)
-    histories = Histories.whole(fitted.schema, fitted.schema.read(table))
-    origins = ObservedOrigins.unseen(fitted, histories, _ERRORS // horizon)
-    if not len(origins.unit):
-        raise InputError("the table has no unit with two rows that training did not see")
-    return calibrate(ensemble, origins, horizon)
 
 
 def _calibration_error(follow_up: EventTimes, predicted: np.ndarray, kind: int, step: int) -> float:
@@ -97,20 +82,19 @@ def score(
     sums[..., schema.event_columns] = 0
 
     count, error, carried, covered = (x.T.ravel() for x in sums)
-    divisor = np.where(count > 0, count, np.nan)
     columns = {
         "outcome": np.repeat(names, horizon),
         "step": np.tile(np.arange(1, horizon + 1), len(names)),
         "n": count.astype(np.int64),
-        "rmse": np.sqrt(error / divisor),
-        "carry_forward_rmse": np.sqrt(carried / divisor),
+        "rmse": np.sqrt(divided(error, count)),
+        "carry_forward_rmse": np.sqrt(divided(carried, count)),
     }
-    table = pd.DataFrame(
-        columns | {"coverage": covered / divisor} if sampling.interval else columns
-    )
+    if sampling.interval:
+        columns["coverage"] = divided(covered, count)
+    table = pd.DataFrame(columns)
     if not events:
         return table
-    follow_up = EventTimes.of(origins.histories, origins.unit, origins.step)
+    follow_up = origins.event_times()
     weights = follow_up.weights(steps_seen)
     for kind, name in enumerate(events):
         rows = names.index(name) * horizon + np.arange(steps_seen)

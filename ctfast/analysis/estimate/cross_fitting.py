@@ -13,7 +13,6 @@ from ctfast.analysis.estimate.study import Sample, Study
 from ctfast.base import limits
 from ctfast.base.errors import whole
 from ctfast.data.files import Table
-from ctfast.data.plans.plans import read_plans
 from ctfast.data.table.learning import TrainingTable, read_training_table
 from ctfast.data.table.roles import Roles
 from ctfast.data.table.survey import read_clusters
@@ -50,9 +49,7 @@ def read_study(table: Table, roles: Roles, options: dict[str, Any]) -> tuple[Stu
     if options["cluster"] is not None:
         clusters = read_clusters(table, roles, timeline, options["cluster"])
     sample = Sample.of(weights, clusters, folds, settings.seed)
-    plans = read_plans(options["plans"], data.schema, timeline, options["horizon"])
-    origins = "first" if options["origins"] is None else options["origins"]
-    study = Study.of(data.histories, sample, plans, options["baseline"], origins, options["by"])
+    study = Study.of(data.histories, sample, options)
     check_regressors(study)
     return study, data
 
@@ -78,8 +75,7 @@ def fold_answers(study: Study, data: TrainingTable, options: dict[str, Any]) -> 
         job = Job.of(settings, data.histories, data.kept, backend, device, data.weights)
         networks = _networks(job, study.sample.folds, settings.epochs)
         hidden = not options["progress"]
-        return network_answers(
-            study, tqdm(networks, "folds", len(study.folds), unit="fold", disable=hidden)
-        )
+        bar = tqdm(networks, "folds", len(study.folds), unit="fold", disable=hidden)
+        return network_answers(study, bar)
     finally:
         backend.release()

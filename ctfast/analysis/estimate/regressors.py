@@ -23,7 +23,7 @@ from ctfast.engine.rollout import Ensemble
 
 DEPTH = 12  # the most steps ahead that the networks answer
 _MOST_NONLINEAR = 600  # columns; the cost of a regression grows with their square
-_MOST_PLACES = 32  # steps from the origin that have a column of their own
+_MOST_POSITIONS = 32  # steps from the origin that have a column of their own
 _STEEPNESS = 1.5  # of a soft step, so that neighbours overlap
 _FARTHEST = 30.0  # of an answer, in standard deviations
 _RAREST = 1e-4  # chance that a network's answer may have
@@ -72,15 +72,15 @@ def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return (left[:, :, None] * right[:, None]).reshape(len(left), -1)
 
 
-def _places(study: Study) -> np.ndarray:
+def _positions(study: Study) -> np.ndarray:
     """Columns of 0 and 1: whether a transition lies on a path at all, and then whether it is the
     first from its unit's first origin, the second, and so on."""
     rows = study.rows
     on_path = np.isin(np.arange(len(rows.unit)), rows.paths)
     first = np.full(rows.unit.max() + 1, rows.step.max())
     np.minimum.at(first, rows.unit[rows.origins], rows.step[rows.origins])
-    place = np.where(on_path, rows.step - first[rows.unit], -1)
-    each = place[:, None] == np.arange(min(place.max() + 1, _MOST_PLACES))
+    position = np.where(on_path, rows.step - first[rows.unit], -1)
+    each = position[:, None] == np.arange(min(position.max() + 1, _MOST_POSITIONS))
     return np.column_stack([on_path, each]).astype(np.float32)
 
 
@@ -111,8 +111,8 @@ def check_regressors(study: Study) -> None:
 class Regressors:
     study: Study
     history: Design  # all that does not depend on the treatments
-    places: np.ndarray
-    state: np.ndarray | None  # the columns with which treatments interact; None without bends
+    positions: np.ndarray  # where each transition lies on the paths
+    state: np.ndarray | None  # the columns with which treatments interact; None in too wide a table
     answers: np.ndarray | None
 
     @staticmethod
@@ -133,23 +133,22 @@ class Regressors:
         time = (time - time.mean()) / (time.std() or 1)
         now = inputs(0)
         state = np.column_stack([now, time]).astype(np.float32)
-        places = _places(study)
-        times = Design.of(TIMES, places, _products(places[:, :2], now))
+        positions = _positions(study)
+        times = Design.of(TIMES, positions, _products(positions[:, :2], now))
         history = Design.plain(state, is_first).beside(times)
         if answers is not None:
             history = history.beside(Design.of(NETWORK, answers[-1]))
         _, nonlinear_count = _widths(schema)
         if not nonlinear_count:
-            return Regressors(study, history, places, None, answers)
+            return Regressors(study, history, positions, None, answers)
         before = inputs(1)
         earlier = np.mean([inputs(lag) for lag in range(2, 6)], 0)
         changing = (before != now).any(0)
         memory = before[:, changing], earlier[:, changing]
         steps = _soft_steps(state)
         nonlinear = Design.of(NONLINEAR, *steps, *memory, is_first * now)
-        return Regressors(
-            study, history.beside(nonlinear), places, np.hstack([state, *steps]), answers
-        )
+        interacting = np.hstack([state, *steps])
+        return Regressors(study, history.beside(nonlinear), positions, interacting, answers)
 
     def with_treatments(self, values: np.ndarray, which: Sequence[int]) -> Design:
         """The history, and some of the treatments in `values`, [rows, treatments]."""
@@ -157,8 +156,8 @@ class Regressors:
             return self.history
         treatments = self.study.schema.treatments
         inputs = [treatments[k].inputs(values[:, k]).astype(np.float32) for k in which]
-        by_place = Design.of(TIMES, _products(np.hstack(inputs), self.places[:, :2]))
-        plain = self.history.beside(Design.of(PLAIN, *inputs), by_place)
+        by_position = Design.of(TIMES, _products(np.hstack(inputs), self.positions[:, :2]))
+        plain = self.history.beside(Design.of(PLAIN, *inputs), by_position)
         if self.state is None:
             return plain
         nonlinear = [_products(np.hstack(inputs), self.state)]

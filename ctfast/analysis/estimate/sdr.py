@@ -11,16 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctfast.analysis.averages import summed_within
+from ctfast.analysis.averages import divided, summed_within
 from ctfast.analysis.estimate.regressors import Regressors
 from ctfast.analysis.estimate.study import Study
-from ctfast.analysis.estimate.weights import (
-    FEWEST_EVENTS,
-    PlanFollowers,
-    Weights,
-    plan_weights,
-    shares,
-)
+from ctfast.analysis.estimate.weights import FEWEST_EVENTS, PlanFollowers, Weights, plan_weights
 from ctfast.engine.nn.regression import PLAIN, Design, linear, regress, sigmoid
 from ctfast.engine.rollout import exclusive, risks_of
 
@@ -44,10 +38,6 @@ class _Step:
     gains: np.ndarray  # [rows, columns]: the hazards and the exposures
     means: np.ndarray  # [rows, columns]: the other outcomes, among those who survive
     survival: np.ndarray  # [rows, 1]
-
-    def total(self, later: np.ndarray) -> np.ndarray:
-        """Q, from what those who survive it go on to."""
-        return self.gains + self.survival * later
 
 
 def _first_steps(
@@ -73,97 +63,93 @@ def _first_steps(
     return steps
 
 
-def _one_step_back(
-    study: Study, first: _Step, totals: dict[Rest, np.ndarray], weights: np.ndarray
-) -> dict[Rest, np.ndarray]:
-    """The coefficients, [regressors, columns], of each rest's total at the following transition."""
-    rows = study.rows
-    targets = np.stack([x[rows.following] for x in totals.values()], -1)
-    targets[:, : rows.magnitudes.shape[1]] /= rows.magnitudes[..., None]
-    measured = rows.measured_ahead(1 + len(next(iter(totals))))
-    exposures = targets.shape[1] - measured.shape[1]
-    teaches = np.column_stack([measured, *[measured.any(1)] * exposures])
-    found = np.empty((first.design.x.shape[1], *targets.shape[1:]), np.float32)
-    left = np.ones(targets.shape[1], bool)
-    while left.any():  # the columns that learn from the same rows are fitted together
-        used = teaches[:, left.argmax()]
-        alike = (teaches == used[:, None]).all(0)
-        found[:, alike] = linear(first.design, targets[:, alike], weights * used)
-        left &= ~alike
-    return dict(zip(totals, found.transpose(2, 0, 1), strict=True))
+@dataclass(frozen=True)
+class _Fold:
+    """Runs the sequence of regressions that learn from the transitions outside one fold."""
 
+    study: Study
+    steps: list[_Step]  # for each assignment; the first is of the treatments really given
+    learning: np.ndarray  # how much each transition counts in the regressions
+    weights: Weights | None  # None for the plug-in alone
 
-def _later(study: Study, step: _Step, coefficients: np.ndarray | None) -> np.ndarray:
-    """What is expected after a step, of those who survive it. Without `coefficients` it is the
-    plan's last."""
-    if coefficients is None:
-        return step.means
-    later = (step.design.x @ coefficients).astype(float)
-    later[:, : len(study.is_event)] *= study.rows.magnitudes
-    binary = np.flatnonzero(study.is_binary)
-    later[:, binary] = later[:, binary].clip(0, 1)
-    return later
+    def _one_step_back(self, totals: dict[Rest, np.ndarray]) -> dict[Rest, np.ndarray]:
+        """Regresses each rest's total at the following transition: [regressors, columns]."""
+        rows = self.study.rows
+        design = self.steps[0].design
+        learning = self.learning * (self.weights.staying if self.weights else rows.onward)
+        targets = np.stack([x[rows.following] for x in totals.values()], -1)
+        targets[:, : rows.magnitudes.shape[1]] /= rows.magnitudes[..., None]
+        measured = rows.measured_ahead(1 + len(next(iter(totals))))
+        exposures = targets.shape[1] - measured.shape[1]
+        teaches = np.column_stack([measured, *[measured.any(1)] * exposures])
+        found = np.empty((design.x.shape[1], *targets.shape[1:]), np.float32)
+        left = np.ones(targets.shape[1], bool)
+        while left.any():  # the columns that learn from the same rows are fitted together
+            used = teaches[:, left.argmax()]
+            alike = (teaches == used[:, None]).all(0)
+            found[:, alike] = linear(design, targets[:, alike], learning * used)
+            left &= ~alike
+        return dict(zip(totals, found.transpose(2, 0, 1), strict=True))
 
+    def _later(self, step: _Step, coefficients: np.ndarray | None) -> np.ndarray:
+        """Gives what those who survive a step go on to. A plan's last has no `coefficients`."""
+        if coefficients is None:
+            return step.means
+        later = (step.design.x @ coefficients).astype(float)
+        later[:, : len(self.study.is_event)] *= self.study.rows.magnitudes
+        binary = np.flatnonzero(self.study.is_binary)
+        later[:, binary] = later[:, binary].clip(0, 1)
+        return later
 
-def _correction(
-    study: Study,
-    given: _Step,
-    expected: np.ndarray,
-    following: np.ndarray | None,
-    weights: Weights,
-    at: tuple[np.ndarray, int],
-) -> np.ndarray:
-    """The weighted residuals `at` some origins and one of their steps. `expected` is what should
-    come after the treatment given, and `following` the total at each transition, if any is left."""
-    rows = study.rows
-    row = rows.paths[at]
-    expected = expected[row]
-    count = len(study.is_event)
-    outcomes = np.nan_to_num(rows.outcomes[row])
-    surprise = (rows.survived[row, None] - given.survival[row]) * expected - given.gains[row]
-    surprise[:, :count] += outcomes * study.is_event
-    correction = weights.seen[at][:, None] * surprise
-    if following is None:
-        correction[:, :count] += weights.measured[at] * (outcomes - expected[:, :count])
-    else:
-        correction += weights.onward[at][:, None] * (following[rows.following[row]] - expected)
-    return correction
+    def _correction(
+        self, weights: Weights, at: tuple, expected: np.ndarray, following: np.ndarray | None
+    ) -> np.ndarray:
+        """Gives the weighted residuals `at` a plan, some origins and a step. `expected` should come
+        after the treatment given, and `following` is each transition's total, if any is left."""
+        rows = self.study.rows
+        given = self.steps[0]
+        row = rows.paths[at[1:]]
+        expected = expected[row]
+        outcomes = np.nan_to_num(rows.outcomes[row])
+        count = outcomes.shape[1]
+        surprise = (rows.survived[row, None] - given.survival[row]) * expected - given.gains[row]
+        surprise[:, :count] += outcomes * self.study.is_event
+        correction = weights.seen[at][:, None] * surprise
+        if following is None:
+            correction[:, :count] += weights.measured[at] * (outcomes - expected[:, :count])
+        else:
+            correction += weights.onward[at][:, None] * (following[rows.following[row]] - expected)
+        return correction
 
-
-def _add_fold(
-    study: Study,
-    steps: list[_Step],
-    learning: np.ndarray,
-    origins: np.ndarray,
-    weights: list[Weights] | None,
-    terms: Terms,
-) -> None:
-    """Fills the terms of some origins. Plans and steps with the same rest share its regression."""
-    learning = learning * (weights[0].staying if weights else study.rows.onward)
-    totals: dict[Rest, np.ndarray] = {}
-    for depth in range(1, study.horizon + 1):
-        coefficients = _one_step_back(study, steps[0], totals, learning) if totals else {}
-        expected = {x: _later(study, steps[0], coefficients.get(x)) for x in totals or [()]}
-        deeper: dict[Rest, np.ndarray] = {}
-        for plan, regime in enumerate(study.regimes.tolist()):
-            for first in range(study.horizon - depth + 1):
-                rest = tuple(regime[first : first + depth])
-                after = rest[1:]
-                if rest not in deeper:
-                    step = steps[rest[0]]
-                    deeper[rest] = step.total(_later(study, step, coefficients.get(after)))
-                place = plan, origins, first + depth - 1
-                if first == 0:
-                    terms.plug_in[place] = deeper[rest][study.rows.origins[origins]]
-                    terms.corrected[place] += terms.plug_in[place]
-                if weights:
-                    parts = steps[0], expected[after], totals.get(after), weights[plan]
-                    terms.corrected[place] += _correction(study, *parts, (origins, first))
-        totals = deeper
+    def fill(self, terms: Terms, origins: np.ndarray) -> None:
+        """Fills the terms of some origins. Plans and steps with the same rest share its fit."""
+        study = self.study
+        totals: dict[Rest, np.ndarray] = {}
+        for depth in range(1, study.horizon + 1):
+            coefficients = self._one_step_back(totals) if totals else {}
+            expected = {x: self._later(self.steps[0], coefficients.get(x)) for x in totals or [()]}
+            deeper: dict[Rest, np.ndarray] = {}
+            for plan, regime in enumerate(study.regimes.tolist()):
+                for first in range(study.horizon - depth + 1):
+                    rest = tuple(regime[first : first + depth])
+                    after = rest[1:]
+                    if rest not in deeper:
+                        step = self.steps[rest[0]]
+                        later = self._later(step, coefficients.get(after))
+                        deeper[rest] = step.gains + step.survival * later  # Q of the formulas
+                    cell = plan, origins, first + depth - 1
+                    if first == 0:
+                        terms.plug_in[cell] = deeper[rest][study.rows.origins[origins]]
+                        terms.corrected[cell] += terms.plug_in[cell]
+                    if self.weights:
+                        terms.corrected[cell] += self._correction(
+                            self.weights, (plan, origins, first), expected[after], totals.get(after)
+                        )
+            totals = deeper
 
 
 def sequential_terms(
-    regressors: Regressors, weights: list[Weights] | None, exposed: Sequence[int] = ()
+    regressors: Regressors, weights: Weights | None, exposed: Sequence[int] = ()
 ) -> Terms:
     """`exposed` lists treatment inputs. Without `weights` there is only the plug-in, which needs no
     folds."""
@@ -177,7 +163,7 @@ def sequential_terms(
     for learned, held_out in splits:
         learning = study.learning_weights * learned
         steps = _first_steps(study, designs, learning, exposed)
-        _add_fold(study, steps, learning, np.flatnonzero(held_out[rows.origins]), weights, terms)
+        _Fold(study, steps, learning, weights).fill(terms, np.flatnonzero(held_out[rows.origins]))
     return terms
 
 
@@ -191,11 +177,10 @@ class Means:
     extra_se: np.ndarray  # a further standard error, of a chance whose followers have few cases
     plug_in: np.ndarray
     ipw: np.ndarray  # by the weights alone
+    followers: PlanFollowers
 
 
-def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
-    """NaN where there is nothing to divide by."""
-    return above / np.where(below > 0, below, np.nan)
+Found = Mapping[tuple[int, str], Means]  # by plan and subgroup
 
 
 def _at_risk(study: Study, totals: np.ndarray) -> np.ndarray:
@@ -220,47 +205,41 @@ def _tidied(study: Study, values: np.ndarray, origins: np.ndarray) -> np.ndarray
 
 def plug_in(study: Study, terms: Terms, plan: int, origins: np.ndarray) -> np.ndarray:
     """The mean of the regressions' predictions."""
-    totals = np.tensordot(shares(study, origins), terms.plug_in[plan, origins], 1)
+    totals = np.tensordot(study.shares(origins), terms.plug_in[plan, origins], 1)
     totals = totals[:, : len(study.is_event)]
-    return _tidied(study, _ratio(totals, _at_risk(study, totals)), origins)
+    return _tidied(study, divided(totals, _at_risk(study, totals)), origins)
 
 
-def _weighted(study: Study, weights: Weights, origins: np.ndarray) -> np.ndarray:
+def _ipw(study: Study, weights: Weights, plan: int, origins: np.ndarray) -> np.ndarray:
     """The followers' weighted means; for events, the risks from their weighted hazards."""
     rows = study.rows
-    each = np.where(study.is_event, weights.seen[origins, :, None], weights.measured[origins])
-    each = each * shares(study, origins)[:, None, None]
-    means = _ratio((each * np.nan_to_num(rows.outcomes)[rows.paths[origins]]).sum(0), each.sum(0))
+    seen = weights.seen[plan, origins, :, None]
+    each = np.where(study.is_event, seen, weights.measured[plan, origins])
+    each = each * study.shares(origins)[:, None, None]
+    means = divided((each * np.nan_to_num(rows.outcomes)[rows.paths[origins]]).sum(0), each.sum(0))
     means[:, study.is_event] = risks_of(means[:, study.is_event])
     return rows.centres + rows.scales * means
 
 
-def _extra_se(followers: PlanFollowers) -> np.ndarray:
-    """With no case among n, a chance may still be about 4 / n, which is twice this."""
-    binary = followers.study.is_binary
-    rare = binary & (followers.telling < FEWEST_EVENTS)
-    return rare * 2 / np.maximum(followers.effective, 4)[:, None]
-
-
-def plan_means(
-    study: Study, terms: Terms, weights: Weights, plan: int, origins: np.ndarray
-) -> Means:
+def _means(study: Study, terms: Terms, weights: Weights, plan: int, origins: np.ndarray) -> Means:
     rows = study.rows
-    share = shares(study, origins)
+    share = study.shares(origins)
     own = terms.corrected[plan, origins, :, : len(study.is_event)]
     totals = np.tensordot(share, own, 1)
     at_risk = _at_risk(study, totals)
-    values = _ratio(totals, at_risk)
-    errors = _ratio(own - values * _at_risk(study, own), at_risk) * rows.scales
-    clusters = study.sample.clusters[rows.unit[rows.origins[origins]]]
+    values = divided(totals, at_risk)
+    errors = divided(own - values * _at_risk(study, own), at_risk) * rows.scales
+    clusters = study.sample.clusters[rows.units_at(origins)]
     influence = summed_within(clusters, errors * share[:, None, None])
     estimate = _tidied(study, values, origins)
     influence[:, np.isnan(estimate)] = np.nan
-    others = plug_in(study, terms, plan, origins), _weighted(study, weights, origins)
-    return Means(estimate, influence, _extra_se(PlanFollowers(study, weights, origins)), *others)
-
-
-Found = Mapping[tuple[int, str], Means]  # by plan and subgroup
+    followers = PlanFollowers(study, weights, plan, origins)
+    # With no case among n, a chance may still be about 4 / n, which is two standard errors.
+    rare = study.is_binary & (followers.cases < FEWEST_EVENTS)
+    extra_se = rare * 2 / np.maximum(followers.effective, 4)[:, None]
+    ipw = _ipw(study, weights, plan, origins)
+    regressed = plug_in(study, terms, plan, origins)
+    return Means(estimate, influence, extra_se, regressed, ipw, followers)
 
 
 def exposed_inputs(study: Study) -> dict[int, int]:
@@ -279,7 +258,7 @@ def exposed_inputs(study: Study) -> dict[int, int]:
 @dataclass(frozen=True)
 class Analysis:
     study: Study
-    weights: list[Weights]  # of each plan
+    cap: float  # of the weights
     terms: Terms
     found: Found
 
@@ -290,8 +269,8 @@ class Analysis:
         weights = plan_weights(for_weights)
         terms = sequential_terms(for_outcomes, weights, sorted(set(exposed_inputs(study).values())))
         found = {
-            (plan, group): plan_means(study, terms, own, plan, origins)
-            for plan, own in enumerate(weights)
+            (plan, group): _means(study, terms, weights, plan, origins)
+            for plan in range(len(study.regimes))
             for group, origins in study.groups.items()
         }
-        return Analysis(study, weights, terms, found)
+        return Analysis(study, weights.cap, terms, found)

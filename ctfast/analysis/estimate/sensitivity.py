@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 
 from ctfast.analysis.estimate.regressors import Regressors
-from ctfast.analysis.estimate.sdr import Found, Terms, exposed_inputs, plug_in, sequential_terms
+from ctfast.analysis.estimate.sdr import Analysis, Terms, exposed_inputs, plug_in, sequential_terms
 from ctfast.analysis.estimate.study import Study
 from ctfast.analysis.estimate.tables import by_outcome, difference, keyed, ratio
-from ctfast.analysis.estimate.weights import shares
 
 _LOG_RATIO = 0.91  # of risks, for a difference of one standard deviation (VanderWeele and Ding)
 
@@ -24,7 +23,7 @@ def _exposure(
     column = len(study.is_event) + sorted(set(exposed.values())).index(exposed[plan])
     own, base = (terms.plug_in[k, origins, :, column] for k in (plan, study.baseline))
     scale = [x.scale for x in study.schema.treatments for _ in range(x.width)][exposed[plan]]
-    return scale * (shares(study, origins) @ (own - base))[:, None]
+    return scale * (study.shares(origins) @ (own - base))[:, None]
 
 
 def _e_value(risk_ratio: np.ndarray) -> np.ndarray:
@@ -41,38 +40,36 @@ def _deviations(study: Study) -> np.ndarray:
     """[horizon, outcomes]: each outcome's standard deviation in the records, at that step."""
     rows = study.rows
     values = np.where(rows.paths[..., None] >= 0, rows.outcomes[rows.paths], np.nan)
-    spread = pd.DataFrame(values.reshape(len(values), -1)).std()
-    return spread.where(spread > 0).to_numpy().reshape(values.shape[1:]) * rows.scales
+    deviation = pd.DataFrame(values.reshape(len(values), -1)).std()
+    return deviation.where(deviation > 0).to_numpy().reshape(values.shape[1:]) * rows.scales
 
 
-def sensitivity_table(
-    study: Study, terms: Terms, found: Found, interval: float, strength: float | None
-) -> pd.DataFrame:
+def sensitivity_table(analysis: Analysis, interval: float, strength: float | None) -> pd.DataFrame:
     """A row for each difference. Measured columns are left out of a plug-in without networks."""
+    study = analysis.study
     roles = study.schema.roles
     whole = sequential_terms(Regressors.of(study, None), None)
     without = {
         name: sequential_terms(Regressors.of(study, None, name), None)
         for name in (*roles.covariates, *roles.static)
     }
-    binary = study.is_binary
     deviations = _deviations(study)
     exposed = exposed_inputs(study)
     parts = []
-    for (plan, group), means in found.items():
+    for (plan, group), means in analysis.found.items():
         if plan == study.baseline:
             continue
         origins = study.groups[group]
-        effect = difference(means, found[study.baseline, group], interval)
-        risks = ratio(means, found[study.baseline, group], interval)
+        effect = difference(means, analysis.found[study.baseline, group], interval)
+        risks = ratio(means, analysis.found[study.baseline, group], interval)
         columns = {"estimate": effect["estimate"]}
         for name, gap, factor in (
             ("e_value", effect["estimate"], risks["estimate"]),
             ("e_value_interval", _nearer_end(effect, 0), _nearer_end(risks, 1)),
         ):
             converted = np.exp((_LOG_RATIO * gap / deviations).clip(-99, 99))
-            columns[name] = _e_value(np.where(binary, factor, converted))
-        exposure = _exposure(study, terms, exposed, plan, origins)
+            columns[name] = _e_value(np.where(study.is_binary, factor, converted))
+        exposure = _exposure(study, analysis.terms, exposed, plan, origins)
         divisor = np.where(np.abs(exposure) > 0, exposure, np.nan)
         columns["vanishes_at"] = effect["estimate"] / divisor
         columns["interval_vanishes_at"] = _nearer_end(effect, 0) / divisor

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from ctfast.analysis.averages import subgroups
 from ctfast.analysis.estimate.transitions import Transitions, find_transitions
 from ctfast.base import limits
 from ctfast.base.errors import InputError, warn
-from ctfast.data.plans.plans import Plans
-from ctfast.data.plans.question import Origins, check_size
+from ctfast.data.plans.plans import Plans, read_plans
+from ctfast.data.plans.question import check_size
 from ctfast.data.plans.rules import Shift, Values
 from ctfast.data.table.schema import Histories, Schema
 from ctfast.engine.nn.columns import Treatment
@@ -154,25 +155,22 @@ class Study:
     groups: dict[str, np.ndarray]  # each subgroup's origins, as indices of paths
 
     @staticmethod
-    def of(
-        histories: Histories,
-        sample: Sample,
-        plans: Plans,
-        baseline: object,
-        origins: Origins,
-        by: str | None,
-    ) -> "Study":
-        base = 0 if baseline is None else plans.index_of_baseline(baseline)
+    def of(histories: Histories, sample: Sample, options: dict[str, Any]) -> "Study":
+        """Reads the plans, origins and subgroups from the arguments of `estimate`."""
+        schema = histories.schema
+        plans = read_plans(options["plans"], schema, histories.timeline, options["horizon"])
+        base = 0 if options["baseline"] is None else plans.index_of_baseline(options["baseline"])
+        origins = "first" if options["origins"] is None else options["origins"]
+        by = options["by"]
         rows = find_transitions(histories, origins, plans.horizon, sample.weights > 0)
-        check_size(rows.paths.size * len(plans.names) * len(histories.schema.outcomes))
+        check_size(rows.paths.size * len(plans.names) * len(schema.outcomes))
         _check_endings(histories, rows)
         group, labels = subgroups(histories, rows.unit[rows.origins], rows.step[rows.origins], by)
         if by and (group == len(labels) - 1).all():
             raise InputError(f"{by!r} has no value at any origin, so it makes no subgroups")
         groups = {labels[k]: np.flatnonzero(group == k) for k in np.unique(group)}
-        return Study(
-            histories, sample, rows, plans, base, *assign(histories, rows, plans), by, groups
-        )
+        assignments, regimes = assign(histories, rows, plans)
+        return Study(histories, sample, rows, plans, base, assignments, regimes, by, groups)
 
     @property
     def schema(self) -> Schema:
@@ -207,6 +205,11 @@ class Study:
         """For each, whether a transition lies in it."""
         fold = self.sample.folds[self.rows.unit]
         return [fold == k for k in range(self.sample.folds.max() + 1)]
+
+    def shares(self, origins: np.ndarray) -> np.ndarray:
+        """Gives the weight of each of these origins in their mean. The weights sum to 1."""
+        weights = self.sample.weights[self.rows.units_at(origins)]
+        return weights / weights.sum()
 
     def inputs(self, assignment: int) -> np.ndarray:
         """Its treatments, as the network takes them: [rows, width]."""

@@ -7,15 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ctfast.analysis.averages import divided
 from ctfast.analysis.estimate.sdr import Found, Means
 from ctfast.analysis.estimate.study import Study
-from ctfast.analysis.estimate.weights import (
-    FEWEST_EVENTS,
-    PlanFollowers,
-    Weights,
-    effective,
-    shares,
-)
+from ctfast.analysis.estimate.weights import FEWEST_EVENTS, PlanFollowers, effective
 
 Fields = dict[str, Any]
 # The names of the columns of every such frame. A subgroup's column must differ from them.
@@ -74,9 +69,8 @@ def _mean(study: Study, means: Means, interval: float) -> Fields:
     chance = np.where(inside, estimate, 0.5)
     ends = {}
     for name, sign in (("low", -1), ("high", 1)):
-        odds = (
-            np.exp((sign * margin / (chance * (1 - chance))).clip(-99, 99)) * chance / (1 - chance)
-        )
+        factor = np.exp((sign * margin / (chance * (1 - chance))).clip(-99, 99))
+        odds = factor * chance / (1 - chance)
         plain = estimate + sign * margin
         ends[name] = np.select([inside, binary], [odds / (1 + odds), plain.clip(0, 1)], plain)
     return {"estimate": estimate, "se": error, **ends, "plug_in": means.plug_in, "ipw": means.ipw}
@@ -93,21 +87,13 @@ def difference(means: Means, base: Means, interval: float) -> Fields:
 
 def ratio(means: Means, base: Means, interval: float) -> Fields:
     """Its interval is symmetric in the logarithm. Beside a chance of 0 it is NaN."""
-
-    def positive(x: np.ndarray) -> np.ndarray:
-        return np.where(x > 0, x, np.nan)
-
-    above = positive(means.estimate)
-    below = positive(base.estimate)
+    above, below = (np.where(x.estimate > 0, x.estimate, np.nan) for x in (means, base))
     estimate = above / below
     extra_se = np.hypot(means.extra_se / above, base.extra_se / below)
     error, margin = _error(means.influence / above - base.influence / below, extra_se, interval)
     factor = np.exp(np.minimum(margin, 99))
     ends = {"low": estimate / factor, "high": estimate * factor}
-    others = {
-        "plug_in": means.plug_in / positive(base.plug_in),
-        "ipw": means.ipw / positive(base.ipw),
-    }
+    others = {"plug_in": divided(means.plug_in, base.plug_in), "ipw": divided(means.ipw, base.ipw)}
     return {"estimate": estimate, "se": estimate * error} | ends | others
 
 
@@ -133,21 +119,14 @@ def effects_table(study: Study, found: Found, interval: float) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
-def support_table(study: Study, weights: list[Weights]) -> pd.DataFrame:
+def support_table(study: Study, found: Found) -> pd.DataFrame:
+    """Describes each plan's followers, with a row for each subgroup and step."""
+    names = "largest_weight", "capped", "effective", "represented"
     parts = []
-    for plan, own in enumerate(weights):
-        for group, origins in study.groups.items():
-            followers = PlanFollowers(study, own, origins)
-            seen = own.seen[origins]
-            columns = {
-                "step": np.arange(1, study.horizon + 1),
-                "followers": followers.count,
-                "largest_weight": seen.max(0),
-                "capped": (seen >= own.cap).sum(0) / np.maximum(followers.count, 1),
-                "effective": followers.effective,
-                "represented": followers.represented,
-            }
-            parts.append(keyed(study, plan, group, columns))
+    for (plan, group), means in found.items():
+        columns = {"step": np.arange(1, study.horizon + 1), "followers": means.followers.count}
+        columns |= {name: getattr(means.followers, name) for name in names}
+        parts.append(keyed(study, plan, group, columns))
     return pd.concat(parts, ignore_index=True)
 
 
@@ -170,29 +149,27 @@ def _shortfall(study: Study, followers: PlanFollowers) -> str | None:
             f"at step {k + 1} its weighted followers stand for {followers.represented[k]:.0%} of "
             "the population, so some kinds of unit may never follow it"
         )
-    for name, count in zip(study.schema.roles.outcomes, followers.telling.max(0), strict=True):
+    for name, count in zip(study.schema.roles.outcomes, followers.cases.max(0), strict=True):
         if count < FEWEST_EVENTS:
             return f"the cases of {name!r} among its followers number {count}"
     return None
 
 
-def cautions(study: Study, weights: list[Weights]) -> Iterator[str]:
+def cautions(study: Study, found: Found) -> Iterator[str]:
     """At most one for each plan, and one for the survey weights."""
     everyone = np.arange(len(study.rows.origins))
-    if (worth := effective(shares(study, everyone))) < min(_FEWEST_FOLLOWERS, len(everyone) / 2):
+    if (worth := effective(study.shares(everyone))) < min(_FEWEST_FOLLOWERS, len(everyone) / 2):
         yield (
             f"the survey weights are so uneven that the units count as only {worth:.0f}, so the "
             "intervals are not to be trusted; check the largest weights"
         )
-    for name, own in zip(study.plans.names, weights, strict=True):
-        found = {
-            x: _shortfall(study, PlanFollowers(study, own, y)) for x, y in study.groups.items()
-        }
-        if short := [group for group, text in found.items() if text]:
-            place = f" where {study.by!r} is {short[0]}" if study.by else ""
-            place += f" (one of {len(short)} such subgroups)" if len(short) > 1 else ""
+    for plan, name in enumerate(study.plans.names):
+        texts = {group: _shortfall(study, found[plan, group].followers) for group in study.groups}
+        if short := [group for group, text in texts.items() if text]:
+            where = f" where {study.by!r} is {short[0]}" if study.by else ""
+            where += f" (one of {len(short)} such subgroups)" if len(short) > 1 else ""
             yield (
-                f"the records say too little about the plan {name!r}{place}: {found[short[0]]}. "
+                f"the records say too little about the plan {name!r}{where}: {texts[short[0]]}. "
                 "The estimate there rests on extrapolation and on a few units, and its interval is "
                 "not to be trusted; see support, and consider a plan nearer to practice"
             )

@@ -40,6 +40,10 @@ class Transitions:
     def origins(self) -> np.ndarray:
         return self.paths[:, 0]
 
+    def units_at(self, origins: np.ndarray) -> np.ndarray:
+        """Gives the unit of each of these origins, which are indices of paths."""
+        return self.unit[self.origins[origins]]
+
     def measured_ahead(self, depth: int) -> np.ndarray:
         """[rows, outcomes]: whether the table has the outcome that many steps on, for any unit.
         Where it has not, the row can teach nothing about that depth."""
@@ -136,8 +140,8 @@ def find_transitions(
     longest = lengths[counted].max()
     learned = _to_learn_from(usable & (step < longest - 1), paths[reached])
     rows = np.unique(np.concatenate([paths[reached], learned, learned[onward[learned]] + 1]))
-    place = np.full(len(unit) + 1, -1)
-    place[rows] = np.arange(len(rows))
+    row_of_step = np.full(len(unit) + 1, -1)
+    row_of_step[rows] = np.arange(len(rows))
 
     values = histories.outcomes_at(slice(None))
     ever_measured = np.zeros((longest, len(roles.outcomes)), bool)
@@ -163,9 +167,9 @@ def find_transitions(
         outcomes=outcomes,
         magnitudes=magnitudes,
         onward=onward[rows],
-        following=place[rows + 1],
+        following=row_of_step[rows + 1],
         learned=np.isin(rows, learned),
-        paths=np.where(reached, place[paths], -1),
+        paths=np.where(reached, row_of_step[paths], -1),
         ever_measured=ever_measured,
         centres=centres,
         scales=scales,

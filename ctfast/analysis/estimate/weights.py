@@ -2,7 +2,6 @@
 stayed in view. Every chance comes from regressions on the other folds."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from ctfast.engine.nn.regression import PLAIN, Design, logistic, sigmoid
 _CAP = 3.0  # times the root of the number of origins, so that its bias vanishes as they grow
 _HEAVIEST = 10.0  # of a row in a regression
 _RAREST = 1e-9
-FEWEST_EVENTS = 5  # with fewer, their own spread says too little of a chance's error
+FEWEST_EVENTS = 5  # with fewer, their own variance says too little of a chance's error
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Weights:
 
     seen: np.ndarray  # for a step's events
     onward: np.ndarray  # for the next transition
-    measured: np.ndarray  # for each outcome that is no event, on a third axis
+    measured: np.ndarray  # for each outcome that is no event, on a fourth axis
     cap: float
     staying: np.ndarray  # for each transition, the inverse chance of going on to the next
 
@@ -87,44 +86,30 @@ def _in_view(regressors: Regressors) -> tuple[np.ndarray, np.ndarray, np.ndarray
     seen = rows.seen / _chance(study, design, rows.seen, np.ones_like(rows.seen))
     # A unit may leave because of the outcomes that it has just had.
     informed = design.beside(Design.of(PLAIN, np.nan_to_num(rows.outcomes).clip(-6, 6)))
-    onward = rows.onward / _chance(
-        study, informed, rows.onward, rows.survived & (rows.step + 2 < len(rows.ever_measured))
-    )
+    may_go_on = rows.survived & (rows.step + 2 < len(rows.ever_measured))
+    onward = rows.onward / _chance(study, informed, rows.onward, may_go_on)
     measured = np.zeros(rows.outcomes.shape)
     for k in np.flatnonzero(~study.is_event):
         has = ~np.isnan(rows.outcomes[:, k])
-        measured[:, k] = has / _chance(
-            study, design, has, rows.survived & rows.measured_ahead(1)[:, k]
-        )
+        measurable = rows.survived & rows.measured_ahead(1)[:, k]
+        measured[:, k] = has / _chance(study, design, has, measurable)
     return seen, onward, measured
 
 
-def plan_weights(regressors: Regressors) -> list[Weights]:
+def plan_weights(regressors: Regressors) -> Weights:
     study = regressors.study
     paths = study.rows.paths
     cap = _CAP * len(paths) ** 0.5
     known: dict = {}
     ratios = np.stack([_ratios(regressors, x, known) for x in study.assignments])
-    in_view = _in_view(regressors)
-    seen, onward, measured = (x[paths] for x in in_view)
-    staying = np.minimum(in_view[1], _HEAVIEST)
-    found = []
-    for regime in study.regimes:
-        factors = ratios[regime, paths] * seen * (paths >= 0)
-        factors[:, 1:] *= onward[:, :-1]
-        with np.errstate(divide="ignore", over="ignore"):  # the product itself could overflow
-            weights = np.minimum(np.exp(np.cumsum(np.log(factors), 1)), cap)
-        going_on = np.minimum(weights * onward, cap)
-        found.append(
-            Weights(weights, going_on, np.minimum(weights[..., None] * measured, cap), cap, staying)
-        )
-    return found
-
-
-def shares(study: Study, origins: np.ndarray) -> np.ndarray:
-    """Each of these origins' part in a mean."""
-    weights = study.sample.weights[study.rows.unit[study.rows.origins[origins]]]
-    return weights / weights.sum()
+    seen, onward, measured = _in_view(regressors)
+    factors = ratios[study.regimes[:, None], paths] * seen[paths] * (paths >= 0)
+    factors[..., 1:] *= onward[paths[:, :-1]]
+    with np.errstate(divide="ignore", over="ignore"):  # the product itself could overflow
+        weights = np.minimum(np.exp(np.cumsum(np.log(factors), -1)), cap)
+    for_next = np.minimum(weights * onward[paths], cap)
+    for_outcomes = np.minimum(weights[..., None] * measured[paths], cap)
+    return Weights(weights, for_next, for_outcomes, cap, np.minimum(onward, _HEAVIEST))
 
 
 def effective(weights: np.ndarray) -> np.ndarray:
@@ -132,52 +117,31 @@ def effective(weights: np.ndarray) -> np.ndarray:
     return weights.sum(0) ** 2 / np.maximum(np.square(weights).sum(0), 1e-300)
 
 
-@dataclass(frozen=True)
 class PlanFollowers:
-    """Among some origins. Each property has a row for each step."""
+    """Describes who follows a plan from some origins. Each array has a row for each step."""
 
-    study: Study
-    weights: Weights
-    origins: np.ndarray
+    def __init__(self, study: Study, weights: Weights, plan: int, origins: np.ndarray) -> None:
+        rows = study.rows
+        seen = weights.seen[plan, origins]
+        weighted = seen * study.shares(origins)[:, None]
+        units = rows.units_at(origins)
+        self.count = np.count_nonzero(weighted, 0)
+        self.largest_weight = seen.max(0)
+        self.capped = (seen >= weights.cap).sum(0) / np.maximum(self.count, 1)
+        # A unit with several origins counts once.
+        self.effective = effective(summed_within(units, weighted))
+        self.clusters = np.count_nonzero(summed_within(study.sample.clusters[units], weighted), 0)
 
-    @cached_property
-    def _weighted(self) -> np.ndarray:
-        return self.weights.seen[self.origins] * shares(self.study, self.origins)[:, None]
+        # The share of the population that they stand for, with those who had an event on the way.
+        # It is near 1 if every kind of unit may follow the plan.
+        ending = (weighted * ~rows.survived[rows.paths[origins]]).sum(0)
+        self.represented = weighted.sum(0) + np.cumsum(ending) - ending
 
-    @cached_property
-    def _units(self) -> np.ndarray:
-        return self.study.rows.unit[self.study.rows.origins[self.origins]]
-
-    @cached_property
-    def count(self) -> np.ndarray:
-        return np.count_nonzero(self._weighted, 0)
-
-    @cached_property
-    def effective(self) -> np.ndarray:
-        """A unit with several origins counts once."""
-        return effective(summed_within(self._units, self._weighted))
-
-    @cached_property
-    def clusters(self) -> np.ndarray:
-        clusters = self.study.sample.clusters[self._units]
-        return np.count_nonzero(summed_within(clusters, self._weighted), 0)
-
-    @cached_property
-    def represented(self) -> np.ndarray:
-        """The share of the population that they stand for, with those who had an event on the way.
-        It is near 1 if every kind of unit may follow the plan."""
-        survived = self.study.rows.survived[self.study.rows.paths[self.origins]]
-        ending = (self._weighted * ~survived).sum(0)
-        return self._weighted.sum(0) + np.cumsum(ending) - ending
-
-    @cached_property
-    def telling(self) -> np.ndarray:
-        """[horizon, outcomes]: how many have had an event so far, or have the rarer value of a 0/1
-        outcome, or have a number measured."""
-        rows = self.study.rows
-        outcomes = rows.outcomes[rows.paths[self.origins]]
-        outcomes[self._weighted == 0] = np.nan
+        # [horizon, outcomes]: how many have had an event so far, or have the rarer value of a 0/1
+        # outcome, or have a number measured.
+        outcomes = rows.outcomes[rows.paths[origins]]
+        outcomes[weighted == 0] = np.nan
         ones = (outcomes == 1).sum(0)
         measured = (~np.isnan(outcomes)).sum(0)
-        kinds = [self.study.is_event, self.study.is_binary]
-        return np.select(kinds, [ones.cumsum(0), np.minimum(ones, measured - ones)], measured)
+        kinds = [study.is_event, study.is_binary]
+        self.cases = np.select(kinds, [ones.cumsum(0), np.minimum(ones, measured - ones)], measured)

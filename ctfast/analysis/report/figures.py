@@ -14,6 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
+from ctfast.analysis.estimate.study import Study
+from ctfast.analysis.estimate.tables import group_column
 from ctfast.base import limits
 from ctfast.base.errors import InputError
 from ctfast.data.plans.question import Question
@@ -51,11 +53,12 @@ def _panels(count: int, most_across: int = 3) -> tuple[Figure, list[Any]]:
     return figure, panels
 
 
-def _legend(figure: Figure, lines: dict[Any, Any]) -> None:
+def _with_legend(figure: Figure, lines: dict[Any, Any]) -> Figure:
     handles = list(lines.values())
     legend = figure.legend(handles, ["-"] * len(lines), loc="outside upper center", ncols=4)
     for text, name in zip(legend.get_texts(), lines, strict=True):
         text.set_text(_short(name))  # given to `legend`, a leading underscore could hide it
+    return figure
 
 
 def _band(axes: Any, steps: Any, ends: Any, colour: str) -> None:
@@ -119,27 +122,26 @@ def curves(question: Question, answers: np.ndarray) -> Figure:
         axes.set_title(_short(", ".join(f"{name} {part[unit]}" for name, part in parts)))
         label = f"risk of {outcome}" if outcome in roles.events else outcome
         axes.set(xlabel=_short(f"steps from {roles.time} {time}"), ylabel=_short(label))
-    _legend(figure, lines)
-    return figure
+    return _with_legend(figure, lines)
 
 
 @_styled
-def risk_curves(
-    risks: dict[Any, np.ndarray], observed: np.ndarray, events: tuple[str, ...], plans: list
-) -> Figure:
-    """Each plan's mean risks beside the observed ones, all [steps, events]."""
-    figure, panels = _panels(min(len(events), PANELS))
+def risk_curves(question: Question, answers: np.ndarray, observed: np.ndarray) -> Figure:
+    """Draws each plan's mean risks beside the `observed` ones, which are [steps, events]."""
+    schema = question.histories.schema
+    risks = answers[..., schema.event_columns]
+    plans = question.plans.plan[question.queries.regime]
+    figure, panels = _panels(min(len(schema.events), PANELS))
     steps = np.arange(len(observed) + 1)
-    lines: dict[Any, Any] = {}
+    lines = {}
     for k, axes in enumerate(panels):
-        for name, curve in risks.items():
-            colour = f"C{plans.index(name)}"  # as in `curves`
-            (lines[name],) = axes.plot(steps, [0, *curve[:, k]], ".-", color=colour)
+        for plan in np.unique(plans):
+            curve = [0, *risks[plans == plan].mean(0)[:, k]]
+            (lines[question.plans.names[plan]],) = axes.plot(steps, curve, ".-", color=f"C{plan}")
         if not np.isnan(observed).all():
             (lines["observed (Aalen-Johansen)"],) = axes.plot(steps, [0, *observed[:, k]], "k--")
-        axes.set(xlabel="steps ahead", ylabel=_short(f"risk of {events[k]}"))
-    _legend(figure, lines)
-    return figure
+        axes.set(xlabel="steps ahead", ylabel=_short(f"risk of {schema.events[k]}"))
+    return _with_legend(figure, lines)
 
 
 @_styled
@@ -155,8 +157,7 @@ def by_step(
             (lines[name],) = axes.plot(rows["step"], rows[column], ".-")
         axes.set(title=_short(title), xlabel="steps ahead")
         axes.set_ylim(bottom=0 if from_zero else None)
-    _legend(figure, lines)
-    return figure
+    return _with_legend(figure, lines)
 
 
 @_styled
@@ -186,51 +187,44 @@ def overlap(propensities: pd.DataFrame) -> Figure:
             lines[label] = axes.stairs(counts, edges, fill=True, alpha=0.5)
         axes.set_yscale("symlog")
         axes.yaxis.set_major_formatter("{x:,.0f}")
-        axes.set(
-            title=_short(title), xlabel="estimated chance of it", ylabel="steps", xticks=[0, 0.5, 1]
-        )
-    _legend(figure, lines)
-    return figure
+        axes.set_xticks([0, 0.5, 1])
+        axes.set(title=_short(title), xlabel="estimated chance of it", ylabel="steps")
+    return _with_legend(figure, lines)
 
 
-@_styled
-def effects(averages: pd.DataFrame, roles: Roles, plans: pd.DataFrame) -> Figure:
-    """Average effects by step, in a panel for each outcome."""
-    plan, step = averages.columns[:2]
-    figure, panels = _panels(min(len(roles.outcomes), PANELS))
+def _plan_lines(axes: Any, frame: pd.DataFrame, columns: list[str], plans: list) -> dict[Any, Any]:
+    """Draws a line for each plan. `columns` name the plan, the step, the value and any bounds."""
+    plan, step, value, *bounds = columns
     lines = {}
-    for axes, outcome in zip(panels, roles.outcomes, strict=False):
-        bounds = roles.bounds(outcome)
-        for name, rows in averages.groupby(plan, sort=False):
-            colour = f"C{list(plans[plan]).index(str(name))}"  # as in `curves`
-            (lines[name],) = axes.plot(rows[step], rows[outcome], ".-", color=colour)
-            if bounds[0] in rows:
-                _band(axes, rows[step], [rows[x] for x in bounds], colour)
-        axes.axhline(0, color="grey", linewidth=0.6)
-        label = (
-            f"risk difference, {outcome}" if outcome in roles.events else f"difference in {outcome}"
-        )
-        axes.set(xlabel="steps ahead", ylabel=_short(label))
-    _legend(figure, lines)
-    return figure
-
-
-def _estimates(axes: Any, frame: pd.DataFrame, plans: list) -> dict[Any, Any]:
-    """Draws each plan's estimates with their band, and gives their lines."""
-    lines = {}
-    for name, rows in frame.groupby("plan", sort=False):
-        colour = f"C{plans.index(name)}"
-        known = rows.dropna(subset="estimate")
-        (lines[name],) = axes.plot(known["step"], known["estimate"], ".-", color=colour)
-        _band(axes, known["step"], [known["low"], known["high"]], colour)
+    for name, rows in frame.groupby(plan, sort=False):
+        colour = f"C{plans.index(name)}"  # as in `curves`
+        known = rows.dropna(subset=value)
+        (lines[name],) = axes.plot(known[step], known[value], ".-", color=colour)
+        if bounds:
+            _band(axes, known[step], [known[x] for x in bounds], colour)
     return lines
 
 
 @_styled
+def effects(averages: pd.DataFrame, roles: Roles, plans: list) -> Figure:
+    """Draws average effects by step, in a panel for each outcome."""
+    figure, panels = _panels(min(len(roles.outcomes), PANELS))
+    for axes, outcome in zip(panels, roles.outcomes, strict=False):
+        bounds = [name for name in roles.bounds(outcome) if name in averages]
+        lines = _plan_lines(axes, averages, [*averages.columns[:2], outcome, *bounds], plans)
+        axes.axhline(0, color="grey", linewidth=0.6)
+        kind = "risk difference," if outcome in roles.events else "difference in"
+        axes.set(xlabel="steps ahead", ylabel=_short(f"{kind} {outcome}"))
+    return _with_legend(figure, lines)
+
+
+@_styled
 def estimates(
-    means: pd.DataFrame, effects: pd.DataFrame, support: pd.DataFrame, roles: Roles, by: str | None
+    study: Study, means: pd.DataFrame, effects: pd.DataFrame, support: pd.DataFrame
 ) -> Figure:
-    """A row for each subgroup and outcome, with the means, the differences and the followers."""
+    """Draws the means, differences and followers, in a row for each subgroup and outcome."""
+    roles = study.schema.roles
+    by = group_column(study)
     plans = means["plan"].drop_duplicates().tolist()
     if len(plans) > limits.PLOTTED:
         raise InputError(f"a plot shows at most {limits.PLOTTED} plans; estimate fewer")
@@ -238,27 +232,25 @@ def estimates(
     cells = list(product(groups, roles.outcomes))[:PANELS]
     across = 3 if len(effects) else 2
     figure, panels = _panels(across * len(cells), across)
-    lines = {}
+    columns = ["plan", "step", "estimate", "low", "high"]
     for k, (group, outcome) in enumerate(cells):
         own, gaps, followers = (x[x[by] == group] if by else x for x in (means, effects, support))
         first, *middle, last = panels[across * k :][:across]
         label = f"risk of {outcome}" if outcome in roles.events else f"mean {outcome}"
-        lines = _estimates(first, own[own["outcome"] == outcome], plans)
+        lines = _plan_lines(first, own[own["outcome"] == outcome], columns, plans)
         first.set(ylabel=_short(label), title=_short(f"{by} {group}") if by else None)
         for axes in middle:
             wanted = (gaps["outcome"] == outcome) & (gaps["scale"] == "difference")
-            _estimates(axes, gaps[wanted], plans)
+            _plan_lines(axes, gaps[wanted], columns, plans)
             axes.axhline(0, color="grey", linewidth=0.6)
             axes.set(ylabel="difference from the baseline")
-        for name, rows in followers.groupby("plan", sort=False):
-            last.plot(rows["step"], rows["effective"], ".-", color=f"C{plans.index(name)}")
+        _plan_lines(last, followers, ["plan", "step", "effective"], plans)
         last.set_yscale("symlog")
         last.yaxis.set_major_formatter("{x:,.0f}")
         last.set(ylabel="effective followers", ylim=(0, None))
     for axes in panels[-across:]:
         axes.set(xlabel="steps ahead")
-    _legend(figure, lines)
-    return figure
+    return _with_legend(figure, lines)
 
 
 def _has(path: str, letter: str) -> bool:

@@ -13,14 +13,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ctfast.analysis.averages import average_table, mean_risks
-from ctfast.analysis.checks.baselines import ForecastErrors, problems
+from ctfast.analysis.averages import average_table
+from ctfast.analysis.checks.baselines import problems
 from ctfast.analysis.checks.cautions import checked_question
 from ctfast.analysis.checks.diagnosis import INTERVAL, Diagnosis
-from ctfast.analysis.checks.observed import EventTimes
+from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.analysis.estimate.sdr import Analysis
 from ctfast.analysis.report import figures, model_facts, render, table_facts
-from ctfast.analysis.report.figures import curves, of_units, risk_curves
 from ctfast.base import __version__, limits
 from ctfast.base.atomic import replacing
 from ctfast.base.errors import InputError, collected, listing
@@ -41,7 +40,7 @@ _OUTSIDE = 0.1  # the share of histories without overlap that is worth a caution
 
 @dataclass(frozen=True)
 class Answered:
-    plans: pd.DataFrame
+    plans: Plans
     warnings: list[str]
     curves: Figure
     bounded: bool  # whether the curves have intervals
@@ -78,7 +77,7 @@ def _observed_risks(question: Question, table: Table) -> np.ndarray:
     queries = question.queries[distinct]
     horizon = question.plans.horizon
     histories = Histories.through(schema, schema.read(table), queries.unit, queries.step + horizon)
-    return EventTimes.of(histories, queries.unit, queries.step).risks(horizon)
+    return ObservedOrigins(histories, queries.unit, queries.step).event_times().risks(horizon)
 
 
 def answer_plans(
@@ -101,10 +100,10 @@ def answer_plans(
     if baseline is not None and len(plans.names) > 1:
         question.against(baseline)  # so that a wrong name is refused before any work
 
-    few = of_units(question, None)
+    few = figures.of_units(question, None)
     bounded = model.has_interval(plans.horizon, INTERVAL)
     sampling = model.sampling(None, 0, INTERVAL if bounded else None)
-    figure = curves(few, few.answers(model, sampling, False))
+    figure = figures.curves(few, few.answers(model, sampling, False))
     draws = _DRAWS if model.draws else None
     needed = ensembles
     if len(plans.names) == 1:  # it has no effect for the refits to bound, but it may have risks
@@ -112,8 +111,7 @@ def answer_plans(
     answers = [question.answers(x, x.sampling(draws, 0), progress) for x in needed]
     risks = None
     if roles.events:
-        observed = _observed_risks(question, asked[0])
-        risks = risk_curves(mean_risks(question, answers[0]), observed, roles.events, plans.names)
+        risks = figures.risk_curves(question, answers[0], _observed_risks(question, asked[0]))
     averages = None
     subgroups = {}
     if len(plans.names) > 1:
@@ -126,15 +124,13 @@ def answer_plans(
             subgroups[name] = table[table[step] == plans.horizon].drop(columns=step)
     elif baseline is not None or by is not None:
         raise InputError("baseline and by need at least two plans to compare")
-    described = plan_table(fitted.schema, plans)
-    return Answered(described, notes, figure, bounded, baseline, averages, subgroups, risks)
+    return Answered(plans, notes, figure, bounded, baseline, averages, subgroups, risks)
 
 
 def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]:
     """Whether each calls for caution, and its text."""
-    judged = [ForecastErrors(*row) for row in diagnosis.rivals.itertuples(index=False)]
     events = method.columns.events
-    found_wanting = problems(judged, events)
+    found_wanting = problems(diagnosis.rivals, events)
     for problem in found_wanting.values():
         yield True, f"The model has learned little: {problem}. Its effects may be spurious."
 
@@ -145,26 +141,27 @@ def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]
         for name, rows in errors[errors["n"] > 0].groupby("outcome", sort=False):
             last = rows.iloc[-1]
             if name in events:
-                yield (
-                    last["brier"] > last["constant_brier"] or name in found_wanting,
+                poor = last["brier"] > last["constant_brier"]
+                text = (
                     f"By step {last['step']}, the risk of {name} is predicted as "
                     f"{last['predicted']:.1%} on average, and observed as {last['observed']:.1%}. "
                     f"The Brier score is {last['brier']:.3g}, where giving all the same risk has "
-                    f"{last['constant_brier']:.3g}.",
+                    f"{last['constant_brier']:.3g}."
                 )
-                continue
-            yield (
-                last["rmse"] >= last["carry_forward_rmse"] or name in found_wanting,
-                f"At step {last['step']}, forecasts of {name} are off by {last['rmse']:.3g} (root "
-                "mean square), where carrying the last value forward is off by "
-                f"{last['carry_forward_rmse']:.3g}.",
-            )
+            else:
+                poor = last["rmse"] >= last["carry_forward_rmse"]
+                text = (
+                    f"At step {last['step']}, forecasts of {name} are off by {last['rmse']:.3g} "
+                    "(root mean square), where carrying the last value forward is off by "
+                    f"{last['carry_forward_rmse']:.3g}."
+                )
+            yield poor or name in found_wanting, text
 
     worst = diagnosis.overlap.loc[diagnosis.overlap["almost_never"].idxmax()]
-    if worst["almost_never"] < 0.005:
+    share = worst["almost_never"]
+    if share < 0.005:
         yield False, "No sign of poor overlap: nearly all histories sometimes get each treatment."
     else:
-        share = worst["almost_never"]
         weakest = f"Overlap is weakest for {worst['treatment']} = {worst['value']}"
         yield share > _OUTSIDE, f"{weakest}: {share:.0%} of histories almost never get it next."
 
@@ -201,12 +198,12 @@ def _svg(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
-def sentence(warning: str) -> str:
+def _sentence(warning: str) -> str:
     return f"{warning[0].upper()}{warning[1:]}."
 
 
-def write_html(path: str | os.PathLike, template: str, **values: Any) -> None:
-    page = render(template, svg=_svg, version=__version__, **values)
+def _write_html(path: str | os.PathLike, template: str, **values: Any) -> None:
+    page = render(template, svg=_svg, plan_table=plan_table, version=__version__, **values)
     with replacing(path) as temporary:
         temporary.write_text(page, encoding="utf-8")
 
@@ -214,12 +211,11 @@ def write_html(path: str | os.PathLike, template: str, **values: Any) -> None:
 def write_page(
     path: str | os.PathLike, fitted: Fitted, diagnosis: Diagnosis, answered: Answered | None
 ) -> None:
-    cautions = answered.warnings if answered else ()
-    notes = [(True, sentence(text)) for text in cautions]
+    notes = [(True, _sentence(text)) for text in answered.warnings] if answered else []
     feedback = diagnosis.feedback.sort_values("confounds", ascending=False, kind="stable")
     strengths = feedback.select_dtypes("float")
     feedback = feedback.assign(**strengths.where(strengths > 0))
-    write_html(
+    _write_html(
         path,
         "page.html",
         fitted=fitted,
@@ -236,7 +232,6 @@ def write_estimate(
     path: str | os.PathLike,
     analysis: Analysis,
     frames: dict[str, pd.DataFrame | None],
-    figure: Figure,
     interval: float,
     warnings: list[str],
 ) -> None:
@@ -245,24 +240,18 @@ def write_estimate(
     units = np.unique(rows.unit[rows.origins])
     weights = study.sample.weights[units]
     facts = table_facts(study.schema) | {"Outcomes": ", ".join(study.schema.roles.outcomes)}
-    write_html(
+    _write_html(
         path,
         "estimate.html",
+        study=study,
         facts=facts,
-        roles=study.schema.roles,
-        cautions=[sentence(text) for text in warnings],
-        plans=plan_table(study.schema, study.plans),
-        baseline=study.plans.names[study.baseline],
-        horizon=study.horizon,
-        by=study.by,
+        cautions=[_sentence(text) for text in warnings],
         units=len(units),
-        origins=len(rows.origins),
         from_first=not rows.step[rows.origins].any(),
         clusters=len(np.unique(study.sample.clusters[units])),
         weighted=weights.min() < weights.max(),
-        folds=len(study.folds),
-        cap=analysis.weights[0].cap,
+        cap=analysis.cap,
         level=f"{100 * interval:g}%",
-        figure=figure,
+        figure=figures.estimates(study, frames["means"], frames["effects"], frames["support"]),
         **frames,
     )

@@ -29,7 +29,7 @@ class _Nodes:
     """Beginnings of plans, all of one length, in the order of their origins. Each holds only its
     last step, so that a step costs the same at any depth."""
 
-    origin: np.ndarray
+    origin: np.ndarray  # among those of the search
     parent: np.ndarray  # among the nodes that are one step shorter
     option: np.ndarray
     outcomes: np.ndarray  # [nodes, outcomes]
@@ -39,42 +39,28 @@ class _Nodes:
     seldom: np.ndarray  # [nodes, treatments]: the seldom switches so far
 
     @staticmethod
-    def roots(origins: int, outcomes: int, treatments: int) -> "_Nodes":
-        none = np.zeros(origins)
-        results = np.zeros((origins, outcomes))
-        seldom = np.zeros((origins, treatments), np.int16)
-        return _Nodes(np.arange(origins), none, none, results, none, none, none, seldom)
+    def roots(origin: np.ndarray, outcomes: int, treatments: int) -> "_Nodes":
+        none = np.zeros(len(origin))
+        results = np.zeros((len(origin), outcomes))
+        seldom = np.zeros((len(origin), treatments), np.int16)
+        return _Nodes(origin, none, none, results, none, none, none, seldom)
 
     def __getitem__(self, index: np.ndarray) -> "_Nodes":
         return _Nodes(*(x[index] for x in vars(self).values()))
 
 
-@dataclass(frozen=True)
-class _Found:
-    """Whole plans."""
-
-    origin: np.ndarray
-    path: np.ndarray  # [plans, steps]: the options taken
-    outcomes: np.ndarray  # [plans, steps, outcomes]
-    cost: np.ndarray
-    score: np.ndarray
-
-    @staticmethod
-    def traced(tree: list[_Nodes]) -> "_Found":
-        """The plans that end in the last nodes. `tree` has those of each step."""
-        ends = tree[-1]
-        index = np.arange(len(ends.origin))
-        path = []
-        outcomes = []
-        for nodes in reversed(tree):
-            path.append(nodes.option[index])
-            outcomes.append(nodes.outcomes[index])
-            index = nodes.parent[index]
-        steps = np.stack(path[::-1], 1), np.stack(outcomes[::-1], 1)
-        return _Found(ends.origin, *steps, ends.cost, ends.score)
-
-    def __getitem__(self, index: np.ndarray) -> "_Found":
-        return _Found(*(x[index] for x in vars(self).values()))
+def _whole_plans(tree: list[_Nodes]) -> _Nodes:
+    """Traces the last nodes back to their roots. `tree` holds the nodes of each step. The result's
+    `option` and `outcomes` gain a second axis, of steps."""
+    index = np.arange(len(tree[-1].origin))
+    options = []
+    outcomes = []
+    for nodes in reversed(tree):
+        options.append(nodes.option[index])
+        outcomes.append(nodes.outcomes[index])
+        index = nodes.parent[index]
+    path = np.stack(options[::-1], 1)
+    return replace(tree[-1], option=path, outcomes=np.stack(outcomes[::-1], 1))
 
 
 def usual_beam(ensemble: Ensemble, options: Options, horizon: int) -> int:
@@ -100,6 +86,8 @@ def _ranks(*keys: np.ndarray) -> np.ndarray:
 class Search:
     ensemble: Ensemble
     histories: Histories
+    unit: np.ndarray  # of each origin
+    step: np.ndarray
     goal: Goal
     options: Options
     support: Support | None  # with one, plans outside it are left out
@@ -118,7 +106,7 @@ class Search:
         assert self.support is not None
         return np.all(self.support.together(self.histories.schema, self._classes), axis=1)
 
-    def _allowed(self, nodes: _Nodes, depth: int, unit: np.ndarray, step: np.ndarray) -> np.ndarray:
+    def _allowed(self, nodes: _Nodes, depth: int) -> np.ndarray:
         """[nodes, options]. Enough of a budget is kept for the cheapest way to go on."""
         options = self.options
         reserve = (self.horizon - depth - 1) * options.costs.min()
@@ -137,8 +125,10 @@ class Search:
             allowed[some] &= ~np.any(seldom[which[some]] & used_up[some, None], axis=2)
         else:
             encoded = self.histories.encoded
+            unit = self.unit[nodes.origin]
+            step = self.step[nodes.origin]
             earlier = self.histories.classes[encoded.starts[unit] + step]
-            which = nodes.origin
+            which = np.arange(len(unit))
             for k, likely in enumerate(self.support.likely(schema, encoded.summaries(unit, step))):
                 allowed &= likely[:, classes[:, k]]
         follows = np.all(self.support.follows(schema, earlier[:, None], classes), axis=2)
@@ -177,22 +167,18 @@ class Search:
         priority = turn * len(turn) + nodes.score.argsort().argsort()
         return _ranks(nodes.origin, priority) < self.beam
 
-    def _grow(
-        self, chunk: Chunk, unit: np.ndarray, step: np.ndarray
-    ) -> tuple[_Found | None, np.ndarray]:
-        """The best plans, and for each origin whether all its plans were tried."""
+    def _grow(self, chunk: Chunk, exhaustive: np.ndarray) -> _Nodes | None:
         futures = self.ensemble.futures(chunk, self.horizon - 1, self.sampling)
-        nodes = _Nodes.roots(len(unit), len(self.goal.signs), self._classes.shape[1])
+        nodes = _Nodes.roots(chunk.which, len(self.goal.signs), self._classes.shape[1])
         tree: list[_Nodes] = []
-        exhaustive = np.ones(len(unit), bool)
         while True:
-            parent, option = np.nonzero(self._allowed(nodes, len(tree), unit, step))
+            parent, option = np.nonzero(self._allowed(nodes, len(tree)))
             if not len(parent):
-                return None, exhaustive
+                return None
             children = self._children(nodes, futures, parent, option)
             if len(tree) + 1 == self.horizon:
                 best = _ranks(children.origin, children.score) < self.best
-                return _Found.traced([*tree, children[best]]), exhaustive
+                return _whole_plans([*tree, children[best]])
             kept = self._within_beam(children)
             exhaustive[children.origin[~kept]] = False
             nodes = children[kept]
@@ -204,37 +190,34 @@ class Search:
             futures = [x.select(nodes.parent).after(treatments) for x in futures]
 
     @torch.inference_mode()
-    def run(self, unit: np.ndarray, step: np.ndarray, progress: bool) -> pd.DataFrame:
+    def run(self, progress: bool) -> pd.DataFrame:
         widest = min(self.beam, len(self.options.values) ** min(self.horizon - 1, 64))
         held = widest * self.sampling.draws
-        exhaustive = np.ones(len(unit), bool)
-        found = []
-        for chunk in self.ensemble.chunks(self.histories, unit, step, self.horizon, held, progress):
-            which = chunk.which
-            plans, exhaustive[which] = self._grow(chunk, unit[which], step[which])
-            if plans:
-                found.append(vars(replace(plans, origin=which[plans.origin])).values())
+        count = len(self.unit)
+        exhaustive = np.ones(count, bool)
+        origins = self.histories, self.unit, self.step
+        chunks = self.ensemble.chunks(*origins, self.horizon, held, progress)
+        grown = [self._grow(chunk, exhaustive) for chunk in chunks]
+        found = [vars(plans).values() for plans in grown if plans is not None]
         remedy = "raise budget, widen choices, or search with supported=False"
         if not found:
             raise InputError(f"no plan is within the budget and the support of the data; {remedy}")
-        plans = _Found(*map(np.concatenate, zip(*found, strict=True)))
-        if without := len(unit) - len(np.unique(plans.origin)):
+        plans = _Nodes(*map(np.concatenate, zip(*found, strict=True)))
+        if without := count - len(np.unique(plans.origin)):
             warn(
-                f"{without:,} of {len(unit):,} histories have no plan within the budget and the "
+                f"{without:,} of {count:,} histories have no plan within the budget and the "
                 f"support of the data, and are left out; {remedy}"
             )
-        return self._table(plans, unit, step, exhaustive)
+        return self._table(plans, exhaustive)
 
-    def _table(
-        self, found: _Found, unit: np.ndarray, step: np.ndarray, exhaustive: np.ndarray
-    ) -> pd.DataFrame:
+    def _table(self, found: _Nodes, exhaustive: np.ndarray) -> pd.DataFrame:
         schema = self.histories.schema
         rank = _ranks(found.origin, found.score)
-        order = np.lexsort((found.origin, rank, unit[found.origin]))
+        order = np.lexsort((found.origin, rank, self.unit[found.origin]))
         found = found[order]
-        regimes = Regimes(self.options.values[found.path])
+        regimes = Regimes(self.options.values[found.option])
         plans = Plans(list(range(1, rank.max() + 2)), regimes, rank[order])
-        queries = Queries(unit[found.origin], step[found.origin], np.arange(len(order)))
+        queries = Queries(self.unit[found.origin], self.step[found.origin], np.arange(len(order)))
         table = Question(self.histories, plans, queries).table(found.outcomes, queries)
         for k, treatment in enumerate(schema.treatments):
             given = treatment.spelled(regimes.values[..., k].ravel())

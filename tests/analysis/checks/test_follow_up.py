@@ -6,7 +6,7 @@ import pytest
 from tables import BOTH_PLANS, followed, followed_fit
 
 from bench.accuracy.simulators.cohort import on_next_rows
-from ctfast.analysis.checks.observed import EventTimes
+from ctfast.analysis.checks.observed import EventTimes, ObservedOrigins
 from ctfast.data.table.schema import Histories
 
 # Of six: one is censored at once, one has event 0 at step 1, and one is censored after that step.
@@ -91,6 +91,6 @@ def test_an_origin_at_which_a_unit_ended_is_not_followed():
     model = followed_fit(table, treatment_timing="next-row", epochs=1)
     histories = Histories.whole(model._schema, model._schema.read(table))
     lengths = histories.encoded.lengths
-    follow_up = EventTimes.of(histories, np.arange(len(lengths)), lengths - 1)
+    follow_up = ObservedOrigins(histories, np.arange(len(lengths)), lengths - 1).event_times()
     assert not follow_up.at_risk(2).any()
     assert np.isnan(follow_up.risks(2)).all()
