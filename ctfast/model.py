@@ -44,7 +44,7 @@ _ERRORS = 2_000_000  # origins times steps, in a calibration
 
 
 class Model:
-    """A fitted Causal Transformer, as `ctfast.fit` and `ctfast.load` give it."""
+    """Holds a fitted Causal Transformer, as `ctfast.fit` and `ctfast.load` give it."""
 
     def __init__(self, fitted: Fitted, backend: str, device: str | torch.device) -> None:
         self._fitted = fitted
@@ -66,7 +66,7 @@ class Model:
         return render("summary.html", facts=model_facts(self._fitted))
 
     def __getstate__(self) -> tuple:
-        """A pickle holds the model file, and so names no class but this one."""
+        """Gives the model file to pickle, so that a pickle names no class but this one."""
         return packed(self._fitted), self._backend.name, str(self._device)
 
     def __setstate__(self, state: tuple) -> None:
@@ -128,7 +128,8 @@ class Model:
     def _by_member(
         self, question: Question, sampling: Sampling, draws: int | None, progress: bool
     ) -> pd.DataFrame:
-        """A member takes its share of the draws, as in the ensemble. A refit takes them all."""
+        """Gives each network's own table. A member takes its share of the draws, as in the
+        ensemble, and a refit takes them all."""
         roles = self._schema.roles
         check_size(len(self._fitted.networks) * len(question.queries.unit) * question.plans.horizon)
         networks = [(x, sampling) for x in self._ensemble.members()]

@@ -77,7 +77,7 @@ class Estimate:
 
 
 def estimate_from(table: Table, roles: Roles, options: dict[str, Any]) -> Estimate:
-    """Takes the arguments of `estimate`."""
+    """Runs an estimate. `options` holds the keyword arguments of `ctfast.estimate`."""
     interval = checked_interval(options["interval"])
     with collected() as notes:
         study, data = read_study(table, roles, options)

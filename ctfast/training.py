@@ -41,7 +41,7 @@ _CALIBRATED = 24  # steps ahead
 
 
 def train(table: Table, roles: Roles, options: dict[str, Any]) -> Model:
-    """Takes the arguments of `fit`."""
+    """Fits a model. `options` holds the keyword arguments of `ctfast.fit`."""
     source, target = checkpoint_paths(options["checkpoint"], options["resume"])
     saved = read_checkpoint(source) if source else None
     resumed = saved.fitted.settings if saved else {}
@@ -68,7 +68,7 @@ def train(table: Table, roles: Roles, options: dict[str, Any]) -> Model:
 def _networks(
     job: Job, data: TrainingTable, saved: Saved | None, target: Path | None, progress: bool
 ) -> Fitted:
-    """Trains them in turn. It goes on from the checkpoint `saved`, and keeps one at `target`."""
+    """Trains the networks in turn. It resumes from `saved`, and keeps a checkpoint at `target`."""
     processes = job.training.processes
     histories = data.histories
     fitted = Fitted(data.schema, job.method.config, asdict(job.settings))
@@ -104,8 +104,8 @@ def _networks(
 
 
 def _with_checks(job: Job, data: TrainingTable, fitted: Fitted) -> Fitted:
-    """Adds the support and the calibration, and warns if the model has learned little. Their
-    effort follows that of training."""
+    """Adds the support and the calibration, and warns if the model has learned little. The work
+    spent on these grows with that spent on training."""
     histories = data.histories
     packer = job.training.packer
     epoch = job.training.epoch(0)

@@ -14,7 +14,7 @@ _FEW = 8  # distinct numbers; more are cut at their quartiles
 
 
 def _told_apart(numbers: np.ndarray) -> list[str]:
-    """With as few digits as keep different numbers different."""
+    """Writes numbers with as few digits as keep different ones different."""
     written = ([f"{x:.{digits}g}" for x in numbers] for digits in range(6, 18))
     return next(texts for texts in written if len(set(texts)) == len(set(numbers)))
 
@@ -22,7 +22,7 @@ def _told_apart(numbers: np.ndarray) -> list[str]:
 def subgroups(
     histories: Histories, unit: np.ndarray, step: np.ndarray, by: str | None
 ) -> tuple[np.ndarray, list[str]]:
-    """Each origin's group, by a column's value there, and the groups' names."""
+    """Groups origins by their value of `by`. Gives each origin's group, and the groups' names."""
     schema = histories.schema
     if by is None:
         return np.zeros(len(unit), np.int64), [""]
@@ -46,7 +46,7 @@ def subgroups(
 
 
 def summed_within(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The sums of the rows of each group that there is."""
+    """Sums the rows of `values` within each distinct group."""
     distinct, group = np.unique(groups, return_inverse=True)
     sums = np.zeros((len(distinct), *values.shape[1:]))
     np.add.at(sums, group, values)
@@ -66,8 +66,8 @@ def average_table(
     interval: float | None,
     survey: np.ndarray | None = None,
 ) -> pd.DataFrame:
-    """`answers` are the model's, then each refit's. Each refit reweights the units too. `survey`
-    holds any weights that they have to begin with."""
+    """Averages each plan's effect by subgroup and step. `answers` are the model's, then each
+    refit's. Each refit reweights the units too, on top of any `survey` weights."""
     roles = question.histories.schema.roles
     others, base = question.against(baseline)
     if survey is None:

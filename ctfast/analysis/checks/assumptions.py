@@ -32,8 +32,8 @@ _WITHIN_ROW = (
 
 
 def partial_correlations(x: Tensor, y: Tensor, given: Tensor) -> tuple[Tensor, float]:
-    """Their sizes, for each column of x with each of y, and the standard error that chance gives
-    them. With too few rows they are 0."""
+    """Gives the size of the partial correlation of each column of x with each of y, and the
+    standard error that chance gives it. With too few rows the sizes are 0."""
     given = torch.cat([given, torch.ones_like(y[:, :1])], 1)
     spare = len(y) - given.shape[1]
     if spare < _SPARE_ROWS:
@@ -46,14 +46,15 @@ def partial_correlations(x: Tensor, y: Tensor, given: Tensor) -> tuple[Tensor, f
 
 
 def _strongest(x: Tensor, y: Tensor, given: Tensor) -> Tensor:
-    """For each column of x, with any column of y."""
+    """Gives each x column's strongest partial correlation with y, or 0 if that is within chance."""
     sizes, error = partial_correlations(x, y, given)
     strongest = sizes.amax(1)
     return strongest * (strongest > max(_WEAKEST, _SIGMAS * error))
 
 
 def correlations(origins: ObservedOrigins) -> pd.DataFrame:
-    """Of each covariate."""
+    """Tabulates each covariate's strongest partial correlations, given the past of treatments and
+    outcomes. One that is within chance is 0."""
     histories = origins.histories
     schema = histories.schema
     encoded = histories.encoded
@@ -89,7 +90,7 @@ def correlations(origins: ObservedOrigins) -> pd.DataFrame:
 
 
 def warn_of_feedback(method: Method, origins: ObservedOrigins) -> None:
-    """For a method that such covariates mislead."""
+    """Warns of covariates that drive both treatment and outcome, for a method that they mislead."""
     names = [x.covariate for x in correlations(origins).itertuples() if x.confounds]
     if names and origins.horizon_seen(2) > 1:
         better = method_with(Ability.FEEDBACK).name
@@ -101,9 +102,9 @@ def warn_of_feedback(method: Method, origins: ObservedOrigins) -> None:
 
 
 def _tied_to_own_row(origins: ObservedOrigins, given: np.ndarray, k: int) -> str | None:
-    """A treatment that outcome k follows more closely on its own row than on the next, given the
-    past and that row's covariates. Not one that merely reacts to the outcome. `given` holds the
-    treatments on each row."""
+    """Finds a treatment that outcome k follows more closely on its own row than on the next, given
+    the past and that row's covariates. One that merely reacts to the outcome does not count.
+    `given` holds the treatments on each row."""
     histories = origins.histories
     schema = histories.schema
     encoded = histories.encoded
@@ -165,7 +166,7 @@ def _warn_of_timing(origins: ObservedOrigins) -> None:
 
 
 def _warn_of_telling_blanks(histories: Histories) -> None:
-    """Under within-row timing, of covariates that are blank just where an event follows."""
+    """Warns, for within-row timing, of covariates that are blank just where an event follows."""
     roles = histories.schema.roles
     values = histories.measured
     with_treatment = np.ones(len(histories.encoded.levels), bool)
@@ -185,7 +186,7 @@ def _warn_of_telling_blanks(histories: Histories) -> None:
 
 
 def _warn_of_censoring_all(histories: Histories) -> None:
-    """If only those with an event are seen in the last period, its hazard is learned as 1."""
+    """Warns if all who are seen in the last period have an event, which teaches a hazard of 1."""
     lengths = histories.lengths
     longest = histories.timeline.last[lengths == lengths.max()]
     censored = histories.censored[longest]
@@ -199,7 +200,7 @@ def _warn_of_censoring_all(histories: Histories) -> None:
 
 
 def warn_of_layout(origins: ObservedOrigins) -> None:
-    """`origins` are a sample of the training table's."""
+    """Warns if sampled origins of the training table suggest a wrong timing or wrong endings."""
     if origins.histories.schema.roles.within_row:
         _warn_of_telling_blanks(origins.histories)
     else:

@@ -10,8 +10,8 @@ from ctfast.data.table.schema import Histories
 from ctfast.engine.nn.regression import NormalEquations
 from ctfast.engine.rollout import Ensemble
 
-_ORIGINS = 5_000  # past these, a sample is judged by ...
-_TAUGHT = 20_000  # ... and learned from
+_ORIGINS = 5_000  # the most origins that the forecasts are judged on
+_TAUGHT = 20_000  # the most that the baselines learn from
 _DRAWS = 20
 _CELLS = 4_000_000  # rows times inputs, in the regression; fewer ...
 _WIDE = 200  # ... past this many inputs, since its work grows with their square
@@ -31,7 +31,7 @@ _NAMES = [
 
 
 def _ridge(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Its predictions for the `new` inputs, with the penalty that cross-validates best."""
+    """Predicts at the `new` inputs by ridge regression, with the best cross-validated penalty."""
     centre = x.mean(0)
     basis, _ = np.linalg.qr((x - centre).T)  # a wide table then needs only as many columns as rows
     x = (x - centre) @ basis
@@ -48,7 +48,7 @@ def _inputs(origins: ObservedOrigins) -> np.ndarray:
 
 
 def _forecasts(taught: ObservedOrigins, scored: ObservedOrigins) -> np.ndarray:
-    """[2, scored, outcomes]: the mean's and the regression's. NaN if nothing was measured."""
+    """Gives the mean's and the regression's forecasts, [2, scored, outcomes]; NaN if unmeasured."""
     histories = taught.histories
     outcomes = histories.schema.outcomes
     width = sum(x.shape[1] for x in (*histories.encoded.streams, histories.encoded.static))
@@ -79,7 +79,7 @@ def _beats(squares: np.ndarray, others: np.ndarray) -> bool:
 
 
 def _scored(histories: Histories, kept: np.ndarray | None) -> tuple[ObservedOrigins, np.ndarray]:
-    """The origins to judge by, and the rivals' forecasts there. The rivals learn from what the
+    """Gives the origins to judge by, and the forecast baselines there. These learn from what the
     model did. In another table, or with nothing held out, they learn from the other half."""
     unseen = ObservedOrigins.held_out(histories, kept, _ORIGINS)
     if kept is not None and len(unseen.unit) > 1:
@@ -96,7 +96,8 @@ def _scored(histories: Histories, kept: np.ndarray | None) -> tuple[ObservedOrig
 def forecast_errors(
     ensemble: Ensemble, histories: Histories, kept: np.ndarray | None
 ) -> pd.DataFrame:
-    """Of each outcome that has enough values to judge by."""
+    """Tabulates root mean squared errors one step ahead, for each outcome with enough values.
+    `kept` holds each unit's number of training steps, or None if this is not the training table."""
     outcomes = histories.schema.roles.outcomes
     origins, forecasts = _scored(histories, kept)
     sampling = ensemble.sampling(_DRAWS if ensemble.draws else None, 0)

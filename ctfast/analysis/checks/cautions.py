@@ -23,7 +23,7 @@ def _warn(plan: object, problem: str) -> None:
 
 
 def warn_of_horizon(depth: int | None, horizon: int) -> None:
-    """`depth` is the horizon that the model was trained for, if any."""
+    """Warns of a horizon far past `depth`, which is the one that was trained, if any."""
     if depth and horizon > _FAR * depth:
         warn(
             f"a horizon of {horizon:,} is far past the {depth} that this model was trained for, so "
@@ -51,7 +51,7 @@ def warn_of_doses(schema: Schema, plans: Plans) -> None:
 
 
 def _unsupported(support: Support, question: Question[Histories], queries: Queries) -> np.ndarray:
-    """[queries, treatments]: whether the regime does something that such units almost never get."""
+    """Marks the [queries, treatments] where a regime does what such units almost never get."""
     histories = question.histories
     schema = histories.schema
     regimes, regime = np.unique(queries.regime, return_inverse=True)
@@ -92,7 +92,7 @@ def _warn_of_plans(support: Support, question: Question[Histories]) -> None:
 
 
 def warn_of_ended(schema: Schema, values: dict[str, np.ndarray], unit: np.ndarray) -> None:
-    """`values` are those of the final outcomes at some origins, of these units."""
+    """Warns of units that have ended. `values` holds the final outcomes at their origins."""
     for name in schema.final:
         if (ended := values[name] == 1).any():
             warn(
@@ -105,8 +105,8 @@ def warn_of_ended(schema: Schema, values: dict[str, np.ndarray], unit: np.ndarra
 def warn_of_ended_origins(
     histories: Histories, as_given: Panel, unit: np.ndarray, step: np.ndarray, origins: Origins
 ) -> None:
-    """Under within-row timing an origin comes before its row's events. But whoever asks from the
-    last rows asks about the future, which a unit that ended there does not have."""
+    """Warns of units that ended by their origin. Under within-row timing an origin precedes its
+    row's events, but a question from the last rows is about the future, so those count too."""
     schema = histories.schema
     from_last = origins is None or (isinstance(origins, str) and origins == "last")
     if schema.roles.within_row and from_last:
@@ -117,7 +117,7 @@ def warn_of_ended_origins(
 
 
 def warn_of_hazards(schema: Schema, wanted: bool) -> None:
-    """A hazard is easily taken for a risk, unless hazards are what was `wanted`."""
+    """Warns that some figures are hazards, easily taken for risks, unless those were `wanted`."""
     if schema.undeclared and not wanted:
         warn(
             f"nothing follows a 1 in {listing(schema.undeclared)}, so its figures are hazards: "
@@ -137,7 +137,7 @@ def warn_of_no_interval(schema: Schema, interval: float | None) -> None:
 def checked_question(
     fitted: Fitted, panel: Panel, given: PlanSpec, horizon: int, origins: Origins
 ) -> Question[Histories]:
-    """Has a question read, and gives every warning that it calls for."""
+    """Reads a question, and gives every warning that it calls for."""
     question = read_question(fitted.schema, panel, given, horizon, origins)
     plans = question.plans
     warn_of_horizon(fitted.depth, plans.horizon)

@@ -45,8 +45,8 @@ def size_table(schema: Schema, panel: Panel, rows: ParsedRows) -> pd.DataFrame:
 
 
 def column_table(schema: Schema, panel: Panel, rows: ParsedRows) -> pd.DataFrame:
-    """Each column's role, share of missing values and range, and how many values were set aside
-    for being outside their valid range, or a level that training lacked."""
+    """Lists each column's role, share of missing values and range, and how many values were set
+    aside for being outside their valid range, or a level that training lacked."""
     columns = panel.values | panel.static
     entries = []
     for role in ("outcomes", "censored", "treatments", "covariates", "static"):
@@ -66,8 +66,8 @@ def column_table(schema: Schema, panel: Panel, rows: ParsedRows) -> pd.DataFrame
 
 
 def leaving_table(histories: Histories) -> pd.DataFrame:
-    """How many units leave early, by the treatment just before their last step. A unit leaves
-    early if it ends before the table's last time, is shorter than the longest, and has no event."""
+    """Counts the units that leave early, by the treatment just before their last step. Such a unit
+    ends before the table's last time, is shorter than the longest, and has no event."""
     timeline = histories.timeline
     ends = timeline.clock.after(timeline.first, timeline.lengths - 1)
     early = (timeline.lengths < timeline.lengths.max()) & (ends < ends.max())
@@ -85,7 +85,7 @@ def leaving_table(histories: Histories) -> pd.DataFrame:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Diagnosis:
-    """Made by `Model.diagnose`. docs/checks.md describes each table."""
+    """Holds the tables that `Model.diagnose` makes. docs/checks.md describes each."""
 
     is_training_table: bool  # if so, `errors` is of its held-out part, and otherwise of all of it
     size: pd.DataFrame

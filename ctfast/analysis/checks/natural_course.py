@@ -16,7 +16,7 @@ from ctfast.engine.rollout import Ensemble, risks_of
 
 
 def _variables(schema: Schema) -> list[tuple[str, str, int | None]]:
-    """A label, a column, and the level whose share is meant, if any. Events are left out."""
+    """Lists each variable but the events: its label, its column, and any level that it counts."""
     variables: list[tuple[str, str, int | None]] = []
     numbers = [name for name in schema.roles.outcomes if name not in schema.events]
     for name in (*numbers, *schema.roles.treatments, *schema.roles.covariates):
@@ -32,7 +32,7 @@ def _variables(schema: Schema) -> list[tuple[str, str, int | None]]:
 def _table(
     labels: list[str], n: np.ndarray, observed: np.ndarray, simulated: np.ndarray
 ) -> pd.DataFrame:
-    """From arrays of [labels, steps]."""
+    """Turns arrays of [labels, steps] into a frame with a row for each label and step."""
     steps = range(1, n.shape[1] + 1)
     index = pd.MultiIndex.from_product([labels, steps], names=["variable", "step"])
     columns = {"n": n.astype(np.int64), "observed": observed, "simulated": simulated}
@@ -40,7 +40,7 @@ def _table(
 
 
 def _risk_table(origins: ObservedOrigins, risks: np.ndarray) -> pd.DataFrame:
-    """The model's mean risks, [steps, events], beside the Aalen-Johansen estimate."""
+    """Sets the model's mean risks, [steps, events], beside the Aalen-Johansen estimate."""
     events = list(origins.histories.schema.events)
     follow_up = origins.event_times()
     at_risk = np.tile(follow_up.at_risk(len(risks)), (len(events), 1))
@@ -48,8 +48,8 @@ def _risk_table(origins: ObservedOrigins, risks: np.ndarray) -> pd.DataFrame:
 
 
 def _simulated(schema: Schema, name: str, networks: list[Answers], ahead: int) -> np.ndarray:
-    """One column at one step, [origins, draws]. Covariates are those of the draws that go on,
-    which are repeated so that every origin still has as many."""
+    """Gives one column's draws at one step, [origins, draws]. Covariates are those of the draws
+    that go on, which are repeated so that every origin still has as many."""
     if name in schema.final:  # the hazard itself, which is what `predict` gives
         k = schema.roles.outcomes.index(name)
         return np.hstack([x.mean[:, ahead, k, None] for x in networks])
@@ -107,7 +107,7 @@ def _by_drawing(
 def _along_the_records(
     ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling
 ) -> pd.DataFrame:
-    """Without draws, a step's hazards are the mean forecast for the units that were seen there."""
+    """Compares risks without draws: a step's hazard is the mean forecast for those seen there."""
     follow_up = origins.event_times()
     seen = follow_up.seen.clip(max=horizon)
     ahead = ranges(0, seen)
@@ -122,8 +122,8 @@ def _along_the_records(
 def natural_course(
     ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling, progress: bool
 ) -> pd.DataFrame:
-    """Each event's risk, and each other column's mean, beside the observed one. A mean is of values
-    as last measured, over the units still observed at each step."""
+    """Sets each event's simulated risk, and each other column's mean, beside the observed one. A
+    mean is of values as last measured, over the units still observed at each step."""
     horizon = origins.horizon_seen(horizon)
     if origins.histories.schema.events and not ensemble.draws:
         return _along_the_records(ensemble, origins, horizon, sampling)

@@ -18,7 +18,7 @@ from ctfast.engine.rollout import Ensemble, risks_of
 
 @dataclass(frozen=True)
 class ObservedOrigins:
-    """Origins that each have a later row."""
+    """Holds origins in a table, so that forecasts can be compared with the rows after them."""
 
     histories: Histories
     unit: np.ndarray
@@ -38,7 +38,7 @@ class ObservedOrigins:
 
     @staticmethod
     def held_out(histories: Histories, kept: np.ndarray | None, most: int) -> "ObservedOrigins":
-        """Draws origins after each unit's `kept` training steps, or from all if there are none."""
+        """Draws from the origins after each unit's `kept` training steps. With None, all count."""
         begin = 0 if kept is None else np.maximum(kept - 1, 0)
         return ObservedOrigins.drawn(histories, begin, histories.lengths, most)
 
@@ -58,24 +58,24 @@ class ObservedOrigins:
         return ObservedOrigins(self.histories, self.unit[index], self.step[index])
 
     def half(self) -> np.ndarray:
-        """A mask of the origins of half of the units, or of half the steps of a single unit."""
+        """Marks the origins of half of the units, or the first half of a single unit's."""
         units, unit = np.unique(self.unit, return_inverse=True)
         if len(units) == 1:
             return np.arange(len(unit)) < len(unit) // 2
         return np.random.default_rng(0).permutation(len(units))[unit] % 2 == 0
 
     def horizon_seen(self, horizon: int) -> int:
-        """How much of that horizon any of them has rows for."""
+        """Shortens a horizon to the most steps that follow any of the origins."""
         return min(horizon, int((self.histories.lengths[self.unit] - 1 - self.step).max()))
 
     @property
     def rows(self) -> np.ndarray:
-        """The origins' rows of the series."""
+        """Gives each origin's row in the histories' arrays."""
         return self.histories.starts[self.unit] + self.step
 
     @property
     def given(self) -> np.ndarray:
-        """[origins, treatments]: the classes of the treatments that came next."""
+        """Gives the classes of the treatments that came next, [origins, treatments]."""
         return self.histories.classes[self.rows + 1]
 
     @property
@@ -119,7 +119,7 @@ class ObservedOrigins:
 
 @dataclass(frozen=True)
 class EventTimes:
-    """For each of some origins."""
+    """Holds right-censored times to competing events, one for each origin."""
 
     seen: np.ndarray  # how many later steps have known events
     event: np.ndarray  # the index of the event at the last of those, or -1 if there was none
@@ -129,32 +129,32 @@ class EventTimes:
         return EventTimes(self.seen[index], self.event[index], self.kinds)
 
     def at_risk(self, horizon: int) -> np.ndarray:
-        """How many were seen at each step."""
+        """Counts the origins that were still seen at each step."""
         leaving = np.bincount(self.seen.clip(max=horizon), minlength=horizon + 1)
         return len(self.seen) - leaving.cumsum()[:horizon]
 
     def hazards(self, horizon: int) -> np.ndarray:
-        """[horizon, kinds]: the share of those who had each event."""
+        """Gives the share of those at risk who had each event, [horizon, kinds]."""
         counts = np.zeros((horizon, self.kinds))
         within = (self.event >= 0) & (self.seen <= horizon)
         np.add.at(counts, (self.seen[within] - 1, self.event[within]), 1)
         return counts / np.maximum(self.at_risk(horizon), 1)[:, None]
 
     def _uncensored(self, horizon: int) -> np.ndarray:
-        """The Kaplan-Meier chance of not having been censored by each step."""
+        """Gives the Kaplan-Meier chance of not having been censored by each step."""
         at_risk = self.at_risk(horizon)
         going_on = at_risk * (1 - self.hazards(horizon).sum(1))
         before = np.append(len(self.seen), going_on[:-1])
         return np.cumprod(np.where(before > 1e-6, at_risk / np.maximum(before, 1e-6), 1))
 
     def risks(self, horizon: int) -> np.ndarray:
-        """[horizon, kinds]: the Aalen-Johansen estimate. It is NaN once all are censored."""
+        """Gives the Aalen-Johansen estimate, [horizon, kinds]. It is NaN once all are censored."""
         known = self._uncensored(horizon) > 0
         return np.where(known[:, None], risks_of(self.hazards(horizon)), np.nan)
 
     def weights(self, horizon: int) -> np.ndarray:
-        """[origins, horizon]: 0 where an origin's fate by that step is unknown. The others stand in
-        for those, by the inverse of their chance of being known."""
+        """Gives censoring weights, [origins, horizon]. They are 0 where an origin's fate by that
+        step is unknown, and elsewhere the inverse of its chance of being known."""
         steps = np.arange(1, horizon + 1)
         seen = self.seen[:, None]
         known = (steps <= seen) | (self.event[:, None] >= 0)
@@ -162,5 +162,5 @@ class EventTimes:
         return np.divide(1, chance, out=np.zeros(known.shape), where=known)
 
     def happened(self, kind: int, horizon: int) -> np.ndarray:
-        """[origins, horizon]: whether that event had come by each step."""
+        """Tells whether that event had come by each step, [origins, horizon]."""
         return (self.event == kind)[:, None] & (self.seen[:, None] <= np.arange(1, horizon + 1))

@@ -28,14 +28,14 @@ def cross_fitted(origins: ObservedOrigins, x: np.ndarray, updates: int) -> list[
 def _counts(
     own: np.ndarray, others: np.ndarray, offsets: np.ndarray, shape: tuple[int, int]
 ) -> np.ndarray:
-    """How often each of one treatment's classes met each class of some others."""
+    """Counts how often each class of one treatment met each class of some others."""
     cells = own[:, None].astype(np.int64) * shape[1] + others + offsets
     known = (own[:, None] >= 0) & (others >= 0)
     return np.bincount(cells[known], minlength=shape[0] * shape[1]).reshape(shape)
 
 
 def learn_support(origins: ObservedOrigins, updates: int) -> Support:
-    """The counts are of all rows. The propensity model learns from the origins."""
+    """Counts switches and pairs in all rows, and fits the propensity model at the origins."""
     histories = origins.histories
     offsets = class_offsets(histories.schema)
     size = sum(histories.schema.classes)
@@ -63,7 +63,7 @@ def _representations(runner: Runner, origins: ObservedOrigins) -> np.ndarray:
 
 
 def treatment_tables(runner: Runner, origins: ObservedOrigins) -> tuple[pd.DataFrame, ...]:
-    """Each sampled step's propensities, their summary, and the propensity models' scores."""
+    """Gives three tables: the origins' propensities, their overlap, and the balance scores."""
     inputs = np.hstack(origins.summaries), _representations(runner, origins)
     from_history, from_phi = (cross_fitted(origins, x, _UPDATES) for x in inputs)
     propensities = []

@@ -13,7 +13,7 @@ _GROUPS = 5  # of origins by their predicted risk, within which calibration is j
 
 
 def calibrate(ensemble: Ensemble, origins: ObservedOrigins, horizon: int) -> Calibration:
-    """The quantiles of its scaled absolute errors, for each step and outcome."""
+    """Gives the quantiles of the ensemble's scaled absolute errors, for each step and outcome."""
     chunks = origins.factual(ensemble, origins.horizon_seen(horizon), Sampling(hazards=True))
     _, answers, truth, _ = map(np.concatenate, zip(*chunks, strict=True))
     errors = np.abs(answers - truth) / error_scales(origins.histories.schema, answers)
@@ -25,7 +25,7 @@ def calibrate(ensemble: Ensemble, origins: ObservedOrigins, horizon: int) -> Cal
 
 
 def _calibration_error(follow_up: EventTimes, predicted: np.ndarray, kind: int, step: int) -> float:
-    """The mean distance between predicted and observed risk, over groups of like predictions."""
+    """Gives the mean gap between predicted and observed risk, over groups of like predictions."""
     edges = np.quantile(predicted, np.arange(1, _GROUPS) / _GROUPS)
     group = np.searchsorted(edges, predicted)
     distances = []
@@ -42,7 +42,7 @@ def _calibration_error(follow_up: EventTimes, predicted: np.ndarray, kind: int, 
 def _event_scores(
     follow_up: EventTimes, weights: np.ndarray, predicted: np.ndarray, kind: int
 ) -> pd.DataFrame:
-    """Of one event's risks, with a row for each step. They and the weights are [origins, steps]."""
+    """Scores one event's risks at each step. `predicted` and `weights` are [origins, steps]."""
     steps = predicted.shape[1]
     observed = follow_up.risks(steps)[:, kind]
     brier = (weights * (predicted - follow_up.happened(kind, steps)) ** 2).mean(0)
@@ -61,8 +61,8 @@ def _event_scores(
 def score(
     ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling, progress: bool
 ) -> pd.DataFrame:
-    """By outcome and step: a number's errors, beside those of carrying the last value forward, and
-    an event's Brier score and calibration."""
+    """Scores forecasts by outcome and step. A number gets its error, beside that of carrying the
+    last value forward, and an event gets its Brier score and calibration."""
     schema = origins.histories.schema
     names = schema.roles.outcomes
     events = schema.events

@@ -38,7 +38,7 @@ def _settings(options: dict[str, Any], data: TrainingTable | None = None) -> Set
 
 
 def read_study(table: Table, roles: Roles, options: dict[str, Any]) -> tuple[Study, TrainingTable]:
-    """Takes `estimate`'s arguments. Whatever is wrong with them is refused before any training."""
+    """Reads the arguments of `estimate`, and refuses any wrong one before training starts."""
     settings = _settings(options)
     folds = whole("folds", options["folds"], 2, limits.FOLDS)
     reading = settings.encoding, settings.validation, settings.seed
@@ -55,7 +55,7 @@ def read_study(table: Table, roles: Roles, options: dict[str, Any]) -> tuple[Stu
 
 
 def _networks(job: Job, folds: np.ndarray, epochs: int | None) -> Iterator[Ensemble]:
-    """Yields, for each fold, one that did not train on it. `folds` gives each unit's."""
+    """Yields, for each fold, a network that did not train on it. `folds` gives each unit's fold."""
     windows = job.training.windows
     for fold in range(folds.max() + 1):
         training = replace(job.training, windows=windows[folds[windows.unit] != fold])
@@ -67,7 +67,7 @@ def _networks(job: Job, folds: np.ndarray, epochs: int | None) -> Iterator[Ensem
 
 
 def fold_answers(study: Study, data: TrainingTable, options: dict[str, Any]) -> np.ndarray:
-    """Trains a network for each fold, and gives their answers; see `network_answers`."""
+    """Trains a network for each fold, and gives their answers as `network_answers` does."""
     device = find_device(options["device"])
     backend = find_backend(options["backend"], device)
     settings = _settings(options, data)

@@ -30,9 +30,9 @@ _RAREST = 1e-4  # chance that a network's answer may have
 
 
 def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
-    """[assignments + 1, rows, columns]: the outcomes after one, some and many steps of the same
-    treatments. Those are each assignment's, and lastly one that is the same for all rows.
-    `ensembles` has one for each fold."""
+    """Predicts the outcomes after one, some and many steps of the same treatments, as [assignments
+    + 1, rows, columns]. The treatments are each assignment's, and lastly ones that are the same for
+    all rows. `ensembles` has one for each fold."""
     rows = study.rows
     depth = min(study.horizon, DEPTH)
     depths = np.unique([0, depth // 3, depth - 1])
@@ -56,14 +56,14 @@ def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
 
 
 def _owners(schema: Schema) -> np.ndarray:
-    """The name of the column behind each of a step's inputs."""
+    """Names the table's column behind each of a step's inputs."""
     columns: tuple = *schema.treatments, *schema.outcomes, *schema.covariates, *schema.static
     return np.repeat(np.array([x.name for x in columns], object), [x.width for x in columns])
 
 
 def _soft_steps(x: np.ndarray) -> list[np.ndarray]:
-    """Of those columns that have more than two values. They level off, so that where a plan leads
-    beyond the records, a regression goes on along its straight line."""
+    """Gives tanh steps of the columns that have more than two values. They level off, so that where
+    a plan leads beyond the records, a regression goes on along its linear term."""
     x = x[:, ((x > x.min(0)) & (x < x.max(0))).any(0)]
     return [np.tanh(_STEEPNESS * (x - middle)) for middle in (-1, 0, 1)]
 
@@ -73,8 +73,8 @@ def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def _positions(study: Study) -> np.ndarray:
-    """Columns of 0 and 1: whether a transition lies on a path at all, and then whether it is the
-    first from its unit's first origin, the second, and so on."""
+    """Gives 0/1 columns that tell whether a transition lies on a path at all, and then whether it
+    is the first from its unit's first origin, the second, and so on."""
     rows = study.rows
     on_path = np.isin(np.arange(len(rows.unit)), rows.paths)
     first = np.full(rows.unit.max() + 1, rows.step.max())
@@ -85,7 +85,7 @@ def _positions(study: Study) -> np.ndarray:
 
 
 def _widths(schema: Schema) -> tuple[int, int]:
-    """About how many plain columns there are, and how many bends: none in too wide a table."""
+    """Roughly counts the plain and the non-linear terms. A very wide table has only plain ones."""
     inputs = len(_owners(schema)) + 1
     nonlinear = inputs * (6 + 4 * sum(x.width for x in schema.treatments))
     return inputs, nonlinear if nonlinear <= _MOST_NONLINEAR else 0
@@ -109,6 +109,8 @@ def check_regressors(study: Study) -> None:
 
 @dataclass(frozen=True)
 class Regressors:
+    """Builds the design matrix of a regression, for any treatments."""
+
     study: Study
     history: Design  # all that does not depend on the treatments
     positions: np.ndarray  # where each transition lies on the paths
@@ -117,7 +119,7 @@ class Regressors:
 
     @staticmethod
     def of(study: Study, answers: np.ndarray | None, without: str | None = None) -> "Regressors":
-        """`answers` are the networks'. `without` names a column to leave out."""
+        """Builds the columns from the history and any networks' `answers`, `without` one column."""
         rows = study.rows
         schema = study.schema
         encoded = study.histories.encoded
@@ -151,7 +153,7 @@ class Regressors:
         return Regressors(study, history.beside(nonlinear), positions, interacting, answers)
 
     def with_treatments(self, values: np.ndarray, which: Sequence[int]) -> Design:
-        """The history, and some of the treatments in `values`, [rows, treatments]."""
+        """Gives the design of the history and some treatments in `values`, [rows, treatments]."""
         if not which:
             return self.history
         treatments = self.study.schema.treatments
@@ -169,7 +171,7 @@ class Regressors:
         return plain.beside(Design.of(NONLINEAR, *nonlinear))
 
     def under(self, assignment: int) -> Design:
-        """The history, all the treatments of an assignment, and the networks' answers to them."""
+        """Gives the design of the history, an assignment, and the networks' answers to it."""
         values = self.study.assignments[assignment].values
         design = self.with_treatments(values, range(values.shape[1]))
         if self.answers is None:

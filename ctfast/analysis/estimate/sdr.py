@@ -1,9 +1,9 @@
 """Computes the sequentially doubly robust estimator: the g-formula by one regression after another,
 from the last step back, corrected by weighted residuals. docs/estimates.md has the formulas.
 
-The regressions have a column for each outcome and then for each exposure. An event's is its risk.
-Another outcome's is its value times being still at risk. An exposure is the sum over the steps of
-one treatment input, as planned minus as it would have been given.
+The regressions have a column for each outcome and then for each exposure. An event's column is its
+risk, and another outcome's is its value times being still at risk. An exposure is the sum over the
+steps of one treatment input, as planned minus as it would have been given.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ Rest = tuple[int, ...]  # the assignments of a plan's steps, from one of them to
 
 @dataclass(frozen=True)
 class Terms:
-    """Each origin's share of the estimates: [plans, origins, horizon, columns]."""
+    """Holds each origin's terms of the estimates, [plans, origins, horizon, columns]."""
 
     plug_in: np.ndarray
     corrected: np.ndarray
@@ -32,7 +32,7 @@ class Terms:
 
 @dataclass(frozen=True)
 class _Step:
-    """What is expected of one step under an assignment. Arrays have a row for each transition."""
+    """Holds what is expected of one step under an assignment, with a row for each transition."""
 
     design: Design  # for what comes after it
     gains: np.ndarray  # [rows, columns]: the hazards and the exposures
@@ -43,8 +43,8 @@ class _Step:
 def _first_steps(
     study: Study, designs: list[Design], weights: np.ndarray, exposed: Sequence[int]
 ) -> list[_Step]:
-    """For each assignment. Later regressions read these predictions, which gives their straight
-    lines a hazard's curve."""
+    """Predicts one step under each assignment. Later regressions read these predictions, which lets
+    them follow a hazard's curve although they are linear."""
     binary = study.is_binary
     magnitudes = study.rows.magnitudes
     outcomes = study.rows.outcomes / magnitudes
@@ -151,8 +151,8 @@ class _Fold:
 def sequential_terms(
     regressors: Regressors, weights: Weights | None, exposed: Sequence[int] = ()
 ) -> Terms:
-    """`exposed` lists treatment inputs. Without `weights` there is only the plug-in, which needs no
-    folds."""
+    """Computes every origin's terms, with an exposure for each treatment input in `exposed`.
+    Without `weights` there is only the plug-in, which needs no folds."""
     study = regressors.study
     rows = study.rows
     shape = len(study.regimes), *rows.paths.shape, len(rows.scales) + len(exposed)
@@ -169,8 +169,8 @@ def sequential_terms(
 
 @dataclass(frozen=True)
 class Means:
-    """Of one plan in one subgroup, in the user's units. Arrays are [horizon, outcomes], with NaN
-    where the records have no such outcome."""
+    """Holds the estimates for one plan in one subgroup, in the user's units. Arrays are [horizon,
+    outcomes], with NaN where the records have no such outcome."""
 
     estimate: np.ndarray
     influence: np.ndarray  # with a first axis of clusters; the estimate's error is about their sum
@@ -184,12 +184,12 @@ Found = Mapping[tuple[int, str], Means]  # by plan and subgroup
 
 
 def _at_risk(study: Study, totals: np.ndarray) -> np.ndarray:
-    """What each outcome's total is divided by: 1 for an event, and else the share still at risk."""
+    """Gives the divisor of each outcome's total: 1 for an event, else the share still at risk."""
     return 1 - totals[..., study.is_event].sum(-1, keepdims=True) * ~study.is_event
 
 
 def _tidied(study: Study, values: np.ndarray, origins: np.ndarray) -> np.ndarray:
-    """In the user's units. A chance lies within 0 and 1, and a risk never falls."""
+    """Converts to the user's units, keeping a chance within 0 and 1 and a risk from falling."""
     from scipy.optimize import isotonic_regression  # here, since it is slow to import
 
     rows = study.rows
@@ -204,14 +204,14 @@ def _tidied(study: Study, values: np.ndarray, origins: np.ndarray) -> np.ndarray
 
 
 def plug_in(study: Study, terms: Terms, plan: int, origins: np.ndarray) -> np.ndarray:
-    """The mean of the regressions' predictions."""
+    """Gives the plug-in estimate, which is the mean of the regressions' predictions."""
     totals = np.tensordot(study.shares(origins), terms.plug_in[plan, origins], 1)
     totals = totals[:, : len(study.is_event)]
     return _tidied(study, divided(totals, _at_risk(study, totals)), origins)
 
 
 def _ipw(study: Study, weights: Weights, plan: int, origins: np.ndarray) -> np.ndarray:
-    """The followers' weighted means; for events, the risks from their weighted hazards."""
+    """Gives the followers' weighted means, and for events the risks from their weighted hazards."""
     rows = study.rows
     seen = weights.seen[plan, origins, :, None]
     each = np.where(study.is_event, seen, weights.measured[plan, origins])
@@ -243,7 +243,7 @@ def _means(study: Study, terms: Terms, weights: Weights, plan: int, origins: np.
 
 
 def exposed_inputs(study: Study) -> dict[int, int]:
-    """For each plan but the baseline, the treatment input in which it differs most from that."""
+    """Finds the treatment input in which each other plan differs most from the baseline."""
     inputs = [study.inputs(k) for k in range(len(study.assignments))]
     found = {}
     for plan in study.others:
@@ -257,6 +257,8 @@ def exposed_inputs(study: Study) -> dict[int, int]:
 
 @dataclass(frozen=True)
 class Analysis:
+    """Holds the results of the estimator, from which the tables are made."""
+
     study: Study
     cap: float  # of the weights
     terms: Terms
@@ -264,7 +266,7 @@ class Analysis:
 
     @staticmethod
     def of(for_outcomes: Regressors, for_weights: Regressors) -> "Analysis":
-        """The estimate is consistent if either can tell what it is asked to."""
+        """Runs the estimator, which is consistent if either set of regressors is adequate."""
         study = for_outcomes.study
         weights = plan_weights(for_weights)
         terms = sequential_terms(for_outcomes, weights, sorted(set(exposed_inputs(study).values())))

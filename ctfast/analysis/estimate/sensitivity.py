@@ -19,7 +19,7 @@ _LOG_RATIO = 0.91  # of risks, for a difference of one standard deviation (Vande
 def _exposure(
     study: Study, terms: Terms, exposed: dict[int, int], plan: int, origins: np.ndarray
 ) -> np.ndarray:
-    """[horizon, 1]: the plan's minus the baseline's, in the user's units of the treatment."""
+    """Gives the plan's exposure minus the baseline's, [horizon, 1], in the treatment's units."""
     column = len(study.is_event) + sorted(set(exposed.values())).index(exposed[plan])
     own, base = (terms.plug_in[k, origins, :, column] for k in (plan, study.baseline))
     scale = [x.scale for x in study.schema.treatments for _ in range(x.width)][exposed[plan]]
@@ -32,12 +32,12 @@ def _e_value(risk_ratio: np.ndarray) -> np.ndarray:
 
 
 def _nearer_end(effect: dict[str, np.ndarray], null: float) -> np.ndarray:
-    """The value in the interval that is nearest to no effect."""
+    """Gives the value in the interval that is nearest to no effect."""
     return np.clip(null, effect["low"], effect["high"])
 
 
 def _deviations(study: Study) -> np.ndarray:
-    """[horizon, outcomes]: each outcome's standard deviation in the records, at that step."""
+    """Gives each outcome's standard deviation in the records at each step, [horizon, outcomes]."""
     rows = study.rows
     values = np.where(rows.paths[..., None] >= 0, rows.outcomes[rows.paths], np.nan)
     deviation = pd.DataFrame(values.reshape(len(values), -1)).std()
@@ -45,7 +45,8 @@ def _deviations(study: Study) -> np.ndarray:
 
 
 def sensitivity_table(analysis: Analysis, interval: float, strength: float | None) -> pd.DataFrame:
-    """A row for each difference. Measured columns are left out of a plug-in without networks."""
+    """Gives a row for each difference. Measured columns are left out of a plug-in estimate that
+    uses no networks, since those have seen every column."""
     study = analysis.study
     roles = study.schema.roles
     whole = sequential_terms(Regressors.of(study, None), None)

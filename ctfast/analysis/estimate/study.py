@@ -22,7 +22,7 @@ _UNKNOWN = 0.02  # of the shifted doses may be ones that were never given
 
 @dataclass(frozen=True)
 class Assignment:
-    """One step of a plan, applied to every transition. Arrays are [rows, treatments]."""
+    """Holds one step of a plan, applied to every transition. Arrays are [rows, treatments]."""
 
     values: np.ndarray  # doses or level codes
     fixed: np.ndarray  # where they are set; the others are as given, or shifted from that
@@ -32,14 +32,14 @@ class Assignment:
 
 
 def equal(given: np.ndarray, planned: np.ndarray | float) -> np.ndarray:
-    """Also where a table kept its doses in single precision."""
+    """Tells which doses match, even where a table kept them in single precision."""
     return np.isclose(given, planned, rtol=1e-6, atol=0)
 
 
 def _check_doses(
     treatment: Treatment, planned: np.ndarray, given: np.ndarray, plan: object
 ) -> None:
-    """Only a dose that the records often have can be followed exactly."""
+    """Refuses a fixed dose that the records seldom have, since no one follows it exactly."""
     for dose in np.unique(planned):
         share = equal(given, dose).mean()
         if share < _COMMON and not (share and treatment.values):
@@ -52,8 +52,8 @@ def _check_doses(
 
 
 def _shifted(shift: Shift, given: np.ndarray) -> np.ndarray:
-    """A dose that would pass a bound stops there if that is a common dose, and otherwise stays as
-    it was. Piled on a rare one, the doses would have no followers."""
+    """Shifts the doses. One that would pass a bound stops there if that is a common dose, and
+    otherwise stays as it was. Piled on a rare one, the doses would have no followers."""
     shifted = shift.shifted(given)
     for bound in shift.bounds:
         if equal(given, bound).mean() < _COMMON:
@@ -95,8 +95,8 @@ def _warn_of_shifts(histories: Histories, plan: object, steps: list[Assignment])
 def assign(
     histories: Histories, rows: Transitions, plans: Plans
 ) -> tuple[list[Assignment], np.ndarray]:
-    """The distinct assignments, of which the first is the natural course; and [plans, horizon],
-    which of them each plan has at each step."""
+    """Gives the distinct assignments, of which the first is the natural course, and the index of
+    the one that each plan has at each step, [plans, horizon]."""
     if plans.unit is not None or plans.origin is not None:
         raise InputError(
             "an estimate needs plans that are the same for all units and origins; leave those "
@@ -123,7 +123,7 @@ def assign(
 
 @dataclass(frozen=True)
 class Sample:
-    """How the units were sampled. Arrays have a row for each."""
+    """Says how the units were sampled. Each array has a row for each unit."""
 
     weights: np.ndarray
     clusters: np.ndarray
@@ -144,6 +144,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class Study:
+    """Holds the data and the question of an estimate, before anything is fitted."""
+
     histories: Histories
     sample: Sample
     rows: Transitions
@@ -182,27 +184,27 @@ class Study:
 
     @property
     def others(self) -> list[int]:
-        """The plans that are compared with the baseline."""
+        """Lists the plans that are compared with the baseline."""
         return [plan for plan in range(len(self.regimes)) if plan != self.baseline]
 
     @cached_property
     def is_event(self) -> np.ndarray:
-        """For each outcome."""
+        """Tells whether each outcome is an event."""
         return np.isin(self.schema.roles.outcomes, self.schema.events)
 
     @cached_property
     def is_binary(self) -> np.ndarray:
-        """For each outcome, whether it is 0 or 1, as an event is too."""
+        """Tells whether each outcome is 0 or 1, as an event is too."""
         return np.array(self.schema.outcome_groups, bool)
 
     @cached_property
     def learning_weights(self) -> np.ndarray:
-        """How much each transition counts in a regression."""
+        """Gives each transition's weight in a regression."""
         return self.sample.weights[self.rows.unit] * self.rows.learned
 
     @cached_property
     def folds(self) -> list[np.ndarray]:
-        """For each, whether a transition lies in it."""
+        """Gives a mask of the transitions for each fold."""
         fold = self.sample.folds[self.rows.unit]
         return [fold == k for k in range(self.sample.folds.max() + 1)]
 
@@ -212,12 +214,12 @@ class Study:
         return weights / weights.sum()
 
     def inputs(self, assignment: int) -> np.ndarray:
-        """Its treatments, as the network takes them: [rows, width]."""
+        """Gives an assignment's treatments as the network takes them, [rows, width]."""
         return self.schema.treatment_inputs(self.assignments[assignment].values)
 
 
 def _check_endings(histories: Histories, rows: Transitions) -> None:
-    """An outcome that ends units before the horizon would leave none of them to be weighted up."""
+    """Refuses an outcome that ends units before the horizon, as none are left to weight up."""
     schema = histories.schema
     earlier = rows.paths[:, :-1]
     for name in schema.undeclared:

@@ -24,7 +24,7 @@ _MISSING = 0.1  # of the population may have no followers to stand for it, beyon
 
 
 def group_column(study: Study) -> str | None:
-    """The name of the subgroups' column, if there are any."""
+    """Gives the name of the column of subgroups, or None if there are none."""
     if study.by is None:
         return None
     timed = study.by in study.schema.roles.outcomes or study.by in study.schema.roles.treatments
@@ -33,7 +33,7 @@ def group_column(study: Study) -> str | None:
 
 
 def keyed(study: Study, plan: int, group: str, columns: Fields) -> pd.DataFrame:
-    """Those columns, after ones that name the plan and any subgroup."""
+    """Makes a frame of `columns`, after ones that name the plan and any subgroup."""
     frame = pd.DataFrame(columns)
     if label := group_column(study):
         frame.insert(0, label, group)
@@ -42,7 +42,7 @@ def keyed(study: Study, plan: int, group: str, columns: Fields) -> pd.DataFrame:
 
 
 def by_outcome(study: Study, columns: Fields) -> Fields:
-    """From arrays of [horizon, outcomes] to columns with a row for each outcome and step."""
+    """Turns arrays of [horizon, outcomes] into columns with a row for each outcome and step."""
     names = study.schema.roles.outcomes
     steps = np.arange(1, study.horizon + 1)
     keys = {"outcome": np.repeat(names, len(steps)), "step": np.tile(steps, len(names))}
@@ -52,7 +52,7 @@ def by_outcome(study: Study, columns: Fields) -> Fields:
 def _error(
     influence: np.ndarray, extra_se: np.ndarray, interval: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The standard error, and half the interval's width. One cluster alone gives NaN."""
+    """Gives the standard error, and half the interval's width. One cluster alone gives NaN."""
     from scipy.special import stdtrit  # Student's quantile; here, since it is slow to import
 
     freedom = len(influence) - 1 or np.nan
@@ -61,7 +61,7 @@ def _error(
 
 
 def _mean(study: Study, means: Means, interval: float) -> Fields:
-    """The interval of a chance is symmetric in its logit, and so stays within 0 and 1."""
+    """Gives a mean's columns. A chance's interval is symmetric in its logit, to stay in [0, 1]."""
     estimate = means.estimate
     error, margin = _error(means.influence, means.extra_se, interval)
     binary = study.is_binary
@@ -86,7 +86,7 @@ def difference(means: Means, base: Means, interval: float) -> Fields:
 
 
 def ratio(means: Means, base: Means, interval: float) -> Fields:
-    """Its interval is symmetric in the logarithm. Beside a chance of 0 it is NaN."""
+    """Gives a ratio's columns, NaN beside a chance of 0. The interval is symmetric in the log."""
     above, below = (np.where(x.estimate > 0, x.estimate, np.nan) for x in (means, base))
     estimate = above / below
     extra_se = np.hypot(means.extra_se / above, base.extra_se / below)
@@ -105,7 +105,7 @@ def means_table(study: Study, found: Found, interval: float) -> pd.DataFrame:
 
 
 def effects_table(study: Study, found: Found, interval: float) -> pd.DataFrame:
-    """With only the baseline among the plans, it has its columns and no rows."""
+    """Compares each plan with the baseline. With no other plan, it gives columns but no rows."""
     binary = study.is_binary.repeat(study.horizon)
     parts = []
     for (plan, group), means in found.items():
@@ -131,7 +131,7 @@ def support_table(study: Study, found: Found) -> pd.DataFrame:
 
 
 def _shortfall(study: Study, followers: PlanFollowers) -> str | None:
-    """In words, the first thing that some followers are too few for."""
+    """Describes the first way in which the followers are too few, if there is one."""
     few = followers.effective < _FEWEST_FOLLOWERS
     scattered = followers.clusters < _FEWEST_CLUSTERS
     by_chance = 3 * followers.represented / np.sqrt(np.maximum(followers.effective, 1))
@@ -156,7 +156,7 @@ def _shortfall(study: Study, followers: PlanFollowers) -> str | None:
 
 
 def cautions(study: Study, found: Found) -> Iterator[str]:
-    """At most one for each plan, and one for the survey weights."""
+    """Yields at most one warning of thin support for each plan, and one for the survey weights."""
     everyone = np.arange(len(study.rows.origins))
     if (worth := effective(study.shares(everyone))) < min(_FEWEST_FOLLOWERS, len(everyone) / 2):
         yield (

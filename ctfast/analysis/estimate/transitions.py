@@ -18,8 +18,8 @@ _REACHED_BY = 0.05  # of the units must be followed as far as the horizon of one
 
 @dataclass(frozen=True)
 class Transitions:
-    """Those within the horizon of an origin, and others to learn from. Arrays have a row for each,
-    but for the last four."""
+    """Holds the steps within the horizon of an origin, and others to learn from. Every array but
+    the last four has a row for each."""
 
     unit: np.ndarray
     step: np.ndarray
@@ -45,8 +45,8 @@ class Transitions:
         return self.unit[self.origins[origins]]
 
     def measured_ahead(self, depth: int) -> np.ndarray:
-        """[rows, outcomes]: whether the table has the outcome that many steps on, for any unit.
-        Where it has not, the row can teach nothing about that depth."""
+        """Tells whether any unit has each outcome `depth` steps after each row, [rows, outcomes].
+        Where none has, the row can teach nothing about that depth."""
         steps = self.step + depth
         inside = steps < len(self.ever_measured)
         return self.ever_measured[steps * inside] & inside[:, None]
@@ -55,7 +55,7 @@ class Transitions:
 def _origin_rows(
     histories: Histories, origins: Origins, horizon: int, usable: np.ndarray
 ) -> np.ndarray:
-    """Those that are `usable` steps, and from which the horizon stays within the table."""
+    """Gives the rows of the `usable` origins from which the horizon stays within the table."""
     timeline = histories.timeline
     unit, step = find_origins(origins, timeline, histories.schema.roles)
     rows = timeline.starts[unit] + step
@@ -79,7 +79,7 @@ def _origin_rows(
 
 
 def _given(histories: Histories) -> np.ndarray:
-    """[steps, treatments]: what followed each step. On a unit's last it may be NaN."""
+    """Gives the treatments after each step, [steps, treatments]. A unit's last may be NaN."""
     schema = histories.schema
     given = schema.given(histories.panel)
     if schema.roles.same_row:
@@ -94,8 +94,8 @@ def _given(histories: Histories) -> np.ndarray:
 def _borrowed(
     histories: Histories, unit: np.ndarray, step: np.ndarray, given: np.ndarray
 ) -> np.ndarray:
-    """A unit that left before its treatment was recorded gets that of a step whose expected
-    treatment is nearest, and counts as censored after it."""
+    """Fills the gaps in `given`. A unit that left before its treatment was recorded gets that of a
+    step whose expected treatment is nearest, and counts as censored after it."""
     from scipy.spatial import KDTree  # here, since it is slow to import
 
     known = ~np.isnan(given).any(1)
@@ -112,7 +112,7 @@ def _borrowed(
 
 
 def _to_learn_from(candidates: np.ndarray, on_paths: np.ndarray) -> np.ndarray:
-    """Of too many steps, a random sample, in which those on the paths come first."""
+    """Picks the steps to learn from. Of too many it takes a sample, those on the paths first."""
     shuffled = np.random.default_rng(0).permutation(np.flatnonzero(candidates))
     return shuffled[np.argsort(~np.isin(shuffled, on_paths), kind="stable")][:_LEARNED_FROM]
 
@@ -120,7 +120,7 @@ def _to_learn_from(candidates: np.ndarray, on_paths: np.ndarray) -> np.ndarray:
 def find_transitions(
     histories: Histories, origins: Origins, horizon: int, counted: np.ndarray
 ) -> Transitions:
-    """Of the units that are `counted`."""
+    """Finds the transitions of the units that are `counted`."""
     roles = histories.schema.roles
     panel = histories.panel
     lengths = histories.lengths

@@ -18,7 +18,7 @@ FEWEST_EVENTS = 5  # with fewer, their own variance says too little of a chance'
 
 @dataclass(frozen=True)
 class Weights:
-    """Of one plan: W of docs/estimates.md. The first three are [origins, horizon], and 0 once a
+    """Holds W of docs/estimates.md. The first three are [plans, origins, horizon], and 0 once a
     unit has left the plan. Each takes in the chance of being in the records for what it weights."""
 
     seen: np.ndarray  # for a step's events
@@ -29,7 +29,7 @@ class Weights:
 
 
 def _chance(study: Study, design: Design, labels: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Of a 1 at each transition, as learned from those `among` them."""
+    """Gives the cross-fitted chance of a label of 1 at each transition, learned `among` some."""
     weights = study.learning_weights * among
     chances = np.ones(len(labels))
     if not labels[weights > 0].all():
@@ -39,8 +39,8 @@ def _chance(study: Study, design: Design, labels: np.ndarray, among: np.ndarray)
 
 
 def _shift_ratio(regressors: Regressors, values: np.ndarray, free: list[int]) -> np.ndarray:
-    """The density of the shifted doses over that of the given ones, at the given ones. That is the
-    odds of a classifier that tells the two apart."""
+    """Gives the density of the shifted doses over that of the given ones, at the given ones. That
+    ratio is the odds of a classifier that tells the two apart."""
     study = regressors.study
     given, shifted = (regressors.with_treatments(x, free) for x in (study.rows.given, values))
     both = Design(np.vstack([given.x, shifted.x]), given.groups)
@@ -53,7 +53,7 @@ def _shift_ratio(regressors: Regressors, values: np.ndarray, free: list[int]) ->
 
 
 def _ratios(regressors: Regressors, assignment: Assignment, known: dict) -> np.ndarray:
-    """At each transition, the chance of its treatments under the assignment over that in the
+    """Gives the chance of each transition's treatments under the assignment, over that in the
     records. `known` keeps the chances of single values, which assignments share."""
     study = regressors.study
     given = study.rows.given
@@ -78,8 +78,8 @@ def _ratios(regressors: Regressors, assignment: Assignment, known: dict) -> np.n
 
 
 def _in_view(regressors: Regressors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each transition, the inverse chances of being seen, of going on, and of having each
-    outcome measured; 0 where that did not happen."""
+    """Gives each transition's inverse chances of being seen, of going on, and of having each
+    outcome measured. Each is 0 where that did not happen."""
     study = regressors.study
     rows = study.rows
     design = regressors.under(0)
@@ -113,7 +113,7 @@ def plan_weights(regressors: Regressors) -> Weights:
 
 
 def effective(weights: np.ndarray) -> np.ndarray:
-    """How many equal weights would give a mean of the same precision."""
+    """Gives the number of equal weights that would make a mean as precise as these do."""
     return weights.sum(0) ** 2 / np.maximum(np.square(weights).sum(0), 1e-300)
 
 

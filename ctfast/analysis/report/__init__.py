@@ -18,7 +18,7 @@ _CELL = 200  # the most characters that are shown of a cell
 
 
 def _style(column: pd.Series, percent: list[str]) -> str:
-    """The number format of a whole column, which shows three digits of its largest number."""
+    """Chooses a number format for a whole column, which shows three digits of its largest value."""
     if column.name in percent:
         return ".1%"
     if column.dtype.kind != "f":
@@ -37,7 +37,7 @@ def _spelled(value: object, style: str) -> str:
 
 
 def _source(name: str) -> str:
-    """Without the line breaks, which are only for the template's readers."""
+    """Reads a template without its line breaks, which are only for its readers."""
     return " ".join(files(__package__).joinpath(name).read_text("utf-8").split())
 
 
@@ -50,7 +50,7 @@ _TEMPLATES.filters |= {"style": _style, "spelled": _spelled}
 
 
 def table_facts(schema: Schema) -> dict[str, str]:
-    """How a table was read, in a few lines."""
+    """Describes how a table was read, in a few labelled lines."""
     timing = schema.roles.treatment_timing
     return {
         "Outcomes": ", ".join(f"{y.name} ({schema.manner(y)})" for y in schema.outcomes),
@@ -63,7 +63,7 @@ def table_facts(schema: Schema) -> dict[str, str]:
 
 
 def model_facts(fitted: Fitted) -> dict[str, str]:
-    """A model in a few lines, for a notebook and for the head of a report."""
+    """Describes a model in a few labelled lines, for a notebook or the head of a report."""
     config = fitted.config
     network = fitted.networks[0]
     size = len(network.backbone) + len(network.heads)

@@ -69,7 +69,7 @@ def _band(axes: Any, steps: Any, ends: Any, colour: str) -> None:
 
 
 def of_units(question: Question, units: Any) -> Question:
-    """The question cut down to the last origin of each of these units, or of the first few."""
+    """Narrows a question to the last origin of each of these units, or of the first few."""
     asked = question.queries.unit
     chosen = np.unique(asked)[:_UNITS]
     if units is not None:
@@ -88,7 +88,7 @@ def of_units(question: Question, units: Any) -> Question:
 
 @_styled
 def curves(question: Question, answers: np.ndarray) -> Figure:
-    """Records and predictions, in a panel for each outcome and unit. Every unit has one origin."""
+    """Draws records and predictions in a panel for each outcome and unit. A unit has one origin."""
     queries = question.queries
     plans = question.plans
     if len(np.unique(plans.plan[queries.regime])) > limits.PLOTTED:
@@ -148,7 +148,7 @@ def risk_curves(question: Question, answers: np.ndarray, observed: np.ndarray) -
 def by_step(
     frame: pd.DataFrame, panel: str, series: dict[str, str], from_zero: bool = False
 ) -> Figure:
-    """A panel for each value of a column. `series` gives each line's name and column."""
+    """Draws a panel for each value of the column `panel`. `series` maps lines' names to columns."""
     groups = list(frame.groupby(panel, sort=False))[:PANELS]
     figure, panels = _panels(len(groups))
     lines = {}
@@ -174,7 +174,7 @@ def learning(log: pd.DataFrame, best: int) -> Figure:
 
 @_styled
 def overlap(propensities: pd.DataFrame) -> Figure:
-    """Histograms of the chance of each treatment's values. Of two, the second says it all."""
+    """Draws a histogram of each treatment value's propensity. Of two, the second says it all."""
     groups = []
     for name, rows in propensities.groupby("treatment", sort=False):
         values = list(rows.groupby("value", sort=False))
@@ -261,13 +261,13 @@ def _has(path: str, letter: str) -> bool:
 
 @cache
 def _family_with(letter: str) -> str | None:
-    """Matplotlib's Last Resort font claims every letter, and draws boxes."""
+    """Finds a font that has the letter. Matplotlib's Last Resort claims all, and draws boxes."""
     fonts = (x for x in font_manager.fontManager.ttflist if not x.name.startswith("Last Resort"))
     return next((font.name for font in fonts if _has(font.fname, letter)), None)
 
 
 def with_every_letter(figure: Figure) -> Figure:
-    """A letter that no installed font has is written as its code, so that names stay apart."""
+    """Finds fonts for the text. A letter that none has becomes its code, so names stay apart."""
     for text in figure.findobj(Text):
         own = font_manager.findfont(text.get_fontproperties())
         lacking = [x for x in text.get_text() if not x.isascii() and not _has(own, x)]

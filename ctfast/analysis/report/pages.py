@@ -40,6 +40,8 @@ _OUTSIDE = 0.1  # the share of histories without overlap that is worth a caution
 
 @dataclass(frozen=True)
 class Answered:
+    """Holds what a model's report shows about the user's plans."""
+
     plans: Plans
     warnings: list[str]
     curves: Figure
@@ -71,7 +73,7 @@ def plan_table(schema: Schema, plans: Plans) -> pd.DataFrame:
 
 
 def _observed_risks(question: Question, table: Table) -> np.ndarray:
-    """In the records, from the same origins: [steps, events]."""
+    """Gives the records' own risks from the question's origins, [steps, events]."""
     schema = question.histories.schema
     _, distinct = np.unique(question.positions, return_index=True)
     queries = question.queries[distinct]
@@ -88,7 +90,8 @@ def answer_plans(
     by: str | None,
     progress: bool,
 ) -> Answered:
-    """`ensembles` are the model's, then each refit's. The first plan is the usual baseline."""
+    """Answers the plans for a report. `ensembles` are the model's, then each refit's. By default
+    the first plan is the baseline."""
     with collected() as notes:
         question = checked_question(fitted, fitted.schema.read(asked[0]), *asked[1:])
     model = ensembles[0]
@@ -128,7 +131,7 @@ def answer_plans(
 
 
 def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]:
-    """Whether each calls for caution, and its text."""
+    """Yields the report's findings, each as whether it calls for caution and its text."""
     events = method.columns.events
     found_wanting = problems(diagnosis.rivals, events)
     for problem in found_wanting.values():
@@ -189,7 +192,7 @@ def findings(diagnosis: Diagnosis, method: Method) -> Iterator[tuple[bool, str]]
 
 
 def _svg(figure: Figure) -> str:
-    """As an SVG URL. The browser sets its text, having more letters than matplotlib's font."""
+    """Gives a figure as an SVG URL. Its text is left to the browser, which has more fonts."""
     svg = io.BytesIO()
     # The filter stays, and holds for this module alone: undoing it would race with other threads.
     warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not", module=__name__)

@@ -18,7 +18,7 @@ from ctfast.engine.nn.columns import Treatment
 
 @dataclass(frozen=True)
 class Goal:
-    """A plan's score, of which less is better."""
+    """Says how a plan is scored. A lower score is better."""
 
     signs: np.ndarray  # per outcome: 1 to minimise, -1 to maximise, or 0
     ranges: np.ndarray  # [2, outcomes]: the distance outside counts
@@ -50,7 +50,7 @@ class Goal:
         return Goal(signs, ranges, over == "mean")
 
     def score(self, outcomes: np.ndarray) -> np.ndarray:
-        """Of one step's [plans, outcomes]."""
+        """Scores one step of each plan, from its [plans, outcomes]."""
         return (outcomes * self.signs + np.abs(outcomes - outcomes.clip(*self.ranges))).sum(-1)
 
 
@@ -78,7 +78,8 @@ def _choices(schema: Schema, treatment: Treatment, given: Any) -> np.ndarray:
 
 
 def _prices(schema: Schema, treatment: Treatment, values: np.ndarray, cost: Any) -> np.ndarray:
-    """`cost` is by level, or a number: for each unit of a dose, or for any level but none."""
+    """Gives the cost of each value. `cost` is a mapping by level, or a number that is paid for each
+    unit of a dose, or for any level but none."""
     name = treatment.name
     levels = treatment.levels
     if isinstance(cost, Mapping):
@@ -101,7 +102,7 @@ def _prices(schema: Schema, treatment: Treatment, values: np.ndarray, cost: Any)
 
 @dataclass(frozen=True)
 class Options:
-    """The combinations of treatments that may be given at one step."""
+    """Lists the combinations of treatments that may be given at one step, with their costs."""
 
     values: np.ndarray  # [options, treatments]
     costs: np.ndarray

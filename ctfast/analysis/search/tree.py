@@ -26,8 +26,8 @@ _MANY_STEPS = 32  # and likewise
 
 @dataclass(frozen=True)
 class _Nodes:
-    """Beginnings of plans, all of one length, in the order of their origins. Each holds only its
-    last step, so that a step costs the same at any depth."""
+    """Holds beginnings of plans, all of one length, grouped by origin. Each has only its last step,
+    so that a step costs the same at any depth."""
 
     origin: np.ndarray  # among those of the search
     parent: np.ndarray  # among the nodes that are one step shorter
@@ -64,8 +64,8 @@ def _whole_plans(tree: list[_Nodes]) -> _Nodes:
 
 
 def usual_beam(ensemble: Ensemble, options: Options, horizon: int) -> int:
-    """Narrower with many options, so that the work of a step is bounded. The same goes for a long
-    horizon, where a step attends to all before it: in a method that is not trained to a depth."""
+    """Gives the default beam. It narrows with many options, to bound a step's work. In a method not
+    trained to a depth it narrows with the horizon too, as a step attends to all before it."""
     share = min(_MANY_OPTIONS / len(options.values), 1)
     if Ability.DEPTH not in ensemble.method.abilities:
         share = min(_MANY_STEPS / horizon, share)
@@ -73,7 +73,7 @@ def usual_beam(ensemble: Ensemble, options: Options, horizon: int) -> int:
 
 
 def _ranks(*keys: np.ndarray) -> np.ndarray:
-    """By the last key, from 0 within each group that agrees in all the others."""
+    """Ranks rows by the last key, from 0 within each group that agrees in all the other keys."""
     order = np.lexsort(keys[::-1])
     ranks = np.empty(len(order), np.int64)
     opens = np.any([np.diff(key[order], prepend=np.nan) != 0 for key in keys[:-1]], axis=0)
@@ -84,6 +84,8 @@ def _ranks(*keys: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Search:
+    """Finds the best plans from some origins by beam search."""
+
     ensemble: Ensemble
     histories: Histories
     unit: np.ndarray  # of each origin
@@ -102,12 +104,12 @@ class Search:
 
     @cached_property
     def _combined(self) -> np.ndarray:
-        """Whether each option's treatments are sometimes given together."""
+        """Tells whether each option's treatments are sometimes given together."""
         assert self.support is not None
         return np.all(self.support.together(self.histories.schema, self._classes), axis=1)
 
     def _allowed(self, nodes: _Nodes, depth: int) -> np.ndarray:
-        """[nodes, options]. Enough of a budget is kept for the cheapest way to go on."""
+        """Gives a [nodes, options] mask. It keeps enough budget for the cheapest way to go on."""
         options = self.options
         reserve = (self.horizon - depth - 1) * options.costs.min()
         budget = np.inf if options.budget is None else options.budget * (1 + 1e-9)
@@ -137,7 +139,7 @@ class Search:
     def _children(
         self, nodes: _Nodes, futures: list[Futures], parent: np.ndarray, option: np.ndarray
     ) -> _Nodes:
-        """Each parent under its option, scored."""
+        """Extends each parent by its option, and scores the result."""
         floats = _HEAD_FLOATS + self.ensemble.runners[0].config.treatments
         parts = min(len(parent) * self.sampling.draws * floats // _AT_ONCE + 1, len(parent))
         means = []
@@ -162,12 +164,13 @@ class Search:
         return _Nodes(nodes.origin[parent], parent, option, outcomes, cost, total, score, seldom)
 
     def _within_beam(self, nodes: _Nodes) -> np.ndarray:
-        """Each amount spent gets its turn, or early spenders would fill the beam."""
+        """Marks the nodes to keep. Each cost gets a turn, lest early spenders fill the beam."""
         turn = _ranks(nodes.origin, nodes.cost.round(9), nodes.score)
         priority = turn * len(turn) + nodes.score.argsort().argsort()
         return _ranks(nodes.origin, priority) < self.beam
 
     def _grow(self, chunk: Chunk, exhaustive: np.ndarray) -> _Nodes | None:
+        """Gives a chunk's best plans, and clears `exhaustive` where the beam dropped any."""
         futures = self.ensemble.futures(chunk, self.horizon - 1, self.sampling)
         nodes = _Nodes.roots(chunk.which, len(self.goal.signs), self._classes.shape[1])
         tree: list[_Nodes] = []
