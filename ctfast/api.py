@@ -10,13 +10,9 @@ if TYPE_CHECKING:
     import torch
 
     from ctfast.data.files import Table
-    from ctfast.model import Model
-if TYPE_CHECKING:
-    import torch
-
-    from ctfast.data.files import Table
     from ctfast.data.plans.plans import PlanSpec
     from ctfast.data.plans.question import Origins
+    from ctfast.model import Model
     from ctfast.result import Estimate
 
 

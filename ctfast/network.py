@@ -17,7 +17,7 @@ from ctfast.engine.nn.heads import Head, open_backbone
 
 
 def check_shape(name: str, x: object, shape: tuple[int | None, ...], device: torch.device) -> None:
-    """None stands for any size."""
+    """Refuses all but a tensor of that shape on that device. A size of None stands for any."""
     if not isinstance(x, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(x).__name__}")
     sizes = zip(shape, x.shape, strict=True)

@@ -19,23 +19,23 @@ def descriptions(function: Callable) -> dict[str, str]:
     return dict(entries)
 
 
-def show_options(function: Callable, options: Iterable[inspect.Parameter]) -> None:
-    """Puts these in the place of a function's **options, in the signature that tools read."""
+def show_options(options: Iterable[inspect.Parameter], function: Function) -> Function:
+    """Puts `options` in the place of a function's **options, in the signature that tools read."""
     signature = inspect.signature(function)
     own = [x for x in signature.parameters.values() if x.kind is not x.VAR_KEYWORD]
     added = [x for x in options if x.name not in signature.parameters]
     in_order = sorted([*added, *own], key=lambda x: (x.kind, x.default is not x.empty))
     vars(function)["__signature__"] = signature.replace(parameters=in_order)
+    return function
 
 
 def passes_on_to(declaration: Callable) -> Callable[[Function], Function]:
     """Marks a function whose **roles go to another, so that `help` shows and describes them."""
 
     def decorate(function: Function) -> Function:
-        show_options(function, options_of(declaration))
         described = "".join(f"    {x}: {text}\n" for x, text in descriptions(declaration).items())
         doc = inspect.getdoc(function) or ""
         function.__doc__ = re.sub(r" {4}\*\*roles: .*\n", lambda _: described, doc)
-        return function
+        return show_options(options_of(declaration), function)
 
     return decorate

@@ -9,26 +9,14 @@ from typer import Argument, Context, Option
 import ctfast
 from ctfast.base.errors import InputError
 from ctfast.cli import options
-from ctfast.cli.options import (
-    FORMATS,
-    ORIGINS,
-    Repeated,
-    check_out,
-    given_plans,
-    option,
-    parse_choices,
-    parse_costs,
-    parse_origins,
-    parse_ranges,
-    table_writer,
-)
+from ctfast.cli.options import FORMATS, ORIGINS, Repeated, check_out, option, table_writer
 
 
 def _passed_on(context: Context, *handled: str) -> dict[str, Any]:
     """The options that the command leaves to the model's method, which has the same names."""
     handled = ("model", "out", "device", "backend", *handled)
     given = {name: value for name, value in context.params.items() if name not in handled}
-    return given | {"origins": parse_origins(given["origins"])}
+    return given | {"origins": options.parse_origins(given["origins"])}
 
 
 def predict(
@@ -41,7 +29,7 @@ def predict(
     baseline: Annotated[str | None, option("Give differences from this plan.")] = None,
     average: Annotated[bool, option("Give the mean of those differences.")] = False,
     by: options.By = None,
-    weights: options.Weights = None,
+    weights: Annotated[str | None, option("The column of each unit's survey weight.")] = None,
     interval: Annotated[
         float | None,
         option("Such as 0.9: bounds of each outcome, or with --average, of the effect."),
@@ -60,7 +48,7 @@ def predict(
     progress: options.Progress = True,
 ) -> None:
     """Predict each unit's outcomes under treatment plans, or their effects."""
-    question = history, given_plans(plan, plans), horizon
+    question = history, options.given_plans(plan, plans), horizon
     average = average or by is not None or weights is not None
     if average and baseline is None:
         raise InputError(
@@ -72,7 +60,7 @@ def predict(
         )
     write = table_writer(out, model, history, plans, calibrate)
     shared: dict[str, Any] = {"draws": draws, "seed": seed, "progress": progress}
-    shared |= {"origins": parse_origins(origins), "hazards": hazards}
+    shared |= {"origins": options.parse_origins(origins), "hazards": hazards}
     loaded = ctfast.load(model, backend=backend, device=device)
     if calibrate:
         loaded = loaded.calibrate(calibrate, horizon)
@@ -126,9 +114,9 @@ def search(
     write = table_writer(out, model, history)
     found = ctfast.load(model, backend=backend, device=device).search(
         history,
-        within=parse_ranges("--within", within) or None,
-        choices=parse_choices("--choices", choices),
-        costs=parse_costs(cost),
+        within=options.parse_ranges("--within", within) or None,
+        choices=options.parse_choices("--choices", choices),
+        costs=options.parse_costs(cost),
         **_passed_on(context, "history", "within", "choices", "cost"),
     )
     write(found)
@@ -162,7 +150,9 @@ def report(
     horizon: options.Horizon = 5,
     plan: options.Plan = None,
     plans: options.Plans = None,
-    baseline: options.Baseline = None,
+    baseline: Annotated[
+        str | None, option("Compare the other plans with this.", "the first")
+    ] = None,
     by: options.By = None,
     origins: options.Origins = None,
     device: options.Device = "cpu",
@@ -171,7 +161,7 @@ def report(
 ) -> None:
     """Write one page on how far the model can be trusted, and on what any plans would do."""
     check_out(out, model, table, plans)
-    given = given_plans(plan, plans) if plan or plans else None
+    given = options.given_plans(plan, plans) if plan or plans else None
     loaded = ctfast.load(model, backend=backend, device=device)
     loaded.report(table, out, given, **_passed_on(context, "table", "plan", "plans"))
     if progress:

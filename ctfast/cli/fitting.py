@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,18 +13,7 @@ from ctfast import api
 from ctfast.base.errors import InputError
 from ctfast.base.options import Function, descriptions, options_of, show_options
 from ctfast.cli import options
-from ctfast.cli.options import (
-    FORMATS,
-    Repeated,
-    check_out,
-    given_plans,
-    option,
-    parse_context,
-    parse_names,
-    parse_origins,
-    parse_ranges,
-    table_writer,
-)
+from ctfast.cli.options import FORMATS, Repeated, check_out, option, table_writer
 from ctfast.data.table.roles import Names
 
 Table = Annotated[Path, Argument(help=f"One row for each unit and time: {FORMATS}.")]
@@ -31,8 +21,6 @@ _LISTS = [x.name for x in options_of(api.fit) if x.annotation == Names]
 _METAVARS = dict.fromkeys(["unit", *_LISTS], "A,B,...") | {"valid": "A=LOW:HIGH"}
 # The flags whose type is not that of their Python option.
 _TYPES: dict[str, Any] = dict.fromkeys(["time", "context", "every", "device", "baseline"], str)
-
-
 _TYPES |= dict.fromkeys(_METAVARS, list[str]) | {"checkpoint": Path, "resume": bool}
 
 
@@ -45,12 +33,7 @@ def _with_flags_of(function: Callable) -> Callable[[Function], Function]:
             help=" ".join(described.get(x.name, "").split()), metavar=_METAVARS.get(x.name)
         )
         flags.append(x.replace(annotation=Annotated[_TYPES.get(x.name, x.annotation), flag]))
-
-    def decorate(command: Function) -> Function:
-        show_options(command, flags)
-        return command
-
-    return decorate
+    return partial(show_options, flags)
 
 
 def _named_columns(table: Path, given: list[str]) -> list[str]:
@@ -61,15 +44,15 @@ def _named_columns(table: Path, given: list[str]) -> list[str]:
 
         with suppress(InputError):
             return list(read_columns(table, Wanted(given, given)))
-    return parse_names(given)
+    return options.parse_names(given)
 
 
 def _with_roles_parsed(table: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    parsed: dict[str, Any] = {role: parse_names(flags[role]) for role in _LISTS}
+    parsed: dict[str, Any] = {role: options.parse_names(flags[role]) for role in _LISTS}
     parsed["unit"] = _named_columns(table, flags["unit"])
     times = _named_columns(table, [flags["time"]])
     parsed["time"] = times if len(times) > 1 else flags["time"]
-    parsed["valid"] = parse_ranges("--valid", flags["valid"])
+    parsed["valid"] = options.parse_ranges("--valid", flags["valid"])
     return flags | parsed
 
 
@@ -82,7 +65,7 @@ def fit(
 ) -> None:
     """Train a model on a table, and save it."""
     check_out(out, table)
-    flags["context"] = parse_context(flags["context"])
+    flags["context"] = options.parse_context(flags["context"])
     model = api.fit(table, **_with_roles_parsed(table, flags))
     import torch.distributed as dist
 
@@ -128,22 +111,17 @@ def estimate(
     if len(set(paths)) < len(paths):
         raise InputError("two results would be written to one file; give each its own name")
     check_out(report, table, plans)
-    write_effects, write_means, write_support, write_sensitivity = (
-        table_writer(path, table, plans) for path in (out, means, support, sensitivity)
-    )
+    writers = {x: table_writer(x, table, plans) for x in (out, means, support, sensitivity)}
     flags = _with_roles_parsed(table, flags)
-    flags |= {"plans": given_plans(plan, plans), "origins": parse_origins(origins)}
+    flags |= {"plans": options.given_plans(plan, plans), "origins": options.parse_origins(origins)}
     result = api.estimate(table, **flags)
     # These two may be refused, so they come before any table is written.
-    hidden_causes = result.sensitivity(strength) if sensitivity else None
+    adjusted = result.sensitivity(strength) if sensitivity else None
     if report:
         result.report(report)
         if flags["progress"]:
             print(f"wrote {report}", file=sys.stderr)
-    write_effects(result.effects if len(result.effects) else result.means)
-    if means:
-        write_means(result.means)
-    if support:
-        write_support(result.support)
-    if sensitivity:
-        write_sensitivity(hidden_causes)
+    writers[out](result.effects if len(result.effects) else result.means)
+    for path, found in ((means, result.means), (support, result.support), (sensitivity, adjusted)):
+        if path:
+            writers[path](found)

@@ -131,7 +131,7 @@ Device = Annotated[str, option("cpu, cuda or cuda:N.")]
 Progress = Annotated[bool, option("Show progress on standard error.")]
 ORIGINS = "Times of the last row to read: last, first, all, a list 12,24 or a range 5:42."
 History = Annotated[Path, Argument(help=f"The rows so far: {FORMATS}.")]
-Origins = Annotated[str | None, Option(help=ORIGINS, show_default="last")]
+Origins = Annotated[str | None, option(ORIGINS, "last")]
 Plan = Annotated[
     list[str] | None,
     Option(
@@ -145,8 +145,6 @@ Plans = Annotated[Path | None, option("A table with the columns plan, step and t
 Draws = Annotated[int | None, option("G-computation: futures for each history.", "100")]
 Seed = Annotated[int, option("G-computation: seeds the draws.")]
 By = Annotated[str | None, option("Give effects for the subgroups of this column.")]
-Baseline = Annotated[str | None, option("Compare the other plans with this.", "the first")]
-Weights = Annotated[str | None, option("The column of each unit's survey weight.")]
 
 
 def check_out(out: Path | None, *inputs: Path | None) -> None:

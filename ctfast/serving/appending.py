@@ -1,9 +1,8 @@
 """Joins a table's rows to histories of which only the last step is still at hand."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timezone
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from ctfast.data.table.panel import (
     steps_of,
 )
 from ctfast.data.table.roles import Roles
-from ctfast.data.table.rows import ParsedRows, labels_of
+from ctfast.data.table.rows import labels_of
 from ctfast.data.table.schema import Histories, Schema
 from ctfast.data.table.steps import as_steps
 from ctfast.data.time.calendars import with_holidays
@@ -42,35 +41,22 @@ class LastValues(NamedTuple):
     before: dict[str, np.ndarray]  # each treatment just before the last step
 
 
-@dataclass(frozen=True)
 class LastValuesLayout:
-    """Where the cells of LastValues lie in one row of numbers for each unit."""
+    """Says where the cells of LastValues lie, in one row of numbers for each unit."""
 
-    roles: Roles
-
-    @cached_property
-    def names(self) -> list[tuple[str, ...]]:
-        """Of each field's columns."""
-        roles = self.roles
+    def __init__(self, roles: Roles) -> None:
         pending = roles.results if roles.within_row else ()
-        values = (*roles.treatments, *roles.results, *roles.covariates, *roles.static)
-        return [values, pending, (*roles.treatments, *pending), roles.treatments]
-
-    @cached_property
-    def places(self) -> list[slice]:
-        """Of each field."""
-        return [slice(*edges) for edges in pairwise([0, *accumulate(map(len, self.names))])]
-
-    @property
-    def width(self) -> int:
-        return self.places[-1].stop
-
-    @cached_property
-    def _may_be_supplied(self) -> tuple[np.ndarray, np.ndarray]:
-        """Marks the treatments and pending results that may still come if they are blank, and
-        those that may in any case, since the next spell can stop within the last period."""
-        is_result = np.arange(len(self.names[2])) >= len(self.roles.treatments)
-        return is_result | (not self.roles.same_row), is_result & (self.roles.stop is not None)
+        self.columns = (*roles.treatments, *roles.results, *roles.covariates, *roles.static)
+        self.awaited = (*roles.treatments, *pending)
+        self._names = [self.columns, pending, self.awaited, roles.treatments]  # of each field
+        edges = [0, *accumulate(map(len, self._names))]
+        self.places = [slice(*x) for x in pairwise(edges)]  # of each field
+        self.width = edges[-1]
+        # An awaited cell may still be supplied if it is blank. Some may be in any case, since the
+        # next spell can stop within the last period.
+        is_result = np.arange(len(self.awaited)) >= len(roles.treatments)
+        self._if_blank = is_result | (not roles.same_row)
+        self._in_any_case = is_result & (roles.stop is not None)
 
     def packed(
         self, carried: np.ndarray, row: np.ndarray, given: np.ndarray, before: np.ndarray
@@ -80,16 +66,15 @@ class LastValuesLayout:
         `carried` holds each column as last measured, and `row` the table's last row as it came.
         `given` and `before` hold the treatments after and before the step, with their gaps filled.
         """
-        if_blank, in_any_case = self._may_be_supplied
         count = given.shape[-1]
-        awaited = row[..., : len(if_blank)]
-        undecided = (np.isnan(awaited) & if_blank) | in_any_case
+        awaited = row[..., : len(self.awaited)]
+        undecided = (np.isnan(awaited) & self._if_blank) | self._in_any_case
         parts = given, carried[..., count:], awaited[..., count:], undecided, before
         return np.concatenate(parts, -1)
 
     def unpacked(self, rows: np.ndarray) -> LastValues:
         columns = iter(rows.T)
-        return LastValues._make(dict(zip(names, columns, strict=False)) for names in self.names)
+        return LastValues._make(dict(zip(names, columns, strict=False)) for names in self._names)
 
 
 def has_offset(clock: Clock, form: Any) -> bool:
@@ -103,8 +88,8 @@ def _last_values(histories: Histories, as_given: Panel) -> np.ndarray:
     last = histories.timeline.last
     each = {x: carried_forward(y, histories.starts)[last] for x, y in histories.measured.items()}
     each |= histories.static
-    carried = np.stack([each[name] for name in layout.names[0]], 1)
-    row = np.stack([as_given.values[name][last] for name in layout.names[2]], 1)
+    carried = np.stack([each[name] for name in layout.columns], 1)
+    row = np.stack([as_given.values[name][last] for name in layout.awaited], 1)
     given = histories.schema.given(histories.panel)[last]
     return layout.packed(carried, row, given, histories.before[last])
 
@@ -129,9 +114,8 @@ def first_rows(schema: Schema, table: History) -> Update:
     as_given = schema.read(table)
     steps = Histories.of(schema, as_steps(as_given, schema.roles, as_given.timeline.lengths))
     read = np.zeros_like(steps.lengths)
-    return _update(
-        steps.timeline, steps, _last_values(steps, as_given), read, np.iinfo(np.int64).min
-    )
+    last_values = _last_values(steps, as_given)
+    return _update(steps.timeline, steps, last_values, read, np.iinfo(np.int64).min)
 
 
 def _known(
@@ -144,26 +128,15 @@ def _known(
     return timeline, [x for x in found if x]
 
 
-def _with_new_holidays(
-    old: Timeline, rows: ParsedRows, ticks: np.ndarray, settled: int
-) -> Timeline:
-    """Those between the old rows and the new."""
-    known = np.flatnonzero(old.lengths)
-    joined = np.append(ticks, old.clock.after(old.first[known], old.lengths[known] - 1))
-    clock = with_holidays(old.clock, joined, np.append(rows.unit, known), settled)
-    return replace(old, clock=clock)
-
-
 def _fill_last_rows(
     values: dict[str, np.ndarray],
     last_values: LastValues,
     heads: np.ndarray,
     timeline: Timeline,
-    schema: Schema,
+    roles: Roles,
 ) -> None:
     """Writes the known units' last rows at `heads`. Such a row may have come again, to supply what
     was not known at the time."""
-    roles = schema.roles
     for name, column in values.items():
         before = last_values.pending.get(name, last_values.values[name])
         given = column[heads]
@@ -197,8 +170,10 @@ def later_rows(
     else:
         ticks = old.ticks(rows.times, f"the column {roles.time!r}")
     if may_have_holidays(old.clock, roles):
-        old = _with_new_holidays(old, rows, ticks, calendar.latest)
-
+        # New holidays may lie between the known units' last steps and their new rows.
+        joined = np.append(ticks, old.clock.after(old.first[known], old.lengths[known] - 1))
+        unit = np.append(rows.unit, np.flatnonzero(known))
+        old = replace(old, clock=with_holidays(old.clock, joined, unit, calendar.latest))
     if has_offset(old.clock, old.form) and rows.times.dtype.kind == "M":
         old = replace(old, form=rows.times.dtype)
 
@@ -217,7 +192,7 @@ def later_rows(
     timeline = replace(old, first=old.clock.after(first, offset), lengths=lengths)
     values = scatter(rows, step, timeline)
     heads = timeline.starts[known]
-    _fill_last_rows(values, last_values, heads, timeline, schema)
+    _fill_last_rows(values, last_values, heads, timeline, roles)
     as_given = split_off_static(values, timeline, roles)
     steps = as_steps(as_given, roles, lengths)
     for name in roles.outcomes:

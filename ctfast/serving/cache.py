@@ -8,18 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.data.table.panel import Timeline
 from ctfast.data.table.schema import Schema, unit_keys
 from ctfast.engine.backends.decoding import Runner
 from ctfast.engine.backends.interface import CACHE_UNIT, Cache, NextSteps, Start
 from ctfast.engine.nn.batches import EncodedUnits, Windows
-from ctfast.engine.nn.memory import Memory, memory_of
+from ctfast.engine.nn.memory import memory_of
 from ctfast.engine.prefill import Chunk, Snapshot, chunk_slices, origin_keys, prefill_histories
 from ctfast.serving.appending import LastValues, LastValuesLayout
 from ctfast.stored.state_file import Calendar, UnitRecord, Update
@@ -56,6 +55,7 @@ class Slot:
     slab: Slab
     row: int
     skipped: int  # the unit's first steps, which the context has left behind
+    phi: list[np.ndarray] = field(default_factory=list)  # at its last step, by each network
 
 
 class KVCachePool:
@@ -122,38 +122,24 @@ def by_slab(slots: list[Slot]) -> dict[Slab, list[int]]:
     return groups
 
 
-class _Read(NamedTuple):
-    """What the networks made of a unit."""
-
-    slot: Slot
-    phi: list[np.ndarray]  # at its last step, by each network
-
-
 class Selection:
-    """Some units of a state, until it next changes. Only each one's last step can be an origin. See
-    origins.Source."""
+    """Holds some units of a state as a `prefill.Source`, until that state next changes. Only a
+    unit's last step can be an origin."""
 
-    def __init__(
-        self,
-        schema: Schema,
-        layout: LastValuesLayout,
-        timeline: Timeline,
-        records: list[UnitRecord],
-        read: list[_Read],
-        memory: Memory,
-    ) -> None:
-        self.schema = schema
-        self.timeline = timeline
-        self._layout = layout
+    def __init__(self, cached: "CachedHistories", keys: list[str]) -> None:
+        assert cached.calendar
+        records = [cached.records[key] for key in keys]
+        slots = [cached.slots[key] for key in keys]
+        self.schema = cached.schema
+        self.timeline = cached.calendar.timeline(records)
+        self._layout = cached.layout
         self._last_values = np.array([record.last_row for record in records])
         inputs: Any = [record.inputs[-1] for record in records], [record.sums for record in records]
-        self._inputs = memory.straighten(np.concatenate(inputs, 1, dtype=np.float32))
-        self._phi = np.array([x.phi for x in read])
-        self._row = np.array([x.slot.row for x in read])
-        self._seen = np.array(
-            [record.length - x.slot.skipped for record, x in zip(records, read, strict=True)]
-        )
-        self._by_slab = by_slab([x.slot for x in read])
+        self._inputs = cached.memory.straighten(np.concatenate(inputs, 1, dtype=np.float32))
+        self._phi = np.array([slot.phi for slot in slots])
+        self._row = np.array([slot.row for slot in slots])
+        self._seen = self.timeline.lengths - np.array([slot.skipped for slot in slots])
+        self._by_slab = by_slab(slots)
 
     @property
     def last_values(self) -> LastValues:
@@ -205,23 +191,16 @@ class CachedHistories:
         self.layout = LastValuesLayout(schema.roles)
         self.calendar: Calendar | None = None  # None while there is no unit
         self.records: dict[str, UnitRecord] = {}
+        self.slots: dict[str, Slot] = {}
         self.pool = KVCachePool(runners)
         self._runners = runners
         self._config = runners[0].config
-        self._memory = memory_of(schema, self._config)
-        self._read: dict[str, _Read] = {}
+        self.memory = memory_of(schema, self._config)
         edges = np.cumsum([0, *self._config.widths]).tolist()
         self._streams = [slice(a, b) for a, b in pairwise(edges)]
 
-    def select(self, keys: list[str]) -> Selection:
-        assert self.calendar
-        records = [self.records[key] for key in keys]
-        read = [self._read[key] for key in keys]
-        timeline = self.calendar.timeline(records)
-        return Selection(self.schema, self.layout, timeline, records, read, self._memory)
-
     @torch.inference_mode()
-    def _admit(self, records: dict[str, UnitRecord], into: dict[str, _Read]) -> None:
+    def _admit(self, records: dict[str, UnitRecord], into: dict[str, Slot]) -> None:
         """Reads whole histories."""
         keys = list(records)
         lengths = np.array([len(record.inputs) for record in records.values()])
@@ -241,11 +220,12 @@ class CachedHistories:
                 held = int(lengths[unit])
                 skipped = records[keys[unit]].length - held
                 slot = self.pool.admit(caches, row, slice(0, held), 1, skipped)
-                into[keys[unit]] = _Read(slot, list(phi[row].copy()))
+                slot.phi = list(phi[row].copy())
+                into[keys[unit]] = slot
 
     def _make_room(self, key: str, more: int) -> None:
         """Moves a unit whose row is too short for that many more steps, or far too long."""
-        slot, phi = self._read[key]
+        slot = self.slots[key]
         length = self.records[key].length
         held = length - slot.skipped
         kept = min(held, self._config.context or held)
@@ -254,18 +234,19 @@ class CachedHistories:
             return
         steps = slice(held - kept, held)
         moved = self.pool.admit(slot.slab.caches, slot.row, steps, room, length - kept)
-        self._read[key] = _Read(moved, phi)
+        moved.phi = slot.phi
+        self.slots[key] = moved
         self.pool.free(slot)
 
-    def _extend(self, records: dict[str, UnitRecord]) -> dict[str, _Read]:
-        """By their `inputs`. That writes only past what the units hold now."""
+    def _extend(self, records: dict[str, UnitRecord]) -> dict[Slot, list[np.ndarray]]:
+        """Decodes known units' new steps and gives their last Φ. Nothing held is overwritten."""
         going = [key for key, record in records.items() if len(record.inputs)]
         for key in going:
             self._make_room(key, len(records[key].inputs))
-        read = {}
+        last_phi = {}
         step = 0
         while going:
-            slots = [self._read[key].slot for key in going]
+            slots = [self.slots[key] for key in going]
             for slab, which in by_slab(slots).items():
                 row = np.array([slots[i].row for i in which])
                 seen = [self.records[going[i]].length + step - slots[i].skipped for i in which]
@@ -276,16 +257,16 @@ class CachedHistories:
                     for runner, cache in zip(self._runners, slab.caches, strict=True)
                 ]
                 for k, i in enumerate(which):
-                    read[going[i]] = _Read(slots[i], [phi[k].copy() for phi in found])
+                    last_phi[slots[i]] = [phi[k].copy() for phi in found]
             step += 1
             going = [key for key in going if len(records[key].inputs) > step]
-        return read
+        return last_phi
 
     def _kept(self, record: UnitRecord, earlier: UnitRecord | None) -> UnitRecord:
         """With its sums, and the inputs that can reach its last step, in memory of their own."""
         sums = record.sums  # a restored unit has them, and may lack the steps that they came from
         if sums is None:
-            sums = self._memory.after(earlier.sums if earlier else None, record.inputs)
+            sums = self.memory.after(earlier.sums if earlier else None, record.inputs)
         inputs = np.concatenate([earlier.inputs, record.inputs] if earlier else [record.inputs])
         if (lookback := self._config.lookback) is not None and len(inputs) > lookback + 1:
             inputs = inputs[-lookback - 1 :].copy()
@@ -300,16 +281,18 @@ class CachedHistories:
         known = {key: x for key, x in update.records.items() if key in before}
         records = {key: self._kept(x, before.get(key)) for key, x in update.records.items()}
         extended = self._extend(known)
-        admitted: dict[str, _Read] = {}
+        admitted: dict[str, Slot] = {}
         try:
             if len(known) < len(records):
                 self._admit({key: x for key, x in records.items() if key not in known}, admitted)
         except BaseException:
-            for slot, _ in admitted.values():
+            for slot in admitted.values():
                 self.pool.free(slot)
             raise
-        replaced = [self._read[key].slot for key in admitted if key in self._read]
-        self._read |= extended | admitted
+        replaced = [self.slots[key] for key in admitted if key in self.slots]
+        for slot, phi in extended.items():
+            slot.phi = phi
+        self.slots |= admitted
         self.records |= records
         self.calendar = update.calendar
         for slot in replaced:
@@ -321,6 +304,6 @@ class CachedHistories:
     def remove(self, keys: list[str]) -> None:
         for key in keys:
             del self.records[key]
-            self.pool.free(self._read.pop(key).slot)
+            self.pool.free(self.slots.pop(key))
         if not self.records:
             self.calendar = None

@@ -52,7 +52,7 @@ class NextRows:
         roles = schema.roles
         self._schema = schema
         self._layout = LastValuesLayout(roles)
-        self._names = names = self._layout.names[0]
+        self._names = names = self._layout.columns
         self._columns = set(roles.columns)
         self._levels = [(names.index(name), x) for name, x in schema.levels.items()]
         self._low, self._high = np.array([schema.usual_range(name) for name in names]).T
@@ -83,8 +83,8 @@ class NextRows:
             return None
         return None if any(x[k] * (1 - x[k]) > 0 for k in self._binary) else x
 
-    def _moved(self, record: UnitRecord, x: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-        """The unit's end after a row with the cells x, and its new step's inputs."""
+    def _after(self, record: UnitRecord, x: np.ndarray) -> UnitRecord | None:
+        """Gives the unit after a usual row with the cells x, with its new step's inputs alone."""
         schema = self._schema
         roles = schema.roles
         values, pending, _, _ = self._layout.places
@@ -110,34 +110,19 @@ class NextRows:
         measured = self._measured
         streams = schema.step_inputs(before, carried[measured], missing[measured], last[measured])
         static = record.inputs[-1, sum(map(len, streams)) :]
-        return self._layout.packed(carried, x, given, before), np.concatenate([*streams, static])
-
-    def _after(
-        self, record: UnitRecord, calendar: Calendar, row: dict
-    ) -> tuple[UnitRecord, int] | None:
-        """The unit with its new step's inputs alone, and that step's tick."""
-        roles = self._schema.roles
-        clock = calendar.clock
-        tick = _tick(row.get(roles.time), calendar, roles.date_format)
-        if tick is not None and roles.every is not None:
-            tick = clock.ceiling(tick)  # type: ignore[arg-type,assignment]
-        if tick is None or tick != clock.after(record.first, record.length):  # type: ignore[arg-type]
-            return None
-        if (x := self._cells(row)) is None or (moved := self._moved(record, x)) is None:
-            return None
-        last_row, inputs = moved
-        after = UnitRecord(
-            record.label, record.first, record.length + 1, last_row, inputs[None], record.index
+        inputs = np.concatenate([*streams, static])[None]
+        last_row = self._layout.packed(carried, x, given, before)
+        return UnitRecord(
+            record.label, record.first, record.length + 1, last_row, inputs, record.index
         )
-        return after, int(tick)
 
     def read(
         self, calendar: Calendar, records: Mapping[str, UnitRecord], rows: list
     ) -> Update | None:
         """None unless all the rows are usual."""
         roles = self._schema.roles
-        arrived: dict[str, UnitRecord] = {}
-        latest = calendar.latest
+        updated: dict[str, UnitRecord] = {}
+        clock, form, latest = calendar
         if roles.stop or not rows:
             return None
         for row in rows:
@@ -146,16 +131,21 @@ class NextRows:
             label = tuple(map(row.get, roles.unit_columns))
             if not (row.keys() <= self._columns or row.keys() >= self._columns) or None in label:
                 return None
-            earlier = arrived.get(key := unit_key(label))
+            earlier = updated.get(key := unit_key(label))
             if (record := earlier or records.get(key)) is None:
                 return None
             try:
-                if (found := self._after(record, calendar, row)) is None:
+                tick = _tick(row.get(roles.time), calendar, roles.date_format)
+                if tick is not None and roles.every is not None:
+                    tick = clock.ceiling(tick)  # type: ignore[arg-type,assignment]
+                if tick is None or tick != clock.after(record.first, record.length):  # type: ignore[arg-type]
+                    return None
+                if (x := self._cells(row)) is None or (record := self._after(record, x)) is None:
                     return None
             except (ValueError, OverflowError):  # such as the 30th of February
                 return None
-            arrived[key] = record = found[0]
-            latest = max(latest, found[1])
+            updated[key] = record
+            latest = max(latest, int(tick))
             if earlier:
                 record.inputs = np.concatenate([earlier.inputs, record.inputs])
-        return Update(Calendar(calendar.clock, calendar.form, latest), arrived)
+        return Update(Calendar(clock, form, latest), updated)

@@ -46,12 +46,15 @@ class State:
         if update:
             self._take(update, afresh=True)
 
-    def __reduce__(self) -> tuple:
-        """A copy reads the histories again."""
+    def _all_units(self) -> Update | None:
+        """Gives the update that would bring a state without units to this one."""
         with self._lock:
             calendar = self._cached.calendar
-            update = calendar and Update(calendar, dict(self._cached.records))
-        return State, (self._fitted, self._ensemble, self._next_rows, update)
+            return calendar and Update(calendar, dict(self._cached.records))
+
+    def __reduce__(self) -> tuple:
+        """Pickles the units' records, from which a copy computes its keys and values again."""
+        return State, (self._fitted, self._ensemble, self._next_rows, self._all_units())
 
     def __deepcopy__(self, memo: dict) -> "State":
         return State(*self.__reduce__()[1])  # what they then share is never changed
@@ -123,17 +126,14 @@ class State:
 
         Example: state.save("units.state")
         """
-        with self._lock:
-            calendar = self._cached.calendar
-            records = list(self._cached.records.values())
-        write_state(path, self._fitted, calendar, records)
+        write_state(path, self._fitted, self._all_units())
 
     def _select(self, units: Any) -> Selection:
         if units is None and self._everyone:
             return self._everyone
         if not (keys := self._keys(units)):
             raise InputError("the state has no units" if units is None else "units is empty")
-        selection = self._cached.select(keys)
+        selection = Selection(self._cached, keys)
         if units is None:
             self._everyone = selection
         return selection
@@ -146,20 +146,19 @@ class State:
         with self._lock:
             selection = self._select(units)
             timeline = selection.timeline
-            read = (
-                plans if isinstance(plans, Plans) else read_plans(plans, schema, timeline, horizon)
-            )
-            queries = find_queries(read, None, timeline, schema.roles)
-            question = Question(selection, read, queries)
-            if read.origin is not None:
+            if not isinstance(plans, Plans):
+                plans = read_plans(plans, schema, timeline, horizon)
+            queries = find_queries(plans, None, timeline, schema.roles)
+            question = Question(selection, plans, queries)
+            if plans.origin is not None:
                 earlier = question.positions[queries.step < timeline.lengths[queries.unit] - 1]
                 if len(earlier):
                     raise InputError(
                         "a state predicts from each unit's last row, but a plan starts earlier, "
                         f"{timeline.where(int(earlier[0]))}; use model.predict"
                     )
-            warn_of_horizon(self._fitted.depth, read.horizon)
-            warn_of_doses(schema, read)
+            warn_of_horizon(self._fitted.depth, plans.horizon)
+            warn_of_doses(schema, plans)
             warn_of_no_interval(schema, sampling.interval)
             if schema.final:
                 last_values = selection.last_values

@@ -3,8 +3,10 @@
 `import ctfast` reads this module, which therefore imports what is heavy only where it is used.
 """
 
+import hashlib
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -67,8 +69,6 @@ def migrate(described: dict[str, Any]) -> None:
 
 def with_training_ranges(schema: "Schema") -> "Schema":
     """Guesses them generously from the scales, for a model from before format version 4."""
-    from dataclasses import replace
-
     from ctfast.data.table.outliers import TrainingRange
 
     if schema.spreads is not None:
@@ -76,16 +76,13 @@ def with_training_ranges(schema: "Schema") -> "Schema":
     columns = schema.treatments + schema.covariates + schema.static
     scales = [(x.name, x.centre, x.scale) for x in columns if x.name not in schema.levels]
     scales += [(y.name, y.encoding.mean, y.encoding.deviation) for y in schema.outcomes]
-    return replace(
-        schema, spreads=tuple(TrainingRange(x, centre, 10 * scale) for x, centre, scale in scales)
-    )
+    guessed = tuple(TrainingRange(name, centre, 10 * scale) for name, centre, scale in scales)
+    return replace(schema, spreads=guessed)
 
 
 def has_old_digest(histories: "Histories", digest: str, kept: Any) -> bool:
     """Recognises the training table of a model from before format version 4, whose digest held only
     the lengths and where outcomes rose. The encodings' means tell apart tables that share those."""
-    import hashlib
-
     import numpy as np
 
     from ctfast.engine.nn.batches import ranges
@@ -96,9 +93,8 @@ def has_old_digest(histories: "Histories", digest: str, kept: Any) -> bool:
     if hashlib.sha256(histories.lengths.tobytes() + rises.tobytes()).hexdigest() != digest:
         return False
     trained = ranges(histories.starts, np.minimum(kept, histories.lengths))
-    for outcome, values in zip(
-        histories.schema.outcomes, histories.outcomes_at(trained).T, strict=True
-    ):
+    columns = histories.outcomes_at(trained).T
+    for outcome, values in zip(histories.schema.outcomes, columns, strict=True):
         encoding = outcome.encoding
         errors = values[~np.isnan(values)] - encoding.mean
         if not encoding.logits and abs(errors.sum()) > 1e-6 * encoding.deviation * len(errors):

@@ -66,13 +66,6 @@ class Description:
     trained_on: str | None = None
     training: Position | None = None
 
-    def plain(self) -> dict[str, Any]:
-        """Ready for JSON."""
-        plain = asdict(self)
-        for outcome, entry in zip(self.table.outcomes, plain["table"]["outcomes"], strict=True):
-            entry["encoding"]["name"] = outcome.encoding.name
-        return plain
-
 
 def typed(kind: Any, value: Any, name: str) -> Any:
     """A value from JSON as that type, which may be made of records, containers and unions."""
@@ -192,7 +185,10 @@ def _contents(fitted: Fitted, progress: Progress | None) -> tuple[Tensors, dict[
     digest = fitted.held_out.digest if fitted.held_out else None
     position, buffers = progress or (None, {})
     described = Description(FORMAT_VERSION, __version__, fitted.schema, networks, digest, position)
-    text = json.dumps(described.plain(), allow_nan=False)
+    plain = asdict(described)
+    for outcome, entry in zip(fitted.schema.outcomes, plain["table"]["outcomes"], strict=True):
+        entry["encoding"]["name"] = outcome.encoding.name
+    text = json.dumps(plain, allow_nan=False)
     tensors = _named_tensors(fitted, buffers)
     return tensors, {"ctfast": text, "sha256": checksum(text, tensors)}
 

@@ -173,9 +173,8 @@ class Fitted:
         if not held_out or len(held_out.kept) != len(histories.lengths):
             return None
         digest, kept = held_out.digest, held_out.kept
-        return (
-            kept if digest == histories.digest or has_old_digest(histories, digest, kept) else None
-        )
+        same_table = digest == histories.digest or has_old_digest(histories, digest, kept)
+        return kept if same_table else None
 
 
 @dataclass(frozen=True)

@@ -102,9 +102,9 @@ def _form_name(form: Any) -> str:
     return str(form)
 
 
-def write_state(
-    path: str | os.PathLike, fitted: Fitted, calendar: Calendar | None, records: list[UnitRecord]
-) -> None:
+def write_state(path: str | os.PathLike, fitted: Fitted, update: Update | None) -> None:
+    calendar = update.calendar if update else None
+    records = update.records.values() if update else ()
     labels: Any = [tuple(map(_plain, record.label)) for record in records]
     times = (calendar.clock, _form_name(calendar.form), calendar.latest) if calendar else ()
     text = json.dumps(asdict(_Description(_VERSION, fingerprint(fitted), labels, *times)))
@@ -121,41 +121,35 @@ def write_state(
         temporary.write_bytes(data)
 
 
-def _opened(path: object, file: Any, fitted: Fitted) -> Update | None:
-    metadata = file.metadata() or {}
-    if _KEY not in metadata:
-        raise InputError(f"{path} is a safetensors file, but not a saved state")
-    tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if metadata.get("sha256") != checksum(metadata[_KEY], tensors):
-        raise Damaged("its contents do not match its checksum")
-    plain = json.loads(metadata[_KEY])
-    if plain["version"] > _VERSION:
-        raise InputError(f"the state {path} was saved by a later ctfast; upgrade ctfast")
-    described = typed(_Description, plain, "its description")
-    if described.model != fingerprint(fitted):
-        raise InputError(
-            f"the state {path} was saved by another model; restore it with that one, or start "
-            "this one from the histories"
-        )
-    if not described.labels:
-        return None
-    check_clock(described.clock)
-    first, lengths, kept = tensors["steps"].numpy().T
-    inputs = np.split(tensors["inputs"].numpy(), np.cumsum(kept)[:-1])
-    last_values = (x.copy() for x in tensors["ends"].numpy())
-    records = list(
-        map(UnitRecord, described.labels, first.tolist(), lengths.tolist(), last_values, inputs)
-    )
-    for record, sums in zip(records, tensors.get("sums", ()), strict=False):  # version 1 had none
-        record.sums = sums.numpy().copy()
-    calendar = Calendar(
-        described.clock, pd.api.types.pandas_dtype(described.form), described.latest
-    )
-    return Update(calendar, {unit_key(record.label): record for record in records})
-
-
 def read_state(path: str | os.PathLike, fitted: Fitted) -> Update | None:
-    """None for a state that had no unit."""
+    """Gives the units of a saved state, or None if it had none."""
     path = as_path(path)
     with reading(path, "state", "start from the histories") as file:
-        return _opened(path, file, fitted)
+        metadata = file.metadata() or {}
+        if _KEY not in metadata:
+            raise InputError(f"{path} is a safetensors file, but not a saved state")
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if metadata.get("sha256") != checksum(metadata[_KEY], tensors):
+            raise Damaged("its contents do not match its checksum")
+        plain = json.loads(metadata[_KEY])
+        if plain["version"] > _VERSION:
+            raise InputError(f"the state {path} was saved by a later ctfast; upgrade ctfast")
+        described = typed(_Description, plain, "its description")
+        if described.model != fingerprint(fitted):
+            raise InputError(
+                f"the state {path} was saved by another model; restore it with that one, or start "
+                "this one from the histories"
+            )
+        if not described.labels:
+            return None
+        check_clock(described.clock)
+    first, lengths, kept = tensors["steps"].numpy().T
+    inputs = np.split(tensors["inputs"].numpy(), np.cumsum(kept)[:-1])
+    rows = (x.copy() for x in tensors["ends"].numpy())
+    labels = described.labels
+    records = list(map(UnitRecord, labels, first.tolist(), lengths.tolist(), rows, inputs))
+    for record, sums in zip(records, tensors.get("sums", ()), strict=False):  # version 1 had none
+        record.sums = sums.numpy().copy()
+    form = pd.api.types.pandas_dtype(described.form)
+    calendar = Calendar(described.clock, form, described.latest)
+    return Update(calendar, {unit_key(record.label): record for record in records})

@@ -21,12 +21,12 @@ from starlette.routing import Route
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError, collected
-from ctfast.serving.http.messages import AskedOfHistory, NewRows, TooLarge, model_facts, openapi
+from ctfast.serving.http.messages import NewRows, TooLarge, model_facts, openapi
 from ctfast.serving.http.service import NotQuick, UnitService, UnknownUnit
 from ctfast.serving.http.store import StoreError
 from ctfast.stored.record import Fitted
 
-Job = Callable[[str, bytes, bool], dict]  # takes a unit's id, a body, and whether to be quick
+Job = Callable[[str, bytes], dict]  # takes a unit's id and a body
 Endpoint = Callable[[Request], Awaitable[Response]]
 _WORKERS = 8  # so that a short request need not wait for a long one to end
 _QUICK_BYTES = 4096
@@ -86,36 +86,9 @@ async def _body(request: Request) -> bytes:
     raise TooLarge(f"the body passes the limit of {limits.SERVED_BYTES:,} bytes")
 
 
-def _done(job: Job, unit: str, body: bytes, quick: bool) -> Response:
+def _done(job: Job, unit: str, body: bytes) -> Response:
     with collected(quiet=True) as warnings, limits.grid_of(limits.SERVED_STEPS):
-        return _json(job(unit, body, quick) | {"warnings": warnings})
-
-
-def _jobs(service: UnitService) -> dict[tuple[str, str], Job]:
-    def predict(unit: str, body: bytes, quick: bool) -> dict:
-        if quick:
-            raise NotQuick
-        return service.predict(AskedOfHistory.read(body))
-
-    def write(afresh: bool, unit: str, body: bytes, quick: bool) -> dict:
-        if quick and afresh:
-            raise NotQuick
-        rows = NewRows.read(body).rows
-        return service.append_quickly(unit, rows) if quick else service.write(unit, rows, afresh)
-
-    def without_body(action: Callable[[str], dict], unit: str, body: bytes, quick: bool) -> dict:
-        if quick:
-            raise NotQuick
-        return action(unit)
-
-    return {
-        ("POST", "/v1/units/{id}/predict"): service.predict_unit,
-        ("POST", "/v1/units/{id}/rows"): partial(write, False),
-        ("PUT", "/v1/units/{id}/rows"): partial(write, True),
-        ("DELETE", "/v1/units/{id}"): partial(without_body, service.remove),
-        ("GET", "/v1/units/{id}/rows"): partial(without_body, service.read),
-        ("POST", "/v1/predict"): predict,
-    }
+        return _json(job(unit, body) | {"warnings": warnings})
 
 
 def application(fitted: Fitted, service: UnitService, token: str | None) -> Starlette:
@@ -132,7 +105,9 @@ def application(fitted: Fitted, service: UnitService, token: str | None) -> Star
     workers = ThreadPoolExecutor(_WORKERS)
     turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def working(job: Job) -> Endpoint:
+    def working(job: Job, quick: Job | None = None) -> Endpoint:
+        """Runs a job in a thread, unless the `quick` one can answer a small body without it."""
+
         async def endpoint(request: Request) -> Response:
             body = await _body(request)
             unit = request.path_params.get("id")
@@ -140,11 +115,11 @@ def application(fitted: Fitted, service: UnitService, token: str | None) -> Star
             if unit is not None:
                 turn = turns.setdefault(service.key(unit), asyncio.Lock())
             async with turn:
-                run = partial(_done, job, unit or "", body)
-                if len(body) <= _QUICK_BYTES:  # handing a small job to a thread takes as long as it
+                if quick and len(body) <= _QUICK_BYTES:  # a thread would double a small job's time
                     with suppress(NotQuick):
-                        return run(True)
-                return await asyncio.get_running_loop().run_in_executor(workers, run, False)
+                        return _done(quick, unit or "", body)
+                run = partial(_done, job, unit or "", body)
+                return await asyncio.get_running_loop().run_in_executor(workers, run)
 
         return endpoint
 
@@ -172,12 +147,21 @@ def application(fitted: Fitted, service: UnitService, token: str | None) -> Star
 
         return Route(path.replace("{id}", "{id:path}"), measured, methods=[method])
 
-    pages = {
-        "/healthz": lambda: _json({"status": "ok"}),
-        "/v1/model": lambda: _json(model_facts(fitted)),
-        "/metrics": lambda: PlainTextResponse(prometheus.generate_latest(registry)),
-        "/openapi.json": lambda: _json(openapi(fitted, token is not None)),
-    }
-    routes = [route("GET", path, telling(page)) for path, page in pages.items()]
-    routes += [route(method, path, working(job)) for (method, path), job in _jobs(service).items()]
+    def write(afresh: bool) -> Job:
+        return lambda unit, body: service.write(unit, NewRows.read(body).rows, afresh)
+
+    predict_quickly = partial(service.predict_unit, quick=True)
+    metrics = partial(prometheus.generate_latest, registry)
+    routes = [
+        route("GET", "/healthz", telling(lambda: _json({"status": "ok"}))),
+        route("GET", "/v1/model", telling(lambda: _json(model_facts(fitted)))),
+        route("GET", "/metrics", telling(lambda: PlainTextResponse(metrics()))),
+        route("GET", "/openapi.json", telling(lambda: _json(openapi(fitted, token is not None)))),
+        route("POST", "/v1/units/{id}/predict", working(service.predict_unit, predict_quickly)),
+        route("POST", "/v1/units/{id}/rows", working(write(afresh=False), service.append_quickly)),
+        route("PUT", "/v1/units/{id}/rows", working(write(afresh=True))),
+        route("DELETE", "/v1/units/{id}", working(lambda unit, _: service.remove(unit))),
+        route("GET", "/v1/units/{id}/rows", working(lambda unit, _: service.read(unit))),
+        route("POST", "/v1/predict", working(lambda _, body: service.predict(body))),
+    ]
     return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})

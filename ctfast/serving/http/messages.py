@@ -146,12 +146,11 @@ def _schemas(schema: Schema) -> dict[str, Any]:
     plans = {"type": "object", "additionalProperties": {"oneOf": [plan, {"const": "natural"}]}}
     rows = _array(_named("Row"))
     own = {"plans": plans, "rows": rows, "history": rows}  # what depends on the model's columns
-    bodies: dict[str, Any] = {
-        "Rows": NewRows,
-        "Question": Asked,
-        "HistoryAndQuestion": AskedOfHistory,
+    requests = {
+        "Rows": NewRows.model_json_schema(),
+        "Question": Asked.model_json_schema(),
+        "HistoryAndQuestion": AskedOfHistory.model_json_schema(),
     }
-    requests = {name: body.model_json_schema() for name, body in bodies.items()}
     for request in requests.values():
         request["properties"] |= {x: own[x] for x in own if x in request["properties"]}
     answer = dict.fromkeys(roles.result_keys, label) | dict.fromkeys(roles.with_bounds, number)

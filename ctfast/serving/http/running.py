@@ -79,11 +79,8 @@ def serve(
         with _listening(*address) as listener:
             host, port = listener.getsockname()[:2]
             host = f"[{host}]" if ":" in host else host
-            print(
-                f"serving {len(service):,} units on http://{host}:{port}",
-                file=sys.stderr,
-                flush=True,
-            )
+            url = f"http://{host}:{port}"
+            print(f"serving {len(service):,} units on {url}", file=sys.stderr, flush=True)
             # An access log would name the units.
             config = uvicorn.Config(
                 application(fitted, service, token),

@@ -4,7 +4,6 @@ state, so that its answers are those of its rows alone, and its requests never w
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +15,7 @@ from ctfast.data.plans.plans import Plans
 from ctfast.data.table.rows import named_rows
 from ctfast.engine.methods import Sampling
 from ctfast.engine.rollout import Ensemble
-from ctfast.serving.http.messages import Asked, AskedOfHistory, TooLarge
+from ctfast.serving.http.messages import Asked, AskedOfHistory, NewRows, TooLarge
 from ctfast.serving.http.store import Row, Store
 from ctfast.serving.next_rows import NextRows
 from ctfast.serving.state import State
@@ -39,25 +38,6 @@ def check_length(fitted: Fitted, steps: int) -> None:
             f"a unit of {steps:,} steps passes the limit of {limits.SERVED_KEYS:,}; send only its "
             "latest rows, or serve a model that was fitted with a shorter context"
         )
-
-
-def sampling_for(
-    fitted: Fitted, ensemble: Ensemble, asked: Asked, units: int, steps: int, quick: bool = False
-) -> Sampling:
-    """Of a question within the limits, for units of up to that many steps."""
-    sampling = ensemble.sampling(asked.draws, asked.seed, asked.interval, asked.hazards)
-    rows = units * len(asked.plans) * asked.horizon
-    keys = min(steps + asked.horizon, fitted.config.context or limits.STEPS)
-    work = rows * sampling.draws * len(ensemble.runners) * (keys + _STEP_COST)
-    if rows > limits.SERVED_ANSWERS or work > limits.SERVED_WORK:
-        raise TooLarge(
-            f"this asks for {rows:,} rows and {work:,} of work, and the limits are "
-            f"{limits.SERVED_ANSWERS:,} and {limits.SERVED_WORK:,}; ask for fewer units, plans, "
-            "steps or draws at a time"
-        )
-    if quick and work > _QUICK_WORK:
-        raise NotQuick
-    return sampling
 
 
 class UnitState(State):
@@ -98,16 +78,12 @@ def _label(columns: tuple[str, ...], unit: str) -> dict[str, Any]:
     return dict(zip(columns, values, strict=True))
 
 
-@dataclass
 class _Standing:
-    """A question that many units are asked, and so is read once."""
+    """Holds a question that many units are asked, so that it is read once."""
 
-    asked: Asked
-    plans: Plans | None = None
-
-
-def _read_question(body: bytes) -> _Standing:
-    return _Standing(Asked.read(body))
+    def __init__(self, body: bytes) -> None:
+        self.asked = Asked.read(body)
+        self.plans: Plans | None = None  # once a state has read them
 
 
 class UnitService:
@@ -121,7 +97,7 @@ class UnitService:
         self._ensemble = ensemble
         self._next_rows = NextRows(fitted.schema)
         self._store = store
-        self._standing = lru_cache(maxsize=64)(_read_question)
+        self._standing = lru_cache(maxsize=64)(_Standing)
         self._states: dict[str, UnitState] = {}
 
     def __len__(self) -> int:
@@ -178,8 +154,9 @@ class UnitService:
         self._store.write(key, rows, afresh=afresh)
         self._states[key] = state
 
-    def append_quickly(self, unit: str, given: list) -> dict:
-        """One usual row for the next step, which therefore cannot be a repeat."""
+    def append_quickly(self, unit: str, body: bytes) -> dict:
+        """Appends one usual row for the next step, which therefore cannot be a repeat."""
+        given = NewRows.read(body).rows
         key = self.key(unit)
         if len(given) > 1 or self._store.is_durable or key not in self._states:
             raise NotQuick
@@ -233,22 +210,39 @@ class UnitService:
             raise UnknownUnit(f"there is no unit {unit!r}")
         return {}
 
+    def _sampling(self, asked: Asked, units: int, steps: int, quick: bool = False) -> Sampling:
+        """Gives a question's sampling, if it is within the limits for units of up to `steps`."""
+        sampling = self._ensemble.sampling(asked.draws, asked.seed, asked.interval, asked.hazards)
+        rows = units * len(asked.plans) * asked.horizon
+        keys = min(steps + asked.horizon, self._fitted.config.context or limits.STEPS)
+        work = rows * sampling.draws * len(self._ensemble.runners) * (keys + _STEP_COST)
+        if rows > limits.SERVED_ANSWERS or work > limits.SERVED_WORK:
+            raise TooLarge(
+                f"this asks for {rows:,} rows and {work:,} of work, and the limits are "
+                f"{limits.SERVED_ANSWERS:,} and {limits.SERVED_WORK:,}; ask for fewer units, "
+                "plans, steps or draws at a time"
+            )
+        if quick and work > _QUICK_WORK:
+            raise NotQuick
+        return sampling
+
     def predict_unit(self, unit: str, body: bytes, quick: bool = False) -> dict:
-        standing = (self._standing if quick else _read_question)(body)
+        standing = (self._standing if quick else _Standing)(body)
         asked = standing.asked
         if (state := self._state(self.key(unit), quick)) is None:
             raise UnknownUnit(f"there is no unit {unit!r}; send its rows first")
-        sampling = sampling_for(self._fitted, self._ensemble, asked, 1, state.steps, quick)
+        sampling = self._sampling(asked, 1, state.steps, quick)
         standing.plans, rows = state.answer(standing.plans or asked.plans, asked.horizon, sampling)
         return {"rows": rows}
 
-    def predict(self, asked: AskedOfHistory) -> dict:
-        """As Model.predict."""
+    def predict(self, body: bytes) -> dict:
+        """Answers as `Model.predict` does from the history in the body, and keeps nothing."""
+        asked = AskedOfHistory.read(body)
         fitted = self._fitted
         panel = fitted.schema.read(asked.history)
         lengths = panel.timeline.lengths
         check_length(fitted, int(lengths.max()))
-        sampling = sampling_for(fitted, self._ensemble, asked, len(lengths), int(lengths.max()))
+        sampling = self._sampling(asked, len(lengths), int(lengths.max()))
         warn_of_no_interval(fitted.schema, asked.interval)
         question = checked_question(fitted, panel, asked.plans, asked.horizon, None)
         answers = question.answers(self._ensemble, sampling, False)

@@ -114,6 +114,7 @@ class Store:
 
     def write(self, unit: str, rows: list[Row], *, afresh: bool) -> bool:
         """Adds rows, `afresh` in place of the unit's earlier ones. Says if it had any to remove."""
+        delete = "DELETE FROM rows WHERE unit = ?"
         insert = "INSERT INTO rows (unit, opens, label, cells) VALUES (?, ?, ?, ?)"
         values = [
             (unit, i == 0, orjson.dumps(row.label).decode(), row.text) for i, row in enumerate(rows)
@@ -121,9 +122,7 @@ class Store:
         with self._transaction() as database:
             if afresh or len(rows) > 1:  # one statement is a transaction by itself
                 database.execute("BEGIN")
-            had = (
-                afresh and database.execute("DELETE FROM rows WHERE unit = ?", [unit]).rowcount > 0
-            )
+            had = afresh and database.execute(delete, [unit]).rowcount > 0
             database.executemany(insert, values)
         if had:  # the log of changes still holds the rows that were removed
             with suppress(StoreError), self._transaction() as database:
