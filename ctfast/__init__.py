@@ -1,4 +1,4 @@
-"""Counterfactual outcomes over time: the Causal Transformer on fused kernels."""
+"""Predicts counterfactual outcomes over time, with the Causal Transformer on fused kernels."""
 
 from importlib import import_module
 from pkgutil import extend_path

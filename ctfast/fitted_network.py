@@ -25,7 +25,7 @@ from ctfast.stored.record import Fitted
 
 
 class Inputs(NamedTuple):
-    """A row for each unit, in the order of `predict`'s answers. Padding is 0."""
+    """Holds encoded histories, a row for each unit in `predict`'s order. Padding is 0."""
 
     treatments: Tensor  # [units, steps, width]: those given just before each step
     outcomes: Tensor  # [units, steps, width]
@@ -195,7 +195,7 @@ class FittedNetwork(nn.Module):
         return torch.export.export(self, tuple(examples), dynamic_shapes=tuple(shapes))
 
     def fitted(self) -> Fitted:
-        """With the present weights. Refits and intervals belonged to the old ones, and go."""
+        """Gives the model with these weights, without the refits and intervals of the old ones."""
         weights = zip(self._fitted.ensemble, self.backbones, self.heads, strict=True)
         networks = tuple(
             replace(x, backbone=_stored(backbone), heads=_stored(heads))

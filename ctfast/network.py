@@ -29,7 +29,7 @@ def check_shape(name: str, x: object, shape: tuple[int | None, ...], device: tor
 
 
 def step_counts(name: str, counts: Tensor | None, most: Tensor) -> Tensor:
-    """Counts per sequence, `most` by default. A GPU's are clamped, since a check would stall it."""
+    """Gives checked counts, or `most` for None. A GPU's are only clamped, so as not to stall it."""
     if counts is None:
         return most
     check_shape(name, counts, most.shape, most.device)
@@ -49,7 +49,7 @@ def step_counts(name: str, counts: Tensor | None, most: Tensor) -> Tensor:
 
 
 def fresh_dropout(rate: float, seed: int | None, device: torch.device) -> Dropout | None:
-    """Without a seed, the masks follow PyTorch's generator for the device."""
+    """Draws dropout's counter from the seed or, without one, from the device's generator."""
     if rate == 0:
         return None
     if seed is None:
@@ -58,7 +58,7 @@ def fresh_dropout(rate: float, seed: int | None, device: torch.device) -> Dropou
 
 
 def _autocast_type(x: Tensor) -> torch.dtype | None:
-    """What an autocast on its device makes of it. float64 is left alone, as in PyTorch."""
+    """Gives the type that an active autocast would give x. As in PyTorch, float64 is exempt."""
     kind = x.device.type
     on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if on else None
@@ -84,8 +84,8 @@ def represent(
     precision: str = "float32",
     recompute: bool = False,
 ) -> Tensor:
-    """Backend.represent, for PyTorch's tools. Under autocast the kernels keep their own precision.
-    A compiled graph calls them as one operator, and an exported one holds the reference."""
+    """Computes Φ in a way that PyTorch's tools accept. Under autocast the kernels keep their own
+    precision. A compiled graph calls them as one operator; an exported one holds the reference."""
     name = "reference" if torch.compiler.is_exporting() else backend_name(backend, trunk.device)
     if _autocast_type(trunk):
         values = tuple(x.float() for x in streams.values)
@@ -165,7 +165,7 @@ def attention(
 
 
 class Output(NamedTuple):
-    """Each is [batch, steps, width], and 0 past a sequence's length."""
+    """Holds a network's results. Each is [batch, steps, width], and 0 past a sequence's length."""
 
     phi: Tensor
     treatment_logits: Tensor  # of A(t)

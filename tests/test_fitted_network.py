@@ -1,4 +1,4 @@
-"""A fitted model as a module, and both modules under PyTorch's tools."""
+"""Tests a fitted model as a module, and both modules under PyTorch's tools."""
 
 import numpy as np
 import pytest

@@ -22,7 +22,7 @@ def as_path(path: object) -> Path:
 
 
 def check_writable(path: Path) -> None:
-    """Lets a long job fail before it starts."""
+    """Refuses a path that cannot be written, so that a long job fails before it starts."""
     if path.exists() and not path.is_file():
         raise InputError(f"cannot write {path}: it is not a regular file")
     if not path.parent.is_dir():
@@ -33,7 +33,7 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[bool]:
-    """Whether the lock was got. It ends with its process, however that ends."""
+    """Tries to lock a folder, and yields whether it could. A lock never outlives its process."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     got = False
     with suppress(OSError):  # another holds it, or this file system has no locks

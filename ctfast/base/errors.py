@@ -22,7 +22,7 @@ class BackendError(RuntimeError):
 
 
 def listing(items: Iterable[object], most: int = 12, spell: Callable[[object], str] = repr) -> str:
-    """The first few items, quoted, for a message."""
+    """Lists the first few items for a message, in quotes by default."""
     shown = [spell(item) for item in islice(items, most + 1)]
     return ", ".join([*shown[:most], "..."] if len(shown) > most else shown)
 
@@ -47,7 +47,7 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
 
 
 def warn(message: str) -> None:
-    """Points at the user's own line, however deep in ctfast the cause was found."""
+    """Warns at the user's own line, however deep in ctfast the cause was found."""
     messages, quiet = _COLLECTED.get(([], False))
     messages.append(message)
     if quiet:

@@ -22,12 +22,12 @@ def absorb(state: Any, *counters: Any) -> Any:
 
 
 def threshold(rate: float) -> int:
-    """A cell is kept if its hash, as a signed word, is at least this."""
+    """Gives the least hash, as a signed word, at which dropout keeps a cell."""
     return math.floor(rate * 2**32) - 2**31
 
 
 def keep_mask(rate: float, counter: Tensor, site: int, shape: tuple[int, ...]) -> Tensor:
-    """What dropout keeps of [sequence, head, i, j]. `counter` holds the seed and the step."""
+    """Marks what dropout keeps of [sequence, head, i, j]. `counter` holds the seed and step."""
     sequence, head, i, j = (torch.arange(size, device=counter.device) for size in shape)
     rows = absorb(0, counter[0], counter[1], site, sequence[:, None, None], head[:, None], i)
     cells = rows.int()[..., None] ^ absorb(COLUMN_STATE, j).int()

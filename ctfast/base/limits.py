@@ -45,7 +45,7 @@ _GRID: ContextVar[int] = ContextVar("grid", default=1 << 62)
 
 @contextmanager
 def grid_of(steps: int) -> Iterator[None]:
-    """Within it, the rows of a table that this thread reads may fill no more steps than that."""
+    """Limits the steps that a table's rows may fill, for this thread and within the block."""
     token = _GRID.set(steps)
     try:
         yield
@@ -54,5 +54,5 @@ def grid_of(steps: int) -> Iterator[None]:
 
 
 def on_grid(usual: int) -> int:
-    """A limit on the steps that rows fill, or a lower one from `grid_of`."""
+    """Gives the `usual` limit on the steps that rows fill, or a lower one set by `grid_of`."""
     return min(usual, _GRID.get())

@@ -13,7 +13,7 @@ from ctfast.cli.options import FORMATS, ORIGINS, Repeated, check_out, option, ta
 
 
 def _passed_on(context: Context, *handled: str) -> dict[str, Any]:
-    """The options that the command leaves to the model's method, which has the same names."""
+    """Gives the flags that a command leaves to the model's method, which has the same names."""
     handled = ("model", "out", "device", "backend", *handled)
     given = {name: value for name, value in context.params.items() if name not in handled}
     return given | {"origins": options.parse_origins(given["origins"])}
@@ -150,9 +150,7 @@ def report(
     horizon: options.Horizon = 5,
     plan: options.Plan = None,
     plans: options.Plans = None,
-    baseline: Annotated[
-        str | None, option("Compare the other plans with this.", "the first")
-    ] = None,
+    baseline: options.Baseline = None,
     by: options.By = None,
     origins: options.Origins = None,
     device: options.Device = "cpu",

@@ -23,7 +23,7 @@ _PLANS = {
 
 
 def _futures(model: Model, cohort: Cohort, origins: list[int]) -> pd.DataFrame:
-    """Predictions under every plan, with the truth and the last volume beside them."""
+    """Gives predictions under every plan, with the truth and the last volume beside them."""
     plans = {name: {"treatment": regime} for name, regime in _PLANS.items()}
     futures = model.predict(cohort.table(), plans, _HORIZON, origins=origins, progress=True)
     first = futures[futures["step"] == 1]

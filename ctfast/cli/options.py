@@ -13,7 +13,7 @@ from ctfast.base.errors import InputError
 
 
 def parse_names(given: list[str] | None) -> list[str]:
-    """An option may list names between commas, be repeated, or both."""
+    """Gives the names in an option, which may list them between commas, be repeated, or both."""
     return [name.strip() for text in given or [] for name in text.split(",") if name.strip()]
 
 
@@ -115,7 +115,7 @@ def parse_context(text: str) -> int | str | None:
 
 
 def option(text: str, shown: str | bool = True) -> Any:
-    """An option's help, and what to show for a default of None."""
+    """Declares an option by its help, and by what to show for a default of None."""
     return Option(help=text, show_default=shown)
 
 
@@ -145,6 +145,7 @@ Plans = Annotated[Path | None, option("A table with the columns plan, step and t
 Draws = Annotated[int | None, option("G-computation: futures for each history.", "100")]
 Seed = Annotated[int, option("G-computation: seeds the draws.")]
 By = Annotated[str | None, option("Give effects for the subgroups of this column.")]
+Baseline = Annotated[str | None, option("Compare the other plans with this.", "the first")]
 
 
 def check_out(out: Path | None, *inputs: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""A simulator of tumour growth under chemotherapy and radiotherapy, with true counterfactuals.
+"""Simulates tumour growth under chemotherapy and radiotherapy, with true counterfactuals.
 
 The model and its constants are those of the Causal Transformer paper's benchmark.
 """
@@ -37,7 +37,7 @@ CAPACITY = float(_volume(30.0))
 
 @dataclass(frozen=True)
 class Patients:
-    """The patients' traits, of which a model sees only `kind`. Arrays have a row for each."""
+    """Holds patients' traits, of which a model sees only `kind`. Arrays have a row for each."""
 
     kind: np.ndarray
     growth: np.ndarray
@@ -53,7 +53,7 @@ class Patients:
         drug: np.ndarray,
         treatment: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Tomorrow's volume and today's drug level, from today's volume and yesterday's level."""
+        """Gives tomorrow's volume and today's drug level, from those of the day before each."""
         drug = drug / 2 + 5 * (treatment & 1)
         dose = 2 * (treatment >> 1)
         growth = self.growth[who] * np.log(CAPACITY / np.maximum(np.abs(volume), 1e-300))
@@ -90,7 +90,7 @@ def _first_volumes(count: int, rng: np.random.Generator) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Cohort:
-    """Simulated records. Arrays are [patients, day], and mean nothing after the last day."""
+    """Holds simulated records. Arrays are [patients, day], and mean nothing after the last day."""
 
     patients: Patients
     volume: np.ndarray
@@ -108,7 +108,7 @@ class Cohort:
     def counterfactual(
         self, who: np.ndarray, origin: np.ndarray, plans: np.ndarray, *, clipped: bool = True
     ) -> np.ndarray:
-        """The true volumes, [queries, horizon], under plans of that shape. All share the noise."""
+        """Gives the true [queries, horizon] volumes under plans of that shape, with one noise."""
         volume = self.volume[who, origin]
         drug = self.drug[who, origin]
         volumes = []
@@ -120,7 +120,7 @@ class Cohort:
 
 
 def simulate(count: int, *, confounding: float, seed: int, unrelated: bool = False) -> Cohort:
-    """With `confounding` (the paper's γ) above 0, larger tumours are treated more often.
+    """Simulates a cohort. With `confounding` (the paper's γ), larger tumours are treated more.
 
     `unrelated` gives the authors' test histories: treatment starts on day 0, and follows another
     patient's tumour, today's included.

@@ -33,7 +33,7 @@ from ctfast.stored.state_file import Calendar, UnitRecord, Update
 
 
 class LastValues(NamedTuple):
-    """By column, an array with a cell for each unit."""
+    """Holds units' last steps. Each field maps a column to an array with a cell for each unit."""
 
     values: dict[str, np.ndarray]  # what each column stood at on the last step
     pending: dict[str, np.ndarray]  # the last row's results, if they follow that step
@@ -50,7 +50,7 @@ class LastValuesLayout:
         self.awaited = (*roles.treatments, *pending)
         self._names = [self.columns, pending, self.awaited, roles.treatments]  # of each field
         edges = [0, *accumulate(map(len, self._names))]
-        self.places = [slice(*x) for x in pairwise(edges)]  # of each field
+        self.slices = [slice(*x) for x in pairwise(edges)]  # of each field
         self.width = edges[-1]
         # An awaited cell may still be supplied if it is blank. Some may be in any case, since the
         # next spell can stop within the last period.
@@ -61,7 +61,7 @@ class LastValuesLayout:
     def packed(
         self, carried: np.ndarray, row: np.ndarray, given: np.ndarray, before: np.ndarray
     ) -> np.ndarray:
-        """Lays out one unit's last step, or many units'. RawColumns are on the last axis.
+        """Lays out one unit's last step, or many units'. Columns are on the last axis.
 
         `carried` holds each column as last measured, and `row` the table's last row as it came.
         `given` and `before` hold the treatments after and before the step, with their gaps filled.
@@ -78,7 +78,7 @@ class LastValuesLayout:
 
 
 def has_offset(clock: Clock, form: Any) -> bool:
-    """Whether times go by the wall, and came with a fixed UTC offset, which a clock change ends."""
+    """Tells whether wall-clock times came with a fixed UTC offset, which a clock change ends."""
     return clock.kind != "elapsed" and isinstance(getattr(form, "tz", None), timezone)
 
 
@@ -97,20 +97,20 @@ def _last_values(histories: Histories, as_given: Panel) -> np.ndarray:
 def _update(
     timeline: Timeline, steps: Histories, last_values: np.ndarray, read: np.ndarray, latest: int
 ) -> Update:
-    """`timeline` is of the whole histories, and `read` counts the `steps` that are not new."""
+    """Makes the units' records. `timeline` covers whole histories; `read` counts old `steps`."""
     counts = steps.lengths - read
     unit = np.arange(len(counts)).repeat(counts)
     inputs = np.split(steps.encoded.inputs(unit, ranges(read, counts)), np.cumsum(counts)[:-1])
     rows = (x.copy() for x in last_values)  # so that each can be freed
-    places = timeline.first.tolist(), timeline.lengths.tolist()
-    records = map(UnitRecord, labels_of(timeline.units), *places, rows, inputs)
+    spans = timeline.first.tolist(), timeline.lengths.tolist()
+    records = map(UnitRecord, labels_of(timeline.units), *spans, rows, inputs)
     last = timeline.clock.after(timeline.first, timeline.lengths - 1)
     calendar = Calendar(timeline.clock, timeline.form, max(latest, int(last.max())))
     return Update(calendar, {unit_key(record.label): record for record in records})
 
 
 def first_rows(schema: Schema, table: History) -> Update:
-    """Those of a state that has no unit."""
+    """Reads the rows of a state that has no unit yet."""
     as_given = schema.read(table)
     steps = Histories.of(schema, as_steps(as_given, schema.roles, as_given.timeline.lengths))
     read = np.zeros_like(steps.lengths)
@@ -121,7 +121,7 @@ def first_rows(schema: Schema, table: History) -> Update:
 def _known(
     calendar: Calendar, records: Mapping[str, UnitRecord], units: pd.Index
 ) -> tuple[Timeline, list[UnitRecord]]:
-    """These units as they are so far, with a length of 0 for a new one; and the known ones."""
+    """Gives these units' timeline so far, where a new one has length 0, and the known records."""
     found = [records.get(unit_key(unit)) for unit in units.tolist()]
     first, lengths = np.array([(x.first, x.length) if x else (0, 0) for x in found]).T
     timeline = Timeline(calendar.clock, units, first, lengths, calendar.form)
@@ -158,7 +158,7 @@ def _fill_last_rows(
 def later_rows(
     schema: Schema, calendar: Calendar, records: Mapping[str, UnitRecord], table: History
 ) -> Update:
-    """Later rows of these `records`, or rows of new units."""
+    """Reads later rows of the units in `records`, or rows of new units."""
     roles = schema.roles
     rows = schema.rows(table, lambda units: _known(calendar, records, units)[0])
     old, earlier = _known(calendar, records, rows.units)

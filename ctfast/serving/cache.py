@@ -27,7 +27,7 @@ _SLAB_FLOATS = 1 << 23  # the most that is ever copied at once
 
 
 def capacity_for(steps: int) -> int:
-    """About doubles from one to the next. Most are odd in cache lines, so rows do not collide."""
+    """Rounds steps up to about a power of 2, mostly odd in cache lines so rows do not collide."""
     if steps <= CACHE_UNIT:
         return CACHE_UNIT
     return CACHE_UNIT + max(1 << (steps - CACHE_UNIT - 1).bit_length(), CACHE_UNIT)
@@ -35,6 +35,8 @@ def capacity_for(steps: int) -> int:
 
 @dataclass(eq=False)
 class Slab:
+    """Holds the keys and values of some units of one capacity, a row for each."""
+
     capacity: int
     caches: list[Cache]  # for each network. Their first rows are in use.
     slots: list["Slot"] = field(default_factory=list)
@@ -50,7 +52,7 @@ class Slab:
 
 @dataclass(slots=True, eq=False)
 class Slot:
-    """A unit's row."""
+    """Says which row of which slab holds a unit."""
 
     slab: Slab
     row: int
@@ -59,6 +61,8 @@ class Slot:
 
 
 class KVCachePool:
+    """Hands out slots in slabs, which grow and shrink with the number of units."""
+
     def __init__(self, runners: list[Runner]) -> None:
         self._runners = runners
         self._by_capacity: dict[int, list[Slab]] = {}  # all but the last of each are full
@@ -97,7 +101,7 @@ class KVCachePool:
 
     @torch.inference_mode()
     def free(self, slot: Slot) -> None:
-        """The last unit of that capacity takes its row."""
+        """Frees a slot. The last unit of that capacity moves into its row, so no hole is left."""
         slabs = self._by_capacity[slot.slab.capacity]
         last = slabs[-1]
         moved = last.slots[-1]
@@ -115,7 +119,7 @@ class KVCachePool:
 
 
 def by_slab(slots: list[Slot]) -> dict[Slab, list[int]]:
-    """The indices of those on each shelf."""
+    """Groups the indices of slots by their slab."""
     groups: dict[Slab, list[int]] = {}
     for index, slot in enumerate(slots):
         groups.setdefault(slot.slab, []).append(index)
@@ -184,7 +188,7 @@ class Selection:
 
 
 class CachedHistories:
-    """Units are known by their unit_key. A change that fails leaves them all as they were."""
+    """Holds a state's units by their unit_key. A change that fails leaves them as they were."""
 
     def __init__(self, schema: Schema, runners: list[Runner]) -> None:
         self.schema = schema
@@ -201,7 +205,7 @@ class CachedHistories:
 
     @torch.inference_mode()
     def _admit(self, records: dict[str, UnitRecord], into: dict[str, Slot]) -> None:
-        """Reads whole histories."""
+        """Prefills whole histories, and puts each slot `into` a mapping as soon as it exists."""
         keys = list(records)
         lengths = np.array([len(record.inputs) for record in records.values()])
         starts = np.cumsum(lengths) - lengths
@@ -263,7 +267,7 @@ class CachedHistories:
         return last_phi
 
     def _kept(self, record: UnitRecord, earlier: UnitRecord | None) -> UnitRecord:
-        """With its sums, and the inputs that can reach its last step, in memory of their own."""
+        """Copies a record, with its sums and all the inputs that can reach its last step."""
         sums = record.sums  # a restored unit has them, and may lack the steps that they came from
         if sums is None:
             sums = self.memory.after(earlier.sums if earlier else None, record.inputs)
@@ -276,7 +280,7 @@ class CachedHistories:
         )
 
     def take(self, update: Update, afresh: bool) -> None:
-        """Known units go on from their last step or, `afresh`, are read from their first."""
+        """Applies an update. Known units go on from their last step or, `afresh`, start again."""
         before = {} if afresh else self.records
         known = {key: x for key, x in update.records.items() if key in before}
         records = {key: self._kept(x, before.get(key)) for key, x in update.records.items()}

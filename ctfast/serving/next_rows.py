@@ -25,7 +25,7 @@ _MICROSECOND = timedelta(microseconds=1)
 
 
 def _tick(time: Any, calendar: Calendar, date_format: str | None) -> int | None:
-    """Of a whole number, a datetime or a date in ISO 8601. Others need a column's reading."""
+    """Gives the tick of a whole number, a datetime or an ISO 8601 date. Others need pandas."""
     clock = calendar.clock
     if clock.kind == "number":
         return time if type(time) in (int, np.int64) and not date_format else None
@@ -46,7 +46,7 @@ def _tick(time: Any, calendar: Calendar, date_format: str | None) -> int | None:
 
 
 class NextRows:
-    """A schema's columns as vectors, in the order of LastValues.values."""
+    """Reads usual rows as vectors, whose columns are in the order of LastValues.values."""
 
     def __init__(self, schema: Schema) -> None:
         roles = schema.roles
@@ -57,25 +57,25 @@ class NextRows:
         self._levels = [(names.index(name), x) for name, x in schema.levels.items()]
         self._low, self._high = np.array([schema.usual_range(name) for name in names]).T
 
-        def places(some: Any) -> list[int]:
+        def indices(some: Any) -> list[int]:
             return [names.index(name) for name in some]
 
         self._given = slice(len(roles.treatments))
         self._results = slice(self._given.stop, self._given.stop + len(roles.results))
         self._static = slice(len(names) - len(roles.static), None)
-        self._measured = np.array(places(roles.outcomes + roles.covariates))
-        self._endings = places(roles.endings)
-        self._events = places(roles.events)
+        self._measured = np.array(indices(roles.outcomes + roles.covariates))
+        self._endings = indices(roles.endings)
+        self._events = indices(roles.events)
         logits = (y.name for y in schema.outcomes if y.encoding.logits)
-        self._binary = places({*roles.endings, *logits})
+        self._binary = indices({*roles.endings, *logits})
 
     def _cells(self, row: dict) -> np.ndarray | None:
-        """As numbers and codes, if they are usual."""
+        """Gives a row's cells as numbers and codes, or None unless they are usual."""
         cells = list(map(row.get, self._names))
-        for place, levels in self._levels:
-            if type(cells[place]) not in _LABELS:
+        for k, levels in self._levels:
+            if type(cells[k]) not in _LABELS:
                 return None
-            cells[place] = level_coder(levels)(cells[place])
+            cells[k] = level_coder(levels)(cells[k])
         if not set(map(type, cells)) <= _NUMBERS:
             return None
         x = np.array(cells, float)
@@ -87,7 +87,7 @@ class NextRows:
         """Gives the unit after a usual row with the cells x, with its new step's inputs alone."""
         schema = self._schema
         roles = schema.roles
-        values, pending, _, _ = self._layout.places
+        values, pending, _, _ = self._layout.slices
         last = record.last_row[values]
         given = x[self._given]
         before = given if roles.same_row else last[self._given]
@@ -119,7 +119,7 @@ class NextRows:
     def read(
         self, calendar: Calendar, records: Mapping[str, UnitRecord], rows: list
     ) -> Update | None:
-        """None unless all the rows are usual."""
+        """Gives the update that the rows make, or None unless they are all usual."""
         roles = self._schema.roles
         updated: dict[str, UnitRecord] = {}
         clock, form, latest = calendar

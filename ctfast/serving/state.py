@@ -69,7 +69,7 @@ class State:
             return [plain_label(self._cached.records[key].label) for key in self._keys(None)]
 
     def _keys(self, units: Any) -> list[str]:
-        """Of these units, or of all, each once and in order."""
+        """Gives the keys of these units, or of all, each once and in order."""
         records = self._cached.records
         if units is None:
             return in_order({key: record.label for key, record in records.items()})
@@ -141,7 +141,7 @@ class State:
     def _answer(
         self, plans: PlanSpec | Plans, horizon: int, units: Any, sampling: Sampling
     ) -> tuple[Question, np.ndarray]:
-        """The question, as it was read, and its answers."""
+        """Gives the question, as it was read, and its answers."""
         schema = self._fitted.schema
         with self._lock:
             selection = self._select(units)

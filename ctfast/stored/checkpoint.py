@@ -51,7 +51,7 @@ def _deferred_signals() -> Iterator[dict[int, float]]:
 
 
 class Saved(NamedTuple):
-    """A checkpoint as read."""
+    """Holds a checkpoint that has been read."""
 
     path: Path
     fitted: Fitted  # its last network is the one in training
@@ -67,7 +67,7 @@ def read_checkpoint(path: Path) -> Saved:
 
 
 def _outline(fitted: Fitted) -> tuple:
-    """All that tells a table in format version 1, whose digest held only on one processor."""
+    """Gives what identifies a table in format version 1, whose digest held on one processor."""
     return fitted.schema.roles, fitted.config, [y.encoding.mean for y in fitted.schema.outcomes]
 
 
@@ -107,7 +107,7 @@ def restore(run: Run, saved: Saved, processes: Processes) -> None:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The file that training keeps up to date."""
+    """Keeps a checkpoint's file up to date during training."""
 
     path: Path
     digest: str  # of the table
@@ -145,7 +145,7 @@ class Checkpoint:
 
 
 def table_digest(data: TrainingTable) -> str:
-    """Of the cells as read. The encoded ones differ in their last bits between processors."""
+    """Hashes the cells as read. The encoded ones differ in their last bits between processors."""
     panel = data.panel
     digest = hashlib.sha256(panel.timeline.lengths.tobytes())
     for _, values in sorted((panel.values | panel.static).items()):
@@ -158,7 +158,7 @@ def table_digest(data: TrainingTable) -> str:
 def checkpoint_paths(
     checkpoint: str | os.PathLike | None, resume: bool | str | os.PathLike
 ) -> tuple[Path | None, Path | None]:
-    """The checkpoint to start from, and the one to keep."""
+    """Gives the path of the checkpoint to start from, and that of the one to write."""
     target = None if checkpoint is None else as_path(checkpoint)
     source = Path(resume).expanduser() if isinstance(resume, str | os.PathLike) else None
     if resume is True:

@@ -68,7 +68,7 @@ def migrate(described: dict[str, Any]) -> None:
 
 
 def with_training_ranges(schema: "Schema") -> "Schema":
-    """Guesses them generously from the scales, for a model from before format version 4."""
+    """Guesses generous training ranges from the scales, for a model before format version 4."""
     from ctfast.data.table.outliers import TrainingRange
 
     if schema.spreads is not None:
@@ -103,7 +103,7 @@ def has_old_digest(histories: "Histories", digest: str, kept: Any) -> bool:
 
 
 def _present_class(name: str) -> type:
-    """Any other class was part of a method, which is built again from the model."""
+    """Finds a pickle's class. Any other was part of a method, which is rebuilt, so gets a stub."""
     name = _RENAMED.get(name, name)
     for module, names in _HOMES.items():
         if name in names:

@@ -57,7 +57,7 @@ class NetworkEntry:
 
 @dataclass(frozen=True)
 class Description:
-    """docs/model-file.md says what each field holds."""
+    """Holds the JSON of a model file. docs/model-file.md describes each field."""
 
     format_version: int
     written_by: str
@@ -68,7 +68,7 @@ class Description:
 
 
 def typed(kind: Any, value: Any, name: str) -> Any:
-    """A value from JSON as that type, which may be made of records, containers and unions."""
+    """Reads a value from JSON as that type, which may be made of records, containers and unions."""
     origin = get_origin(kind)
     if is_dataclass(kind):
         return _record(kind, typed(dict, value, name), name)
@@ -123,7 +123,7 @@ def check_clock(clock: Clock) -> None:
 
 
 def check_schema(schema: Schema) -> None:
-    """What the types of its fields leave open."""
+    """Refuses a schema whose fields have the right types but impossible values."""
     check_clock(schema.clock)
     for role in ("treatments", "outcomes", "covariates", "static"):
         columns = getattr(schema, role)
@@ -133,9 +133,9 @@ def check_schema(schema: Schema) -> None:
             _check_numbers(column)
     for outcome in schema.outcomes:
         _check_numbers(outcome.encoding)
-    for trained in schema.spreads or ():
-        one_of("a spread's column", trained.name, schema.roles.variables)
-        _check_numbers(trained)
+    for training_range in schema.spreads or ():
+        one_of("a spread's column", training_range.name, schema.roles.variables)
+        _check_numbers(training_range)
     if any(len(treatment.given) not in (0, 2) for treatment in schema.treatments):
         raise Damaged("a dose's range does not have two ends")
     if any(len(schema.spellings.get(name, ())) != len(x) for name, x in schema.levels.items()):
@@ -176,7 +176,7 @@ def _named_tensors(fitted: Fitted, buffers: Tensors) -> Tensors:
 
 
 def _contents(fitted: Fitted, progress: Progress | None) -> tuple[Tensors, dict[str, str]]:
-    """The file's tensors and metadata."""
+    """Gives the tensors and the metadata of a model's file."""
     sizes = {name: getattr(fitted.config, name) for name in _SIZES}
     networks = [
         NetworkEntry(sizes, fitted.settings | {"best_epoch": x.best_epoch}, x.log)
@@ -202,7 +202,7 @@ def write_model(fitted: Fitted, path: str | os.PathLike, progress: Progress | No
 
 
 def _tensor(tensors: Tensors, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
-    """A first size of -1 stands for any."""
+    """Gives the named tensor, if it has that type and shape. A first size of -1 stands for any."""
     x = tensors.get(name)
     if x is None or x.dtype != dtype or x.ndim != len(shape):
         raise Damaged(f"the tensor {name} is missing, or of the wrong type")
@@ -260,7 +260,7 @@ def _fitted(described: Description, tensors: Tensors) -> Fitted:
 
 
 def _load(file: Any) -> Tensors:
-    """An open file's tensors, each checked from its header first."""
+    """Loads an open file's tensors, after checking each one's header."""
     headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     for name, x in headers.items():
         size = math.prod(max(n, 1) for n in x.get_shape())
@@ -272,7 +272,7 @@ def _load(file: Any) -> Tensors:
 def _opened(
     path: object, metadata: dict[str, str], load: Callable[[], Tensors]
 ) -> tuple[Fitted, Progress | None]:
-    """The tensors are loaded only once the file is known to be ours."""
+    """Checks and reads a model. It calls `load` only once the metadata is known to be ours."""
     if "ctfast" not in metadata:
         raise InputError(f"{path} is a safetensors file, but not a ctfast model")
     _check_size(path, 0, len(metadata["ctfast"]))
@@ -324,7 +324,7 @@ def read_model(path: str | os.PathLike) -> tuple[Fitted, Progress | None]:
 
 
 def packed(fitted: Fitted) -> tuple[dict[str, str], bytes]:
-    """The file, for a pickle. Its metadata is kept apart, since safetensors shuffles that."""
+    """Gives the file for a pickle, with its metadata apart, since safetensors shuffles that."""
     tensors, metadata = _contents(fitted, None)
     return metadata, safetensors.torch.save(tensors)
 

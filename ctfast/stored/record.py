@@ -25,30 +25,30 @@ _SELDOM = 8  # times `rare`: a switch that is fine once, but not at step after s
 
 
 def most_seldom(horizon: int) -> int:
-    """Of a treatment's seldom switches. One rare dose is ordinary, and one at every step is not."""
+    """Gives how often a plan may make a seldom switch. Once is ordinary; every step is not."""
     return 2 + horizon // 10
 
 
 def rare(treatment: Treatment) -> float:
-    """The probability below which a class counts as almost never given."""
+    """Gives the probability below which a treatment's class counts as almost never given."""
     return _RARE / treatment.classes
 
 
 def class_offsets(columns: Columns) -> np.ndarray:
-    """Where each treatment's classes begin, when those of all are numbered in one run."""
+    """Gives the number of each treatment's first class, when all classes are numbered in a row."""
     return np.cumsum([0, *columns.classes[:-1]])
 
 
 @dataclass(frozen=True)
 class Support:
-    """Counts are square, with a row and a column for each class of each treatment."""
+    """Records which treatments training saw. Counts have a row and a column for every class."""
 
     propensity: PropensityModel  # given a summary of the history
     switches: np.ndarray  # how often the column's class followed the row's
     pairs: np.ndarray  # how often the two were given together
 
     def _least(self, columns: Columns) -> np.ndarray:
-        """For each class, the chance below which a history almost never gets it. A dose that is
+        """Gives each class's chance below which a history almost never gets it. A dose that is
         merely rare in time is ordinary for a history that gets it about as often as others do."""
         each = []
         for count, treatment in zip(self._counts(columns), columns.treatments, strict=True):
@@ -61,7 +61,7 @@ class Support:
         return np.split(self.pairs.diagonal(), class_offsets(columns)[1:])
 
     def likely(self, columns: Columns, summaries: list[np.ndarray]) -> list[np.ndarray]:
-        """For each treatment, [origins, classes]: whether such histories sometimes get it."""
+        """Marks, as [origins, classes] for each treatment, what such histories sometimes get."""
         chances = self.propensity.chances(np.hstack(summaries))
         bounds = np.split(self._least(columns), class_offsets(columns)[1:])
         return [
@@ -70,7 +70,7 @@ class Support:
         ]
 
     def follows(self, columns: Columns, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        """For [..., treatments] classes: whether each sometimes follows the earlier one. This and
+        """Marks the [..., treatments] classes that sometimes follow the earlier ones. This and
         `together` are all that can be said past the origin, where the history is open."""
         offsets = class_offsets(columns)
         from_commonest = earlier == [count.argmax() for count in self._counts(columns)]
@@ -79,14 +79,14 @@ class Support:
         return self._as_often(earlier, classes, offsets, least)
 
     def seldom(self, columns: Columns, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
-        """The same shape: whether each switch is one that a plan may make only a few times."""
+        """Marks the [..., treatments] switches that a plan may make only a few times."""
         least = _SELDOM * np.array([rare(t) for t in columns.treatments])
         return ~self._as_often(earlier, classes, class_offsets(columns), least)
 
     def _as_often(
         self, earlier: np.ndarray, classes: np.ndarray, offsets: np.ndarray, least: np.ndarray
     ) -> np.ndarray:
-        """With half a count added, so that a handful of rows proves nothing."""
+        """Marks switches as common as `least`. Half a count is added, so few rows prove nothing."""
         before = earlier + offsets
         fine = self.switches[before, classes + offsets] + 0.5 >= least * self._followed[before]
         return fine | (earlier < 0) | (classes < 0)
@@ -96,13 +96,13 @@ class Support:
         return self.switches.sum(1)
 
     def together(self, columns: Columns, classes: np.ndarray) -> np.ndarray:
-        """The same shape: whether each sometimes goes with those of the treatments before it."""
+        """Marks the [..., treatments] classes that sometimes go with those listed before them."""
         fine = np.ones(classes.shape, bool)
         if len(columns.treatments) == 1:
             return fine
         offsets = class_offsets(columns)
         known = classes >= 0
-        used, place = np.unique((classes + offsets)[known], return_inverse=True)
+        used, column = np.unique((classes + offsets)[known], return_inverse=True)
         owner = np.searchsorted(offsets, used, side="right") - 1
         least = np.array([rare(t) for t in columns.treatments])[owner]
         share = np.outer(self.pairs[used, used], least)
@@ -111,13 +111,13 @@ class Support:
         if apart.any():
             row = np.flatnonzero(known) // len(offsets)
             given = np.zeros((classes.size // len(offsets), len(used)), np.float32)
-            given[row, place] = 1
-            fine[known] = (given @ apart.astype(np.float32))[row, place] == 0
+            given[row, column] = 1
+            fine[known] = (given @ apart.astype(np.float32))[row, column] == 0
         return fine
 
 
 def kept_weights(best_epoch: int) -> str:
-    """In words."""
+    """Says in words which weights training kept."""
     if best_epoch:
         return f"the weights of epoch {best_epoch}"
     return "a linear regression (the network did not clearly beat it)"
@@ -133,7 +133,7 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class Fitted:
-    """A model. The last three are missing from checkpoints, and from files of format version 1."""
+    """Holds a model. Checkpoints and files of format version 1 lack the last three fields."""
 
     schema: Schema
     config: Config
@@ -149,7 +149,7 @@ class Fitted:
 
     @property
     def depth(self) -> int | None:
-        """The horizon that was trained, for a method that has one."""
+        """Gives the horizon that was trained, for a method that has one."""
         return self.settings.get("horizon") if Ability.DEPTH in self.method.abilities else None
 
     @property
@@ -179,7 +179,7 @@ class Fitted:
 
 @dataclass(frozen=True)
 class Position:
-    """How far the last network of a checkpoint had come."""
+    """Says how far the last network of a checkpoint had come."""
 
     updates: int
     batches: int  # done in the unfinished epoch

@@ -28,7 +28,7 @@ _KEY = "ctfast state"
 
 @dataclass(slots=True, eq=False)
 class UnitRecord:
-    """One unit. A later row makes a new one, and nothing but `index` ever changes."""
+    """Holds what a state keeps of one unit. A later row makes a new one; only `index` changes."""
 
     label: Label
     first: int  # the tick of its step 0
@@ -40,7 +40,7 @@ class UnitRecord:
 
 
 class Calendar(NamedTuple):
-    """The times that the units of a state share."""
+    """Describes the time grid that the units of a state share."""
 
     clock: Clock
     form: Any  # see Timeline
@@ -57,7 +57,7 @@ class Calendar(NamedTuple):
 
 
 class Update(NamedTuple):
-    """Some units after new rows. The `inputs` of each are those of its new steps alone."""
+    """Holds some units after new rows. The `inputs` of each are those of its new steps alone."""
 
     calendar: Calendar
     records: dict[str, UnitRecord]  # by unit_key
@@ -74,7 +74,7 @@ class _Description:
 
 
 def fingerprint(fitted: Fitted) -> str:
-    """Of the weights and of how cells become inputs, which is all that a state depends on."""
+    """Hashes the weights and the encoding of cells, which are all that a state depends on."""
     schema = fitted.schema
     columns: tuple = (*schema.treatments, *schema.covariates, *schema.static)
     scales: list[Any] = [(x.name, x.levels, x.centre, x.scale) for x in columns]
@@ -89,7 +89,7 @@ def fingerprint(fitted: Fitted) -> str:
 
 
 def _plain(part: object) -> object:
-    """A unit's name that JSON cannot hold, such as a date, is known by its text."""
+    """Makes part of a unit's label fit for JSON. A date or the like is known by its text."""
     part = part.item() if isinstance(part, np.number) else part
     return part if isinstance(part, str | int | float) else str(part)
 

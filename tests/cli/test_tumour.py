@@ -1,4 +1,4 @@
-"""The tumour simulator."""
+"""Tests the tumour simulator."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Serving: `start`, `append` and `predict` against reading the whole history."""
+"""Tests `start`, `append` and `predict` against reading the whole history."""
 
 import copy
 import pickle
@@ -34,7 +34,7 @@ def test_a_state_with_a_context_stays_bounded():
     state.append(table[table["hour"] >= 70])
     same(state.predict(PLANS, 4), model.predict(table, PLANS, 4))
     assert state._cached.pool.floats <= 2 * 48 * model._fitted.config.cached
-    assert all(len(stay.inputs) <= 9 for stay in state._cached.records.values())
+    assert all(len(record.inputs) <= 9 for record in state._cached.records.values())
 
 
 @pytest.mark.parametrize("how", ["zero", "previous"])
@@ -136,14 +136,14 @@ def test_changing_an_answer_does_not_change_the_next(model, table):
 
 
 def dicts(rows):
-    """As JSON would bring them: what was not measured is left out."""
+    """Gives rows as JSON would bring them, without what was not measured."""
     return [
         {k: x for k, x in row.items() if x == x and x is not None}
         for row in rows.to_dict("records")
     ]
 
 
-def test_a_ward_follows_its_admissions_corrections_and_discharges(either, tmp_path):
+def test_a_state_follows_its_admissions_corrections_and_discharges(either, tmp_path):
     rng = np.random.default_rng(0)
     full = dict(list(clinic(12, longest=40).groupby("id")))
     present, state = {}, either.start()

@@ -1,4 +1,4 @@
-"""Saving and loading."""
+"""Tests the saving and loading of models."""
 
 import json
 import os

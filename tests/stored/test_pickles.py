@@ -1,4 +1,4 @@
-"""Pickles, of this release and of earlier ones."""
+"""Tests pickles of this release and of earlier ones."""
 
 import io
 import pickle
@@ -62,10 +62,10 @@ def test_a_model_always_gives_the_same_pickle(model):
 
 
 @pytest.mark.filterwarnings("ignore:.*far from its other values")
-def test_a_model_that_was_calibrated_on_a_wild_value_opens_again(model, table):
-    wild = model.calibrate(table.assign(bp=table["bp"].mask(table.index == 5, 1e60))[:200], 2)
-    want = wild.predict(table, PLANS, 4)
-    assert pickle.loads(pickle.dumps(wild)).predict(table, PLANS, 4).equals(want)
+def test_a_model_that_was_calibrated_on_an_outlier_opens_again(model, table):
+    calibrated = model.calibrate(table.assign(bp=table["bp"].mask(table.index == 5, 1e60))[:200], 2)
+    want = calibrated.predict(table, PLANS, 4)
+    assert pickle.loads(pickle.dumps(calibrated)).predict(table, PLANS, 4).equals(want)
 
 
 def test_a_pickled_module_of_an_earlier_release_answers_as_it_did():

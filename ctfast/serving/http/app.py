@@ -38,7 +38,7 @@ _LOG = logging.getLogger("ctfast.server")
 
 
 def _json(content: dict, status: int = 200, headers: dict | None = None) -> Response:
-    """A number that is not finite becomes null."""
+    """Makes a JSON response, in which a number that is not finite becomes null."""
     return Response(orjson.dumps(content, str), status, headers, "application/json")
 
 
@@ -92,7 +92,7 @@ def _done(job: Job, unit: str, body: bytes) -> Response:
 
 
 def application(fitted: Fitted, service: UnitService, token: str | None) -> Starlette:
-    """With a `token`, all but /healthz needs it."""
+    """Builds the application. With a `token`, every route but /healthz needs it."""
     registry = prometheus.CollectorRegistry()  # routes go by their patterns, so no unit is named
     units = prometheus.Gauge("ctfast_units", "Units that are held.", registry=registry)
     units.set_function(service.__len__)

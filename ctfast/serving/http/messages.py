@@ -38,7 +38,7 @@ def _whole_number(digits: str) -> int:
 
 
 class Body(BaseModel, extra="forbid", strict=True):
-    """A field's description says what it must be, and so also words its refusal."""
+    """Checks a request's body. A field's description says what it must be, and words a refusal."""
 
     @classmethod
     def read(cls, body: bytes) -> Self:

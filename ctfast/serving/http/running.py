@@ -21,7 +21,7 @@ _IDLE = 300  # seconds for which a connection stays open; a monitor may call onc
 
 
 def read_token(host: str, path: Path | None) -> str | None:
-    """Only this machine's own addresses go without one."""
+    """Reads the bearer token from a file. Only this machine's own addresses may go without one."""
     if path is None:
         try:
             is_local = host == "localhost" or ipaddress.ip_address(host).is_loopback
@@ -63,11 +63,11 @@ def serve(
     device: str,
     backend: str,
 ) -> None:
-    """`path` is that of the store."""
+    """Serves the model at `address`, and keeps the units' rows in the store at `path`."""
     warnings.showwarning = lambda *_, **__: None  # they may quote values
     fitted, _ = read_model(model)
-    place = find_device(device)
-    ensemble = fitted.on(find_backend(backend, place), place)
+    torch_device = find_device(device)
+    ensemble = fitted.on(find_backend(backend, torch_device), torch_device)
     with closing(Store(path)) as store:
         service = UnitService(fitted, ensemble, store)
         if unread := service.rebuild():

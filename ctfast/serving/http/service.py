@@ -41,7 +41,7 @@ def check_length(fitted: Fitted, steps: int) -> None:
 
 
 class UnitState(State):
-    """The state of one unit, within the server's limits."""
+    """Holds the state of one unit, within the server's limits."""
 
     steps = 0
 
@@ -59,18 +59,18 @@ class UnitState(State):
         self._take(update, afresh=False)
 
     def answer(self, plans: Plans | dict, horizon: int, sampling: Sampling) -> tuple[Plans, list]:
-        """The plans as they were read, and the rows."""
+        """Gives the plans as they were read, and the rows of the answer."""
         question, answers = self._answer(plans, horizon, None, sampling)
         return question.plans, question.rows(answers)
 
 
 class UnknownUnit(InputError):
-    """The server holds no rows of it."""
+    """The server holds no rows of the unit that a request names."""
 
 
 @lru_cache(maxsize=64)
 def _label(columns: tuple[str, ...], unit: str) -> dict[str, Any]:
-    """From a route's id, in which commas join the columns of a unit that has several."""
+    """Gives a unit's cells from a route's id, in which commas join several columns."""
     parts = unit.split(",", len(columns) - 1)
     if len(parts) < len(columns):
         raise InputError(f"a unit's id must give {listing(columns)}, joined by commas")
@@ -87,8 +87,8 @@ class _Standing:
 
 
 class UnitService:
-    """Calls for one unit must come one at a time. The store is the truth, and a state that may
-    differ from it is dropped, and built again when it is next needed."""
+    """Serves units, each of whose calls must come one at a time. A state that may differ from
+    the store is dropped, and is rebuilt from the store when it is next needed."""
 
     def __init__(self, fitted: Fitted, ensemble: Ensemble, store: Store) -> None:
         self._fitted = fitted
@@ -167,7 +167,7 @@ class UnitService:
         return {"added": 1, "repeated": 0, "steps": state.steps}
 
     def _with_rows(self, key: str, state: UnitState, rows: list[dict]) -> UnitState:
-        """A row may join a bin that was read already. Then the whole unit is read again."""
+        """Appends rows to a state. If one joins a bin that was read, it reads the unit again."""
         try:
             state.append(rows)
         except InputError:

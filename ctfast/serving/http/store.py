@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
     @property
     def text(self) -> str:
-        """The same for the same cells, whatever their order and their spelling as numbers."""
+        """Gives JSON that is equal for equal cells, whatever their order or type of number."""
         given = {
             name: int(x) if type(x) is float and x.is_integer() and abs(x) < 2**53 else x
             for name, x in self.cells.items()
@@ -62,7 +62,7 @@ def _prepare(database: sqlite3.Connection, path: Path | None) -> None:
 
 
 class Store:
-    """Without a path it is in memory. A change is on the disk when its call returns."""
+    """Keeps rows at a path, or else in memory. A change is on the disk when its call returns."""
 
     def __init__(self, path: Path | None) -> None:
         self.is_durable = path is not None
@@ -92,7 +92,7 @@ class Store:
             return [unit for (unit,) in database.execute("SELECT DISTINCT unit FROM rows")]
 
     def requests(self, unit: str) -> list[list[dict]]:
-        """A unit's rows, as they came."""
+        """Gives a unit's rows, grouped by the request that brought them."""
         query = "SELECT opens, label, cells FROM rows WHERE unit = ? ORDER BY id"
         with self._transaction() as database:
             stored = database.execute(query, [unit]).fetchall()
@@ -104,7 +104,7 @@ class Store:
         return found
 
     def unseen(self, unit: str, rows: list[Row]) -> list[Row]:
-        """Those that it does not hold."""
+        """Gives those of a unit's rows that the store does not hold."""
         query = "SELECT 1 FROM rows WHERE unit = ? AND cells = ?"
         pairs = [(row, row.text) for row in rows]
         with self._transaction() as database:

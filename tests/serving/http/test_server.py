@@ -1,4 +1,4 @@
-"""The server, through a real socket."""
+"""Tests the server through a real socket."""
 
 import copy
 import json
@@ -32,7 +32,7 @@ def folder(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def port(folder):
-    """At its end, its log must be empty."""
+    """Yields the port of a server, whose log must be empty at the end."""
     with served(folder / "model", "--token-file", folder / "token") as (process, port):
         yield port
         process.terminate()
@@ -149,7 +149,7 @@ ODD = [
 
 
 def spoiled(value, pick):
-    """With one part replaced, removed or renamed."""
+    """Gives a copy with one part replaced, removed or renamed."""
     if not isinstance(value, dict | list) or not value or pick.random() < 0.08:
         return pick.choice(ODD)
     value = copy.copy(value)
@@ -214,13 +214,13 @@ def test_a_row_that_the_store_refused_is_not_in_the_state(model, table, tmp_path
     from ctfast.serving.http.store import Store, StoreError
 
     store = Store(tmp_path / "store")
-    ward, rows = UnitService(model._fitted, model._ensemble, store), rows_of(table, "000")
-    ward.write("000", rows[:3], afresh=False)
+    service, rows = UnitService(model._fitted, model._ensemble, store), rows_of(table, "000")
+    service.write("000", rows[:3], afresh=False)
     store._database.execute("PRAGMA query_only = ON")
     with pytest.raises(StoreError):
-        ward.write("000", rows[3:4], afresh=False)
+        service.write("000", rows[3:4], afresh=False)
     assert (
-        ward.predict_unit("000", json.dumps(QUESTION).encode())["rows"][0]["origin"]
+        service.predict_unit("000", json.dumps(QUESTION).encode())["rows"][0]["origin"]
         == rows[2]["hour"]
     )
 
@@ -262,7 +262,7 @@ def test_a_killed_server_keeps_what_it_acknowledged(tmp_path):
 
 @pytest.fixture
 def binned(tmp_path):
-    """A ward of a model with bins of two hours and doses that add up, and one unit's rows."""
+    """Gives a model with two-hour bins and doses that add up, its service, and a unit's rows."""
     from ctfast.serving.http.service import UnitService
     from ctfast.serving.http.store import Store
 
@@ -276,25 +276,25 @@ def binned(tmp_path):
 
 
 def test_rows_that_come_one_at_a_time_fill_their_bins(binned):
-    model, ward, rows = binned
+    model, service, rows = binned
     question = {"plans": {"on": {"dose": 2.5}}, "horizon": 2}
     for count in range(1, 8):
         for _ in range(2):
-            ward.write("000", rows[count - 1 : count], afresh=False)
-        answer = ward.predict_unit("000", json.dumps(question).encode())
+            service.write("000", rows[count - 1 : count], afresh=False)
+        answer = service.predict_unit("000", json.dumps(question).encode())
         same(pd.DataFrame(answer["rows"]), model.predict(rows[:count], **question))
-    assert [row["hour"] for row in ward.read("000")["rows"]] == [row["hour"] for row in rows[:7]]
+    assert [row["hour"] for row in service.read("000")["rows"]] == [row["hour"] for row in rows[:7]]
     with pytest.raises(ctfast.InputError, match="send a number"):
-        ward.write("000", [rows[7] | {"hr": "90,5"}], afresh=False)
+        service.write("000", [rows[7] | {"hr": "90,5"}], afresh=False)
 
 
 def test_a_deleted_unit_is_gone_from_the_disk(binned, tmp_path):
-    _, ward, _ = binned
+    _, service, _ = binned
 
     def held():
         return any(b"someone" in path.read_bytes() for path in tmp_path.iterdir())
 
-    ward.write("someone", [{"hour": 0, "bp": 70}], afresh=False)
+    service.write("someone", [{"hour": 0, "bp": 70}], afresh=False)
     assert held()
-    ward.remove("someone")
+    service.remove("someone")
     assert not held()
