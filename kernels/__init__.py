@@ -1,1 +1,1 @@
-"""Triton kernels and their launchers. They install as ctfast.kernels."""
+"""This package holds the Triton kernels and their launchers. It installs as ctfast.kernels."""

@@ -1,4 +1,4 @@
-"""One update of Adam, with PyTorch's defaults, and of the moving average, in one kernel."""
+"""One kernel makes an update of Adam, with PyTorch's defaults, and of the moving average."""
 
 import triton
 import triton.language as tl
@@ -20,6 +20,15 @@ def _adam_ema(
     size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Makes update number t in place, where `Schedule` holds t, the rate and the decay.
+
+        mean = 0.9 mean + 0.1 grad
+        square = 0.999 square + 0.001 grad^2
+        weights -= rate * mean / (1 - 0.9^t) / (sqrt(square / (1 - 0.999^t)) + 1e-8)
+        average += (1 - decay) * (weights - average)
+
+    The other arrays are [size], and one program handles BLOCK weights.
+    """
     update = tl.load(Schedule)  # float64, since 1 - 0.999^update cancels
     step = (tl.load(Schedule + 1) / (1 - tl.exp(update * -0.10536051565782628))).to(
         tl.float32
@@ -43,7 +52,8 @@ def _adam_ema(
 def adam_ema(
     weights: Tensor, mean: Tensor, square: Tensor, average: Tensor, grad: Tensor, schedule: Tensor
 ) -> None:
-    """Buffers are flat float32. `schedule` is float64 on the device: update, rate, EMA decay."""
+    """Updates the weights, Adam's moments and the moving average in place. All are flat float32.
+    `schedule` is float64 on the device, and holds the update's number, the rate and the decay."""
     size = len(weights)
     _adam_ema[(triton.cdiv(size, _BLOCK),)](
         weights, mean, square, average, grad, schedule, size, _BLOCK, **FUSED

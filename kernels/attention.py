@@ -1,4 +1,4 @@
-"""Attention's forward pass, flash style: an online softmax, and only the log-sum-exp saved.
+"""Attention's forward pass is flash style: it runs an online softmax and saves its log-sum-exp.
 
 One launch covers all of a block's self-attentions, or all its cross-attentions. Queries and results
 are [reader, other, batch, heads, steps, width], where `other` counts the streams that are read.
@@ -31,8 +31,7 @@ from ctfast.kernels.tiles import FUSED, tile_for
 
 
 class Call(NamedTuple):
-    """The kernel argument that the forward and backward passes share. Its integers are
-    opaque until it is `opened`."""
+    """Both passes take this kernel argument. Its integers are opaque until it is `opened`."""
 
     key_table: Any
     value_table: Any
@@ -51,7 +50,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention:
-    """All that a launch needs besides q, k and v."""
+    """This holds all that a launch needs besides q, k and v."""
 
     tables: Tensor  # folded, [2, L + 1, width], contiguous and of q's type
     queries: Tensor  # [streams, batch], contiguous: how many steps ask
@@ -62,22 +61,24 @@ class Attention:
     first: int = 0  # queries before this one may be skipped, and must be 0
 
     def reach(self, steps: int) -> int:
+        """Gives the most keys that one query can see, in sequences of that many steps."""
         return min(self.context or steps, steps)
 
     def band(self, steps: int) -> int:
-        """How many rows of the folded tables have a gradient."""
+        """Counts the rows of the folded tables that have a gradient."""
         return min(self.tables.shape[1] - 1, self.reach(steps))
 
     def query_tiles(self, steps: int, size: int) -> int:
+        """Counts a head's tiles of `size` queries, without those that are skipped."""
         return triton.cdiv(steps, size) - self.first // size
 
     def fresh(self, shape: torch.Size, dtype: torch.dtype = torch.float32) -> Tensor:
-        """For a result of each query. Those of skipped ones are 0."""
+        """Allocates a result for each query. Those of skipped queries are 0."""
         make = torch.zeros if self.first else torch.empty
         return make(shape, dtype=dtype, device=self.tables.device)
 
     def launch(self, kernel: Any, name: str, q: Tensor, tasks: Any, *arguments: Any) -> None:
-        """Runs tasks(sizes) programs for each head."""
+        """Runs tasks(sizes) programs for each head, with the tile that is listed for `name`."""
         tile = tile_for(name, q)
         sizes = sizes_for(q, self.tables, tile)
         batch, heads, steps = q.shape[2:5]
@@ -97,7 +98,7 @@ class Attention:
 
 
 class Head(NamedTuple):
-    """One program's head."""
+    """This describes the head of one sequence that a program works on."""
 
     number: Any
     reader: Any
@@ -112,6 +113,7 @@ class Head(NamedTuple):
 
 @triton.jit
 def opened(call: Call, S: tl.constexpr) -> Call:
+    """Decodes the call's integers, and points `value_table` at the second of the two tables."""
     max_distance = plain(call.max_distance)
     return Call(
         call.key_table,
@@ -132,7 +134,7 @@ def opened(call: Call, S: tl.constexpr) -> Call:
 
 @triton.jit
 def locate(tasks: tl.tensor, call: Call, noise: Noise) -> Any:
-    """This program's task within its head, and that head."""
+    """Gives this program's task among the `tasks` of its head, and that head."""
     number = tl.program_id(0) // tasks
     head, sequence = number % call.heads, number // call.heads % call.batch
     reader, other, source = pair_of(number // call.heads // call.batch, call.cross, call.streams)
@@ -148,7 +150,7 @@ def locate(tasks: tl.tensor, call: Call, noise: Noise) -> Any:
 
 @triton.jit
 def locate_queries(call: Call, noise: Noise, S: tl.constexpr) -> Any:
-    """The first query of this program's tile, and its head. The longest rows start first."""
+    """Gives the first query of this program's tile, and its head. The longest rows start first."""
     last = (call.steps - 1) // S.queries
     block, head = locate(last + 1 - call.first // S.queries, call, noise)
     return (last - block) * S.queries, head
@@ -156,16 +158,21 @@ def locate_queries(call: Call, noise: Noise, S: tl.constexpr) -> Any:
 
 @triton.jit
 def of_head(x: tl.tuple, head: Head, S: tl.constexpr, KEYS: tl.constexpr) -> Any:
-    """From a `strided` tensor of queries or of keys: the head's start, and the stride of a step."""
+    """Gives the head's first address in a `strided` tensor, and the stride of a step. The first two
+    axes are [source, reader] for KEYS, and [reader, other] for queries."""
+    start, by_first, by_second, by_sequence, by_head, by_step = x
     first, second = (head.source, head.reader) if KEYS else (head.reader, head.other)
-    offset = first.to(tl.int64) * plain(x[1]) + second.to(tl.int64) * plain(x[2])
-    offset += head.sequence.to(tl.int64) * plain(x[3]) + head.head.to(tl.int64) * plain(x[4])
-    return x[0] + offset * S.unit, plain(x[5]) * S.unit
+    offset = first.to(tl.int64) * plain(by_first) + second.to(tl.int64) * plain(by_second)
+    offset += head.sequence.to(tl.int64) * plain(by_sequence) + head.head.to(tl.int64) * plain(
+        by_head
+    )
+    return start + offset * S.unit, plain(by_step) * S.unit
 
 
 @triton.jit
 def addresses(x: tl.tuple, start: tl.tensor, S: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
-    """Of a tile of a head. Offsets within a tile fit 32 bits, and the rest may not."""
+    """Gives the addresses of a head's tile of steps from `start`, for an x from `of_head`. Offsets
+    within a tile fit 32 bits, and the rest may not."""
     base, stride = x
     rows = tl.arange(0, S.keys if KEYS else S.queries)
     within = rows[:, None] * stride + tl.arange(0, S.padded)[None, :]
@@ -181,7 +188,7 @@ def load_tile(
     KEYS: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tensor:
-    """Rows past the count are read as 0. Only a tile at an EDGE can have any."""
+    """Loads a tile of steps. Rows past the count are read as 0; only a tile at an EDGE has any."""
     inside = tl.arange(0, S.padded)[None, :] < S.width
     if EDGE:
         rows = start + tl.arange(0, S.keys if KEYS else S.queries)
@@ -198,6 +205,7 @@ def store_tile(
     S: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """Stores a tile of steps from `start`, without its padding."""
     rows = start + tl.arange(0, S.keys if KEYS else S.queries)
     inside = (rows[:, None] < call.steps) & (tl.arange(0, S.padded)[None, :] < S.width)
     tl.store(addresses(x, start, S, KEYS), tile, inside)
@@ -205,8 +213,8 @@ def store_tile(
 
 @triton.jit
 def key_tiles(m: tl.tensor, head: Head, call: Call, S: tl.constexpr) -> Any:
-    """For the queries from m: the tiles of keys from `begin` to `end`, of which those from `inner`
-    to `outer` need neither a mask nor the tables."""
+    """Gives the tiles of keys that the queries from m read. They run from `begin` to `end`, and the
+    plain ones, from `inner` to `outer`, need neither a mask nor the tables."""
     end = tl.where(
         m < head.queries, tl.minimum(tl.minimum(m + S.queries, head.queries), head.keys), 0
     )
@@ -219,26 +227,27 @@ def key_tiles(m: tl.tensor, head: Head, call: Call, S: tl.constexpr) -> Any:
 
 @triton.jit
 def tile_range(tiles: tl.tuple, EDGE: tl.constexpr) -> Any:
-    """The loop over the plain tiles, or over the edges on both sides of them."""
+    """Gives the bounds of the loop over the plain tiles, or over the edges on their two sides."""
     begin, inner, outer, end = tiles
     return (begin, end - (outer - inner)) if EDGE else (inner, outer)
 
 
 @triton.jit
 def tile_at(index: tl.tensor, tiles: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
-    """The tile for an index of that loop. The edges' loop jumps over the plain tiles."""
+    """Gives the tile for an index of `tile_range`. The edges' loop jumps over the plain tiles."""
     _, inner, outer, _ = tiles
     return tl.where(index < inner, index, index + outer - inner) if EDGE else index
 
 
 @triton.jit
 def band_range(m: tl.tensor, n: tl.tensor, call: Call, S: tl.constexpr) -> Any:
-    """The distances within the band that the tile of queries from m and keys from n has."""
+    """Gives the range of the band's distances in the tile of queries from m and keys from n."""
     return tl.maximum(m - n - S.keys + 1, 0), tl.minimum(m - n + S.queries, call.max_distance)
 
 
 @triton.jit
 def visible(i: tl.tensor, j: tl.tensor, head: Head, call: Call) -> tl.tensor:
+    """Tells whether query i sees key j: both exist, and j is at or before i, within the context."""
     return (j <= i) & (i - j < call.context) & (j < head.keys) & (i < head.queries)
 
 
@@ -253,6 +262,18 @@ def _forward(
     noise: Noise,
     S: tl.constexpr,
 ) -> None:
+    """Computes causal attention with relative positions, from the folded tables RK and RV.
+
+        r = min(i - j, L)
+        s[i, j] = q[i] . (k[j] + RK[r]) / sqrt(width)
+        p[i, j] = softmax of s[i, j] over the `visible` j
+        out[i] = sum_j dropout(p[i, j]) * (v[j] + RV[r])
+        lse[i] = log2 sum_j exp(s[i, j])
+
+    For one head, q, k, v and out are [steps, width], lse is [steps] and the tables are
+    [L + 1, width]. A query that sees no key gets out = 0. One program handles S.queries queries of
+    one head, and walks over their keys S.keys at a time.
+    """
     call = opened(call, S)
     m, head = locate_queries(call, noise, S)
     Q = of_head(Q, head, S, False)

@@ -1,10 +1,14 @@
-"""Attention's backward pass.
+"""Attention's backward pass is three kernels: for the queries, the keys and values, and the tables.
 
-Queries, keys and the tables each have a kernel that computes the scores again and owns what it
-writes, so there are no atomics and gradients are deterministic.
+Each computes the scores again and owns what it writes, so there are no atomics and gradients are
+deterministic. With the names and shapes of `_forward` in attention.py, and with D[i, j] for
+dropout's factor, which is 0 or 1 / (1 - rate), all three start from
+
+    delta[i] = dout[i] . out[i]
+    ds[i, j] = p[i, j] * (D[i, j] * dout[i] . (v[j] + RV[r]) - delta[i])
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -42,15 +46,25 @@ from ctfast.kernels.dropout import Noise, absorb, column_hash, keeps
 from ctfast.kernels.tiles import tile_for
 
 
+class _Asking(NamedTuple):
+    """This holds what the gradients need from a tile of queries."""
+
+    q: Any  # [queries, width]
+    dout: Any  # [queries, width]
+    lse: Any  # [queries]
+    delta: Any  # [queries]
+
+
 @triton.jit
 def _per_query(x: tl.tensor, m: tl.tensor, head: Head, call: Call, S: tl.constexpr) -> tl.tensor:
+    """Loads the numbers of the queries from m, out of an array with one for each query."""
     i = m + tl.arange(0, S.queries)
     return tl.load(x + head.number * call.steps + i, i < head.queries, 0.0)
 
 
 @triton.jit
 def _tile_gradients(
-    asking: tl.tuple,
+    asking: _Asking,
     k: tl.tensor,
     v: tl.tensor,
     m: tl.tensor,
@@ -62,7 +76,8 @@ def _tile_gradients(
     EDGE: tl.constexpr,
     QUERY_AXIS: tl.constexpr,
 ) -> Any:
-    """The probabilities that dropout kept, unscaled, and the gradient of the scaled scores."""
+    """Gives two tiles for the queries from m and the keys from n: the probabilities that dropout
+    kept, unscaled, and ds. Their queries lie along QUERY_AXIS."""
     q, dout, lse, delta = asking
     i = tl.expand_dims(m + tl.arange(0, S.queries), 1 - QUERY_AXIS)
     j = tl.expand_dims(n + tl.arange(0, S.keys), QUERY_AXIS)
@@ -96,7 +111,13 @@ def _queries(
     noise: Noise,
     S: tl.constexpr,
 ) -> None:
-    """Also writes Delta, each query's dout . out, for the other two kernels."""
+    """Computes the queries' gradient, and writes delta for the other two kernels.
+
+        dq[i] = sum_j ds[i, j] * (k[j] + RK[r]) / sqrt(width)
+
+    For one head, dq is [steps, width] and delta is [steps]. One program handles S.queries queries
+    of one head, and walks over their keys.
+    """
     call = opened(call, S)
     m, head = locate_queries(call, noise, S)
     Q = of_head(Q, head, S, False)
@@ -109,7 +130,8 @@ def _queries(
     delta = tl.sum(dout.to(tl.float32) * load_tile(Out, head, m, S, False, True), 1)
     tl.store(Delta + head.number * call.steps + i, delta, i < call.steps)
     # A query past the count has q = 0, dout = 0 and lse = 0, so even a plain tile gives it nothing.
-    asking = load_tile(Q, head, m, S, False, True), dout, _per_query(Lse, m, head, call, S), delta
+    q = load_tile(Q, head, m, S, False, True)
+    asking = _Asking(q, dout, _per_query(Lse, m, head, call, S), delta)
     dq = tl.full([S.queries, S.padded], 0.0, tl.float32)
 
     tiles = key_tiles(m, head, call, S)
@@ -137,14 +159,15 @@ def _asking(
     call: Call,
     S: tl.constexpr,
     EDGE: tl.constexpr,
-) -> Any:
+) -> _Asking:
+    """Loads what the gradients need from the tile of queries from m."""
     q, dout = load_tile(Q, head, m, S, False, EDGE), load_tile(Dout, head, m, S, False, EDGE)
-    return q, dout, _per_query(Lse, m, head, call, S), _per_query(Delta, m, head, call, S)
+    return _Asking(q, dout, _per_query(Lse, m, head, call, S), _per_query(Delta, m, head, call, S))
 
 
 @triton.jit
 def _query_tiles(n: tl.tensor, head: Head, call: Call, S: tl.constexpr) -> Any:
-    """As key_tiles, for the queries that read the keys from n."""
+    """Gives the tiles of queries that read the keys from n, in the form that `key_tiles` gives."""
     end = tl.where(n < head.keys, tl.minimum(n + S.keys - 1 + call.context, head.queries), 0)
     end = (end + S.queries - 1) // S.queries
     begin = tl.minimum(tl.maximum(n, call.first) // S.queries, end)
@@ -171,6 +194,14 @@ def _keys(
     noise: Noise,
     S: tl.constexpr,
 ) -> None:
+    """Computes the gradients of the keys and the values.
+
+        dk[j] = sum_i ds[i, j] * q[i] / sqrt(width)
+        dv[j] = sum_i D[i, j] * p[i, j] * dout[i]
+
+    For one head, both are [steps, width]. One program handles S.keys keys of one head, and walks
+    over the queries that see them.
+    """
     call = opened(call, S)
     block, head = locate((call.steps + S.keys - 1) // S.keys, call, noise)
     Q = of_head(Q, head, S, False)
@@ -189,7 +220,7 @@ def _keys(
             m = tile_at(index, tiles, EDGE) * S.queries
             asking = _asking(Q, Dout, Lse, Delta, m, head, call, S, EDGE)
             kept, ds = _tile_gradients(asking, k, v, m, n, head, call, noise, S, EDGE, 1)
-            dk, dv = dot(ds, asking[0], dk, S), dot(kept, asking[1], dv, S)
+            dk, dv = dot(ds, asking.q, dk, S), dot(kept, asking.dout, dv, S)
     if noise is not None:
         dv *= noise.scale
     store_tile(of_head(Dk, head, S, True), dk * S.scale, n, call, S, True)
@@ -211,7 +242,14 @@ def _tables(
     noise: Noise,
     S: tl.constexpr,
 ) -> None:
-    """One chunk of distances, over every `groups`-th tile of queries."""
+    """Computes partial sums of the folded tables' gradients, for the distances r below L.
+
+        dRK[r] = sum_i ds[i, i - r] * q[i] / sqrt(width)
+        dRV[r] = sum_i D[i, i - r] * p[i, i - r] * dout[i]
+
+    One program handles a chunk of S.distances distances of one head, over every `groups`-th tile of
+    queries. `Sums` is [programs, S.distances, 2, width], and the host adds up each chunk's.
+    """
     call = opened(call, S)
     task, head = locate(chunks * groups, call, noise)
     Q = of_head(Q, head, S, False)
@@ -228,8 +266,8 @@ def _tables(
             k, v = load_tile(K, head, n, S, True, True), load_tile(V, head, n, S, True, True)
             kept, ds = _tile_gradients(asking, k, v, m, n, head, call, noise, S, True, 0)
             lead = m - first - n + tl.arange(0, S.queries)
-            dkeys = dot(tl.trans(diagonals(ds, lead, S)), asking[0], dkeys, S)
-            dvalues = dot(tl.trans(diagonals(kept, lead, S)), asking[1], dvalues, S)
+            dkeys = dot(tl.trans(diagonals(ds, lead, S)), asking.q, dkeys, S)
+            dvalues = dot(tl.trans(diagonals(kept, lead, S)), asking.dout, dvalues, S)
     if noise is not None:
         dvalues *= noise.scale
     r, f = tl.arange(0, S.distances)[:, None], tl.arange(0, S.padded)[None, :]

@@ -1,4 +1,4 @@
-"""One block for all streams at once, forward and backward: linear maps, attention and norms.
+"""This runs one block for all streams at once, forward and backward: maps, attention and norms.
 
 Activations are contiguous [streams, batch, steps, width], in the working precision. So are the
 maps' weights. Biases, norms and all gradients of weights are float32.
@@ -19,6 +19,8 @@ from ctfast.kernels.norm import norm_backward, norm_forward, norm_sums
 
 
 class Weights(NamedTuple):
+    """These are views of one block's weights, or of their gradient, for all streams."""
+
     project: Linear  # a stream's own query, then a key and a value for each stream that reads it
     cross: Linear  # a query for each other stream
     reads: Tensor  # norms: [streams, streams, 2, hidden]
@@ -28,8 +30,8 @@ class Weights(NamedTuple):
 
     @staticmethod
     def of(flat: Tensor, cast: Tensor, d: int) -> "Weights":
-        """Cuts [..., streams, size] as engine/nn/config.py orders it. `cast` is the same in the
-        working precision."""
+        """Cuts [..., streams, size] as ctfast/engine/nn/config.py orders it. `cast` holds the same
+        weights in the working precision."""
         n = flat.shape[-2]
         position = 0
 
@@ -53,13 +55,16 @@ class Weights(NamedTuple):
 
 
 def value_biases(blocks: Tensor, hidden: int, width: int) -> Tensor:
-    """Of [layers, streams, size], a view: [layers, source, reader, heads, width]."""
+    """Gives a view of the values' biases, [layers, source, reader, heads, width], within the
+    blocks' weights, [layers, streams, size]."""
     biases = Weights.of(blocks, blocks, hidden).project.bias
     assert biases is not None
     return biases.unflatten(-1, (-1, hidden // width, width))[:, :, 2::2]
 
 
 class Activations(NamedTuple):
+    """These are the results within a block that its backward pass reads."""
+
     own: Tensor  # the projections
     self_out: Tensor  # [streams, batch, steps, 1, hidden]
     u: Tensor
@@ -77,6 +82,8 @@ Attend = Callable[[Tensor, Tensor, bool], Tensor]
 def block_forward(
     x: Tensor, static: Tensor, weights: Weights, attend: Attend, noise: Noise | None
 ) -> tuple[Tensor, Activations]:
+    """Gives a block's output and its activations. `attend` runs its self-attentions and then its
+    cross-attentions, over whole sequences or over a cache."""
     streams, _, _, hidden = x.shape
     own = weights.project(x)
     self_out = attend(own[..., :hidden], own, False)
@@ -92,7 +99,7 @@ def block_forward(
 
 @dataclass(frozen=True)
 class Heads:
-    """Attention over whole sequences, on views of the projections."""
+    """This runs attention over whole sequences, on views of the projections."""
 
     attention: Attention
     count: int
@@ -103,9 +110,11 @@ class Heads:
         return x.flatten(3).unflatten(3, (-1, self.count, width)).permute(0, 3, 1, 4, 2, 5)
 
     def _qkv(self, q: Tensor, own: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Views q by head, and likewise the keys and values, which alternate in `own`."""
         return self.split(q), self.split(own)[:, 1::2], self.split(own)[:, 2::2]
 
     def forward(self, q: Tensor, own: Tensor, cross: bool) -> tuple[Tensor, Tensor]:
+        """Gives attention's result and its log-sum-exp, with the keys and values from `own`."""
         out = q.new_empty(q.shape).unflatten(3, (len(q) - 1 if cross else 1, -1))
         attention = replace(self.attention, cross=cross)
         return out, attention_forward(attention, *self._qkv(q, own), self.split(out))
@@ -118,8 +127,8 @@ class Heads:
         saved: tuple[Tensor, ...],
         grads: tuple[Tensor, ...],
     ) -> None:
-        """`saved` is the result, the log-sum-exp and the result's gradient. `grads` takes those of
-        q, of `own` and of the band."""
+        """Writes the gradients of q, of `own` and of the band into `grads`. `saved` holds the
+        result, the log-sum-exp and the result's gradient."""
         out, lse, dout = saved
         dq, d_own, dband = grads
         attention_backward(
@@ -134,8 +143,8 @@ class Heads:
 
 
 class Kept(NamedTuple):
-    """What a block's backward pass needs. The first three are a fifth of it all, and the rest can
-    be computed again from them, in time that is linear in the length."""
+    """This holds what a block's backward pass needs. The first three fields are a fifth of it all,
+    and the rest can be computed again from them, in time that is linear in the length."""
 
     x: Tensor
     self_attended: tuple[Tensor, Tensor]  # the result and the log-sum-exp
@@ -146,7 +155,7 @@ class Kept(NamedTuple):
 def block_keeping(
     x: Tensor, static: Tensor, weights: Weights, heads: Heads, recompute: bool
 ) -> tuple[Tensor, Kept]:
-    """block_forward over whole sequences."""
+    """Runs a block over whole sequences, and gives its output and what its backward pass needs."""
     attended = []
 
     def attend(q: Tensor, own: Tensor, cross: bool) -> Tensor:
@@ -158,7 +167,7 @@ def block_keeping(
 
 
 class BlockGrads(NamedTuple):
-    """Where a block's backward pass writes."""
+    """A block's backward pass writes into these."""
 
     sums: Sums
     weights: Weights  # cut from those
@@ -169,7 +178,7 @@ class BlockGrads(NamedTuple):
 def block_backward(
     kept: Kept, static: Tensor, weights: Weights, heads: Heads, dout: Tensor, grads: BlockGrads
 ) -> Tensor:
-    """The gradient of the block's input."""
+    """Gives the gradient of the block's input, and writes its other gradients into `grads`."""
     x, self_attended, cross_attended, activations = kept
     streams, _, _, hidden = x.shape
     noise = heads.attention.noise

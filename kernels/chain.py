@@ -1,4 +1,7 @@
-"""The losses of G-computation's chain, as one kernel each way. See Chain.losses."""
+"""The losses of G-computation's chain take one kernel each way.
+
+Chain.losses in ctfast/engine/nn/chain.py defines them.
+"""
 
 from typing import Any, NamedTuple
 
@@ -39,7 +42,7 @@ _FARTHEST = tl.constexpr(FARTHEST)
 
 
 class _Example(NamedTuple):
-    """Of one link, for a tile of rows."""
+    """This holds what one link is scored on, for a tile of rows."""
 
     present: Any
     value: Any
@@ -49,17 +52,19 @@ class _Example(NamedTuple):
 
 @triton.jit
 def _example(rows: tl.tuple, i: tl.tensor, link: Link, real: tl.tensor) -> _Example:
-    """`rows` are the addresses of the rows' values, anchors and tops."""
-    value = tl.load(rows[0] + i, real, 0.0)
+    """Loads link i's example. `rows` holds the addresses of the rows' values, anchors and tops."""
+    Values, Anchors, Tops = rows
+    value = tl.load(Values + i, real, 0.0)
     present = value == value
-    top = tl.load(rows[2] + link.top, where_also(real & present, link.top >= 0), 1.0)
-    return _Example(present, tl.where(present, value, 0.0), tl.load(rows[1] + i, real, 0.0), top)
+    top = tl.load(Tops + link.top, where_also(real & present, link.top >= 0), 1.0)
+    return _Example(present, tl.where(present, value, 0.0), tl.load(Anchors + i, real, 0.0), top)
 
 
 @triton.jit
 def _range_fit(low: tl.tensor, high: tl.tensor) -> Any:
-    """The log mass between two standardised ends, and how it changes with the normal's mean and
-    spread, each measured in spreads. It is mirrored into the left tail, where no digits cancel."""
+    """Gives a normal's log mass between two standardised ends, and its derivatives in the normal's
+    mean and standard deviation, each times that deviation. The range is mirrored into the left
+    tail, where no digits cancel."""
     far = tl.minimum(low, -high).to(tl.float64)
     near = tl.minimum(high, -low).to(tl.float64)
     within = log_below(near)
@@ -69,13 +74,13 @@ def _range_fit(low: tl.tensor, high: tl.tensor) -> Any:
     at_near = tl.exp(-near * near / 2 - LOG_ROOT_TAU - tl.where(narrow, within, value))
     at_far = tl.where(narrow, 0.0, tl.exp(-far * far / 2 - LOG_ROOT_TAU - value))
     by_mean = tl.where(low + high > 0, at_near - at_far, at_far - at_near)
-    by_spread = far * at_far - near * at_near
-    return value.to(tl.float32), by_mean.to(tl.float32), by_spread.to(tl.float32)
+    by_deviation = far * at_far - near * at_near
+    return value.to(tl.float32), by_mean.to(tl.float32), by_deviation.to(tl.float32)
 
 
 @triton.jit
 def _softmax(z: tl.tensor) -> Any:
-    """And the logarithm of its denominator."""
+    """Gives the softmax of each row, and the logarithm of its denominator."""
     top = tl.max(z, 1)
     weights = tl.exp(z - top[:, None])
     total = tl.sum(weights, 1)
@@ -84,32 +89,34 @@ def _softmax(z: tl.tensor) -> Any:
 
 @triton.jit
 def _number_loss(hidden: tl.tensor, Weights: tl.tensor, link: Link, example: _Example) -> Any:
-    """And its gradients in the components' shares, shifts and spreads."""
+    """Gives a number's negative log likelihood under the link's mixture of normals, and its
+    gradients in the components' logits, shifts and deviations before the softplus."""
     mean, raw = mixture(hidden, Weights, link, example.anchor)
-    spread = softplus(raw) + NARROWEST
+    deviation = softplus(raw) + NARROWEST
     if link.top >= 0:
-        low = (clamp(example.value, -_FARTHEST, _FARTHEST)[:, None] - mean) / spread
-        high = (clamp(example.top, -_FARTHEST, _FARTHEST)[:, None] - mean) / spread
-        fit, by_mean, by_spread = _range_fit(low, high)
+        low = (clamp(example.value, -_FARTHEST, _FARTHEST)[:, None] - mean) / deviation
+        high = (clamp(example.top, -_FARTHEST, _FARTHEST)[:, None] - mean) / deviation
+        fit, by_mean, by_deviation = _range_fit(low, high)
     else:
-        by_mean = (example.value[:, None] - mean) / spread
-        fit = -by_mean * by_mean / 2 - LOG_ROOT_TAU - tl.log(spread)
-        by_spread = by_mean * by_mean - 1
+        by_mean = (example.value[:, None] - mean) / deviation
+        fit = -by_mean * by_mean / 2 - LOG_ROOT_TAU - tl.log(deviation)
+        by_deviation = by_mean * by_mean - 1
     shares = logits(hidden, Weights, link, 0, COMPONENTS)
     prior, before = _softmax(shares)
     posterior, after = _softmax(shares + fit)
-    pull = -posterior / spread
-    return before - after, prior - posterior, pull * by_mean, pull * by_spread * sigmoid(raw)
+    pull = -posterior / deviation
+    return before - after, prior - posterior, pull * by_mean, pull * by_deviation * sigmoid(raw)
 
 
 @triton.jit
 def _chosen(example: _Example, first: tl.tensor) -> tl.tensor:
+    """Gives the example's class as a one-hot mask over the RESULTS classes from `first`."""
     return example.value[:, None] == first + tl.arange(0, RESULTS)[None, :]
 
 
 @triton.jit
 def _added(inputs: tl.tensor, Weights: tl.tensor, link: Link, real: tl.tensor) -> tl.tensor:
-    """By all of a link's inputs."""
+    """Gives what all of a link's inputs add to the hidden layer."""
     total = tl.full([ROWS, PADDED], 0.0, tl.float32)
     for k in range(link.width):
         total += added_by(tl.load(inputs + link.first_input + k, real, 0.0), Weights, link, k)
@@ -132,7 +139,23 @@ def _losses(
     Losses: tl.tensor,
     Discrete: tl.tensor,
 ) -> None:
-    """Leaves the hidden layer as it is after the last link."""
+    """Computes each link's negative log likelihood. For link i in turn, with hidden layer h:
+
+        gate, z = W_out[i] relu(h) + b[i]
+        presence = softplus(gate) - gate * present, or 0 for a link with no gate
+        loss of a class = -log softmax(z)[value]
+        loss of a number = -log sum_c softmax(logits)[c] * N(value; mean[c], deviation[c])
+        Losses[i] = presence + loss where the value is present, and presence where it is NaN
+        h += W_in[i] inputs[i]
+
+    For a number, z holds the logits, shifts and raw deviations of the components, with
+    mean = shift + slope * anchor and deviation = softplus(raw) + NARROWEST. For a rounded number,
+    N is the mass from its value to its top.
+
+    `Values` and `Anchors` are [rows, links], `Inputs` is [rows, inputs] and `Tops` is [rows, tops].
+    `Discrete` is `Losses` without the loss of a number, and both are [links, rows]. `Hidden` is
+    [rows, HIDDEN], and ends as it is after the last link. One program handles ROWS rows.
+    """
     row, real = tile_rows(rows)
     cells, inside = hidden_cells(row, real)
     hidden = tl.load(Hidden + cells, inside, 0.0)
@@ -152,9 +175,9 @@ def _losses(
             gate = tl.sum(results(hidden, Weights, link, 0, 1), 1)
             presence = softplus(gate) - tl.where(example.present, gate, 0.0)
         whole = tl.where(example.present, loss, 0.0) + presence
-        place = rows.to(tl.int64) * i + row
-        tl.store(Losses + place, whole, real)
-        tl.store(Discrete + place, tl.where(link.classes > 0, whole, presence), real)
+        offset = rows.to(tl.int64) * i + row
+        tl.store(Losses + offset, whole, real)
+        tl.store(Discrete + offset, tl.where(link.classes > 0, whole, presence), real)
         hidden += _added(Inputs + row * inputs, Weights, link, real)
     tl.store(Hidden + cells, hidden, inside)
 
@@ -163,8 +186,8 @@ def _losses(
 def _results_backward(
     grad: tl.tensor, hidden: tl.tensor, at: tl.tuple, link: Link, first: tl.tensor, count: tl.tensor
 ) -> tl.tensor:
-    """The hidden layer's gradient from that of `results`. `at` holds the addresses of the weights
-    and of this tile's sums, which it writes."""
+    """Gives the hidden layer's gradient from that of `results`. `at` holds the addresses of the
+    weights and of this tile's sums, into which it writes the weights' gradient."""
     Weights, Sums = at
     k = tl.arange(0, RESULTS)
     grad = tl.where(k[None, :] < count, grad, 0.0)
@@ -194,7 +217,19 @@ def _losses_backward(
     Sums: tl.tensor,
     size: tl.tensor,
 ) -> None:
-    """Walks back from the last hidden layer, and takes each link's inputs out of it again."""
+    """Computes the gradients of sum(LossGrads * Losses), for the losses of `_losses`.
+
+    It starts from the last hidden layer h and from dh = 0. For link i, from the last to the first:
+
+        h -= W_in[i] inputs[i]
+        dW_in[i] = sum over rows of dh inputs[i]^T
+        dz = LossGrads[i] * the gradient of Losses[i] in the link's results
+        dW_out[i] = sum over rows of dz relu(h)^T, and likewise db[i] and the anchor's slopes
+        dh += (h > 0) * W_out[i]^T dz
+
+    `HiddenGrad`, [rows, HIDDEN], takes the last dh. One program handles ROWS rows, and writes its
+    own row of `Sums`, [programs, size], which is laid out as the weights are.
+    """
     row, real = tile_rows(rows)
     cells, inside = hidden_cells(row, real)
     hidden = tl.load(Hidden + cells, inside, 0.0)
@@ -231,14 +266,15 @@ def _losses_backward(
                     grad, hidden, at, link, link.gated + first, link.classes - first
                 )
         else:
-            grads = _number_loss(hidden, Weights, link, example)
+            _, dshares, dshifts, ddeviations = _number_loss(hidden, Weights, link, example)
+            grads = dshares, dshifts, ddeviations
             for part in tl.static_range(3):
                 start = link.gated + part * COMPONENTS
                 dhidden += _results_backward(
-                    factor * grads[part + 1], hidden, at, link, start, COMPONENTS
+                    factor * grads[part], hidden, at, link, start, COMPONENTS
                 )
             component = tl.arange(0, RESULTS)
-            dslopes = tl.sum(factor * grads[2] * example.anchor[:, None], 0)
+            dslopes = tl.sum(factor * dshifts * example.anchor[:, None], 0)
             tl.store(sums + link.slopes + component, dslopes, component < COMPONENTS)
     tl.store(HiddenGrad + cells, dhidden, inside)
 
@@ -258,7 +294,8 @@ def _launch(kernel: Any, chain: Chain, tensors: list[Tensor], *rest: Any) -> Non
 
 
 class ChainLosses(torch.autograd.Function):
-    """Takes the chain, its weights and the fields of its Examples."""
+    """This ties the kernels to autograd. It takes the chain, its weights and the fields of its
+    Examples, and gives what Chain.losses gives."""
 
     @staticmethod
     def forward(ctx: Any, chain: Chain, *tensors: Tensor) -> tuple[Tensor, Tensor]:

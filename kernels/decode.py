@@ -1,10 +1,11 @@
-"""Attention for one new step of many branches, over a shared cache and each branch's own steps.
+"""This is attention for one new step of many branches, over a shared cache and their own steps.
 
 A tile of branches reads each history that it has once, whatever their origins. A long history is
 split among several programs, whose softmaxes are merged afterwards.
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -29,11 +30,45 @@ _NONE = tl.constexpr(1 << 30)
 _STEPS = tl.constexpr(16)  # a cache has room for a multiple of this many
 
 
+class _Queries(NamedTuple):
+    """These are the queries and their opaque strides, as `strided` gives them."""
+
+    start: Any
+    by_reader: Any
+    by_other: Any
+    by_branch: Any
+    by_head: Any
+
+
+class _Cache(NamedTuple):
+    """These are the cache and its opaque strides, which are counted in units of `_STEPS`."""
+
+    start: Any
+    by_unit: Any
+    by_source: Any
+    by_reader: Any
+    by_key_or_value: Any
+    by_head: Any
+    by_feature: Any
+
+
+class _OwnSteps(NamedTuple):
+    """These are the branches' own keys and values, and their opaque strides."""
+
+    start: Any
+    by_branch: Any
+    by_step: Any
+    by_source: Any
+    by_reader: Any
+    by_key_or_value: Any
+    by_head: Any
+
+
 @unspecialised
 def _decode(
-    Q: tl.tuple,
-    Memory: tl.tuple,
-    Own: tl.tuple,
+    Q: _Queries,
+    Memory: _Cache,
+    Own: _OwnSteps,
     Out: tl.tensor,
     Lse: tl.tensor,
     Tables: tl.tensor,
@@ -50,6 +85,20 @@ def _decode(
     cross: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    """Computes attention for each branch's newest step, now = seen + taken.
+
+        r = min(now - j, L)
+        s[j] = q . (k[j] + RK[r]) / sqrt(width)
+        out = sum_j softmax(s)[j] * (v[j] + RV[r])
+        lse = log2 sum_j exp(s[j])
+
+    RK and RV are the folded tables. Steps j before `seen` come from the cache of the branch's unit,
+    and the rest from its own steps. Only those within the context count, and of the covariates only
+    those before the branch's `Split`. `Decoder` gives the inputs' shapes. `Out` is
+    [splits, reader, branches, other, heads, width], and `Lse` lacks the last axis. One program
+    handles S.queries branches, for one head of one pair of streams and one split of `span` cached
+    steps.
+    """
     cross = cross != 0
     branch = tl.program_id(0).to(tl.int64) * S.queries + tl.arange(0, S.queries)
     pair, head = (
@@ -60,8 +109,8 @@ def _decode(
     f = tl.arange(0, S.padded).to(tl.int64)
     real = branch < branches
     cells = real[:, None] & (f < S.width)[None, :]
-    q = Q[0] + reader * plain(Q[1]) + other * plain(Q[2]) + head * plain(Q[4])
-    q = tl.load(q + branch[:, None] * plain(Q[3]) + f[None, :], cells, 0.0)
+    q = Q.start + reader * plain(Q.by_reader) + other * plain(Q.by_other) + head * plain(Q.by_head)
+    q = tl.load(q + branch[:, None] * plain(Q.by_branch) + f[None, :], cells, 0.0)
     value_table = Tables + (max_distance + 1) * S.width
 
     seen = tl.load(Seen + branch, real, 0).to(tl.int32)
@@ -73,14 +122,18 @@ def _decode(
     total = tl.full([S.queries], 0.0, tl.float32)
     out = tl.full([S.queries, S.padded], 0.0, tl.float32)
 
-    offset = source * plain(Memory[2]) + reader * plain(Memory[3]) + head * plain(Memory[5])
-    pair_memory = Memory[0] + (offset + f[:, None] * plain(Memory[6])) * _STEPS
-    to_values = plain(Memory[4]) * _STEPS
+    offset = (
+        source * plain(Memory.by_source)
+        + reader * plain(Memory.by_reader)
+        + head * plain(Memory.by_head)
+    )
+    pair_memory = Memory.start + (offset + f[:, None] * plain(Memory.by_feature)) * _STEPS
+    to_values = plain(Memory.by_key_or_value) * _STEPS
     waiting = tl.where(real & (oldest < stop), tl.load(Unit + branch, real, 0), _NONE)
     unit = tl.min(waiting)
     while unit < _NONE:
         mine = waiting == unit
-        history = pair_memory + unit * plain(Memory[1]) * _STEPS
+        history = pair_memory + unit * plain(Memory.by_unit) * _STEPS
         last = tl.max(tl.where(mine, stop, 0))
         earliest, latest = tl.min(tl.where(mine, now, _NONE)), tl.max(tl.where(mine, now, 0))
         for n in range(tl.min(tl.where(mine, oldest, _NONE)) // S.keys * S.keys, last, S.keys):
@@ -105,20 +158,20 @@ def _decode(
 
     # The first split also takes the branches' own steps, which no two of them share.
     own = (
-        Own[0]
-        + source * plain(Own[3])
-        + reader * plain(Own[4])
-        + head * plain(Own[6])
-        + branch[:, None] * plain(Own[1])
+        Own.start
+        + source * plain(Own.by_source)
+        + reader * plain(Own.by_reader)
+        + head * plain(Own.by_head)
+        + branch[:, None] * plain(Own.by_branch)
         + f[None, :]
     )
     steps = tl.where(tl.program_id(2) == 0, taken + 1, 0)
     for step in range(tl.maximum(steps - context, 0), steps):
         row = tl.minimum(taken - step, max_distance) * S.width + f[None, :]
         has = (seen + step < present)[:, None]
-        key = own + tl.cast(step, tl.int64) * plain(Own[2])
+        key = own + tl.cast(step, tl.int64) * plain(Own.by_step)
         k = tl.load(key, cells & has, 0.0) + tl.load(Tables + row, (f < S.width)[None, :], 0.0)
-        v = tl.load(key + plain(Own[5]), cells & has, 0.0) + tl.load(
+        v = tl.load(key + plain(Own.by_key_or_value), cells & has, 0.0) + tl.load(
             value_table + row, (f < S.width)[None, :], 0.0
         )
         score = tl.where(has, tl.sum(q * k, 1)[:, None], float("-inf"))
@@ -134,7 +187,7 @@ def _decode(
 
 @dataclass(frozen=True)
 class Decoder:
-    """One block's view of a cache and of some branches. All is float32, and values are folded."""
+    """This is one block's view of a cache and some branches. All is float32; values are folded."""
 
     tables: Tensor  # folded, [2, L + 1, width]
     memory: Tensor  # [units, source, reader, key or value, heads, width, capacity]; steps adjacent
@@ -146,7 +199,8 @@ class Decoder:
     context: int | None
 
     def __call__(self, q: Tensor, cross: bool) -> Tensor:
-        """Takes [reader, other, branches, heads, width]; gives [reader, branches, other, ...]."""
+        """Attends from q, [reader, other, branches, heads, width], and merges the splits'
+        softmaxes. It gives [reader, branches, other, heads, width]."""
         streams, others, branches, heads, width = q.shape
         tile = tile_for("decode", q)
         capacity = self.memory.shape[-1]
@@ -156,8 +210,10 @@ class Decoder:
         out = q.new_empty(splits, streams, branches, others, heads, width)
         lse = q.new_empty(out.shape[:-1])
         _decode[(*grid, splits)](
-            *(strided(q), strided(self.memory, _STEPS.value), strided(self.own), out, lse),
-            *(self.tables, self.unit, self.seen, self.split),
+            _Queries(*strided(q)),
+            _Cache(*strided(self.memory, _STEPS.value)),
+            _OwnSteps(*strided(self.own)),
+            *(out, lse, self.tables, self.unit, self.seen, self.split),
             *(streams, branches, heads, self.taken, span),
             *(self.tables.shape[1] - 1, self.context or _NONE.value, int(cross)),
             sizes_for(q, self.tables, tile),

@@ -1,5 +1,8 @@
-"""One step of sampled futures along the chain: its treatments, and then its outcomes and
-covariates. Each kernel draws, encodes and moves on, link by link. See engine/nn/chain.py."""
+"""Two kernels draw one step of sampled futures: its treatments, then its outcomes and covariates.
+
+Each draws a link, encodes its value and moves on to the next. Draws.draw_step in
+ctfast/engine/backends/simulation.py defines the step, and ctfast/engine/nn/chain.py the links.
+"""
 
 from typing import Any, NamedTuple
 
@@ -53,7 +56,7 @@ from ctfast.kernels.special import clamp, sigmoid, softplus
 
 
 class _Walk(NamedTuple):
-    """What a tile of draws takes along the links."""
+    """This holds what a tile of draws carries from link to link."""
 
     weights: Any
     keys: Any
@@ -63,6 +66,7 @@ class _Walk(NamedTuple):
 
 @triton.jit
 def _uniform(walk: _Walk, counter: tl.tensor) -> tl.tensor:
+    """Gives each draw a uniform number in (0, 1), from the hash of its key and `counter`."""
     word = absorb(walk.keys, tl.cast(counter, tl.int32))
     return ((word >> 9).to(tl.float32) + 0.5) / 8388608
 
@@ -71,7 +75,7 @@ def _uniform(walk: _Walk, counter: tl.tensor) -> tl.tensor:
 def _pick(
     hidden: tl.tensor, walk: _Walk, link: Link, classes: tl.tensor, uniform: tl.tensor
 ) -> Any:
-    """A class, by the inverse of its distribution."""
+    """Draws a class from the softmax of the link's logits, by its inverse distribution function."""
     total = log_total(hidden, walk.weights, link, classes)[:, None]
     before = tl.full([ROWS], 0.0, tl.float32)
     picked = tl.full([ROWS], 0, tl.int32)
@@ -85,7 +89,8 @@ def _pick(
 
 @triton.jit
 def _sample(hidden: tl.tensor, walk: _Walk, link: Link, i: tl.tensor, anchor: tl.tensor) -> Any:
-    """A link's number or class, in float64, and whether it is present."""
+    """Draws link i's number or class, in float64, and whether it is present. A number comes from
+    the link's mixture of normals, by the Box-Muller transform."""
     present = tl.full([ROWS], 1, tl.int1)
     if link.gated > 0:
         gate = tl.sum(results(hidden, walk.weights, link, 0, 1), 1)
@@ -94,12 +99,12 @@ def _sample(hidden: tl.tensor, walk: _Walk, link: Link, i: tl.tensor, anchor: tl
     picked = _pick(hidden, walk, link, classes, _uniform(walk, 4 * i + 1))
     drawn = picked.to(tl.float32)
     if link.classes == 0:
-        means, spreads = mixture(hidden, walk.weights, link, anchor)
+        means, deviations = mixture(hidden, walk.weights, link, anchor)
         chosen = picked[:, None] == tl.arange(0, RESULTS)[None, :]
-        spread = softplus(tl.sum(tl.where(chosen, spreads, 0.0), 1)) + NARROWEST
+        deviation = softplus(tl.sum(tl.where(chosen, deviations, 0.0), 1)) + NARROWEST
         radius = tl.sqrt(-2 * tl.log(_uniform(walk, 4 * i + 2)))
         normal = radius * tl.cos(6.283185307179586 * _uniform(walk, 4 * i + 3))
-        drawn = tl.sum(tl.where(chosen, means, 0.0), 1) + spread * normal
+        drawn = tl.sum(tl.where(chosen, means, 0.0), 1) + deviation * normal
     return drawn.to(tl.float64), present
 
 
@@ -128,7 +133,18 @@ def _treatments(
     Given: tl.tensor,
     given: tl.tensor,
 ) -> None:
-    """`Given` holds the treatments' inputs at the step before."""
+    """Chooses a step's treatments. For treatment i in turn, with hidden layer h:
+
+        x, present = a sample from link i, whose results are W_out[i] relu(h) + b[i]
+        drawn = the value of class x, or the dose present * clamp(centre + scale * x)
+        After[i] = Planned[i], or drawn where that is NaN
+        Inputs[i] = After[i], one-hot or standardised
+        h += W_in[i] Inputs[i]
+
+    `Planned` is [rows, treatments], `After` is [rows, columns] and `Inputs` is [rows, inputs]. The
+    anchors come from `Given`, the treatments' inputs at the step before, whose rows lie `given`
+    apart. `Hidden`, [rows, HIDDEN], is updated in place. One program handles ROWS draws.
+    """
     row, real = tile_rows(rows)
     cells, inside = hidden_cells(row, real)
     hidden = tl.load(Hidden + cells, inside, 0.0)
@@ -179,7 +195,19 @@ def _results(
     Before: tl.tensor,
     Outcomes: tl.tensor,
 ) -> None:
-    """`Anchors` holds the outcomes' encoded means, and then the covariates' anchors."""
+    """Draws a step's outcomes and then its covariates. For link i in turn, with hidden layer h:
+
+        x, measured = a sample from link i, whose results are W_out[i] relu(h) + b[i]
+        value = the value of class x, or the number x decoded and rounded to its grid
+        After[i] = value where it is measured, and else Before[i]
+        Inputs[i] = the encoding of After[i], with its flags
+        h += W_in[i] Inputs[i]
+
+    Once a final outcome is 1, the later final ones are 0. `Anchors`, [rows, anchors], holds the
+    outcomes' encoded means and then the covariates' anchors. `Before` and `After` are
+    [rows, columns]. `Outcomes`, [rows, 2, outcomes], takes the decoded means and the drawn values.
+    One program handles ROWS draws, and goes on from the `Hidden` that `_treatments` left.
+    """
     row, real = tile_rows(rows)
     cells, inside = hidden_cells(row, real)
     hidden = tl.load(Hidden + cells, inside, 0.0)
@@ -199,9 +227,9 @@ def _results(
             elif has(column, FINAL):
                 value = tl.where(ended, 0.0, value)
                 ended |= value != 0
-            place = Outcomes + row * 2 * outcomes + k
-            tl.store(place, decoded(column, anchor.to(tl.float64), last), real)
-            tl.store(place + outcomes, value, real)
+            address = Outcomes + row * 2 * outcomes + k
+            tl.store(address, decoded(column, anchor.to(tl.float64), last), real)
+            tl.store(address + outcomes, value, real)
             carried = tl.where(measured, value, last)
             hidden += _give(level_input(column, carried), walk, link, 0)
             if has(column, USUAL_CHANGE):
@@ -226,10 +254,10 @@ def _results(
 
 
 class Drawing:
-    """One step of many draws. Call `treatments`, and then `results`."""
+    """This draws one step of many futures. Call `treatments`, and then `results`."""
 
     def __init__(self, head: JointHead, context: Tensor, before: Tensor, keys: Tensor, step: int):
-        """`before` is [draws, columns], as Columns.names has them. All are contiguous."""
+        """Starts from `before`, [draws, columns] as in Columns.names. All must be contiguous."""
         chain = head.chain
         self._head = head
         self._before = before
@@ -250,12 +278,14 @@ class Drawing:
         kernel[grid](*self._shared, *own, **LAUNCH)
 
     def treatments(self, planned: Tensor, given: Tensor) -> Tensor:
-        """Their inputs. Where `planned` is NaN they are drawn, anchored on the last inputs."""
+        """Gives the treatments' inputs. Where `planned` is NaN a treatment is drawn, anchored on
+        the last step's inputs, which are `given`."""
         self._launch(_treatments, planned, given, given.stride(0))
         return self.inputs[:, : given.shape[1]]
 
     def results(self, anchors: Tensor) -> Tensor:
-        """[draws, 2, outcomes]: their means and their drawn values."""
+        """Draws the outcomes and covariates, and gives the outcomes' means and drawn values,
+        [draws, 2, outcomes]."""
         count = len(self._head.columns.outcomes)
         outcomes = self.after.new_empty(len(anchors), 2, count)
         self._launch(_results, count, anchors.shape[1], anchors, self._before, outcomes)

@@ -1,4 +1,4 @@
-"""Dropout masks, from the same hash as the C++ kernels and the reference."""
+"""These helpers make dropout masks, from the same hash as the C++ kernels and the reference."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from ctfast.base.hashing import threshold
 
 
 class Noise(NamedTuple):
-    """A kernel argument. The seed and step stay on the device, so a CUDA graph can replay it."""
+    """This describes dropout to a kernel. The seed and step stay on the device, so that a CUDA
+    graph can replay the launch."""
 
     counter: Any
     site: Any  # the first stream's; each further stream's is `streams + 2` later
@@ -21,21 +22,25 @@ class Noise(NamedTuple):
 
 
 def noise_at(rate: float, counter: Tensor, site: int) -> Noise:
+    """Describes dropout at that rate and site. `counter` holds the seed and the step."""
     return Noise(counter, site, threshold(rate), 1 / (1 - rate))
 
 
 @cache
 def silent(device: torch.device) -> Noise:
-    """For kernels that look at the scale, and so serve with dropout and without. It is not read."""
+    """Gives the noise that drops nothing, for kernels that look at the scale and so serve with
+    dropout and without. Its counter is not read."""
     return Noise(torch.empty(2, dtype=torch.int64, device=device), 0, 0, 1.0)
 
 
 def later(noise: Noise | None, sites: int) -> Noise | None:
+    """Gives the same noise, that many dropout sites further on."""
     return noise and noise._replace(site=noise.site + sites)
 
 
 @triton.jit
 def absorb(state: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """Mixes a value into a 32-bit hash, as `absorb` in ctfast/base/hashing.py does."""
     x = (state ^ value.to(tl.uint32)) + 0x9E3779B9
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
@@ -44,18 +49,20 @@ def absorb(state: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def head_state(noise: Noise, site: tl.tensor, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """absorb(state, i) is then the hash of row i."""
+    """Hashes the seed, step, site, sequence and head. Row i's hash is then absorb(state, i)."""
     state = absorb(absorb(0, tl.load(noise.counter)), tl.load(noise.counter + 1))
     return absorb(absorb(absorb(state, site), sequence), head)
 
 
 @triton.jit
 def column_hash(j: tl.tensor) -> tl.tensor:
+    """Hashes column j of a mask, which is a key or a feature."""
     return absorb(0x5BD1E995, j)
 
 
 @triton.jit
 def keeps(noise: Noise, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Tells which cells dropout keeps, from the hashes of their rows and columns."""
     return ((rows ^ columns) * 0x9E3779B1).to(tl.int32, bitcast=True) >= noise.threshold
 
 
@@ -68,7 +75,8 @@ def feature_scales(
     steps: tl.tensor,
     f: tl.tensor,
 ) -> tl.tensor:
-    """[tokens, features]: 0 where dropped, else the scale. Tokens run over [batch, steps]."""
+    """Gives dropout's factors, [tokens, features]: 0 where it drops, and else the scale. Tokens run
+    over [batch, steps]."""
     site = noise.site + stream * (streams + 2)
-    rows = absorb(head_state(noise, site, token // steps, token * 0), token % steps)
+    rows = absorb(head_state(noise, site, token // steps, tl.zeros_like(token)), token % steps)
     return tl.where(keeps(noise, rows[:, None], column_hash(f)[None, :]), noise.scale, 0.0)

@@ -1,4 +1,4 @@
-"""A head on Φ and its loss, forward and backward. See engine/nn/heads.py."""
+"""This runs a head on Φ and its loss, forward and backward, as in ctfast/engine/nn/heads.py."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ def _classes(
     weight: tl.tensor,
     real: tl.tensor,
 ) -> tl.tensor:
-    """The loss of a softmax. Replaces its logits by `weight` times their gradient."""
+    """Gives a softmax's cross-entropy, and replaces its logits by `weight` times their gradient."""
     top = tl.load(z, real, 0.0)
     for k in range(1, size):
         top = tl.maximum(top, tl.load(z + k, real, 0.0))
@@ -56,7 +56,19 @@ def _group_loss(
     weighted: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """Replaces the results by the gradient of factor * loss."""
+    """Computes a head's weighted loss, and replaces its results by the gradient of factor * loss.
+
+    A row's results z are cut into groups. With label y, a group's loss depends on its size:
+
+        0, a number:   (z - y)^2
+        1, a logit:    softplus(z) - z * y
+        more, classes: logsumexp(z) - z[y]
+
+    Without labels, y is 0.5 or the uniform distribution. A row that is not scored and a label of
+    NaN add nothing. `Results` is [rows, width], `Labels` is [rows, groups], and `Scored` and
+    `Weights` are [rows]. One program handles ROWS rows, and writes the sum of weight * loss over
+    them and their groups to its own cell of `Losses`.
+    """
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     real = row < rows
     labelled = labelled != 0
@@ -82,7 +94,8 @@ def _group_loss(
 
 
 class Labels(NamedTuple):
-    """What a head is scored on; see interface.Term. All are contiguous, and most float32."""
+    """This holds what a head is scored on, as Term does in ctfast/engine/backends/interface.py. All
+    tensors are contiguous, and most are float32."""
 
     groups: tuple[int, ...]
     scored: Tensor
@@ -92,11 +105,12 @@ class Labels(NamedTuple):
 
 
 def maps_of(head: Head) -> tuple[Linear, Linear]:
+    """Gives a head's two linear maps: to its hidden layer, and from there to its results."""
     return Linear.of(head.hidden, head.hidden_bias), Linear.of(head.out, head.out_bias)
 
 
 def head_forward(head: Head, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The hidden layer and the results, from [1, ..., inputs]."""
+    """Gives a head's hidden layer and its results, for x of [1, ..., inputs]."""
     first, second = maps_of(head)
     hidden = first(x, Then.ELU)
     return hidden, second(hidden)
@@ -117,7 +131,8 @@ def score_(results: Tensor, labels: Labels, losses: Tensor) -> Tensor:
 def head_backward(
     head: Head, x: Tensor, hidden: Tensor, grad: Tensor, sums: Sums, into: Head | None
 ) -> Tensor:
-    """The gradient before the hidden layer's ELU. Writes the head's own `into` the sums."""
+    """Gives the gradient before the hidden layer's ELU. It writes the gradient of the head's
+    weights to `into`, which is cut from the sums, unless that is None."""
     dhidden = maps_of(head)[1].backward(grad, Then.BACK_THROUGH_ELU, hidden)
     if into is not None:
         first, second = maps_of(into)

@@ -1,4 +1,4 @@
-"""Linear maps with what follows them, and their weights' gradients, for several groups at once.
+"""These kernels run linear maps, what follows them and their gradients, for several groups at once.
 
 Inputs and results are contiguous [groups, ..., width], and the axes between count tokens. Sums are
 float32 at any precision. All narrow maps share one binary, and wide ones get aligned loads.
@@ -25,7 +25,8 @@ _PART = 256  # the fewest tokens that are worth a part
 
 
 class Then(IntEnum):
-    """What follows a product. The last three read another tensor, of the result's shape."""
+    """This says what follows a product. The last three read another tensor, which has the same
+    shape as the result."""
 
     NOTHING = 0
     RELU = 1  # and dropout
@@ -53,7 +54,8 @@ def _aligned(*numbers: int) -> bool:
 
 
 def _options(operand: Tensor, narrowest: int, adjacent: str) -> dict[str, Any]:
-    """The sizes to compile for, and other options. `adjacent` is "" unless all is aligned."""
+    """Gives the launch options, with the sizes to compile for. `adjacent` must be "" unless every
+    width, stride and pointer is aligned."""
     precision = precision_for(operand.dtype)
     if narrowest < _WIDE or not adjacent:
         sizes = _Sizes(64, 16, 1, "", precision)
@@ -66,12 +68,13 @@ def _options(operand: Tensor, narrowest: int, adjacent: str) -> dict[str, Any]:
 
 @triton.jit
 def _whole(number: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """The same, in a form that shows the compiler its factor."""
+    """Gives the same number, in a form that shows the compiler that it is a multiple of S.unit."""
     return number // S.unit * S.unit
 
 
 @triton.jit
 def _group(X: tl.tensor, stride: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Gives the address at which this program's group begins, marked as aligned if it is."""
     start = X + tl.program_id(2).to(tl.int64) * stride
     if S.unit > 1:
         start = tl.multiple_of(start, 16)
@@ -82,6 +85,7 @@ def _group(X: tl.tensor, stride: tl.tensor, S: tl.constexpr) -> tl.tensor:
 def _present(
     token: tl.tensor, end: tl.tensor, Counts: tl.tensor, steps: tl.tensor, counted: tl.tensor
 ) -> tl.tensor:
+    """Tells which tokens lie before `end` and, if `counted`, within their sequence's count."""
     present = token < end
     if counted:
         present &= token % steps < tl.load(Counts + token // steps, present, 0)
@@ -113,6 +117,18 @@ def _product(
     scale: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    """Computes a linear map and what follows it, for each group g.
+
+        y[g, t, n] = then(sum_k x[g, t, k] * weight[g, n, k] + bias[g, n])
+
+        RELU: dropout(relu(y))    BACK_THROUGH_RELU: y * scale where other > 0, else 0
+        ELU: elu(y)               BACK_THROUGH_ELU: y where other > 0, else y * (other + 1)
+        ADD: y + other
+
+    `X` is [groups, tokens, inputs], `Weight` is [groups, outputs, inputs] with any strides, and `Y`
+    and `Other` are [groups, tokens, outputs]. A token that is not present gets 0. One program
+    handles S.side tokens by S.side outputs of one group.
+    """
     inputs = _whole(inputs, S)
     outputs = _whole(outputs, S)
     across = (outputs + S.side - 1) // S.side  # neighbours read the same tokens
@@ -185,7 +201,15 @@ def _weight_sums(
     counted: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """One tile of one part's sums, which are over its share of the tokens."""
+    """Computes the gradients of a linear map's weight and bias, as one sum for each part.
+
+        weight[part, g, n, k] = sum_t dy[g, t, n] * x[g, t, k]
+        bias[part, g, n] = sum_t dy[g, t, n]
+
+    Here t runs over the present tokens in the part's share. `X` is [groups, tokens, inputs] and
+    `Dy` is [groups, tokens, outputs]. One program handles S.side outputs by S.side inputs, of one
+    group and one part.
+    """
     inputs = _whole(inputs, S)
     outputs = _whole(outputs, S)
     down = (outputs + S.side - 1) // S.side
@@ -219,7 +243,7 @@ def _weight_sums(
 
 
 def _counting(x: Tensor, counts: Tensor | None) -> tuple:
-    """The kernels' arguments that say which tokens are present."""
+    """Gives the kernels' arguments that say which tokens are present."""
     return (
         silent(x.device).counter if counts is None else counts,
         x.shape[-2],
@@ -228,20 +252,19 @@ def _counting(x: Tensor, counts: Tensor | None) -> tuple:
 
 
 class Linear(NamedTuple):
-    """Its options: with `counts`, inputs are [1, batch, steps, width], and the steps past a count
-    are not read and give 0. `out` takes the result, and may be the `other` tensor."""
+    """This is a linear map for each of several groups, which a call applies in one launch."""
 
     weight: Tensor  # [groups, outputs, inputs]
     bias: Tensor | None  # [groups, outputs], float32
 
     @staticmethod
     def of(weight: Tensor, bias: Tensor) -> "Linear":
-        """One group."""
+        """Makes a map with a single group."""
         return Linear(weight[None], bias[None])
 
     @property
     def backward(self) -> "Linear":
-        """From the result's gradient to the input's."""
+        """Gives the transposed map, which takes the result's gradient to the input's."""
         return Linear(self.weight.mT, None)
 
     def __call__(
@@ -254,15 +277,17 @@ class Linear(NamedTuple):
         noise: Noise | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
+        """Gives then(x @ weight^T + bias). With `counts`, x is [1, batch, steps, width], and the
+        steps past a count are not read and give 0. `out` takes the result, and may be `other`."""
         groups, outputs, inputs = self.weight.shape
         tokens = x.shape[1:-1].numel()
         y = x.new_empty(*x.shape[:-1], outputs) if out is None else out
         other = y if other is None else other
         bias = x.new_empty(1, dtype=torch.float32) if self.bias is None else self.bias
-        by_group, *by_axis = self.weight.stride()
+        by_group, by_output, by_input = self.weight.stride()
         addresses = (tensor.data_ptr() for tensor in (x, y, other, self.weight))
-        adjacent = "inputs" if by_axis[1] == 1 else "outputs"
-        if not _aligned(inputs, outputs, by_group, max(by_axis), *addresses):
+        adjacent = "inputs" if by_input == 1 else "outputs"
+        if not _aligned(inputs, outputs, by_group, max(by_output, by_input), *addresses):
             adjacent = ""
         options = _options(self.weight, min(inputs, outputs), adjacent)
         tiles = triton.cdiv(tokens, options["S"].side) * triton.cdiv(outputs, options["S"].side)
@@ -278,8 +303,8 @@ class Linear(NamedTuple):
 
 
 class Sums:
-    """The gradient of some flat weights, as parts that each cover a share of the tokens. So there
-    is work for a whole card however few the weights, and there are no atomics."""
+    """This holds the gradient of some flat weights, as parts that each cover a share of the tokens.
+    So there is work for a whole card however few the weights, and there are no atomics."""
 
     def __init__(self, size: int, tokens: int, device: torch.device) -> None:
         parts = min(triton.cdiv(tokens, _PART), _MOST_SUMS // max(size, 1), _MOST_PARTS)
@@ -301,4 +326,5 @@ class Sums:
         )
 
     def total(self) -> Tensor:
+        """Adds up the parts, which gives the flat gradient."""
         return self._parts.sum(0)

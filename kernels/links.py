@@ -1,4 +1,7 @@
-"""A walk along G-computation's chain for a tile of rows. See engine/nn/chain.py."""
+"""These helpers walk along G-computation's chain for a tile of rows.
+
+ctfast/engine/nn/chain.py defines the chain and its links.
+"""
 
 from functools import lru_cache
 from itertools import accumulate
@@ -24,14 +27,14 @@ NARROWEST = tl.constexpr(definition.NARROWEST)
 
 
 class Link(NamedTuple):
-    """A row of the kernels' table."""
+    """This describes one link, as a row of the table that the kernels read."""
 
     width: Any
     classes: Any
     gated: Any
     first_input: Any  # among those of all links
-    top: Any  # its place among the rounded links, or -1
-    out: Any  # this and the rest are places among the weights
+    top: Any  # its index among the rounded links, or -1
+    out: Any  # this and the rest are offsets into the flat weights
     bias: Any
     into: Any
     slopes: Any
@@ -42,14 +45,15 @@ _FIELDS = tl.constexpr(len(Link._fields))
 
 @lru_cache(maxsize=64)
 def link_table(chain: definition.Chain, device: torch.device) -> Tensor:
+    """Puts a table on the device, with a `Link` in each row."""
     part = chain.part
-    place = dict(zip(part.shapes, accumulate(part.sizes, initial=0), strict=False))
+    offset = dict(zip(part.shapes, accumulate(part.sizes, initial=0), strict=False))
     rows = []
     inputs = 0
     tops = 0
     for i, link in enumerate(chain.links):
-        weights = (place[f"joint.{i}.{x}"] for x in ("out.weight", "out.bias", "in.weight"))
-        slopes = place["joint.anchor.weight"] + i * definition.COMPONENTS
+        weights = (offset[f"joint.{i}.{x}"] for x in ("out.weight", "out.bias", "in.weight"))
+        slopes = offset["joint.anchor.weight"] + i * definition.COMPONENTS
         top = tops if link.rounded else -1
         rows.append((link.width, link.classes, link.gated, inputs, top, *weights, slopes))
         inputs += link.width
@@ -58,17 +62,19 @@ def link_table(chain: definition.Chain, device: torch.device) -> Tensor:
 
 
 def context_map(chain: definition.Chain, flat: Tensor) -> Linear:
-    """From the first of the chain's weights, or of their gradients."""
+    """Views the first of the chain's weights, or gradients, as the map to the hidden layer."""
     weight, bias = flat[: context_size(chain)].tensor_split([-definition.HIDDEN])
     return Linear.of(weight.view(definition.HIDDEN, -1), bias)
 
 
 def context_size(chain: definition.Chain) -> int:
+    """Counts the weights of `context_map`, with its bias."""
     return definition.HIDDEN * (chain.context + 1)
 
 
 @triton.jit
 def link_at(Links: tl.tensor, index: tl.tensor) -> Link:
+    """Loads one row of the table of links."""
     row = Links + index * _FIELDS
     return Link(
         tl.load(row),
@@ -85,20 +91,21 @@ def link_at(Links: tl.tensor, index: tl.tensor) -> Link:
 
 @triton.jit
 def tile_rows(rows: tl.tensor) -> Any:
-    """This program's rows, and which of them exist."""
+    """Gives this program's rows, and which of them exist."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     return row, row < rows
 
 
 @triton.jit
 def hidden_cells(row: tl.tensor, real: tl.tensor) -> Any:
+    """Gives the offsets of those rows' hidden layers, [ROWS, PADDED], and which of them exist."""
     f = tl.arange(0, PADDED)[None, :]
     return row[:, None] * HIDDEN + f, real[:, None] & (f < HIDDEN)
 
 
 @triton.jit
 def out_cells(link: Link, first: tl.tensor, count: tl.tensor) -> Any:
-    """The places of the weights of up to `count` results, [results, hidden], and which exist."""
+    """Gives the offsets of up to `count` results' weights, [RESULTS, PADDED], and which exist."""
     k = tl.arange(0, RESULTS)[:, None]
     f = tl.arange(0, PADDED)[None, :]
     return link.out + (first + k) * HIDDEN + f, (k < count) & (f < HIDDEN)
@@ -108,7 +115,8 @@ def out_cells(link: Link, first: tl.tensor, count: tl.tensor) -> Any:
 def results(
     hidden: tl.tensor, Weights: tl.tensor, link: Link, first: tl.tensor, count: tl.tensor
 ) -> tl.tensor:
-    """Up to `count` of a link's results, [rows, results]. The other columns are 0."""
+    """Gives up to `count` of a link's results W_out relu(hidden) + b, starting at `first`. They are
+    [ROWS, RESULTS], and the other columns are 0."""
     cells, inside = out_cells(link, first, count)
     weights = tl.load(Weights + cells, inside, 0.0)
     k = tl.arange(0, RESULTS)
@@ -121,14 +129,14 @@ def results(
 def logits(
     hidden: tl.tensor, Weights: tl.tensor, link: Link, first: tl.tensor, classes: tl.tensor
 ) -> tl.tensor:
-    """Those of the classes from `first`, and minus infinity past the last."""
+    """Gives the logits of the classes from `first`, and minus infinity past the last class."""
     z = results(hidden, Weights, link, link.gated + first, classes - first)
     return tl.where(tl.arange(0, RESULTS)[None, :] < classes - first, z, float("-inf"))
 
 
 @triton.jit
 def log_total(hidden: tl.tensor, Weights: tl.tensor, link: Link, classes: tl.tensor) -> tl.tensor:
-    """The logarithm of the softmax's denominator."""
+    """Gives the logarithm of the softmax's denominator, over all the link's classes."""
     top = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.full([ROWS], 0.0, tl.float32)
     for first in range(0, classes, RESULTS):
@@ -141,16 +149,16 @@ def log_total(hidden: tl.tensor, Weights: tl.tensor, link: Link, classes: tl.ten
 
 @triton.jit
 def mixture(hidden: tl.tensor, Weights: tl.tensor, link: Link, anchor: tl.tensor) -> Any:
-    """The components' means, and their spreads before the softplus."""
+    """Gives the components' means, and their standard deviations before the softplus."""
     k = tl.arange(0, RESULTS)
     slopes = tl.load(Weights + link.slopes + k, k < COMPONENTS, 0.0)
     shifts = results(hidden, Weights, link, link.gated + COMPONENTS, COMPONENTS)
-    spreads = results(hidden, Weights, link, link.gated + 2 * COMPONENTS, COMPONENTS)
-    return shifts + slopes[None, :] * anchor[:, None], spreads
+    deviations = results(hidden, Weights, link, link.gated + 2 * COMPONENTS, COMPONENTS)
+    return shifts + slopes[None, :] * anchor[:, None], deviations
 
 
 @triton.jit
 def added_by(x: tl.tensor, Weights: tl.tensor, link: Link, k: tl.tensor) -> tl.tensor:
-    """What a link's input k adds to the hidden layer."""
+    """Gives what x adds to the hidden layer, as a link's input k."""
     f = tl.arange(0, PADDED)
     return x[:, None] * tl.load(Weights + link.into + f * link.width + k, f < HIDDEN, 0.0)[None, :]

@@ -1,4 +1,4 @@
-"""Residual, dropout, Norm and the sum over streams, as one kernel each way.
+"""The residual, dropout, Norm and the sum over streams take one kernel each way.
 
     y[a] = static + the sum over c of Norm(x[a] + dropout(z[a, c]))
 
@@ -32,6 +32,8 @@ _VARYING = [
 
 
 class _Sizes(NamedTuple):
+    """A tile has `rows` tokens of `hidden` features, which are padded to a power of two."""
+
     rows: int
     padded: int
     hidden: int
@@ -45,6 +47,7 @@ def _sizes(z: Tensor) -> Any:
 
 @triton.jit
 def _rows(tokens: tl.tensor, S: tl.constexpr) -> Any:
+    """Gives this program's tokens, its features, the tokens' rows in x, and which cells exist."""
     token = tl.program_id(0).to(tl.int64) * S.rows + tl.arange(0, S.rows)
     f = tl.arange(0, S.padded)
     row = (tl.program_id(1).to(tl.int64) * tokens + token)[:, None]
@@ -53,13 +56,14 @@ def _rows(tokens: tl.tensor, S: tl.constexpr) -> Any:
 
 @triton.jit
 def _slot(other: tl.tensor, slots: tl.tensor, cross: tl.tensor) -> tl.tensor:
+    """Gives the slot of the norm that this program's stream applies to z[other]."""
     stream = tl.program_id(1)
     return tl.where(cross != 0, other + (stream <= other).to(tl.int32), stream % slots)
 
 
 @triton.jit
 def _standardise(x: tl.tensor, inside: tl.tensor, S: tl.constexpr) -> Any:
-    """With the unbiased deviation, and 1e-6 outside the root."""
+    """Gives (x - mean) / (deviation + 1e-6) for each row, and its unbiased standard deviation."""
     centred = tl.where(inside, x - tl.sum(x, 1)[:, None] / S.hidden, 0.0)
     deviation = tl.sqrt(tl.sum(centred * centred, 1)[:, None] / (S.hidden - 1))
     return centred / (deviation + 1e-6), deviation
@@ -85,6 +89,15 @@ def _forward(
     Y: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    """Computes a stream's sum of norms, with the shapes that the module's docstring gives.
+
+        u[c] = x + dropout(z[c])
+        standard[c] = (u[c] - mean(u[c])) / (std(u[c]) + 1e-6)
+        y = static + sum_c (weight[c] * standard[c] + bias[c])
+
+    The mean and the unbiased std are over the features. `Static` is [batch, hidden], and counts
+    only with `has_static`. One program handles S.rows tokens of one stream.
+    """
     noise = Noise(Counter, site, threshold, scale)
     token, f, row, inside = _rows(tokens, S)
     x = tl.load(X + row * S.hidden + f, inside, 0.0).to(tl.float32)
@@ -124,6 +137,18 @@ def _backward(
     Sums: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    """Computes the gradients of `_forward`, whose statistics it computes again.
+
+        g = dy * weight[c]
+        du[c] = (g - mean(g)) / (std + 1e-6) - standard[c] * (g . standard[c]) / ((hidden - 1) std)
+        dx = sum_c du[c]
+        dz[c] = du[c] * dropout's factors
+        dweight[c] = sum over tokens of dy * standard[c]
+        dbias[c] = sum over tokens of dy
+
+    One program handles S.rows tokens of one stream, and writes its share of the last two to `Sums`,
+    [tiles, streams, slots, 2, hidden].
+    """
     noise = Noise(Counter, site, threshold, scale)
     token, f, row, inside = _rows(tokens, S)
     x = tl.load(X + row * S.hidden + f, inside, 0.0).to(tl.float32)
@@ -141,9 +166,9 @@ def _backward(
         g = dy * tl.load(
             Weights + tl.program_id(1) * stride + slot * 2 * S.hidden + f, f < S.hidden, 0.0
         )
-        spread = tl.where(deviation == 0, 1.0, deviation * (S.hidden - 1))
+        divisor = tl.where(deviation == 0, 1.0, deviation * (S.hidden - 1))
         grad = (g - tl.sum(g, 1)[:, None] / S.hidden) / (deviation + 1e-6)
-        grad -= standard * (tl.sum(g * standard, 1)[:, None] / spread)
+        grad -= standard * (tl.sum(g * standard, 1)[:, None] / divisor)
         dx += grad
         tl.store(Dz + cell, grad * scales, inside)
         program = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
@@ -186,6 +211,7 @@ def norm_forward(
     static: Tensor | None = None,
     noise: Noise | None = None,
 ) -> Tensor:
+    """Gives y = static + the sum over c of Norm(x + dropout(z[c])), for each stream."""
     y = torch.empty_like(x)
     added = weights.new_empty(1) if static is None else static
     _launch(_forward, x, z, weights, cross, noise, added, int(static is not None), y)
@@ -193,7 +219,7 @@ def norm_forward(
 
 
 def norm_sums(x: Tensor, weights: Tensor) -> Tensor:
-    """Room for the parts of the weights' gradient, along a first axis."""
+    """Allocates the parts of the weights' gradient, with one for each tile along a first axis."""
     return weights.new_empty(triton.cdiv(x.shape[1:3].numel(), _sizes(x).rows), *weights.shape)
 
 
@@ -207,7 +233,7 @@ def norm_backward(
     cross: bool = False,
     noise: Noise | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of x and z. Fills the slots of `sums` that applied."""
+    """Gives the gradients of x and z, and fills the slots of `sums` whose norms were applied."""
     dx = torch.empty_like(x)
     dz = torch.empty_like(z)
     _launch(_backward, x, z, weights, cross, noise, dy, dx, dz, sums)

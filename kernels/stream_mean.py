@@ -1,4 +1,4 @@
-"""The mean over the streams that are present at each step, and its dropout."""
+"""One kernel takes the mean over the streams that are present at each step, and its dropout."""
 
 import torch
 import triton
@@ -29,7 +29,16 @@ def _stream_mean(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The map is linear, so going backward only swaps what is read and what is written."""
+    """Computes the mean over the streams, or with `backward` its gradient.
+
+        share = dropout's factor / the number of streams that are present
+        forward: mean = share * sum of x[a] over the present streams a
+        backward: x[a] = share * mean where stream a is present, else 0
+
+    The third stream, the covariates, is present only at the steps before a sequence's split. `X` is
+    [streams, tokens, WIDTH], `Mean` is [tokens, WIDTH] and `Splits` is [batch]. One program handles
+    ROWS tokens by COLUMNS features.
+    """
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     f = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     cell = token[:, None] * WIDTH + f[None, :]
@@ -66,14 +75,14 @@ def _launch(x: Tensor, mean: Tensor, splits: Tensor, backward: bool, noise: Nois
 
 
 def stream_mean(x: Tensor, splits: Tensor, noise: Noise | None) -> Tensor:
-    """From [streams, batch, steps, hidden] to float32 [1, batch, steps, hidden]."""
+    """Averages [streams, batch, steps, hidden] into float32 [1, batch, steps, hidden]."""
     mean = x.new_empty(1, *x.shape[1:], dtype=torch.float32)
     _launch(x, mean, splits, False, noise)
     return mean
 
 
 def stream_mean_backward(like: Tensor, grad: Tensor, splits: Tensor, noise: Noise | None) -> Tensor:
-    """The gradient of an x of that shape and type."""
+    """Gives the gradient of the x of `stream_mean`, with the shape and type of `like`."""
     dx = torch.empty_like(like)
     _launch(dx, grad, splits, True, noise)
     return dx

@@ -1,4 +1,4 @@
-"""The trunk as a row of launches, forward and backward. What lies around the blocks is float32."""
+"""The trunk runs as a row of launches, forward and backward. Around the blocks all is float32."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from ctfast.kernels.stream_mean import stream_mean, stream_mean_backward
 
 
 class Parts(NamedTuple):
-    """Views of the trunk's flat weights, or of their gradient."""
+    """These are views of the trunk's flat weights, or of their gradient."""
 
     tables: Tensor  # [2, L + 1, width]
     embed: list[Linear]  # for each stream, and then the static inputs
@@ -34,6 +34,7 @@ class Parts(NamedTuple):
 
     @staticmethod
     def of(config: Config, flat: Tensor) -> "Parts":
+        """Cuts the trunk's flat weights, or their gradient, as `layout_of` orders them."""
         layout = layout_of(config)
         before, blocks, after = flat.split(
             [layout.before.size, layout.blocks.size, layout.after.size]
@@ -51,8 +52,8 @@ class Parts(NamedTuple):
         )
 
 
-class LastValues(NamedTuple):
-    """The activations around the blocks."""
+class OuterActivations(NamedTuple):
+    """These are the activations before and after the blocks."""
 
     inputs: list[Tensor]  # each stream's, and then the static ones, with an axis for one group
     counts: Tensor  # [3, batch]: each stream's steps
@@ -62,7 +63,9 @@ class LastValues(NamedTuple):
 
 
 class Tape(NamedTuple):
-    ends: LastValues
+    """This holds what a forward pass keeps for the backward pass."""
+
+    ends: OuterActivations
     blocks: list[Kept]
 
 
@@ -71,7 +74,7 @@ RunBlock = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Trunk:
-    """The flat weights, made ready for the kernels. `noise` is that of the first dropout site."""
+    """This makes the flat weights ready for the kernels. `noise` is the first dropout site's."""
 
     def __init__(
         self, config: Config, flat: Tensor, dtype: torch.dtype, noise: Noise | None = None
@@ -90,13 +93,15 @@ class Trunk:
         return later(self.noise, self.config.dropout_site(layer, 0, 0))
 
     def heads(self, layer: int, counts: Tensor) -> Heads:
+        """Gives a layer's attention over whole sequences, for each stream's `counts` of steps."""
         config = self.config
         attention = Attention(
             self.folded, counts, counts, config.context, self._noise(layer), False
         )
         return Heads(attention, config.heads)
 
-    def run(self, streams: Streams, block: RunBlock) -> LastValues:
+    def run(self, streams: Streams, block: RunBlock) -> OuterActivations:
+        """Embeds the inputs, runs `block` for each layer, and maps the streams' mean to Φ."""
         config = self.config
         inputs = [x.detach().float().contiguous()[None] for x in (*streams.values, streams.static)]
         counts = torch.stack([streams.lengths, streams.lengths, streams.splits])
@@ -109,10 +114,10 @@ class Trunk:
             x = block(layer, x, static, counts)
         mean = stream_mean(x, counts[2], self._noise(config.layers))
         phi = self.parts.representation(mean, Then.ELU, counts=counts[0])
-        return LastValues(inputs, counts, static, mean, phi[0])
+        return OuterActivations(inputs, counts, static, mean, phi[0])
 
     def forward(self, streams: Streams, keep: bool, recompute: bool) -> Tape:
-        """Over whole sequences. Only with `keep` does the tape serve a backward pass."""
+        """Runs the trunk over whole sequences. The tape serves a backward pass only if `keep`."""
         blocks = []
 
         def block(layer: int, x: Tensor, static: Tensor, counts: Tensor) -> Tensor:
@@ -125,8 +130,8 @@ class Trunk:
         return Tape(self.run(streams, block), blocks)
 
     def backward(self, tape: Tape, dphi: Tensor, sums: Sums) -> tuple[Tensor, list[Tensor]]:
-        """The total of `sums`, which begin with the trunk's; and the embeddings' gradients. It
-        empties the tape's blocks, so that each is freed when it has served."""
+        """Gives the total of `sums`, which begin with the trunk's, and the embeddings' gradients.
+        It empties the tape's blocks, so that each is freed when it has served."""
         config = self.config
         size = layout_of(config).trunk.size
         into = Parts.of(config, sums.first[:size])
