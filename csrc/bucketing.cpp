@@ -1,4 +1,4 @@
-// Bucketing and packing. engine/backends/reference/ gives the same batches in NumPy.
+// Bucketing and packing. ctfast/engine/backends/reference/ gives the same batches in NumPy.
 #include "bucketing.h"
 
 #include <algorithm>

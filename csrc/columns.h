@@ -1,5 +1,5 @@
-// A table's columns, and rules on them. These mirror engine/nn/: encodings.py, columns.py
-// and rules.py. A value is a number or a level's code, and NaN if it has not been measured.
+// A table's columns, and rules on them. These mirror ctfast/engine/nn/: encodings.py, columns.py
+// and regimes.py. A value is a number or a level's code, and NaN if it has not been measured.
 #pragma once
 
 #include <algorithm>

@@ -123,7 +123,7 @@ void check_rules(const std::vector<Rule>& rules, Index columns) {
   }
 }
 
-// The chain, its weights, and those of any lines and odds.
+// The chain, its weights, and those of any linear and logistic terms.
 using JointArrays = std::tuple<const Columns&, const Chain&, Array, MaybeArray, MaybeArray>;
 // The plans, their rules' indices, and the rules.
 using PlanArrays = std::tuple<Array, Array, std::vector<Rule>>;

@@ -1,5 +1,5 @@
-// The network's sizes, and where each weight lies in the flat buffer. engine/nn/config.py defines
-// that order.
+// The network's sizes, and where each weight lies in the flat buffer.
+// ctfast/engine/nn/config.py defines that order.
 #pragma once
 
 #include <array>

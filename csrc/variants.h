@@ -50,7 +50,7 @@ struct StackBackward {
   float* statics_grad;                          // may be null
 };
 
-// A head, out(ELU(hidden([representation, extra]))), and its loss. See engine/nn/heads.py.
+// A head, out(ELU(hidden([representation, extra]))), and its loss. See ctfast/engine/nn/heads.py.
 struct Term {
   Index size() const { return out.bias + out.outputs; }
 
@@ -65,7 +65,8 @@ struct Term {
   float* weights_grad;  // or null
 };
 
-// How the plan head treats an outcome. `logit` and `final` are 0 or 1. See engine/nn/plan_head.py.
+// How the plan head treats an outcome. `logit` and `final` are 0 or 1.
+// See ctfast/engine/nn/plan_head.py.
 struct Form {
   float keep, growth, logit, final, persistence;
 };
@@ -81,7 +82,7 @@ struct PlanHead {
   const float *weights, *linear_weights;
   const Form* forms;  // [outcomes]
   Index phi_width;
-  Linear start, bend, step, read;    // in `weights`
+  Linear start, bend, step, read;    // in `weights`; `bend` gives the hidden layer
   Linear linear_start, linear_step;  // in `linear_weights`
 };
 
@@ -94,7 +95,7 @@ struct UnrollCall {
   int threads;
 };
 
-// The plan head's loss at each depth. See engine/backends/interface.py.
+// The plan head's loss at each depth. See ctfast/engine/backends/interface.py.
 struct Regression {
   PlanHead head;
   Index depth;
@@ -147,7 +148,7 @@ struct DecodeStepCall {
   int threads;
 };
 
-// See Rollout in engine/backends/interface.py.
+// See Rollout in ctfast/engine/backends/interface.py.
 struct RolloutCall {
   Origins origins;
   Term head;
@@ -160,7 +161,7 @@ struct RolloutCall {
   int threads;
 };
 
-// See Simulation in engine/backends/interface.py. Each of the origins' futures is a query.
+// See Simulation in ctfast/engine/backends/interface.py. Each of the origins' futures is a query.
 struct SimulateCall {
   Origins origins;
   Term head;
@@ -168,8 +169,8 @@ struct SimulateCall {
   const Chain& chain;
   const float* weights;  // the chain's
   Index regressors;
-  const float* lines;  // [outcomes and covariates, regressors], or null
-  const float* odds;   // [outcomes, regressors and static inputs], or null
+  const float* lines;  // the linear term: [outcomes and covariates, regressors], or null
+  const float* odds;   // the logistic term: [outcomes, regressors and static inputs], or null
   Index draws, horizon;
   const float* phi;           // [queries, representation]
   const double* values;       // [queries, columns]
@@ -182,7 +183,7 @@ struct SimulateCall {
   int threads;
 };
 
-// The chain's losses or, given their gradient, the backward pass. See engine/nn/chain.py.
+// The chain's losses or, given their gradient, the backward pass. See ctfast/engine/nn/chain.py.
 struct ChainCall {
   const Chain& chain;
   const float* weights;

@@ -7,6 +7,11 @@
 
 namespace ctfast::CTFAST_VARIANT {
 
+// Makes update number t in place. All arrays are [size].
+//   mean = 0.9 mean + 0.1 grad
+//   square = 0.999 square + 0.001 grad^2
+//   weights -= rate * mean / (1 - 0.9^t) / (sqrt(square / (1 - 0.999^t)) + 1e-8)
+//   average += (1 - decay) * (weights - average)
 inline void adam_ema(const AdamCall& call) {
   constexpr double kMeanDecay = 0.9, kSquareDecay = 0.999;
   constexpr Index kSlice = 1 << 15;  // enough work to be worth a thread

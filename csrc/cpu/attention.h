@@ -29,7 +29,12 @@ class alignas(64) Attention {
         p_(block(arena, kChunk)),
         ds_(block(arena, kChunk)) {}
 
-  // Writes head.out and head.lse. A query that sees no key gets 0.
+  // Writes head.out and head.lse. With the tables RK and RV, and r = min(i - j, max_distance):
+  //   s[i, j] = q[i] . (k[j] + RK[r]) / sqrt(width)
+  //   p[i, j] = softmax of s[i, j] over the keys j with 0 <= i - j < context
+  //   out[i] = sum_j dropout(p[i, j]) * (v[j] + RV[r])
+  //   lse[i] = log2 sum_j exp(s[i, j])
+  // q, k, v and out are [width][steps], and lse is [steps]. A query that sees no key gets 0.
   void forward(const Positions& positions, const Head& head) {
     start(positions, head);
     for (Index first = head.slice.first(); first < head.queries; first += head.slice.step()) {
@@ -46,7 +51,13 @@ class alignas(64) Attention {
     }
   }
 
-  // Writes the gradients of the slice's q, and its share of those of k and v. grads.out must be 0
+  // Writes the gradients of the slice's q, and its share of those of k and v, and adds to those of
+  // the tables. With D[i, j] for dropout's factor, and the names and shapes of `forward`:
+  //   ds[i, j] = p[i, j] * (D[i, j] * dout[i] . (v[j] + RV[r]) - dout[i] . out[i])
+  //   dq[i] = sum_j ds[i, j] * (k[j] + RK[r]) / sqrt(width)
+  //   dk[j] = sum_i ds[i, j] * q[i] / sqrt(width)
+  //   dv[j] = sum_i D[i, j] * p[i, j] * dout[i]
+  // dRK[r] and dRV[r] sum the terms of dk and dv over the pairs with that r. grads.out must be 0
   // past the last query.
   void backward(const Positions& positions, const Head& head, const HeadGrads& grads) {
     start(positions, head);
@@ -208,6 +219,8 @@ class alignas(64) Attention {
     });
   }
 
+  // For one chunk of keys: with w[i, j] = 2^(score - shift_[i]), adds sum_j w to total_ and
+  // sum_j w * (v[j] + RV[r]), over the kept j, to `out`, which is [width][columns].
   template <class Chunk>
   CTFAST_KERNEL void forward_chunk(const Chunk chunk, const Dropout dropout, Index first,
                                    Index columns, Rows out) {

@@ -31,11 +31,15 @@ void each_batch_head(const AttentionCall& call, Body body) {
   });
 }
 
+// Runs Attention::forward, which has the formula, for each head. q, k, v and out are
+// [batch, heads, width, stride], and lse is [batch, heads, stride].
 inline void attention_forward(const AttentionCall& call) {
   each_batch_head(call, [](Attention& attention, const Positions& positions, const Head& head,
                            Index, auto) { attention.forward(positions, head); });
 }
 
+// Runs Attention::backward for each head. Gradients have the shapes of their tensors, but each head
+// adds to its own pair of tables, [batch, heads, key or value, max_distance + 1, width].
 inline void attention_backward(const AttentionCall& call, const AttentionGrads& grads) {
   const Index table = (call.max_distance + 1) * call.width;
   each_batch_head(call, [&](Attention& attention, const Positions& positions, const Head& head,

@@ -1,5 +1,5 @@
 // The losses of G-computation's chain, and their backward pass. Rows fill the lanes.
-// See Chain.losses in engine/nn/chain.py.
+// See Chain.losses in ctfast/engine/nn/chain.py.
 #pragma once
 
 #include <cmath>
@@ -19,7 +19,7 @@ inline double log_below(double x) {
 }
 
 // How well a normal fits a value: its log density or mass, and how that changes with the normal's
-// mean and spread, each measured in spreads.
+// mean and standard deviation (its `spread`), each measured in standard deviations.
 template <class Number>
 struct Fit {
   Number value, by_mean, by_spread;
@@ -190,7 +190,8 @@ class ChainScorer {
     return fit;
   }
 
-  // Of a mixture, whose results are the components' shares, shifts and spreads.
+  // Gives a number's loss under a mixture of normals. z holds the components' logits, shifts and
+  // raw deviations: mean = shift + slope * anchor, and deviation = softplus(raw) + kNarrowest.
   Vec number_loss(Index i, Index t, Rows z, Vec value, Ints present) const {
     const Link& link = chain_.links[i];
     const Rows shifts = z.from_row(kComponents), spreads = z.from_row(2 * kComponents);
@@ -221,6 +222,16 @@ class ChainScorer {
   Rows context_, inputs_, values_, anchors_, tops_, hidden_, active_, out_, losses_;
 };
 
+// Computes each link's negative log likelihood or, given losses_grad, the gradients of
+// sum(losses_grad * losses). From the hidden layer h = W context + b, for link i in turn:
+//   gate, z = W_out[i] relu(h) + b[i]
+//   presence = softplus(gate) - gate * present, or 0 for a link with no gate
+//   loss of a class = -log softmax(z)[value]
+//   loss of a number = -log sum_c softmax(logits)[c] * N(value; mean[c], deviation[c])
+//   losses[i] = presence + loss where the value is present, and presence where it is NaN
+//   h += W_in[i] inputs[i]
+// For a rounded number, N is the mass from its value to its top. The inputs are [rows, width].
+// `discrete` is `losses` without the loss of a number, and both are [links, rows].
 inline void chain_losses(const ChainCall& call) {
   constexpr Index kRows = ChainScorer::kRows;
   const Index tiles = round_up(call.rows, kRows) / kRows;

@@ -88,7 +88,12 @@ class alignas(64) Decoder {
     }
   }
 
-  // One head for `count` branches. q, and the new step's k and v, are [width][count].
+  // Runs one head for `count` branches, each at its step now = seen + taken:
+  //   r = min(now - j, max_distance)
+  //   out = sum_j softmax(q . (k[j] + RK[r]) / sqrt(width)) * (v[j] + RV[r])
+  // Steps j before `seen` come from the cache, and the rest from `own`. Only those within the
+  // context count, and of the covariates only those before `split`. q, out and the new step's k and
+  // v are [width][count].
   template <class Own>
   void attend(const Site& site, const Own& own, Index count, Rows q, Rows k, Rows v, Rows out) {
     const float scale = kLog2E / std::sqrt(static_cast<float>(width_));
@@ -165,6 +170,7 @@ class alignas(64) Decoder {
     total_ = lanes ? total : total_;
   }
 
+  // Starts the softmax of one lane, with the history's keys across the lanes.
   CTFAST_KERNEL void read_alone(const History history, Index lane) {
     const Index first = history.begin / kLanes * kLanes;
     float* scores = scores_.data;

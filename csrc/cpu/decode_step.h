@@ -58,6 +58,9 @@ struct Stepper {
   Decoder decoder;
 };
 
+// Computes phi, [futures, representation], for one new step of each future: trunk_forward on its
+// inputs, [futures, width], with Decoder::attend for attention. The step's keys and values go to
+// own[:, taken].
 inline void decode_step(const DecodeStepCall& call) {
   const Origins& origins = call.origins;
   const Layout& layout = origins.layout;

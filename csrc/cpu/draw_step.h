@@ -1,5 +1,5 @@
 // One step of a tile of sampled futures, up to the trunk's inputs. Draws fill the lanes.
-// See Draws.draw_step in engine/backends/simulation.py.
+// See Draws.draw_step in ctfast/engine/backends/simulation.py.
 #pragma once
 
 #include "decode_step.h"
@@ -22,7 +22,8 @@ struct DrawnStep {
 };
 
 class Drawer {
-  static constexpr float kBend = 3, kLargest = 10, kFarthest = 6;  // as in features.py and joint.py
+  // KNEE and LARGEST in ctfast/engine/nn/columns.py, and FARTHEST in ctfast/engine/nn/joint.py.
+  static constexpr float kBend = 3, kLargest = 10, kFarthest = 6;
 
  public:
   Drawer(Arena& arena, const SimulateCall& call)
@@ -38,6 +39,14 @@ class Drawer {
         regressors_(arena.rows(call.regressors + call.origins.layout.embed_static.inputs, kTile)),
         anchors_(arena.rows(std::ssize(columns_.covariates), kTile)) {}
 
+  // Draws one step. The chain's hidden layer h starts from phi and the last step's inputs. For link
+  // i in turn, over the treatments, the outcomes and the covariates:
+  //   x, present = a sample from the link's results, W_out[i] relu(h) + b[i]
+  //   after[i] = x decoded; a planned treatment stays, and what is not measured keeps before[i]
+  //   inputs[i] = the encoding of after[i]
+  //   h += W_in[i] inputs[i]
+  // The outcomes' anchors are their predicted means, given the treatments. Matrices are
+  // [width][count].
   void draw(const DrawnStep& step) {
     count_ = step.count;
     link_ = 0;
@@ -157,7 +166,7 @@ class Drawer {
 
   static Vec expanded(Vec x) { return kBend * sinh(x * (1 / kBend)); }
 
-  // See LastStepInputs in engine/nn/joint.py. The static inputs follow them.
+  // See LastStepInputs in ctfast/engine/nn/joint.py. The static inputs follow them.
   void write_regressors(const DrawnStep& step) const {
     const Rows x = regressors_, levels = x.from_row(2 * treatments_);
     const Rows remembered = context_.from_row(phi_width_ + treatments_);
@@ -176,7 +185,7 @@ class Drawer {
          count_);
   }
 
-  // Each covariate's anchor goes from its last value to what its line expects.
+  // Each covariate's anchor goes from its last value to what its linear term expects.
   void move_anchors() const {
     const float* lines = call_.lines + outcomes_ * call_.regressors;
     const Index covariates = std::ssize(columns_.covariates);

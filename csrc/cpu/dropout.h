@@ -54,7 +54,8 @@ class Masks {
   Buffer table_;
 };
 
-// Drops features in place. The first column of x is time step `first`.
+// Drops features in place: a kept cell is multiplied by the scale, and the others become 0.
+// x is [features][columns], and its first column is time step `first`.
 inline void drop(const Dropout dropout, Rows x, Index features, Index first, Index columns) {
   if (!dropout.on) return;
   for (Index t = 0; t < columns; t += kLanes) {

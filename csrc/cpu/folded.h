@@ -1,5 +1,6 @@
 // The first block projects a stream's embedding, which is itself linear in the stream's inputs.
-// Where those are few, the two maps are folded into one, which is much cheaper both ways.
+// Where those are few, the two maps are folded into one, which is much cheaper both ways:
+//   P (E x + e) + p = (P E) x + (P e + p), for E [hidden, inputs] and P [outputs, hidden].
 #pragma once
 
 #include <vector>

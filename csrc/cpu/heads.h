@@ -16,7 +16,8 @@ struct Predictor {
         hidden(arena.rows(term.hidden.outputs, stride_for(columns))),
         out(arena.rows(term.out.outputs, stride_for(columns))) {}
 
-  // From `in`, which holds the representation and any extra inputs, to `out`.
+  // out = W2 elu(W1 in + b1) + b2, where `in` holds the representation and any extra inputs. All
+  // are [width][count].
   void forward(Index count) const {
     linear_forward(term.weights, term.hidden, in, hidden, count, Elu{});
     linear_forward(term.weights, term.out, hidden, out, count);
@@ -76,7 +77,10 @@ class Scorer {
   }
 
  private:
-  // Sums the loss, and replaces the results by their gradient.
+  // Sums row weight * loss over the steps and groups, and replaces the results, [outputs][count],
+  // by the gradient of factor times that sum. For a group's results z and label y, the loss is
+  //   (z - y)^2 for a number, softplus(z) - z * y for a logit, and logsumexp(z) - z[y] for classes.
+  // Without labels, y is 0.5 or the uniform distribution. A label of NaN adds nothing.
   CTFAST_KERNEL float losses(Index count) const {
     Vec total{};
     Rows z = head_.out;

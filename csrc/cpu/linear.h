@@ -10,6 +10,7 @@ namespace ctfast::CTFAST_VARIANT {
 constexpr int kTileRows = kLanes == 16 ? 8 : 4;
 
 // finish(m, t, the sum over k of weight[m * down + k * along] * x[k][t]), for m < rows.
+// x is [depth][columns].
 template <class Finish>
 CTFAST_KERNEL void product(const float* weight, Index down, Index along, Index rows, Index depth,
                            Rows x, Index columns, Finish finish) {
@@ -38,6 +39,7 @@ CTFAST_KERNEL void product(const float* weight, Index down, Index along, Index r
 }
 
 // to[m][k] += scale * (the sum over t of a[m][t] * b[k][t]).
+// a is [a_rows][columns], and b is [b_rows][columns].
 CTFAST_KERNEL inline void add_dots(Rows to, Rows a, Index a_rows, Rows b, Index b_rows,
                                    Index columns, float scale = 1.0f) {
   in_groups<kLanes == 16 ? 4 : 3>(a_rows, [&]<int Height>(Index m) {
@@ -76,7 +78,7 @@ void linear_forward(const float* weights, const Linear& map, Rows x, Rows y, Ind
           [=](Index m, Index t, Vec sum) { store(y[m] + t, then(m, t, sum + bias[m])); });
 }
 
-// Adds to the gradients of W and b.
+// dW += dy x^T and db += the sums of dy's rows.  x: [inputs][columns], dy: [outputs][columns].
 inline void linear_weights_backward(float* grads, const Linear& map, Rows x, Rows dy,
                                     Index columns) {
   constexpr Index kColumns = 64, kInputs = 3 * kLanes;
@@ -97,7 +99,7 @@ inline void linear_weights_backward(float* grads, const Linear& map, Rows x, Row
                [=](Index m, Index t) { return load(dy[m] + t); });
 }
 
-// dx = then(row, column, W^T dy).
+// dx = then(row, column, W^T dy).  dy: [outputs][columns], dx: [inputs][columns].
 template <class Then = Unchanged>
 void linear_input_backward(const float* weights, const Linear& map, Rows dy, Rows dx, Index columns,
                            Then then = {}) {

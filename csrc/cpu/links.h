@@ -1,4 +1,5 @@
-// A walk along the chain for a tile of columns, and a draw from each link. See engine/nn/chain.py.
+// A walk along the chain for a tile of columns, and a draw from each link.
+// See ctfast/engine/nn/chain.py.
 #pragma once
 
 #include "../hash.h"
@@ -8,6 +9,7 @@ namespace ctfast::CTFAST_VARIANT {
 
 // The chain's hidden layer, and the same after its ReLU, which a link's results read.
 struct Walk {
+  // hidden = W context + b.  context: [width][count], hidden: [kHidden][count].
   void start(const float* weights, const Chain& chain, Rows context, Index count) const {
     linear_forward(weights, chain.context, context, hidden, count,
                    [to = active](Index f, Index t, Vec x) {
@@ -16,7 +18,7 @@ struct Walk {
                    });
   }
 
-  // Moves on from a link, whose value gives these inputs.
+  // Moves on from a link, whose value gives these inputs, [width][count]: hidden += W_in inputs.
   void settle(const float* weights, const Link& link, Rows inputs, Index count) const {
     product(weights + link.in, link.width, 1, Chain::kHidden, link.width, inputs, count,
             [*this](Index f, Index t, Vec x) {
@@ -47,7 +49,9 @@ struct Sample {
   Ints present;
 };
 
-// For one vector of draws, from the results of the link with that `index`.
+// Samples one vector of draws from `out`, the results of the link with that `index`. It is present
+// with probability sigmoid(gate). A class is drawn from softmax(logits). For a number that picks a
+// component c, and value = shift[c] + slope[c] * anchor + (softplus(raw[c]) + kNarrowest) * normal.
 inline Sample sample(const float* weights, const Link& link, Index index, Rows out, Bits keys,
                      Vec anchor) {
   auto uniform = [&](Index k) {

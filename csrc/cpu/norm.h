@@ -48,8 +48,11 @@ CTFAST_KERNEL void norm_forward(const float* weights, const Norm norm, Index wid
   });
 }
 
-// dx, the gradient of both a and b, from dy; adds to the gradients of weight and bias.
-// `spare` is overwritten. dx must not be dy.
+// Writes dx, the gradient of both a and b, and adds to the gradients of weight and bias. With
+// standard = (x - mean) / (std + 1e-6) and g = dy * weight:
+//   dx = (g - mean(g)) / (std + 1e-6) - standard * (g . standard) / ((width - 1) * std)
+//   dweight += the sum over columns of dy * standard, and dbias += that of dy
+// All are [width][columns]. `spare` is overwritten. dx must not be dy.
 CTFAST_KERNEL inline void norm_backward(const float* weights, float* grads, const Norm norm,
                                         Index width, Rows a, Rows b, Rows dy, Rows dx, Rows spare,
                                         Index columns) {

@@ -18,6 +18,10 @@ struct Scorers {
   std::optional<Regressor> regressor;
 };
 
+// Computes the losses, [terms + depth], from inputs of [batch, steps, width], and the gradients of
+//   sum_i factor[i] * (term i's loss) + sum_d factors[d] * (the regression's loss at depth d)
+// in the weights that want one. Each loss is a sum over the scored steps, of a function
+// of the trunk's phi. Scorer::losses and Regressor::score have their formulas.
 inline void objective(const StackCall& call, const StackInputs& inputs,
                       const Objective& objective) {
   const Layout& layout = call.layout;

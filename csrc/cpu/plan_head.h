@@ -1,5 +1,5 @@
 // The plan head's rollout. Rows fill the lanes, and take their steps in tiles that stay in cache.
-// See engine/nn/plan_head.py.
+// See ctfast/engine/nn/plan_head.py.
 #pragma once
 
 #include "linear.h"
@@ -17,7 +17,8 @@ struct Bounded {
   Vec operator()(Index, Index, Vec x) const { return clamp(x, kStateBound); }
 };
 
-// A cell's rows are the linear model's state, its own state, the treatments and the bend.
+// A cell's rows are the linear model's state, its own state, the treatments and the hidden layer,
+// which is named `bend` after its stored weights.
 struct Cell {
   Cell(const PlanHead& head, Rows rows)
       : linear(rows),
@@ -47,8 +48,16 @@ class PlanStepper {
     clear(results, head_.outcomes(), count);
   }
 
-  // From the states and treatments of `now`, and the results `before`, fills in its bend, the
-  // states of `next`, and the readings and results of that step. `results` may be `before`.
+  // From the states and treatments a of `now`, and the results `before`, fills in its hidden layer,
+  // the states of `next`, and the readings and results of that step. A prime marks a next value:
+  //   linear reading, linear' = linear_step([linear, a])
+  //   hidden = elu(bend([linear, state, a]))
+  //   state' = step([state, a, hidden])
+  //   addition' = persistence * addition + read(state')
+  //   reading = linear reading + addition' - keep * addition
+  //   result' = keep * result + (1 + growth * result) * reading
+  // States and results are clamped to their bounds. All are [width][count], and `results` may be
+  // `before`.
   void step(const float* weights, Cell now, Cell next, Rows before, Rows readings, Rows results,
             Index count) const {
     const Index outcomes = head_.outcomes(), states = head_.linear_states();
@@ -112,6 +121,8 @@ class Unroller {
   const Rows cells_[2], readings_, results_;
 };
 
+// Runs PlanStepper::step, which has the formula, along plans of [rows, horizon, treatments], from
+// phi and values of [rows, width]. `out` takes the results, [rows, horizon, outcomes].
 inline void unroll(const UnrollCall& call) {
   const PlanHead& head = call.head;
   const Index tiles = round_up(call.rows, kPlanRows) / kPlanRows;

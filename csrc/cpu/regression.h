@@ -1,5 +1,5 @@
 // The plan head's loss and its backward pass, for one sequence. The teacher rolls out from each
-// next step, and the student from the step itself. See engine/backends/definitions.py.
+// next step, and the student from the step itself. See ctfast/engine/backends/definitions.py.
 #pragma once
 
 #include <functional>
@@ -31,8 +31,14 @@ class Regressor {
         ratios_(arena.rows(head_.outcomes(), kPlanRows)),
         row_weights_(arena.rows(1, kPlanRows)) {}
 
-  // Adds the losses of a sequence's `length` steps to losses[depth]. Adds their gradients to
-  // `phi_grad` and `weights_grad`, unless those are null.
+  // Adds the losses of a sequence's `length` steps to losses[depth]. For a scored step, with the
+  // student's results z[d] under its plan and m = max(1, 1 + growth * z[d - 1]):
+  //   y[0] = label, and y[d] = shift + ratio * (the teacher's mean d - 1 from the next step)
+  //   at_risk[d] = the product over earlier depths of max(0, 1 - the sum of the final outcomes' y)
+  //   loss = softplus(z) - z * y for a logit, and else ((z - y) / m)^2
+  //   losses[d] += row weight * at_risk[d] * the sum of loss over the outcomes whose y is not NaN
+  // Adds the gradients of sum_d factors[d] * losses[d], with y and m held fixed, to `phi_grad` and
+  // `weights_grad`, unless those are null. phi and its gradient are [representation][length].
   void score(Rows phi, Index sequence, Index length, const bool* scored, Rows phi_grad,
              float* losses, float* weights_grad) const {
     for (Index begin = 0; begin < length; begin += kPlanRows) {
@@ -109,7 +115,7 @@ class Regressor {
     }
   }
 
-  // Replaces the targets by the results' gradients.
+  // Adds to the losses of `score`, and replaces the targets by the results' gradients.
   CTFAST_KERNEL void add_losses(const Tile& tile, float* losses) const {
     for (Index depth = 0; depth < call_.depth; ++depth) {
       const Rows results = tile.at(results_, depth + 1), targets = tile.at(targets_, depth);
@@ -136,7 +142,10 @@ class Regressor {
     }
   }
 
-  // Replaces the readings by the gradients of what was read from the state.
+  // Replaces the readings by the gradients of what was read from the state. From the last depth:
+  //   g[d] = dresult[d] + g[d + 1] * (keep + growth * reading[d + 1]), or 0 if d was clamped
+  //   dreading[d] = g[d] * (1 + growth * result[d - 1])
+  //   daddition[d] = dreading[d] + persistence * daddition[d + 1] - keep * dreading[d + 1]
   CTFAST_KERNEL void readings_backward(const Tile& tile) const {
     for (Index k = 0; k < head_.outcomes(); ++k) {
       const Form& form = head_.forms[k];
@@ -212,6 +221,8 @@ struct RecordRegressor {
   const Rows phi, phi_grad;
 };
 
+// Sums Regressor::score over a batch, for a fixed phi of [batch, steps, representation]. It writes
+// the losses, [depth], and the gradient of the plan head's weights.
 inline void regress(const RegressCall& call) {
   const Regression& regression = call.regression;
   const Index width = regression.head.phi_width, depth = regression.depth;

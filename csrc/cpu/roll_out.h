@@ -36,6 +36,10 @@ struct Tree {
   std::vector<Index> nodes;    // [futures, horizon]
 };
 
+// Takes each predicted outcome as if it had been seen. From the origin's phi and level, at step t:
+//   level = decode(head([phi, plans[t]]), level), which is out[t]
+//   phi = the trunk's next step, on plans[t] and the encoding of that level, without covariates
+// `plans` is [futures, horizon, width], and `out` is [futures, horizon, outcomes].
 inline void roll_out(const RolloutCall& call) {
   const Origins& origins = call.origins;
   const Layout& layout = origins.layout;

@@ -1,5 +1,6 @@
 // Whole sampled futures. A task takes some draws of some origins through one plan after another,
-// and each plan starts where it parts from the one before. See engine/backends/simulation.py.
+// and each plan starts where it parts from the one before.
+// See ctfast/engine/backends/simulation.py.
 #pragma once
 
 #include "../prefixes.h"
@@ -166,7 +167,7 @@ class Simulator {
     }
   }
 
-  // Writes a lane's results, and notes whether it has ended. See Draws._spared.
+  // Writes a lane's results, and notes whether it has ended. See `spared` in simulation.py.
   void record(Index step, Index lane, const DrawnStep& drawn, Index i) {
     const Index at = result(lane, query_[lane], step);
     double hazard = 0;
@@ -254,6 +255,12 @@ class Simulator {
   std::vector<char> replaced_;
 };
 
+// Samples futures under plans of [queries, horizon, treatments]. From the origin, at each step:
+//   the treatments are those of the plan or its rules, and are drawn where those give NaN
+//   Drawer::draw gives the outcomes' means, the drawn values and the trunk's inputs
+//   phi = the trunk's next step on those inputs
+// A draw that meets a final event goes on as a copy of one that did not; see replace_ended.
+// `means` and `drawn` are [queries, draws, horizon, outcomes].
 inline void simulate(const SimulateCall& call) {
   const Origins& origins = call.origins;
   const Index treatments = std::ssize(call.columns.treatments);

@@ -171,6 +171,9 @@ struct Stack {
   Scratch<SliceSums> slice_sums;
 };
 
+// Runs trunk_forward, which has the formula, on each sequence of inputs of [batch, steps, width].
+// phi is [batch, steps, representation], and 0 past each length. It also fills any tape, and any
+// memory with the keys and values, [batch, layout.cached(), capacity].
 inline void stack_forward(const StackCall& call, const StackInputs& inputs,
                           const StackForward& io) {
   const Layout& layout = call.layout;
@@ -196,6 +199,7 @@ inline void stack_forward(const StackCall& call, const StackInputs& inputs,
   });
 }
 
+// Writes one sequence's gradients of the inputs that want them: dinput = W_embed^T dembedding.
 inline void inputs_backward(const Stack& stack, const Pass& pass, const Gradients& grads,
                             const StackBackward& io) {
   const Layout& layout = pass.layout;
@@ -216,6 +220,8 @@ inline void inputs_backward(const Stack& stack, const Pass& pass, const Gradient
                [&](Index f, Index t) { return load(grads.ends[f] + t); });
 }
 
+// Computes the gradients of sum(phi_grad * phi), from the tape of stack_forward: in the flat
+// weights, and in any inputs that want one. phi_grad is [batch, steps, representation].
 inline void stack_backward(const StackCall& call, const StackBackward& io) {
   const Layout& layout = call.layout;
   const Parts parts(call.batch, call.threads, &layout, 0);

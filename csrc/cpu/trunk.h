@@ -150,7 +150,10 @@ struct Pass {
   Vec share(Index t) const { return 1.0f / (2.0f + load(saved.has_covariates + t)); }
 };
 
-// From the results of stream a's cross-attentions to its output, for one span.
+// Goes from the results of stream a's cross-attentions to its output, for one span:
+//   w = the static embedding + the sum over the other streams b of Norm(u + out(b))
+//   x = Norm(w + dropout(down(dropout(relu(up(w))))))
+// All are [hidden][count], but the result of `up` is four times as wide.
 inline void feed_forward(const Pass& pass, Index layer, Index a, Index t, Index count) {
   const Index d = pass.layout.hidden;
   const StreamWeights& block = pass.layout.block(layer, a);
@@ -173,7 +176,8 @@ inline void feed_forward(const Pass& pass, Index layer, Index a, Index t, Index 
                count);
 }
 
-// From the last block's outputs to the representation, for one span.
+// phi = elu(W dropout(the mean of the present streams' last outputs) + b), for one span. The mean
+// is [hidden][count], and phi is [representation][count].
 inline void represent(const Pass& pass, Index t, Index count) {
   const Layout& layout = pass.layout;
   const Activations& saved = pass.saved;
@@ -190,7 +194,12 @@ inline void represent(const Pass& pass, Index t, Index count) {
   linear_forward(pass.weights, layout.phi, mean, saved.phi.from_column(t), count, Elu{});
 }
 
-// Fills saved.phi from saved.inputs, saved.statics and saved.has_covariates.
+// Fills saved.phi from saved.inputs, saved.statics and saved.has_covariates. It starts from
+// x[a] = embed[a](inputs[a]), and each block then computes, for each stream a:
+//   u = Norm(x[a] + attention(queries from x[a], keys and values from x[a]))
+//   out(b) = attention(queries from u, keys and values from x[b]), for each other stream b
+//   the next x[a], by feed_forward
+// These are [hidden][columns], and `represent` gives phi from the last x.
 // attend(site, worker) runs one head; projected(layer, a) is told of a stream's keys and values.
 template <class Attend, class Projected>
 void trunk_forward(const Pass& pass, Attend attend, Projected projected) {

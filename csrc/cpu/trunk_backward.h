@@ -35,6 +35,8 @@ struct Gradients {
   Rows ends;  // of the representation at first, and of an input at last
 };
 
+// Goes back through `represent`, for one span. From dphi, [representation][count], in grads.ends:
+//   dx[a] = dropout's factor * share * W^T (dphi * elu'), where stream a is present, and else 0
 inline void represent_backward(const Pass& pass, const Gradients& grads, float* weights_grad,
                                Index t, Index count) {
   const Layout& layout = pass.layout;
