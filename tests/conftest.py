@@ -1,9 +1,7 @@
 """Options and fixtures that the test modules share."""
 
 import os
-import signal
-from contextlib import suppress
-from itertools import chain, pairwise
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,9 +42,6 @@ def pytest_addoption(parser):
         metavar="DIR",
         help="run the golden tests on every .npz file in DIR",
     )
-    parser.addoption(
-        "--claims", type=Path, metavar="DIR", help="share the tests with other runs that name DIR"
-    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -56,27 +51,26 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.thorough)
 
 
-def claimed(items, folder):
-    for index, item in enumerate(items):
-        with suppress(FileExistsError):
-            (folder / str(index)).mkdir()
-            yield item
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """The workers fill the cores, so each gets one thread, as do the processes that it starts."""
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 
-def pytest_runtestloop(session):
-    """Takes whichever test no other run has taken, so that all runs end together."""
-    folder = session.config.getoption("claims")
-    if folder is None or session.testsfailed:  # pytest's own loop reports errors of collection
-        return None
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a run that is ended still reports
-    for item, following in pairwise(chain(claimed(session.items, folder), [None])):
-        session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-        if torch.cuda.is_initialized():
-            try:
-                torch.cuda.synchronize()
-            except RuntimeError:
-                pytest.exit("a kernel's fault has spoiled this process; others take the rest", 1)
-    return True
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """After a kernel's fault every CUDA call in the process fails, and so would every test."""
+    result = yield
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            message = f"a kernel's fault in {item.nodeid} has spoiled this process: {error}"
+            if hasattr(item.config, "workerinput"):
+                print(f"\n{message}", file=sys.stderr, flush=True)
+                os._exit(1)  # xdist fails this test, and starts another worker for the rest
+            pytest.exit(message, 1)
+    return result
 
 
 def pytest_generate_tests(metafunc):

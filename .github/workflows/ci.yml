@@ -30,4 +30,4 @@ jobs:
       - run: ./run test --collect-only -qq
       - run: .venv/bin/pip install torch==2.11.0 --index-url https://download.pytorch.org/whl/cpu
       - run: .venv/bin/pip install triton==3.6.0
-      - run: scripts/oldest -m "not thorough"
+      - run: scripts/oldest -n 2 --dist worksteal -m "not thorough"
