@@ -37,7 +37,9 @@ class Worker:
     def _ask(self, line: str) -> Any:
         assert self.process.stdin and self.process.stdout
         print(line, file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
+        if not (answer := self.process.stdout.readline()):
+            raise RuntimeError("the job failed in a worker, whose traceback is on stderr")
+        return json.loads(answer)
 
     def prepare(self, *job: Any) -> list[float]:
         """Takes a job's name and arguments, and gives its results."""
@@ -52,9 +54,8 @@ def worker(folders: list[Path] | None = None) -> Iterator[Worker]:
     """For this tree, or for a commit in those folders."""
     path = [_ROOT] if folders is None else folders
     # Without -S, the hook of an editable install would import this tree whatever the path.
-    flags = ["-P"] if folders is None and not sys.flags.no_site else ["-P", "-S"]
     with subprocess.Popen(
-        [sys.executable, *flags, str(_ROOT / "bench" / "commit_jobs.py")],
+        [sys.executable, "-P", "-S", str(_ROOT / "bench" / "commit_jobs.py")],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -1,5 +1,6 @@
 """The benchmarks' options, and the comparison table that follows pytest-benchmark's own."""
 
+from argparse import ArgumentTypeError
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,14 @@ from ctfast.engine.backends.cpu import Cpu
 _RACES: list[object] = []
 
 
+def _target(text: str) -> tuple[str, float]:
+    case, _, ratio = text.partition("=")
+    try:
+        return case, float(ratio)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not like serving-paper=1.2") from None
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--thorough", action="store_true", help="add the compiled reference and the scaling runs"
@@ -19,7 +28,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--picture", type=Path, default=Path("length.png"), help="where to draw the scaling runs"
     )
     parser.addoption("--icu", type=Path, help="real ICU stays, in place of a made-up table")
-    parser.addoption("--against", help="a commit to build, and to time this tree beside")
+    parser.addoption(
+        "--against", metavar="COMMIT", help="a commit to build, and to time this tree beside"
+    )
+    parser.addoption(
+        "--target",
+        type=_target,
+        action="append",
+        default=[],
+        metavar="CASE=RATIO",
+        help="how many times faster than that commit a case must be, in place of no more than 3%% "
+        "slower. CASE may have wildcards. Repeatable; the last that matches counts",
+    )
+    parser.addoption("--rounds", type=int, help="timings of each side, in place of a case's own")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -1,7 +1,9 @@
-"""This tree beside another commit, with `--against`. The targets are for 7b05b68."""
+"""This tree beside the commit that `--against` names. A case that misses its target fails."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,62 +17,103 @@ from bench.tables import fit_table, random_table
 from bench.timing import Race, largest_difference
 from ctfast.engine.backends.cpu import VARIANTS
 
-Compare = Callable[..., None]
-_FASTEST = next(iter(VARIANTS))
+_NO_SLOWER = 1 / 1.03  # the target of a case that `--target` does not name
 _UNITS = 1000  # of the 50,000 in test_sampling.py; time grows in proportion
+_LONG = 16_384
+_MODEL, _TABLE, _ICU = Path("model"), Path("table.csv"), Path("icu")
+
+
+@dataclass(frozen=True)
+class Case:
+    job: tuple  # a function of commit_jobs.py, and its arguments; a Path is a file that both share
+    rounds: int
+    flops: Callable[[], float] | None = None
+
+
+def _step_flops(name: str, steps: int | None = None) -> float:
+    shape = replace(SHAPES[name], steps=steps or SHAPES[name].steps)
+    return step_flops(shape.config, random_batch(shape).streams)
+
+
+def _serving_flops(draws: int) -> float:
+    return 16 * draws * advance_flops(SHAPES["icu"].config, 48, 4, draws > 1)
+
+
+def _futures_flops() -> float:
+    config = fit_table(random_table(20, 18, 3), epochs=1, method="g-computation")._fitted.config
+    return _UNITS * 100 * advance_flops(config, 1, 16, True)
+
+
+CASES = {
+    **{
+        f"step-{name}-{variant}": Case(("step", name, variant), 15, partial(_step_flops, name))
+        for name in ("tumour", "icu")
+        for variant in [x for x in VARIANTS if x != "baseline"] or ["baseline"]
+    },
+    "step-long": Case(
+        ("step", "long", next(iter(VARIANTS)), _LONG), 3, partial(_step_flops, "long", _LONG)
+    ),
+    "serving-iterated": Case(("serving", _MODEL, "iterated"), 15),
+    "serving-paper": Case(("serving", _MODEL, "paper"), 15, partial(_serving_flops, 1)),
+    "serving-g-computation": Case(
+        ("serving", _MODEL, "g-computation"), 15, partial(_serving_flops, 100)
+    ),
+    "append_and_predict-iterated": Case(("append_and_predict", _MODEL, "iterated"), 15),
+    "append_and_predict-paper": Case(("append_and_predict", _MODEL, "paper"), 15),
+    "bulk_predict": Case(("bulk_predict", _MODEL, 2000), 9),
+    "many_futures": Case(("many_futures", _MODEL, _UNITS), 5, _futures_flops),
+    "read_and_fit": Case(("read_and_fit", _TABLE, 10_000), 5),
+    "estimate": Case(("estimate", 1000), 5),
+    "icu_epoch": Case(("epoch", _ICU, {"unit": "stay_id", "time": "hour"} | ROLES), 3),
+    "import-package": Case(("start_up", "import ctfast", 9), 15),
+    "import-model": Case(("start_up", "import ctfast; ctfast.Model", 1), 9),
+}
 
 
 @pytest.fixture(scope="module")
-def compare(request: pytest.FixtureRequest, races: list[object]) -> Iterator[Compare]:
-    commit = request.config.getoption("against", None)
-    if commit is None:
+def commit(pytestconfig: pytest.Config) -> str:
+    if (name := pytestconfig.getoption("against", None)) is None:
         pytest.skip("needs --against")
-    with worker(build(commit)) as theirs, worker() as ours:
-
-        def race(case: str, job: tuple, rounds: int, flops: float, target: float) -> None:
-            difference = largest_difference(theirs.prepare(*job), ours.prepare(*job))
-            found = Race(case, difference, tolerance=1e-4, peers={commit: []})
-            for _ in range(rounds):
-                found.peers[commit].append(theirs.seconds())
-                found.ours.append(ours.seconds())
-            if flops:
-                found.notes.append(share_of_peak(flops, found.median))
-            races.append(found)
-            assert found.ratio(commit) >= target or not commit.startswith("7b05b68")
-
-        yield race
+    return name
 
 
-@pytest.mark.parametrize("variant", [x for x in VARIANTS if x != "baseline"] or ["baseline"])
-@pytest.mark.parametrize("name", ["tumour", "icu"])
-def test_step(compare: Compare, name: str, variant: str) -> None:
-    flops = step_flops(SHAPES[name].config, random_batch(SHAPES[name]).streams)
-    compare(f"step, {name}, {variant}", ("step", name, variant), 9, flops, 1.4)
+@pytest.fixture(scope="module")
+def targets(pytestconfig: pytest.Config) -> dict[str, float]:
+    ratios = dict.fromkeys(CASES, _NO_SLOWER)
+    for pattern, ratio in pytestconfig.getoption("target", []):
+        if not (names := [name for name in CASES if fnmatchcase(name, pattern)]):
+            pytest.exit(f"--target {pattern} matches none of {', '.join(CASES)}", 4)
+        ratios |= dict.fromkeys(names, ratio)
+    return ratios
 
 
-def test_long_step(compare: Compare) -> None:
-    shape = replace(SHAPES["long"], steps=16_384)
-    flops = step_flops(shape.config, random_batch(shape).streams)
-    compare("step, 2 × 16,384", ("step", "long", _FASTEST, shape.steps), 2, flops, 1.3)
-
-
-@pytest.mark.parametrize(
-    ("method", "draws", "target"), [("paper", 1, 1.4), ("g-computation", 100, 5)]
-)
-def test_serving(compare: Compare, tmp_path: Path, method: str, draws: int, target: float) -> None:
-    flops = 16 * draws * advance_flops(SHAPES["icu"].config, 48, 4, draws > 1)
-    compare(f"serving, {method}", ("serving", str(tmp_path / "model"), method), 9, flops, target)
-
-
-def test_many_futures(compare: Compare, tmp_path: Path) -> None:
-    config = fit_table(random_table(20, 18, 3), epochs=1, method="g-computation")._fitted.config
-    flops = _UNITS * 100 * advance_flops(config, 1, 16, True)
-    job = "many_futures", str(tmp_path / "model"), _UNITS
-    compare(f"{_UNITS:,} units × 17 steps × 100 draws", job, 2, flops, 4)
-
-
-def test_epoch(compare: Compare, request: pytest.FixtureRequest) -> None:
-    if (path := request.config.getoption("icu")) is None:
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_meets_its_target(
+    name: str,
+    commit: str,
+    targets: dict[str, float],
+    pytestconfig: pytest.Config,
+    tmp_path: Path,
+    races: list[object],
+) -> None:
+    case = CASES[name]
+    icu = pytestconfig.getoption("icu")
+    if _ICU in case.job and icu is None:
         pytest.skip("needs --icu")
-    roles: dict[str, Any] = {"unit": "stay_id", "time": "hour"} | ROLES
-    compare("G-computation, an epoch on the ICU table", ("epoch", str(path), roles), 2, 0, 2)
+    files = {_MODEL: tmp_path / _MODEL, _TABLE: tmp_path / _TABLE, _ICU: icu}
+    job: list[Any] = [str(files[x]) if isinstance(x, Path) else x for x in case.job]
+
+    with worker(build(commit)) as theirs, worker() as ours:
+        # The other commit goes first, and so fits any model: it may not read this tree's files.
+        difference = largest_difference(theirs.prepare(*job), ours.prepare(*job))
+        race = Race(name, difference, tolerance=1e-4, peers={commit: []})
+        sides = [(theirs, race.peers[commit]), (ours, race.ours)]
+        for _ in range(pytestconfig.getoption("rounds") or case.rounds):
+            for side, times in sides:
+                times.append(side.seconds())
+            sides.reverse()  # so that neither always follows the other
+    if case.flops:
+        race.notes.append(share_of_peak(case.flops(), race.median))
+    race.notes.append(f"target {targets[name]:.2f}x")
+    races.append(race)
+    assert race.ratio(commit) >= targets[name], str(race)

@@ -45,7 +45,7 @@ def _next_rows(units: range) -> Stream:
             yield unit, [last[unit % 8] | {"unit": unit, "time": time_}]
 
 
-def _ward(model: ctfast.Model, units: int) -> tuple[ctfast.State, Callable[[], object]]:
+def _filled(model: ctfast.Model, units: int) -> tuple[ctfast.State, Callable[[], object]]:
     """Its units came one at a time. Also a job: one unit's append and prediction."""
     state = model.start()
     for history in _histories(units):
@@ -72,13 +72,13 @@ def _spread(times: np.ndarray) -> str:
 
 def test_one_unit_among_many(model: ctfast.Model, races: list[object]) -> None:
     alone = model.start(_histories(1)[0])
-    state, pair = _ward(model, 1000)
+    state, pair = _filled(model, 1000)
     prediction, both = np.median(_interleaved([lambda: alone.predict(_PLANS, 5), pair], 20, 100), 1)
     together = model.start([row for rows in _histories(1000) for row in rows])
     everyone = [lambda x=x: x.predict(_PLANS, 5) for x in (state, together)]
     arrived, started = np.median(_interleaved(everyone, 5, 1), 1)  # type: ignore[arg-type]
     races.append(
-        f"ward, {model.settings['method']}: append and predict among 1,000 {both:.2f} ms; predict "
+        f"state, {model.settings['method']}: append and predict among 1,000 {both:.2f} ms; predict "
         f"alone {prediction:.2f} ms ({both / prediction:.2f}x); all 1,000, added one at a time "
         f"{arrived:.0f} ms, and read together {started:.0f}"
     )
@@ -88,9 +88,9 @@ def test_one_unit_among_many(model: ctfast.Model, races: list[object]) -> None:
 
 @pytest.mark.thorough
 def test_ten_units_and_ten_thousand(model: ctfast.Model, races: list[object]) -> None:
-    few, many = np.median(_interleaved([_ward(model, n)[1] for n in (10, 10_000)], 10, 15), 1)
+    few, many = np.median(_interleaved([_filled(model, n)[1] for n in (10, 10_000)], 10, 15), 1)
     races.append(
-        f"ward, {model.settings['method']}: among 10 {few:.2f} ms; among 10,000 {many:.2f}"
+        f"state, {model.settings['method']}: among 10 {few:.2f} ms; among 10,000 {many:.2f}"
     )
     assert many <= 1.25 * few
 
@@ -116,7 +116,7 @@ def _one_of_many_clients(port: int, units: range, start: float) -> list[float]:
 @pytest.mark.parametrize("stored", [False, True], ids=["in memory", "with a store"])
 def test_over_http(model: ctfast.Model, races: list[object], tmp_path: Path, stored: bool) -> None:
     model.save(tmp_path / "model")
-    _, in_process = _ward(model, 500)
+    _, in_process = _filled(model, 500)
     with served(tmp_path / "model", *["--store", tmp_path / "store"] * stored) as (_, port):
         client = Client(port)
         for unit, rows in enumerate(_histories(1000)):
