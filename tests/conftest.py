@@ -19,19 +19,6 @@ if not ON_GPU:
 
 KERNELS = {f"cpu-{name}": Cpu(name) for name in VARIANTS}
 BACKENDS = {"reference": Reference(), **KERNELS}
-# The slowest cases of tests whose other cases always run.
-THOROUGH = {
-    "test_golden_training_steps[triton-three_streams]",
-    "test_golden_training_steps[triton-sharp]",
-    "test_golden_gradients[triton-sharp]",
-    "test_golden_rollouts[triton-sharp]",
-    "test_golden_rollouts[triton-three_streams]",
-    "test_every_kernel_compiles_and_fits[sm_80-gpu-long:bfloat16]",
-    "test_golden_outputs_and_losses[triton-sharp]",
-    "test_every_kernel_compiles_and_fits[sm_80-draws:float32]",
-    "test_every_kernel_compiles_and_fits[sm_80-icu:tf32]",
-    "test_every_kernel_compiles_and_fits[sm_90-icu:tf32]",
-}
 
 
 def pytest_addoption(parser):
@@ -42,13 +29,6 @@ def pytest_addoption(parser):
         metavar="DIR",
         help="run the golden tests on every .npz file in DIR",
     )
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.name in THOROUGH:
-            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.hookimpl(optionalhook=True)
