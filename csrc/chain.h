@@ -1,4 +1,4 @@
-// Where the weights of G-computation's chain lie. ctfast/engine/nn/chain.py defines it.
+// Where the weights of G-computation's chain lie. ctfast/engine/nn/joint.py defines it.
 #pragma once
 
 #include <stdexcept>

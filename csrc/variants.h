@@ -183,7 +183,7 @@ struct SimulateCall {
   int threads;
 };
 
-// The chain's losses or, given their gradient, the backward pass. See ctfast/engine/nn/chain.py.
+// The chain's losses or, given their gradient, the backward pass. See ctfast/engine/nn/joint.py.
 struct ChainCall {
   const Chain& chain;
   const float* weights;

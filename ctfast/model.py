@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -12,9 +11,8 @@ import torch
 from ctfast.analysis.averages import average_table
 from ctfast.analysis.checks import cautions
 from ctfast.analysis.checks.diagnosis import Diagnosis, diagnose
-from ctfast.analysis.checks.natural_course import natural_course
 from ctfast.analysis.checks.observed import ObservedOrigins
-from ctfast.analysis.checks.scoring import calibrate, score
+from ctfast.analysis.checks.scoring import calibrate, natural_course, score
 from ctfast.analysis.search.goal import Goal, Options
 from ctfast.analysis.search.tree import Search, usual_beam
 from ctfast.base import limits
@@ -23,15 +21,14 @@ from ctfast.base.errors import InputError, whole
 from ctfast.data.files import History, Table
 from ctfast.data.plans.plans import PlanSpec
 from ctfast.data.plans.question import Origins, Question, check_size, find_origins
+from ctfast.data.table.learning import read_weights
 from ctfast.data.table.roles import Ranges
 from ctfast.data.table.schema import Histories
-from ctfast.data.table.survey import read_weights
 from ctfast.engine.backends import find_backend, find_device
 from ctfast.engine.methods import Ability, Sampling, require
 from ctfast.engine.rollout import Ensemble, checked_interval
 from ctfast.fitted_network import FittedNetwork
 from ctfast.serving.appending import first_rows
-from ctfast.serving.next_rows import NextRows
 from ctfast.serving.state import State
 from ctfast.stored.model_file import packed, read_model, unpacked, write_model
 from ctfast.stored.record import Fitted
@@ -427,24 +424,20 @@ class Model:
         answers = question.answers(self._ensemble, sampling, False)
         return with_every_letter(curves(question, answers))
 
-    @cached_property
-    def _next_rows(self) -> NextRows:
-        return NextRows(self._schema)
-
     def start(self, history: History | None = None) -> State:
         """Reads a `history`, if there is one, for many later calls of `append` and `predict`.
 
         Example: state = model.start("so_far.csv")
         """
         update = None if history is None else first_rows(self._schema, history)
-        return State(self._fitted, self._ensemble, self._next_rows, update)
+        return State(self._fitted, self._ensemble, update)
 
     def restore(self, path: str | os.PathLike) -> State:
         """Opens the file at `path`, which `State.save` wrote for this model.
 
         Example: state = model.restore("units.state")
         """
-        return State(self._fitted, self._ensemble, self._next_rows, read_state(path, self._fitted))
+        return State(self._fitted, self._ensemble, read_state(path, self._fitted))
 
     def network(self) -> FittedNetwork:
         """Gives a torch module with a copy of the weights, on the model's device.

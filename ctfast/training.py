@@ -25,15 +25,7 @@ from ctfast.engine.train.job import Job
 from ctfast.engine.train.processes import joined, launched_by_torchrun, own_device
 from ctfast.engine.train.settings import Settings
 from ctfast.model import Model
-from ctfast.stored.checkpoint import (
-    Checkpoint,
-    Saved,
-    check_resumable,
-    checkpoint_paths,
-    read_checkpoint,
-    restore,
-    table_digest,
-)
+from ctfast.stored.checkpoint import Checkpoint, Saved, open_checkpoints, table_digest
 from ctfast.stored.record import Fitted, HeldOut
 
 _CHECKED = 5000  # steps
@@ -42,8 +34,7 @@ _CALIBRATED = 24  # steps ahead
 
 def train(table: Table, roles: Roles, options: dict[str, Any]) -> Model:
     """Fits a model. `options` holds the keyword arguments of `ctfast.fit`."""
-    source, target = checkpoint_paths(options["checkpoint"], options["resume"])
-    saved = read_checkpoint(source) if source else None
+    saved, target = open_checkpoints(options["checkpoint"], options["resume"])
     resumed = saved.fitted.settings if saved else {}
     settings = Settings.of(resumed, options)  # so that a bad option is refused before any reading
     together = launched_by_torchrun() if options["distributed"] is None else options["distributed"]
@@ -75,7 +66,7 @@ def _networks(
     digest = table_digest(data) if target or processes.size > 1 else ""
     checkpoint = Checkpoint(target, digest, processes) if target else None
     if saved:
-        check_resumable(saved, fitted, digest)
+        saved.check_resumable(fitted, digest)
         fitted = replace(fitted, networks=saved.fitted.networks[:-1])
     if processes.size > 1:
         state = digest, data.schema.roles, fitted.settings, saved and saved.position
@@ -94,7 +85,7 @@ def _networks(
     for index in range(len(fitted.networks), count):
         run = job.begin(fitted.networks, saved.fitted.networks[-1].constants if saved else None)
         if saved:
-            restore(run, saved, processes)
+            saved.restore(run)
             saved = None  # it held only the network that was in training
         title = "training" if count == 1 else f"training {index + 1} of {count}"
         with checkpoint.kept(fitted, run) if checkpoint else nullcontext(lambda: None) as pause:

@@ -1,6 +1,6 @@
 """The losses of G-computation's chain take one kernel each way.
 
-Chain.losses in ctfast/engine/nn/chain.py defines them.
+Chain.losses in ctfast/engine/nn/joint.py defines them.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ctfast.engine.nn.chain import FARTHEST, Chain
+from ctfast.engine.nn.joint import OPEN_END, Chain
 from ctfast.kernels.arguments import unspecialised
 from ctfast.kernels.linear import Sums
 from ctfast.kernels.links import (
@@ -38,7 +38,7 @@ from ctfast.kernels.links import (
 )
 from ctfast.kernels.special import LOG_ROOT_TAU, clamp, log_below, sigmoid, softplus, where_also
 
-_FARTHEST = tl.constexpr(FARTHEST)
+_FARTHEST = tl.constexpr(OPEN_END)
 
 
 class _Example(NamedTuple):

@@ -1,7 +1,7 @@
 """Two kernels draw one step of sampled futures: its treatments, then its outcomes and covariates.
 
 Each draws a link, encodes its value and moves on to the next. Draws.draw_step in
-ctfast/engine/backends/simulation.py defines the step, and ctfast/engine/nn/chain.py the links.
+ctfast/engine/backends/definitions.py defines the step, and ctfast/engine/nn/joint.py the links.
 """
 
 from typing import Any, NamedTuple

@@ -1,6 +1,6 @@
 """These helpers walk along G-computation's chain for a tile of rows.
 
-ctfast/engine/nn/chain.py defines the chain and its links.
+ctfast/engine/nn/joint.py defines the chain and its links.
 """
 
 from functools import lru_cache
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctfast.engine.nn import chain as definition
+from ctfast.engine.nn import joint as definition
 from ctfast.kernels.arguments import constants
 from ctfast.kernels.linear import Linear
 from ctfast.kernels.tiles import FUSED

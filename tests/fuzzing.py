@@ -26,8 +26,8 @@ import ctfast
 from ctfast.cli import options as syntax
 from ctfast.engine.backends.cpu import Cpu
 from ctfast.engine.backends.interface import Objective, Optimiser, Term
-from ctfast.engine.nn.chain import Chain, Examples, Link
 from ctfast.engine.nn.config import layout_of
+from ctfast.engine.nn.joint import Chain, Examples, Link
 from ctfast.stored.model_file import checksum
 
 SECONDS, GIGABYTES = 10, 2  # for one round, and for all

@@ -49,8 +49,8 @@ def test_the_module_predicts_what_the_model_does(case, method):
     "case",
     [
         "bare",
-        pytest.param("events", marks=pytest.mark.thorough),
-        pytest.param("clinic", marks=pytest.mark.thorough),
+        "events",
+        "clinic",
     ],
 )
 def test_an_export_has_a_free_batch_and_length_and_runs_in_onnx_runtime(case, tmp_path):

@@ -9,7 +9,6 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.thorough
 def test_the_tutorial_reaches_the_true_effect(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(ROOT / "examples/ward.py")

@@ -1,5 +1,5 @@
 // The losses of G-computation's chain, and their backward pass. Rows fill the lanes.
-// See Chain.losses in ctfast/engine/nn/chain.py.
+// See Chain.losses in ctfast/engine/nn/joint.py.
 #pragma once
 
 #include <cmath>

@@ -1,5 +1,5 @@
 // One step of a tile of sampled futures, up to the trunk's inputs. Draws fill the lanes.
-// See Draws.draw_step in ctfast/engine/backends/simulation.py.
+// See Draws.draw_step in ctfast/engine/backends/definitions.py.
 #pragma once
 
 #include "decode_step.h"

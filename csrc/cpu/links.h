@@ -1,5 +1,5 @@
 // A walk along the chain for a tile of columns, and a draw from each link.
-// See ctfast/engine/nn/chain.py.
+// See ctfast/engine/nn/joint.py.
 #pragma once
 
 #include "../hash.h"

@@ -1,6 +1,6 @@
 // Whole sampled futures. A task takes some draws of some origins through one plan after another,
 // and each plan starts where it parts from the one before.
-// See ctfast/engine/backends/simulation.py.
+// See ctfast/engine/backends/definitions.py.
 #pragma once
 
 #include "../prefixes.h"

@@ -15,8 +15,7 @@ from typer import Option
 import ctfast
 from ctfast.base.errors import BackendError, InputError
 from ctfast.cli import options
-from ctfast.cli.asking import evaluate, predict, report, search
-from ctfast.cli.fitting import estimate, fit
+from ctfast.cli.commands import estimate, evaluate, fit, predict, report, search
 from ctfast.cli.options import check_out, option
 
 _HELP = """What would happen to this patient under this treatment plan?
@@ -56,10 +55,10 @@ def serve(
     check_out(store, model, token_file)
     import torch
 
-    from ctfast.serving.http import running
+    from ctfast.serving.http import app
 
     torch.set_num_threads(threads)
-    running.serve(model, (host, port), running.read_token(host, token_file), store, device, backend)
+    app.serve(model, (host, port), app.read_token(host, token_file), store, device, backend)
 
 
 def _demo(  # not `demo`, which importing that module would replace

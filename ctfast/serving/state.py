@@ -21,9 +21,8 @@ from ctfast.data.plans.question import Question, find_queries
 from ctfast.data.table.rows import in_order, plain_label, spell
 from ctfast.engine.methods import Sampling
 from ctfast.engine.rollout import Ensemble
-from ctfast.serving.appending import first_rows, later_rows
+from ctfast.serving.appending import first_rows, later_rows, next_rows_of
 from ctfast.serving.cache import CachedHistories, Selection
-from ctfast.serving.next_rows import NextRows
 from ctfast.stored.record import Fitted
 from ctfast.stored.state_file import Update, write_state
 
@@ -34,12 +33,10 @@ class State:
     Threads may share it, and take turns. A change that fails leaves it as it was.
     """
 
-    def __init__(
-        self, fitted: Fitted, ensemble: Ensemble, next_rows: NextRows, update: Update | None
-    ) -> None:
+    def __init__(self, fitted: Fitted, ensemble: Ensemble, update: Update | None) -> None:
         self._fitted = fitted
         self._ensemble = ensemble
-        self._next_rows = next_rows
+        self._next_rows = next_rows_of(fitted.schema)
         self._lock = threading.RLock()
         self._cached = CachedHistories(fitted.schema, ensemble.runners)
         self._everyone: Selection | None = None  # until the next change
@@ -54,7 +51,7 @@ class State:
 
     def __reduce__(self) -> tuple:
         """Pickles the units' records, from which a copy computes its keys and values again."""
-        return State, (self._fitted, self._ensemble, self._next_rows, self._all_units())
+        return State, (self._fitted, self._ensemble, self._all_units())
 
     def __deepcopy__(self, memo: dict) -> "State":
         return State(*self.__reduce__()[1])  # what they then share is never changed

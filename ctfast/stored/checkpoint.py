@@ -58,51 +58,45 @@ class Saved(NamedTuple):
     position: Position
     buffers: dict[str, torch.Tensor]
 
+    def check_resumable(self, fitted: Fitted, digest: str) -> None:
+        for name, value in fitted.settings.items():
+            if (before := self.fitted.settings.get(name, value)) != value:
+                raise InputError(
+                    f"the checkpoint {self.path} was made with {name}={before!r}, not {value!r}; "
+                    "resume with the same options, or start a new checkpoint"
+                )
+        same_cells = self.position.records in (None, digest)
+        if not same_cells or _outline(self.fitted) != _outline(fitted):
+            raise InputError(
+                f"the checkpoint {self.path} was made from another table or other roles; resume "
+                "with the same, or start a new checkpoint"
+            )
 
-def read_checkpoint(path: Path) -> Saved:
-    fitted, progress = read_model(path)
-    if progress is None:
-        raise InputError(f"{path} is a finished model, not a checkpoint; it cannot be resumed")
-    return Saved(path, fitted, *progress)
+    def restore(self, run: Run) -> None:
+        """Puts a new run where the checkpoint left off, whatever the number of processes."""
+        processes = run.training.processes
+        losses = self.buffers.get("losses", torch.empty(0))
+        own = run.trainer.buffers()
+        fits = all(x in self.buffers and self.buffers[x].shape == own[x].shape for x in own)
+        if not fits or losses.shape[1:] != run.losses.shape:
+            raise InputError(
+                f"the checkpoint {self.path} is damaged: its state has the wrong shapes"
+            )
+        for name, x in own.items():
+            x.copy_(self.buffers[name])
+        run.losses.copy_(losses[processes.rank :: processes.size].sum(0))
+        run.trainer.updates = self.position.updates
+        run.batches = self.position.batches
+        run.setbacks = self.position.setbacks
+        network = self.fitted.networks[-1]
+        run.log = network.log
+        run.best_epoch = network.best_epoch
+        run.best = (network.backbone, network.heads) if network.log else ()
 
 
 def _outline(fitted: Fitted) -> tuple:
     """Gives what identifies a table in format version 1, whose digest held on one processor."""
     return fitted.schema.roles, fitted.config, [y.encoding.mean for y in fitted.schema.outcomes]
-
-
-def check_resumable(saved: Saved, fitted: Fitted, digest: str) -> None:
-    for name, value in fitted.settings.items():
-        if (before := saved.fitted.settings.get(name, value)) != value:
-            raise InputError(
-                f"the checkpoint {saved.path} was made with {name}={before!r}, not {value!r}; "
-                "resume with the same options, or start a new checkpoint"
-            )
-    same_cells = saved.position.records in (None, digest)
-    if not same_cells or _outline(saved.fitted) != _outline(fitted):
-        raise InputError(
-            f"the checkpoint {saved.path} was made from another table or other roles; resume "
-            "with the same, or start a new checkpoint"
-        )
-
-
-def restore(run: Run, saved: Saved, processes: Processes) -> None:
-    """Puts a new run where the checkpoint left off, perhaps with another number of processes."""
-    losses = saved.buffers.get("losses", torch.empty(0))
-    own = run.trainer.buffers()
-    fits = all(x in saved.buffers and saved.buffers[x].shape == own[x].shape for x in own)
-    if not fits or losses.shape[1:] != run.losses.shape:
-        raise InputError(f"the checkpoint {saved.path} is damaged: its state has the wrong shapes")
-    for name, x in own.items():
-        x.copy_(saved.buffers[name])
-    run.losses.copy_(losses[processes.rank :: processes.size].sum(0))
-    run.trainer.updates = saved.position.updates
-    run.batches = saved.position.batches
-    run.setbacks = saved.position.setbacks
-    network = saved.fitted.networks[-1]
-    run.log = network.log
-    run.best_epoch = network.best_epoch
-    run.best = (network.backbone, network.heads) if network.log else ()
 
 
 @dataclass(frozen=True)
@@ -155,10 +149,10 @@ def table_digest(data: TrainingTable) -> str:
     return digest.hexdigest()
 
 
-def checkpoint_paths(
+def open_checkpoints(
     checkpoint: str | os.PathLike | None, resume: bool | str | os.PathLike
-) -> tuple[Path | None, Path | None]:
-    """Gives the path of the checkpoint to start from, and that of the one to write."""
+) -> tuple[Saved | None, Path | None]:
+    """Reads the checkpoint to start from, and gives the path of the one to write."""
     target = None if checkpoint is None else as_path(checkpoint)
     source = Path(resume).expanduser() if isinstance(resume, str | os.PathLike) else None
     if resume is True:
@@ -173,4 +167,9 @@ def checkpoint_paths(
             raise InputError(
                 f"the checkpoint {target} already exists; resume from it, or choose another name"
             )
-    return source, target
+    if source is None:
+        return None, target
+    fitted, progress = read_model(source)
+    if progress is None:
+        raise InputError(f"{source} is a finished model, not a checkpoint; it cannot be resumed")
+    return Saved(source, fitted, *progress), target

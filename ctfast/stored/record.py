@@ -12,7 +12,6 @@ from ctfast.data.table.schema import Histories, Schema
 from ctfast.engine.backends.interface import Backend
 from ctfast.engine.methods import METHODS
 from ctfast.engine.methods.protocol import Ability, Method, Trained
-from ctfast.engine.nn.columns import Columns, Treatment
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.heads import PropensityModel
 from ctfast.engine.rollout import Calibration, Ensemble
@@ -29,14 +28,9 @@ def most_seldom(horizon: int) -> int:
     return 2 + horizon // 10
 
 
-def rare(treatment: Treatment) -> float:
-    """Gives the probability below which a treatment's class counts as almost never given."""
-    return _RARE / treatment.classes
-
-
-def class_offsets(columns: Columns) -> np.ndarray:
-    """Gives the number of each treatment's first class, when all classes are numbered in a row."""
-    return np.cumsum([0, *columns.classes[:-1]])
+def rare(classes: Any) -> Any:
+    """Gives the probability below which one of that many classes counts as almost never given."""
+    return _RARE / classes
 
 
 @dataclass(frozen=True)
@@ -47,65 +41,69 @@ class Support:
     switches: np.ndarray  # how often the column's class followed the row's
     pairs: np.ndarray  # how often the two were given together
 
-    def _least(self, columns: Columns) -> np.ndarray:
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        """Gives each treatment's first class, when all classes are numbered in a row."""
+        return np.cumsum([0, *self.propensity.classes[:-1]])
+
+    @cached_property
+    def _rare(self) -> np.ndarray:
+        return rare(np.array(self.propensity.classes))
+
+    @cached_property
+    def _counts(self) -> list[np.ndarray]:
+        return np.split(self.pairs.diagonal(), self._offsets[1:])
+
+    @cached_property
+    def _least(self) -> list[np.ndarray]:
         """Gives each class's chance below which a history almost never gets it. A dose that is
         merely rare in time is ordinary for a history that gets it about as often as others do."""
         each = []
-        for count, treatment in zip(self._counts(columns), columns.treatments, strict=True):
+        for count, usual in zip(self._counts, self._rare, strict=True):
             share = count / max(count.sum(), 1)
-            rare_in_time = (count >= _ATTESTED) & (share < _SELDOM * rare(treatment))
-            each.append(np.where(rare_in_time, _RARE * share, rare(treatment)))
-        return np.concatenate(each)
+            rare_in_time = (count >= _ATTESTED) & (share < _SELDOM * usual)
+            each.append(np.where(rare_in_time, _RARE * share, usual))
+        return each
 
-    def _counts(self, columns: Columns) -> list[np.ndarray]:
-        return np.split(self.pairs.diagonal(), class_offsets(columns)[1:])
-
-    def likely(self, columns: Columns, summaries: list[np.ndarray]) -> list[np.ndarray]:
+    def likely(self, summaries: list[np.ndarray]) -> list[np.ndarray]:
         """Marks, as [origins, classes] for each treatment, what such histories sometimes get."""
         chances = self.propensity.chances(np.hstack(summaries))
-        bounds = np.split(self._least(columns), class_offsets(columns)[1:])
         return [
             x + _PRIOR_ROWS * count / max(count.sum(), 1) ** 2 >= least
-            for x, count, least in zip(chances, self._counts(columns), bounds, strict=True)
+            for x, count, least in zip(chances, self._counts, self._least, strict=True)
         ]
 
-    def follows(self, columns: Columns, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    def follows(self, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
         """Marks the [..., treatments] classes that sometimes follow the earlier ones. This and
         `together` are all that can be said past the origin, where the history is open."""
-        offsets = class_offsets(columns)
-        from_commonest = earlier == [count.argmax() for count in self._counts(columns)]
-        usual = [rare(t) for t in columns.treatments]
-        least = np.where(from_commonest, self._least(columns)[classes + offsets], usual)
-        return self._as_often(earlier, classes, offsets, least)
+        from_commonest = earlier == [count.argmax() for count in self._counts]
+        own = np.concatenate(self._least)[classes + self._offsets]
+        return self._as_often(earlier, classes, np.where(from_commonest, own, self._rare))
 
-    def seldom(self, columns: Columns, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    def seldom(self, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:
         """Marks the [..., treatments] switches that a plan may make only a few times."""
-        least = _SELDOM * np.array([rare(t) for t in columns.treatments])
-        return ~self._as_often(earlier, classes, class_offsets(columns), least)
+        return ~self._as_often(earlier, classes, _SELDOM * self._rare)
 
-    def _as_often(
-        self, earlier: np.ndarray, classes: np.ndarray, offsets: np.ndarray, least: np.ndarray
-    ) -> np.ndarray:
+    def _as_often(self, earlier: np.ndarray, classes: np.ndarray, least: np.ndarray) -> np.ndarray:
         """Marks switches as common as `least`. Half a count is added, so few rows prove nothing."""
-        before = earlier + offsets
-        fine = self.switches[before, classes + offsets] + 0.5 >= least * self._followed[before]
-        return fine | (earlier < 0) | (classes < 0)
+        before = earlier + self._offsets
+        counts = self.switches[before, classes + self._offsets] + 0.5
+        return (counts >= least * self._followed[before]) | (earlier < 0) | (classes < 0)
 
     @cached_property
     def _followed(self) -> np.ndarray:
         return self.switches.sum(1)
 
-    def together(self, columns: Columns, classes: np.ndarray) -> np.ndarray:
+    def together(self, classes: np.ndarray) -> np.ndarray:
         """Marks the [..., treatments] classes that sometimes go with those listed before them."""
         fine = np.ones(classes.shape, bool)
-        if len(columns.treatments) == 1:
+        offsets = self._offsets
+        if len(offsets) == 1:
             return fine
-        offsets = class_offsets(columns)
         known = classes >= 0
         used, column = np.unique((classes + offsets)[known], return_inverse=True)
         owner = np.searchsorted(offsets, used, side="right") - 1
-        least = np.array([rare(t) for t in columns.treatments])[owner]
-        share = np.outer(self.pairs[used, used], least)
+        share = np.outer(self.pairs[used, used], self._rare[owner])
         apart = self.pairs[np.ix_(used, used)] + 0.5 < np.minimum(share, share.T)
         apart &= owner[:, None] < owner
         if apart.any():

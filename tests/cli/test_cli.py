@@ -95,7 +95,7 @@ def test_the_commands_in_the_help_lead_from_a_file_to_a_report(run, table, tmp_p
 def test_every_option_is_described_and_is_a_flag_with_the_same_default(name):
     import inspect
 
-    from ctfast.cli import fitting as cli
+    from ctfast.cli import commands as cli
 
     flags = inspect.signature(getattr(cli, name)).parameters
     function = getattr(ctfast, name)

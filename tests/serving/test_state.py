@@ -12,7 +12,7 @@ from tables import FORMATS, PLANS, clinic, followed, followed_fit, quick_fit, sa
 import ctfast
 from ctfast.base.errors import collected
 from ctfast.engine.backends.cpu import Cpu
-from ctfast.serving.appending import later_rows
+from ctfast.serving.appending import later_rows, next_rows_of
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,9 @@ def test_a_usual_dict_is_read_as_a_frame_would_be_and_any_other_is_left_to_one(c
                 given = [row | {name: oddities[rng.integers(len(oddities))]} if spoiled else row]
                 if isinstance(given[0][schema.roles.time], pd.Timestamp) and rng.random() < 0.5:
                     given = [given[0] | {"hour": given[0]["hour"].isoformat()}]
-                if quick := model._next_rows.read(cached.calendar, cached.records, given):
+                if quick := next_rows_of(model._schema).read(
+                    cached.calendar, cached.records, given
+                ):
                     taken += not spoiled
                     with collected() as warnings:
                         slow = later_rows(schema, cached.calendar, cached.records, given)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.base.errors import listing, warn
+from ctfast.data.table.panel import any_is_one
 from ctfast.data.table.schema import Histories
-from ctfast.data.table.steps import any_is_one
 from ctfast.engine.methods import Ability, Method, method_with
 
 _SPARE_ROWS = 10  # rows, beyond one for each column that is allowed for

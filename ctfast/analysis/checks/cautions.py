@@ -57,14 +57,14 @@ def _unsupported(support: Support, question: Question[Histories], queries: Queri
     regimes, regime = np.unique(queries.regime, return_inverse=True)
     classes = schema.treatment_classes(question.plans.regimes.values[regimes])
     last = schema.treatment_classes(histories.before[histories.starts[queries.unit] + queries.step])
-    usual = np.all(support.together(schema, classes), axis=1)
+    usual = np.all(support.together(classes), axis=1)
     switches = classes[:, :-1], classes[:, 1:]
-    usual &= support.follows(schema, *switches).all(1)
-    usual &= support.seldom(schema, *switches).sum(1) <= most_seldom(classes.shape[1])
+    usual &= support.follows(*switches).all(1)
+    usual &= support.seldom(*switches).sum(1) <= most_seldom(classes.shape[1])
     first = classes[regime, 0]
-    unusual = ~(usual[regime] & support.follows(schema, last, first))
+    unusual = ~(usual[regime] & support.follows(last, first))
     summaries = histories.encoded.summaries(queries.unit, queries.step)
-    for k, likely in enumerate(support.likely(schema, summaries)):
+    for k, likely in enumerate(support.likely(summaries)):
         unusual[:, k] |= ~likely[np.arange(len(first)), first[:, k]] & (first[:, k] >= 0)
     return unusual
 

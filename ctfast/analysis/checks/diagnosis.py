@@ -7,18 +7,16 @@ import pandas as pd
 
 from ctfast.analysis.checks.assumptions import correlations
 from ctfast.analysis.checks.baselines import forecast_errors
-from ctfast.analysis.checks.natural_course import natural_course
 from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.analysis.checks.overlap import treatment_tables
-from ctfast.analysis.checks.scoring import score
+from ctfast.analysis.checks.scoring import natural_course, score
 from ctfast.base import limits
 from ctfast.base.errors import InputError, whole
 from ctfast.data import cells
 from ctfast.data.files import Table
-from ctfast.data.table.panel import Panel, place
+from ctfast.data.table.panel import Panel, any_is_one, place
 from ctfast.data.table.rows import ParsedRows
 from ctfast.data.table.schema import Histories, Schema
-from ctfast.data.table.steps import any_is_one
 from ctfast.engine.methods.protocol import Ability
 from ctfast.engine.rollout import Ensemble
 from ctfast.stored.record import Fitted

@@ -9,8 +9,8 @@ from ctfast.base import limits
 from ctfast.base.errors import InputError, whole
 from ctfast.data.files import Table
 from ctfast.data.plans.question import Origins, find_origins
+from ctfast.data.table.panel import step_counts
 from ctfast.data.table.schema import Histories, Schema
-from ctfast.data.table.steps import step_counts
 from ctfast.engine.methods import Sampling
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.rollout import Ensemble, risks_of

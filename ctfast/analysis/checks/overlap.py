@@ -8,7 +8,7 @@ from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.engine.backends.decoding import Runner
 from ctfast.engine.nn.heads import fit_propensity
 from ctfast.engine.prefill import origins_in_chunks
-from ctfast.stored.record import Support, class_offsets, rare
+from ctfast.stored.record import Support, rare
 
 _UPDATES = 400
 
@@ -37,7 +37,7 @@ def _counts(
 def learn_support(origins: ObservedOrigins, updates: int) -> Support:
     """Counts switches and pairs in all rows, and fits the propensity model at the origins."""
     histories = origins.histories
-    offsets = class_offsets(histories.schema)
+    offsets = np.cumsum([0, *histories.schema.classes[:-1]])
     size = sum(histories.schema.classes)
 
     now = histories.classes
@@ -78,7 +78,7 @@ def treatment_tables(runner: Runner, origins: ObservedOrigins) -> tuple[pd.DataF
             propensities.append(pd.DataFrame(keys | {"given": given == code, "propensity": p}))
             low, median, high = np.quantile(p, [0.05, 0.5, 0.95])
             summary = {"share": shares[code], "p05": low, "median": median, "p95": high}
-            overlap.append(keys | summary | {"almost_never": (p < rare(treatment)).mean()})
+            overlap.append(keys | summary | {"almost_never": (p < rare(treatment.classes)).mean()})
         guesses = np.broadcast_to(shares, from_phi[k].shape), from_phi[k], from_history[k]
         for name, p in zip(("class shares", "representation", "history"), guesses, strict=True):
             loss = -np.log(p[np.arange(len(p)), given].clip(1e-12)).mean()

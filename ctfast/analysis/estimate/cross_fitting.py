@@ -13,9 +13,8 @@ from ctfast.analysis.estimate.study import Sample, Study
 from ctfast.base import limits
 from ctfast.base.errors import whole
 from ctfast.data.files import Table
-from ctfast.data.table.learning import TrainingTable, read_training_table
+from ctfast.data.table.learning import TrainingTable, read_clusters, read_training_table
 from ctfast.data.table.roles import Roles
-from ctfast.data.table.survey import read_clusters
 from ctfast.engine.backends import find_backend, find_device
 from ctfast.engine.methods import Ability, method_with
 from ctfast.engine.rollout import Ensemble

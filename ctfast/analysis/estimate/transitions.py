@@ -6,8 +6,8 @@ import numpy as np
 
 from ctfast.base.errors import InputError
 from ctfast.data.plans.question import Origins, check_size, find_origins
+from ctfast.data.table.panel import any_is_one, closing_steps
 from ctfast.data.table.schema import Histories
-from ctfast.data.table.steps import any_is_one, closing_steps
 from ctfast.engine.nn.batches import ranges
 from ctfast.engine.nn.encodings import Relative
 from ctfast.engine.nn.regression import Design, linear

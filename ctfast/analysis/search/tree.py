@@ -106,7 +106,7 @@ class Search:
     def _combined(self) -> np.ndarray:
         """Tells whether each option's treatments are sometimes given together."""
         assert self.support is not None
-        return np.all(self.support.together(self.histories.schema, self._classes), axis=1)
+        return np.all(self.support.together(self._classes), axis=1)
 
     def _allowed(self, nodes: _Nodes, depth: int) -> np.ndarray:
         """Gives a [nodes, options] mask. It keeps enough budget for the cheapest way to go on."""
@@ -116,12 +116,11 @@ class Search:
         allowed = nodes.cost[:, None] + options.costs + reserve <= budget
         if self.support is None:
             return allowed
-        schema = self.histories.schema
         classes = self._classes
         if depth:
             last, which = np.unique(nodes.option, return_inverse=True)
             earlier = classes[last]
-            seldom = self.support.seldom(schema, earlier[:, None], classes)
+            seldom = self.support.seldom(earlier[:, None], classes)
             used_up = nodes.seldom >= most_seldom(self.horizon)
             some = np.flatnonzero(used_up.any(1))
             allowed[some] &= ~np.any(seldom[which[some]] & used_up[some, None], axis=2)
@@ -131,9 +130,9 @@ class Search:
             step = self.step[nodes.origin]
             earlier = self.histories.classes[encoded.starts[unit] + step]
             which = np.arange(len(unit))
-            for k, likely in enumerate(self.support.likely(schema, encoded.summaries(unit, step))):
+            for k, likely in enumerate(self.support.likely(encoded.summaries(unit, step))):
                 allowed &= likely[:, classes[:, k]]
-        follows = np.all(self.support.follows(schema, earlier[:, None], classes), axis=2)
+        follows = np.all(self.support.follows(earlier[:, None], classes), axis=2)
         return allowed & follows[which] & self._combined
 
     def _children(
@@ -187,7 +186,7 @@ class Search:
             nodes = children[kept]
             if tree and self.support:
                 switches = self._classes[tree[-1].option[nodes.parent]], self._classes[nodes.option]
-                nodes.seldom[:] += self.support.seldom(self.histories.schema, *switches)
+                nodes.seldom[:] += self.support.seldom(*switches)
             tree.append(nodes)
             treatments = self.options.values[nodes.option]
             futures = [x.select(nodes.parent).after(treatments) for x in futures]

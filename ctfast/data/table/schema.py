@@ -13,11 +13,10 @@ from ctfast.data import cells
 from ctfast.data.cells import unit_key
 from ctfast.data.files import History
 from ctfast.data.table.outliers import TrainingRange, warn_of_outliers
-from ctfast.data.table.panel import Panel, Timeline, place
+from ctfast.data.table.panel import Panel, Timeline, as_steps, censored_steps, closing_steps, place
 from ctfast.data.table.periods import Known, binned, expanded
 from ctfast.data.table.roles import Roles
 from ctfast.data.table.rows import Levels, ParsedRows, frame_of, parse_rows, read_table, spell
-from ctfast.data.table.steps import as_steps, censored_steps, closing_steps
 from ctfast.data.time.clock import Clock
 from ctfast.engine.nn.batches import carried_forward, delayed
 from ctfast.engine.nn.columns import Columns, Treatment

@@ -1,25 +1,47 @@
 """Defines the interface's longer calls in plain PyTorch, from its basic ones. Kernels fuse them."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ctfast.base.hashing import WORD, absorb
 from ctfast.engine.backends import interface
 from ctfast.engine.backends.decoding import DecodeState, Runner
-from ctfast.engine.backends.interface import Backend, Cache, NextSteps, Objective, Regression
+from ctfast.engine.backends.interface import (
+    Backend,
+    Cache,
+    NextSteps,
+    Objective,
+    Regression,
+    Simulated,
+    Simulation,
+)
 from ctfast.engine.backends.packing import send
+from ctfast.engine.nn import joint as chain
 from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Outcome, decode
 from ctfast.engine.nn.heads import Head, group_loss
+from ctfast.engine.nn.joint import (
+    JointHead,
+    covariate_inputs,
+    draw_covariate,
+    draw_outcome,
+    treatment_inputs,
+)
 from ctfast.engine.nn.plan_head import PlanHead, unroll
+from ctfast.engine.nn.regimes import Regimes
 
 Unroll = Callable[[PlanHead, Tensor, Tensor, Tensor], Tensor]
+Values = dict[str, Tensor]  # each column, as last measured or given, in each draw
+_SECOND_CHANCE = WORD  # picks a random number that no link takes
 
 
 def mean_step(
@@ -167,3 +189,166 @@ def differentiate(
     wanted = [x for x in (trunk, *heads) if x.requires_grad]
     grads = torch.cat(torch.autograd.grad(total, wanted)) if wanted else trunk.new_empty(0)
     return torch.cat(losses).detach(), grads
+
+
+class Step(NamedTuple):
+    """Holds one step of all draws."""
+
+    means: Tensor  # [draws, outcomes]
+    drawn: Tensor
+    values: Values  # after it
+    inputs: tuple[Tensor, ...]  # for each stream
+    replaced: Tensor  # the draws that ended there, and go on as copies of others
+
+
+def survivors(ended: Tensor) -> Tensor:
+    """Gives the flat index of the draw that each of [queries, draws] goes on as: the next of its
+    query that has not ended, counting from itself and wrapping round, or else itself."""
+    queries, draws = ended.shape
+    own = torch.arange(2 * draws, device=ended.device)
+    alive = torch.where(ended.repeat(1, 2), 2 * draws, own)
+    following = alive.flip(1).cummin(1).values.flip(1)[:, :draws]
+    chosen = torch.where(following < 2 * draws, following % draws, own[:draws])
+    return (chosen + draws * torch.arange(queries, device=ended.device)[:, None]).flatten()
+
+
+def spared(hazard: Tensor, keys: Tensor, step: int, count: int) -> Tensor:
+    """One of a query's draws in turn has a second chance of going on. If a draw could never stand
+    in for itself, the sturdy would be favoured too much, and risks from few draws would be too low.
+    """
+    in_turn = torch.arange(len(keys), device=keys.device) % count == step % count
+    return in_turn & (absorb(keys, _SECOND_CHANCE).double() / 2**32 > hazard)
+
+
+def latest_inputs(columns: Columns, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives each stream's inputs, as if all these values had just been measured."""
+    treatments = torch.hstack([treatment_inputs(t, values[t.name]) for t in columns.treatments])
+    outcomes = [y.inputs(values[y.name], values[y.name]) for y in columns.outcomes]
+    covariates = [covariate_inputs(x, values[x.name], values[x.name]) for x in columns.covariates]
+    return treatments, torch.hstack(outcomes), torch.hstack([treatments[:, :0], *covariates])
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Holds sampled futures. The `count` draws of a query lie side by side."""
+
+    head: JointHead
+    decoding: DecodeState
+    values: Values
+    keys: Tensor
+    count: int
+
+    @staticmethod
+    def at(runner: Runner, simulation: Simulation) -> "Draws":
+        """Starts a simulation's draws at their origins, with room for its horizon."""
+        head = simulation.head
+        queries, count = simulation.keys.shape
+        query = np.arange(queries).repeat(count)
+        decoding = DecodeState.at(runner, simulation.start[query], simulation.plans.shape[1] - 1)
+        values = zip(head.columns.names, runner.tensor(simulation.values.T[:, query]), strict=True)
+        keys = runner.tensor(simulation.keys.ravel().astype(np.int64))
+        return Draws(head, decoding, dict(values), keys, count)
+
+    def values_of(self, rows: np.ndarray | Tensor) -> Values:
+        return {name: x[rows] for name, x in self.values.items()}
+
+    def select(self, rows: np.ndarray) -> "Draws":
+        decoding = self.decoding.select(rows)
+        return replace(self, decoding=decoding, values=self.values_of(rows), keys=self.keys[rows])
+
+    def _predict(
+        self, rows: np.ndarray | slice, treatments: Tensor, latest: tuple[Tensor, ...]
+    ) -> tuple[Tensor, Tensor]:
+        """Gives some rows' encoded means of the outcomes, and the covariates' anchors."""
+        branches = self.decoding.branches
+        means = self.decoding.runner.predict(self.decoding.phi[rows], treatments)
+        static = branches.cache.static[branches.unit[rows]]
+        return self.head.anchors(means, treatments, latest, static)
+
+    def expected(self, rows: np.ndarray, treatments: Tensor) -> Tensor:
+        """Gives the mean next outcomes of some rows, from the treatments' inputs. None moves."""
+        values = self.values_of(rows)
+        encoded, _ = self._predict(rows, treatments, latest_inputs(self.head.columns, values))
+        pairs = zip(self.head.columns.outcomes, encoded.T, strict=True)
+        return torch.stack([y.decode(x, values[y.name]) for y, x in pairs], 1)
+
+    def draw_step(self, planned: Tensor) -> Step:
+        """Draws a step. `planned` has a row for each draw, and NaN for a natural treatment."""
+        columns = self.head.columns
+        values = dict(self.values)
+        latest = latest_inputs(columns, values)
+        context = torch.hstack([self.decoding.phi, latest[0], latest[2][:, columns.remembered]])
+        keys = absorb(self.keys, self.decoding.branches.taken)
+        draw = chain.Draw(self.head.chain, self.head.weights, context, keys)
+
+        treatments = []
+        for t, regime in zip(columns.treatments, planned.T, strict=True):
+            values[t.name], x = chain.draw_treatment(draw, t, regime, values[t.name])
+            treatments.append(x)
+        encoded, anchors = self._predict(slice(None), torch.hstack(treatments), latest)
+
+        means = torch.empty_like(encoded, dtype=torch.float64)
+        drawn = torch.empty_like(means)
+        outcomes = []
+        ended = torch.zeros_like(keys, dtype=torch.bool)
+        hazard = torch.zeros_like(means[:, 0])
+        for k, y in enumerate(columns.outcomes):
+            level = values[y.name]
+            means[:, k] = y.decode(encoded[:, k], level)
+            possible = ~ended if y.final else True
+            drawn[:, k], values[y.name], x = draw_outcome(draw, y, encoded[:, k], level, possible)
+            outcomes.append(x)
+            if y.final:
+                ended |= drawn[:, k] != 0
+                hazard += means[:, k]
+
+        covariates = []
+        for feature, anchor in zip(columns.covariates, anchors.T, strict=True):
+            values[feature.name], x = draw_covariate(draw, feature, anchor, values[feature.name])
+            covariates.append(x)
+        inputs = tuple(torch.hstack(x) for x in (treatments, outcomes, covariates) if x)
+        replaced = ended & ~spared(hazard, keys, self.decoding.branches.taken, self.count)
+        return Step(means, drawn, values, inputs, replaced)
+
+    def through(self, step: Step) -> "Draws":
+        """Moves on through a step. A draw that met a final event goes on as a copy of one that did
+        not, with its own random numbers. So later steps are given survival, as the records' are."""
+        moved = replace(self, decoding=self.decoding.advanced(*step.inputs), values=step.values)
+        final = self.head.columns.final
+        if not final:
+            return moved
+        sources = survivors(step.replaced.view(-1, self.count))
+        (replaced,) = step.replaced.nonzero(as_tuple=True)
+        moved.decoding.overwrite(replaced, sources[replaced])
+        cleared = {name: torch.zeros_like(step.values[name]) for name in final}
+        return replace(moved, values=moved.values_of(sources) | cleared)
+
+
+@torch.inference_mode()
+def simulate(
+    backend: Backend, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
+) -> Simulated:
+    """Defines Backend.simulate. Unlike the kernels, it takes rules that are a user's functions."""
+    runner = Runner(config, backend, trunk, head)
+    queries, horizon, _ = simulation.plans.shape
+    regimes = Regimes(simulation.plans, simulation.rule, simulation.rules)
+    draws = Draws.at(runner, simulation)
+    query = np.arange(queries).repeat(draws.count)
+    means = []
+    drawn = []
+    trace = []
+    for ahead in range(horizon):
+        state = {name: x.cpu().numpy() for name, x in draws.values.items() if regimes.rules}
+        state[draws.head.columns.counter] = np.full(len(query), ahead + 1.0)
+        step = draws.draw_step(runner.tensor(regimes.at(ahead, query, state)))
+        means.append(step.means)
+        drawn.append(step.drawn)
+        if simulation.traced:
+            trace.append(torch.stack(list(step.values.values()), 1))
+        if ahead + 1 < horizon:
+            draws = draws.through(step)
+
+    def by_query(steps: list[Tensor]) -> np.ndarray:
+        return torch.stack(steps, 1).unflatten(0, (queries, -1)).cpu().numpy()
+
+    return Simulated(by_query(means), by_query(drawn), by_query(trace) if trace else None)

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from ctfast.engine.nn.batches import Streams
-from ctfast.engine.nn.chain import Chain, Examples
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Outcome
-from ctfast.engine.nn.joint import JointHead
+from ctfast.engine.nn.joint import Chain, Examples, JointHead
 from ctfast.engine.nn.plan_head import PlanHead
 from ctfast.engine.nn.regimes import Rule
 
@@ -231,7 +230,7 @@ class Backend(Protocol):
     def simulate(
         self, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
     ) -> Simulated:
-        """Draws whole futures. simulation.py defines this in terms of `decode_step`."""
+        """Draws whole futures. definitions.py defines this in terms of `decode_step`."""
 
     def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
         """Computes Chain.losses. The first result is differentiable in the weights and context."""

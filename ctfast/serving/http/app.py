@@ -1,18 +1,24 @@
-"""Defines the routes: who may call them, how a body is read, and which status an error gets."""
+"""Runs the server, and decides who may call a route, how a body is read, and an error's status."""
 
 import asyncio
 import hmac
+import ipaddress
 import logging
+import socket
+import sys
 import time
 import traceback
+import warnings
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppress
 from functools import cache, partial
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 import orjson
 import prometheus_client as prometheus
+import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -21,9 +27,11 @@ from starlette.routing import Route
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError, collected
+from ctfast.engine.backends import find_backend, find_device
 from ctfast.serving.http.messages import NewRows, TooLarge, model_facts, openapi
 from ctfast.serving.http.service import NotQuick, UnitService, UnknownUnit
-from ctfast.serving.http.store import StoreError
+from ctfast.serving.http.store import Store, StoreError
+from ctfast.stored.model_file import read_model
 from ctfast.stored.record import Fitted
 
 Job = Callable[[str, bytes], dict]  # takes a unit's id and a body
@@ -35,6 +43,8 @@ _STATUS = {UnknownUnit: 404, TooLarge: 413, StoreError: 503}
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _LONGEST_MESSAGE = 2000
 _LOG = logging.getLogger("ctfast.server")
+_SHORTEST_TOKEN = 8
+_IDLE = 300  # seconds for which a connection stays open; a monitor may call once a minute
 
 
 def _json(content: dict, status: int = 200, headers: dict | None = None) -> Response:
@@ -165,3 +175,75 @@ def application(fitted: Fitted, service: UnitService, token: str | None) -> Star
         route("POST", "/v1/predict", working(lambda _, body: service.predict(body))),
     ]
     return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+
+
+def read_token(host: str, path: Path | None) -> str | None:
+    """Reads the bearer token from a file. Only this machine's own addresses may go without one."""
+    if path is None:
+        try:
+            is_local = host == "localhost" or ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            is_local = False
+        if not is_local:
+            raise InputError(
+                f"other machines can reach the address {host!r}, so it needs --token-file, a file "
+                "with a secret that requests must send"
+            )
+        return None
+    try:
+        token = path.read_text("utf-8-sig").strip()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the token file {path}: {error}") from error
+    if len(token) < _SHORTEST_TOKEN or not all("!" <= letter <= "~" for letter in token):
+        raise InputError(
+            f"the token in {path} must be one word of at least {_SHORTEST_TOKEN} ASCII characters; "
+            "make one with: openssl rand -hex 24"
+        )
+    return token
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise InputError(f"cannot listen on port {port} of {host}: {error.strerror}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or answers wait for an ACK
+    return listener
+
+
+def serve(
+    model: Path,
+    address: tuple[str, int],
+    token: str | None,
+    path: Path | None,
+    device: str,
+    backend: str,
+) -> None:
+    """Serves the model at `address`, and keeps the units' rows in the store at `path`."""
+    warnings.showwarning = lambda *_, **__: None  # they may quote values
+    fitted, _ = read_model(model)
+    torch_device = find_device(device)
+    ensemble = fitted.on(find_backend(backend, torch_device), torch_device)
+    with closing(Store(path)) as store:
+        service = UnitService(fitted, ensemble, store)
+        if unread := service.rebuild():
+            print(
+                f"warning: this model cannot read {unread:,} units of the store; their requests "
+                "say why, until they are replaced or deleted",
+                file=sys.stderr,
+            )
+        with _listening(*address) as listener:
+            host, port = listener.getsockname()[:2]
+            host = f"[{host}]" if ":" in host else host
+            url = f"http://{host}:{port}"
+            print(f"serving {len(service):,} units on {url}", file=sys.stderr, flush=True)
+            # An access log would name the units.
+            config = uvicorn.Config(
+                application(fitted, service, token),
+                access_log=False,
+                log_level="warning",
+                timeout_keep_alive=_IDLE,
+                ws="none",
+            )
+            uvicorn.Server(config).run([listener])

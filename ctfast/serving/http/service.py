@@ -17,7 +17,6 @@ from ctfast.engine.methods import Sampling
 from ctfast.engine.rollout import Ensemble
 from ctfast.serving.http.messages import Asked, AskedOfHistory, NewRows, TooLarge
 from ctfast.serving.http.store import Row, Store
-from ctfast.serving.next_rows import NextRows
 from ctfast.serving.state import State
 from ctfast.stored.record import Fitted
 from ctfast.stored.state_file import Update
@@ -95,7 +94,6 @@ class UnitService:
         self._roles = fitted.schema.roles
         self._numeric = set(self._roles.variables) - set(fitted.schema.levels)
         self._ensemble = ensemble
-        self._next_rows = NextRows(fitted.schema)
         self._store = store
         self._standing = lru_cache(maxsize=64)(_Standing)
         self._states: dict[str, UnitState] = {}
@@ -112,7 +110,7 @@ class UnitService:
         return len(units) - len(self)
 
     def _new_state(self) -> UnitState:
-        return UnitState(self._fitted, self._ensemble, self._next_rows, None)
+        return UnitState(self._fitted, self._ensemble, None)
 
     def _state(self, key: str, quick: bool = False) -> UnitState | None:
         if quick and key not in self._states:

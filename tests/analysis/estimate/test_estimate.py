@@ -143,7 +143,6 @@ def test_shifts_and_several_treatments():
     np.testing.assert_allclose(effects["ipw"], truth, atol=0.4)
 
 
-@pytest.mark.thorough
 def test_either_side_may_be_blind():
     found = pd.DataFrame([blinded("fair overlap", seed, False) for seed in range(6)])
     bias = {x: np.mean(list(found[x]), 0)[1] - hidden.effects(2)[1] for x in found}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from devices import triton_backend
 
-from ctfast.engine.nn.chain import Chain, Examples, Link
+from ctfast.engine.nn.joint import Chain, Examples, Link
 
 LINKS = (
     Link(3, 3, False),

@@ -72,7 +72,6 @@ def test_steps_and_rollouts_take_few_launches_and_never_wait():
     )
 
 
-@pytest.mark.thorough
 def test_other_lengths_cause_no_compiles():
     lines = compiling("-m", "bench.gpu.counts")
     assert "iterated: compiles, second fit and predict: 0 (at most 0)" in lines

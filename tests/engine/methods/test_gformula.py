@@ -15,9 +15,9 @@ from bench.accuracy.simulators import feedback as systems
 from ctfast.base.hashing import absorb
 from ctfast.data.plans.rules import read_rule
 from ctfast.engine import prefill
-from ctfast.engine.backends.simulation import survivors
-from ctfast.engine.nn.chain import Chain, Draw, Examples, Link
+from ctfast.engine.backends.definitions import survivors
 from ctfast.engine.nn.encodings import cell_of, on_grid
+from ctfast.engine.nn.joint import Chain, Draw, Examples, Link
 from ctfast.engine.nn.regimes import Comparison, TextRule
 
 LINEAR = systems.SYSTEMS["linear"]

@@ -56,7 +56,6 @@ def test_few_draws_give_the_risks_of_many():
     assert few.mean() == pytest.approx(many.mean(), abs=0.008)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("method", ["iterated", "g-computation"])
 def test_the_cohorts_risks_are_found(method):
     table = Cohort().table(10_000, 0)

@@ -60,7 +60,7 @@ def two_ranks(code, *arguments):
             rank.kill()
 
 
-@pytest.mark.parametrize("method", ["iterated", pytest.param("paper", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("method", ["iterated", "paper"])
 def test_two_processes_give_the_model_of_one(table, tmp_path, method):
     """Batches of at most two often leave a rank with nothing."""
     table.to_csv(tmp_path / "table.csv", index=False)

@@ -238,7 +238,7 @@ def test_a_file_that_is_no_store_is_left_alone(tmp_path):
 
 
 def test_another_address_needs_a_good_token(folder, tmp_path):
-    from ctfast.serving.http.running import read_token
+    from ctfast.serving.http.app import read_token
 
     assert read_token("::1", None) is read_token("localhost", None) is None
     (tmp_path / "short").write_text("\n")
@@ -252,7 +252,6 @@ def test_another_address_needs_a_good_token(folder, tmp_path):
             read_token(host, path)
 
 
-@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_killed_server_keeps_what_it_acknowledged(tmp_path):
     rows, difference = survive(tmp_path, kills=3)

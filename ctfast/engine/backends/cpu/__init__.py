@@ -11,19 +11,67 @@ from torch.autograd.function import once_differentiable
 
 from ctfast.base.errors import InputError
 from ctfast.engine.backends import interface
-from ctfast.engine.backends.cpu import described
 from ctfast.engine.backends.interface import Branches, Cache, Dropout, Mask, NextSteps, Rollout
 from ctfast.engine.backends.native import Native, native
 from ctfast.engine.nn.batches import Streams
-from ctfast.engine.nn.chain import Chain, Examples
+from ctfast.engine.nn.columns import Columns, Feature, Treatment
 from ctfast.engine.nn.config import Config
-from ctfast.engine.nn.joint import JointHead
+from ctfast.engine.nn.encodings import Outcome
+from ctfast.engine.nn.joint import Chain, Examples, JointHead
 from ctfast.engine.nn.plan_head import PlanHead
+from ctfast.engine.nn.regimes import SIGNS, Comparison, Rule, TextRule
 
+_KINDS = ("level", "change", "relative", "binary")
+_CONSTANTS = ("mean", "deviation", "usual_change", "floor", "log_mean", "log_deviation")
 # The instruction sets that this processor has, fastest first.
 VARIANTS = {variant.name: variant for variant in native.variants()}
 _TYPES = (torch.float32, torch.int64, torch.int32, torch.bool)
 _NO_CONTEXT = 1 << 30
+
+
+def _treatment(x: Treatment) -> Any:
+    return native.Treatment(x.width, len(x.levels), x.centre, x.scale, *x.given or (0, 0), x.values)
+
+
+def _covariate(x: Feature) -> Any:
+    grid = native.Grid(x.values, x.tick)
+    return native.Covariate(len(x.levels or ()), x.flagged, x.centre, x.scale, grid)
+
+
+@lru_cache(maxsize=64)
+def _native_outcomes(described: tuple[Outcome, ...]) -> list:
+    found = []
+    for y in described:
+        constants = (getattr(y.encoding, name, 0.0) for name in _CONSTANTS)
+        flags = y.gaps, y.late, y.nonnegative, y.final
+        grid = native.Grid(y.values, y.tick)
+        found.append(native.Outcome(_KINDS.index(y.encoding.name), *constants, *flags, grid))
+    return found
+
+
+@lru_cache(maxsize=64)
+def _native_columns(described: Columns) -> Any:
+    treatments = [_treatment(x) for x in described.treatments]
+    covariates = [_covariate(x) for x in described.covariates]
+    static = len(described.static)
+    return native.Columns(treatments, _native_outcomes(described.outcomes), covariates, static)
+
+
+@lru_cache(maxsize=64)
+def _native_chain(described: Chain) -> Any:
+    links = [(x.width, x.classes, x.gated, x.rounded) for x in described.links]
+    return native.Chain(described.context, links)
+
+
+def _native_rule(described: Rule, over: Columns) -> Any:
+    assert isinstance(described, TextRule)
+
+    def comparison(x: Comparison) -> tuple:
+        holds = (SIGNS[x.sign](side, 0) for side in (-1, 0, 1))
+        return [*over.names, over.counter].index(x.column), x.bound, *holds
+
+    conditions = [[list(map(comparison, both)) for both in x] for x in described.conditions]
+    return native.Rule(described.choices, conditions)
 
 
 def _array(x: Tensor) -> np.ndarray:
@@ -93,8 +141,8 @@ def _from_start(config: Config, trunk: Tensor, head: Tensor, start: interface.St
 
 def _joint(head: JointHead) -> tuple:
     regressions = (_array(x.weights) if x else None for x in (head.linear, head.logistic))
-    chain = described.chain(head.chain)
-    return described.columns(head.columns), chain, _array(head.weights), *regressions
+    chain = _native_chain(head.chain)
+    return _native_columns(head.columns), chain, _array(head.weights), *regressions
 
 
 class _ChainLosses(torch.autograd.Function):
@@ -103,7 +151,7 @@ class _ChainLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Any, chain: Chain, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(*tensors)
-        ctx.run = partial(kernels.chain_losses, described.chain(chain))
+        ctx.run = partial(kernels.chain_losses, _native_chain(chain))
         weights, *rows = map(_array, tensors)
         losses, discrete = (_empty(len(chain.links), len(rows[0])) for _ in range(2))
         ctx.run(weights, rows, None, losses.numpy(), discrete.numpy(), get_num_threads())
@@ -250,7 +298,7 @@ class Cpu(Native):
         levels = np.empty((*rollout.plans.shape[:2], config.targets))
         self._kernels.roll_out(
             *_from_start(config, trunk, head, rollout.start),
-            described.outcomes(rollout.outcomes),
+            _native_outcomes(rollout.outcomes),
             _array(rollout.start.phi),
             *map(np.ascontiguousarray, (rollout.level, rollout.plans)),
             levels,
@@ -265,7 +313,7 @@ class Cpu(Native):
         shape = (*simulation.keys.shape, simulation.plans.shape[1])
         trace = np.empty((*shape, len(columns.names))) if simulation.traced else None
         means, drawn = np.empty((2, *shape, config.targets))
-        rules = [described.rule(x, columns) for x in simulation.rules]
+        rules = [_native_rule(x, columns) for x in simulation.rules]
         self._kernels.simulate(
             *_from_start(config, trunk, head, simulation.start),
             _joint(simulation.head),

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.base.hashing import absorb, keep_mask
-from ctfast.engine.backends import definitions, simulation
+from ctfast.engine.backends import definitions
 from ctfast.engine.backends.interface import Branches, Cache, Dropout, Mask, Optimiser, Regression
 from ctfast.engine.backends.reference.equations import Recalled, Trunk, attend, outside_context
 from ctfast.engine.nn.batches import Streams
-from ctfast.engine.nn.chain import Chain, Examples
 from ctfast.engine.nn.config import Config, layout_of
+from ctfast.engine.nn.joint import Chain, Examples
 from ctfast.engine.nn.plan_head import PlanHead, unroll
 
 _TABLES = "relative_keys", "relative_values"
@@ -84,7 +84,7 @@ class Reference:
     differentiate = definitions.differentiate
     extend = definitions.extend
     roll_out = definitions.roll_out
-    simulate = simulation.simulate
+    simulate = definitions.simulate
 
     def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
         return chain.losses(weights, rows)

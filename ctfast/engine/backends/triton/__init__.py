@@ -17,9 +17,9 @@ from ctfast.engine.backends.native import Native
 from ctfast.engine.backends.triton import attention, futures
 from ctfast.engine.backends.triton.attention import Use, check_first_use, launching, noise_of
 from ctfast.engine.nn.batches import Streams
-from ctfast.engine.nn.chain import Chain, Examples
 from ctfast.engine.nn.config import Config, layout_of
 from ctfast.engine.nn.heads import Head
+from ctfast.engine.nn.joint import Chain, Examples
 from ctfast.kernels.adam_ema import adam_ema
 from ctfast.kernels.block import block_forward
 from ctfast.kernels.chain import ChainLosses

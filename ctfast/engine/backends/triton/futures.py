@@ -13,11 +13,10 @@ from torch import Tensor
 from ctfast.base.hashing import absorb
 from ctfast.engine.backends import interface
 from ctfast.engine.backends.decoding import DecodeState, Runner
-from ctfast.engine.backends.definitions import mean_levels
+from ctfast.engine.backends.definitions import latest_inputs, mean_levels, spared, survivors
 from ctfast.engine.backends.graphs import Graphed
 from ctfast.engine.backends.interface import Branches, Rollout, Simulated, Simulation, Start
 from ctfast.engine.backends.packing import send
-from ctfast.engine.backends.simulation import latest_inputs, spared, survivors
 from ctfast.engine.backends.triton.attention import launching
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.plan_head import PlanHead
@@ -96,7 +95,7 @@ def roll_out(
 
 
 class _Futures:
-    """Draws on the device, as simulation.Draws defines them. Those of a query lie side by side."""
+    """Draws on the device, as definitions.Draws defines them. Those of a query lie side by side."""
 
     def __init__(self, simulation: Simulation, decoding: DecodeState, *origins: Tensor) -> None:
         """`origins` are the draws' values, their inputs end to end, and their keys."""

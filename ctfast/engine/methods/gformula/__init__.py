@@ -10,17 +10,16 @@ from torch import Tensor
 
 from ctfast.base.hashing import absorb
 from ctfast.engine.backends.decoding import Runner
+from ctfast.engine.backends.definitions import Draws, simulate
 from ctfast.engine.backends.interface import Simulation, Start
-from ctfast.engine.backends.simulation import Draws, simulate
 from ctfast.engine.methods.gformula.objective import JointLearner, JointTargets, joint_targets
 from ctfast.engine.methods.gformula.terms import fit_linear_term, fit_logistic_term
 from ctfast.engine.methods.protocol import Ability, Answers, Constants, Method, Sampling, Trained
 from ctfast.engine.methods.step import Learner, Total
 from ctfast.engine.nn.batches import Batch
-from ctfast.engine.nn.chain import Chain
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config
-from ctfast.engine.nn.joint import JointHead, LinearTerm, LogisticTerm
+from ctfast.engine.nn.joint import Chain, JointHead, LinearTerm, LogisticTerm
 from ctfast.engine.nn.regimes import Regimes, TextRule
 from ctfast.engine.prefill import Snapshot
 from ctfast.engine.trajectories import Trajectories

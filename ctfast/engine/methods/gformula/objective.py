@@ -10,12 +10,11 @@ from ctfast.engine.methods.gformula.terms import logistic_term_decays
 from ctfast.engine.methods.protocol import weight_power
 from ctfast.engine.methods.step import Learner, Scalars, Trainer
 from ctfast.engine.nn.batches import Batch, carried_forward
-from ctfast.engine.nn.chain import Examples, class_count, is_rounded
 from ctfast.engine.nn.columns import Feature, Treatment
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Outcome, cell_of, nearest
 from ctfast.engine.nn.heads import group_loss, open_backbone
-from ctfast.engine.nn.joint import JointHead
+from ctfast.engine.nn.joint import Examples, JointHead, class_count, is_rounded
 from ctfast.engine.trajectories import Trajectories
 
 _LONGEST = 1.0  # of a gradient; a narrow component can make one batch's very long

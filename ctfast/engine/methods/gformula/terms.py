@@ -13,10 +13,9 @@ from torch import Tensor
 
 from ctfast.engine.methods.step import Total
 from ctfast.engine.nn.batches import Batch
-from ctfast.engine.nn.chain import Chain
 from ctfast.engine.nn.columns import FARTHEST, Columns, decompressed
 from ctfast.engine.nn.config import Config, layout_of
-from ctfast.engine.nn.joint import LinearTerm, LogisticTerm
+from ctfast.engine.nn.joint import Chain, LinearTerm, LogisticTerm
 from ctfast.engine.nn.regression import NormalEquations
 
 _FEWEST_STEPS = 20  # for each weight of a linear term, at least
