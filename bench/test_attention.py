@@ -27,7 +27,7 @@ def test_attention(benchmark: Any, races: list[Race], compiler: str | None) -> N
 
     def reference(q: Tensor, k: Tensor, v: Tensor, *tables: Tensor) -> Tensor:
         return peer.attention(
-            q, k, v, torch.stack(tables), Mask(counts, counts, None), Dropout(0.1, counts)
+            q, k, v, torch.stack(tables), Mask(counts, counts, None, dropout=Dropout(0.1, counts))
         )
 
     peer, fused = Peer(), partial(ctfast.attention, dropout=0.1, seed=0)

@@ -104,11 +104,8 @@ class FittedNetwork(nn.Module):
         read = read_plans(plans, schema, timeline, horizon)
         queries = find_queries(read, None, timeline, schema.roles)
         shape = len(timeline.lengths), len(read.names), read.horizon, -1
-        if (
-            read.regimes.rules
-            or read.origin is not None
-            or len(queries.unit) != shape[0] * shape[1]
-        ):
+        fixed_from_last = not read.regimes.rules and read.origin is None
+        if not fixed_from_last or len(queries.unit) != shape[0] * shape[1]:
             raise InputError(
                 "a network takes fixed plans from the last rows, and each for every unit; use "
                 "model.predict for rules and origins"
@@ -126,11 +123,8 @@ class FittedNetwork(nn.Module):
         check_shape("static", inputs.static, (batch, config.static), device)
         check_shape("levels", inputs.levels, (batch, config.targets), device)
         lengths = step_counts("lengths", inputs.lengths, torch.full((batch,), steps, device=device))
-        if (
-            lengths.is_cpu
-            and not torch.compiler.is_compiling()
-            and not torch.func.debug_unwrap(lengths).all()
-        ):
+        readable = lengths.is_cpu and not torch.compiler.is_compiling()
+        if readable and not torch.func.debug_unwrap(lengths).all():
             raise InputError("lengths must be at least 1, since a prediction starts from a step")
         values = inputs.treatments, inputs.outcomes, inputs.covariates
         return Streams(values[: len(config.widths)], inputs.static, lengths, lengths)

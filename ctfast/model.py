@@ -114,27 +114,24 @@ class Model:
         """
         if members and interval is not None:
             raise InputError("an interval is that of the whole ensemble; leave members or it out")
-        sampling = self._ensemble.sampling(draws, seed, interval, hazards)
+        sampling = self._ensemble.sampling(draws, seed, interval, hazards, progress)
         cautions.warn_of_no_interval(self._schema, interval)
         question = self._question(history, plans, horizon, origins)
         if members:
-            return self._by_member(question, sampling, draws, progress)
-        answers = question.answers(self._ensemble, sampling, progress)
-        return question.table(answers, question.queries)
+            return self._by_member(question, sampling, draws)
+        return question.table(question.answers(self._ensemble, sampling))
 
-    def _by_member(
-        self, question: Question, sampling: Sampling, draws: int | None, progress: bool
-    ) -> pd.DataFrame:
+    def _by_member(self, question: Question, sampling: Sampling, draws: int | None) -> pd.DataFrame:
         """Gives each network's own table. A member takes its share of the draws, as in the
         ensemble, and a refit takes them all."""
         roles = self._schema.roles
         check_size(len(self._fitted.networks) * len(question.queries.unit) * question.plans.horizon)
         networks = [(x, sampling) for x in self._ensemble.members()]
         for refit in self._refits():
-            networks.append((refit, refit.sampling(draws, sampling.seed, hazards=sampling.hazards)))
+            networks.append((refit, replace(sampling, draws=refit.sampling(draws, seed=0).draws)))
         tables = []
         for index, (network, own) in enumerate(networks):
-            table = question.table(question.answers(network, own, progress), question.queries)
+            table = question.table(question.answers(network, own))
             table.insert(0, roles.own_name("member"), index)
             table.insert(1, roles.own_name("refit"), index >= len(self._fitted.ensemble))
             tables.append(table)
@@ -161,12 +158,13 @@ class Model:
 
         Example: model.effect("new.csv", {"on": {"vent": 1}, "off": {"vent": 0}}, 3, baseline="off")
         """
-        sampling = self._ensemble.sampling(draws, seed, hazards=hazards)
+        sampling = self._ensemble.sampling(draws, seed, hazards=hazards, progress=progress)
         cautions.warn_of_hazards(self._schema, hazards)
         question = self._question(history, plans, horizon, origins)
         others, base = question.against(baseline)
-        answers = question.answers(self._ensemble, sampling, progress)
-        return question.table(answers[others] - answers[base], question.queries[others])
+        answers = question.answers(self._ensemble, sampling)
+        compared = replace(question, queries=question.queries[others])
+        return compared.table(answers[others] - answers[base])
 
     def average_effect(
         self,
@@ -211,7 +209,7 @@ class Model:
             timeline = question.histories.timeline
             survey = read_weights(history, self._schema.roles, timeline, weights)
         answers = (
-            question.answers(x, x.sampling(draws, seed, hazards=hazards), progress)
+            question.answers(x, x.sampling(draws, seed, hazards=hazards, progress=progress))
             for x in ensembles
         )
         return average_table(question, baseline, by, answers, interval, survey)
@@ -255,16 +253,16 @@ class Model:
         horizon = whole("horizon", horizon, 1, limits.HORIZON)
         best = whole("best", best, 1, limits.BEAM)
         support = self._fitted.support if supported else None
-        goal = Goal.of(schema, minimise, maximise, within, over)
-        options = Options.of(schema, choices, costs, budget, supported)
-        usual = max(usual_beam(self._ensemble, options, horizon), best)
-        beam = whole("beam", usual if beam is None else beam, 1, limits.BEAM)
         if supported and support is None:
             raise InputError(
                 "this model has no record of the data's support, being a checkpoint or of format "
                 "version 1; fit it again, or search with supported=False"
             )
-        sampling = self._ensemble.sampling(draws, seed)
+        goal = Goal.of(schema, minimise, maximise, within, over)
+        options = Options.of(schema, choices, costs, budget, support)
+        usual = max(usual_beam(self._ensemble, options, horizon), best)
+        beam = whole("beam", usual if beam is None else beam, 1, limits.BEAM)
+        sampling = self._ensemble.sampling(draws, seed, progress=progress)
         panel = schema.read(history)
         unit, step = find_origins(origins, panel.timeline, schema.roles)
         check_size(len(unit) * best * horizon)
@@ -272,19 +270,9 @@ class Model:
         cautions.warn_of_horizon(self._fitted.depth, horizon)
         cautions.warn_of_ended_origins(histories, panel, unit, step, origins)
         search = Search(
-            self._ensemble,
-            histories,
-            unit,
-            step,
-            goal,
-            options,
-            support,
-            sampling,
-            horizon,
-            beam,
-            best,
+            self._ensemble, histories, unit, step, goal, options, sampling, horizon, beam, best
         )
-        return search.run(progress)
+        return search.run()
 
     def evaluate(
         self,
@@ -309,10 +297,10 @@ class Model:
 
         Example: model.evaluate("test.csv", 5)
         """
-        sampling = self._ensemble.sampling(draws, seed, interval)
+        sampling = self._ensemble.sampling(draws, seed, interval, progress=progress)
         origins = "all" if origins is None else origins
         observed = ObservedOrigins.read(self._schema, table, origins, horizon)
-        return score(self._ensemble, observed, int(horizon), sampling, progress)
+        return score(self._ensemble, observed, int(horizon), sampling)
 
     def natural_course(
         self,
@@ -335,8 +323,8 @@ class Model:
         """
         origins = "first" if origins is None else origins
         observed = ObservedOrigins.read(self._schema, table, origins, horizon)
-        sampling = self._ensemble.sampling(draws, seed)
-        return natural_course(self._ensemble, observed, int(horizon), sampling, progress)
+        sampling = self._ensemble.sampling(draws, seed, progress=progress)
+        return natural_course(self._ensemble, observed, int(horizon), sampling)
 
     def calibrate(self, table: Table, horizon: int) -> "Model":
         """Gives a copy with conformal intervals up to `horizon` steps, from the units of `table`.
@@ -418,11 +406,10 @@ class Model:
         """
         from ctfast.analysis.report.figures import curves, of_units, with_every_letter
 
-        sampling = self._ensemble.sampling(None, 0, interval)
+        sampling = self._ensemble.sampling(draws=None, seed=0, interval=interval)
         origins = None if origin is None else [origin]
         question = of_units(self._question(history, plans, horizon, origins), units)
-        answers = question.answers(self._ensemble, sampling, False)
-        return with_every_letter(curves(question, answers))
+        return with_every_letter(curves(question, question.answers(self._ensemble, sampling)))
 
     def start(self, history: History | None = None) -> State:
         """Reads a `history`, if there is one, for many later calls of `append` and `predict`.

@@ -64,15 +64,15 @@ def _autocast_type(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if on else None
 
 
-def _attend(name: str, inputs: list[Tensor], mask: Mask, dropout: Dropout | None) -> Tensor:
+def _attend(name: str, inputs: list[Tensor], mask: Mask) -> Tensor:
     q, k, v, tables = inputs
     if torch.compiler.is_compiling() and name != "reference":
         import ctfast.engine.backends.operators as operators
 
-        counter, rate = (dropout.counter, dropout.rate) if dropout else (None, 0.0)
+        counter, rate = (mask.dropout.counter, mask.dropout.rate) if mask.dropout else (None, 0.0)
         options = counter, mask.context, mask.first, float(rate), name
         return operators.attention(q, k, v, tables, mask.queries, mask.keys, *options)[0]
-    return find_backend(name, q.device).attention(q, k, v, tables, mask, dropout)
+    return find_backend(name, q.device).attention(q, k, v, tables, mask)
 
 
 def represent(
@@ -160,7 +160,7 @@ def attention(
         queries = queries + first
     if lowered and name == "cpu":  # whose kernels are float32
         q, k, v = (x.float() for x in (q, k, v))
-    out = _attend(name, [q, k, v, tables], Mask(queries, keys, context, first), noise)
+    out = _attend(name, [q, k, v, tables], Mask(queries, keys, context, first, noise))
     return out[:, :, first:].to(lowered or out.dtype, copy=bool(first))  # frees the padding
 
 

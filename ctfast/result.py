@@ -11,7 +11,6 @@ from ctfast.analysis.estimate import tables
 from ctfast.analysis.estimate.cross_fitting import fold_answers, read_study
 from ctfast.analysis.estimate.regressors import Regressors
 from ctfast.analysis.estimate.sdr import Analysis
-from ctfast.analysis.estimate.tables import sensitivity_table
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError, collected, warn
 from ctfast.data.files import Table
@@ -27,12 +26,12 @@ class Estimate:
 
     def __init__(self, analysis: Analysis, interval: float, notes: list[str]) -> None:
         self._analysis = analysis
-        self._study = study = analysis.study
+        self._study = analysis.study
         self._interval = interval
         self._notes = notes
-        self.means: pd.DataFrame = tables.means_table(study, analysis.found, interval)
-        self.effects: pd.DataFrame = tables.effects_table(study, analysis.found, interval)
-        self.support: pd.DataFrame = tables.support_table(study, analysis.found)
+        self.means: pd.DataFrame = tables.means_table(analysis, interval)
+        self.effects: pd.DataFrame = tables.effects_table(analysis, interval)
+        self.support: pd.DataFrame = tables.support_table(analysis)
 
     def __repr__(self) -> str:
         study = self._study
@@ -52,7 +51,7 @@ class Estimate:
             raise InputError("a sensitivity analysis needs an effect; give at least two plans")
         if not (strength is None or (isinstance(strength, Real) and math.isfinite(strength))):
             raise InputError(f"strength must be a number, not {strength!r}")
-        return sensitivity_table(self._analysis, self._interval, strength)
+        return tables.sensitivity_table(self._analysis, self._interval, strength)
 
     def plot(self) -> "Figure":
         """Draws each outcome's means and differences with their bands, and the support.
@@ -83,6 +82,6 @@ def estimate_from(table: Table, roles: Roles, options: dict[str, Any]) -> Estima
         study, data = read_study(table, roles, options)
         regressors = Regressors.of(study, fold_answers(study, data, options))
         analysis = Analysis.of(regressors, regressors)
-        for caution in tables.cautions(study, analysis.found):
+        for caution in tables.cautions(analysis):
             warn(caution)
     return Estimate(analysis, interval, notes)

@@ -42,8 +42,7 @@ def train(table: Table, roles: Roles, options: dict[str, Any]) -> Model:
     backend = find_backend(options["backend"], device, options["precision"], options["recompute"])
     with joined(device, together) as processes:
         clock = saved.fitted.schema.clock if saved else None
-        reading = settings.encoding, settings.validation, settings.seed
-        data = read_training_table(table, roles, *reading, clock, options["weights"])
+        data = read_training_table(table, roles, settings, clock, options["weights"])
         settings = Settings.of(resumed, options, data.histories)
         try:
             job = Job.of(

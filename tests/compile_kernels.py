@@ -89,7 +89,9 @@ def launch_attention(width, dtype):
         zeros(1, dtype=torch.int64),
     )
     dropout = Dropout(0.1, zeros(2, dtype=torch.int64))
-    out = Triton().attention(q, q, q, zeros(2, 31, width), Mask(counts, counts, None), dropout)
+    out = Triton().attention(
+        q, q, q, zeros(2, 31, width), Mask(counts, counts, None, dropout=dropout)
+    )
     out.sum().backward()
 
 

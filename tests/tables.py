@@ -9,7 +9,9 @@ import pandas as pd
 
 import ctfast
 from bench.accuracy.simulators import cohort
+from ctfast.data.table.learning import read_training_table
 from ctfast.engine.methods.step import Trainer
+from ctfast.engine.train.settings import Settings
 
 TESTS = Path(__file__).parent
 FORMATS = TESTS / "formats"
@@ -47,6 +49,11 @@ def panel(times=range(8), units=20):
 def panel_fit(table, **options):
     roles = {"time": "t", "treatments": "a", "outcomes": "y", "covariates": "x", "static": None}
     return quick_fit(table, **roles | {"epochs": 1, "layers": 1} | options)
+
+
+def training_table(table, roles, encoding, validation):
+    settings = Settings.of({}, {"encoding": encoding, "validation": validation})
+    return read_training_table(table, roles, settings, clock=None, weights=None)
 
 
 def followed(units=150, seed=0):

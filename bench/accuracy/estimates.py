@@ -143,7 +143,7 @@ def blinded(case: str, seed: int, tiny: bool) -> Job:
     seeing = Regressors.of(study, fold_answers(study, data, options))
     blind = Regressors.of(study, None, "x")
     sides = {"outcomes": (blind, seeing), "weights": (seeing, blind), "both": (blind, blind)}
-    effects = {x: effects_table(study, Analysis.of(*pair).found, 0.95) for x, pair in sides.items()}
+    effects = {x: effects_table(Analysis.of(*pair), 0.95) for x, pair in sides.items()}
     return {name: _differences(x)["estimate"].tolist() for name, x in effects.items()}
 
 

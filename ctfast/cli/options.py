@@ -163,8 +163,9 @@ def given_plans(plan: list[str] | None, plans: Path | None) -> Any:
 
 def table_writer(out: Path | None, *inputs: Path | None) -> Callable[[Any], None]:
     """Checks `out` before any work is done, and gives the function that writes a table to it."""
-    from ctfast.data.files.output import check_format, write_table
+    from ctfast.data.files.output import file_format, write_table
 
     check_out(out, *inputs)
-    check_format(out)
+    if out is not None:
+        file_format(out)  # so that a wrong ending is refused
     return lambda table: write_table(table, out)

@@ -8,8 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ctfast.base.hashing import absorb
-from ctfast.engine.backends.decoding import Runner
-from ctfast.engine.backends.interface import CACHE_UNIT, Cache, Start
+from ctfast.engine.backends.interface import CACHE_UNIT, Cache, Runner, Start
 from ctfast.engine.backends.packing import Packer
 from ctfast.engine.nn.batches import EncodedUnits, Windows, ranges
 
@@ -38,7 +37,7 @@ class Chunk(NamedTuple):
     """Holds queries whose futures advance together."""
 
     which: np.ndarray  # their indices among all the queries
-    starts: list[Start]  # for each network
+    starts: dict[Runner, Start]  # for each network
     snapshot: Snapshot
 
 
@@ -63,7 +62,7 @@ def prefill_histories(
     packer = Packer(encoded, runner.backend, runner.device, runner.device.type == "cuda")
     budget = max(_HISTORY_FLOATS // runner.config.cached, 1)
     room = np.maximum(windows.lengths, CACHE_UNIT)
-    for batch in runner.backend.bucket(room, len(windows) + 1, budget, 0, 0):
+    for batch in runner.backend.bucket(room, len(windows) + 1, budget, seed=0, epoch=0):
         streams = packer.streams(windows[batch], windows.lengths[batch])
         yield batch, *runner.backend.prefill(runner.config, runner.trunk, streams)
 

@@ -10,10 +10,9 @@ from tqdm.auto import tqdm
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError, real, whole
-from ctfast.engine.backends.decoding import Runner
-from ctfast.engine.backends.interface import Backend
+from ctfast.engine.backends.interface import Backend, Runner
 from ctfast.engine.methods import Ability, Method, Sampling, require
-from ctfast.engine.methods.protocol import Answers, Futures, Predictor, Trained
+from ctfast.engine.methods.protocol import Answers, Predictor, Trained
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import layout_of
 from ctfast.engine.nn.regimes import Regimes
@@ -131,18 +130,23 @@ class Ensemble:
         return [replace(self, runners=[runner], predictors=[own]) for runner, own in pairs]
 
     def sampling(
-        self, draws: int | None, seed: int, interval: float | None = None, hazards: bool = False
+        self,
+        draws: int | None,
+        seed: int,
+        interval: float | None = None,
+        hazards: bool = False,
+        progress: bool = False,
     ) -> Sampling:
         """Checks the user's options."""
         interval = None if interval is None else checked_interval(interval)
         if draws is not None:
             require(self.method, Ability.DRAWS, "draws")
         if not self.draws:
-            return Sampling(interval=interval, hazards=hazards)
+            return Sampling(interval=interval, hazards=hazards, progress=progress)
         needed = 1 if interval is None else int(np.ceil(2 / (1 - interval) - 1e-9)) - 1
         draws = max(_DRAWS, 2 * needed) if draws is None else draws
         each = -(-whole("draws", draws, needed, limits.DRAWS) // len(self.runners))
-        return Sampling(each, whole("seed", seed, 0, 2**32 - 1), interval, hazards)
+        return Sampling(each, whole("seed", seed, 0, 2**32 - 1), interval, hazards, progress)
 
     def has_interval(self, horizon: int, interval: float) -> bool:
         """Tells whether some outcomes are not 0/1, and each of those can have that interval."""
@@ -152,37 +156,25 @@ class Ensemble:
         return self.draws or not self.calibration.too_few(columns, horizon, interval).any()
 
     def chunks(
-        self,
-        source: Source,
-        unit: np.ndarray,
-        step: np.ndarray,
-        horizon: int,
-        futures: int,
-        progress: bool,
+        self, source: Source, unit: np.ndarray, step: np.ndarray, horizon: int, sampling: Sampling
     ) -> Iterator[Chunk]:
-        """Cuts the (unit, step) queries into chunks. Each query has `futures` for each network."""
-        floats = futures * horizon * self.method.step_floats
+        """Cuts the (unit, step) queries into chunks, with room for each draw's future."""
+        floats = sampling.draws * horizon * self.method.step_floats
         if floats * len(self.runners) > limits.BRANCH_FLOATS:
             raise InputError(
-                f"{futures * len(self.runners):,} futures of {horizon:,} steps from one origin "
-                f"would pass the limit of {limits.BRANCH_FLOATS >> 28} GB; lower horizon, draws "
-                "or beam"
+                f"{sampling.draws * len(self.runners):,} futures of {horizon:,} steps from one "
+                f"origin would pass the limit of {limits.BRANCH_FLOATS >> 28} GB; lower horizon, "
+                "draws or beam"
             )
         every_column = self.draws or Ability.RULES in self.method.abilities
         chunks = source.chunks(self.runners, unit, step, floats, every_column)
-        return _with_progress(chunks, len(unit)) if progress else chunks
-
-    def futures(self, chunk: Chunk, room: int, sampling: Sampling) -> list[Futures]:
-        """Starts each network's futures at the chunk's origins."""
-        pairs = zip(self.predictors, chunk.starts, strict=True)
-        return [x.futures(start, chunk.snapshot, room, sampling) for x, start in pairs]
+        return _with_progress(chunks, len(unit)) if sampling.progress else chunks
 
     def follow(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> list[Answers]:
         """Gives each network's answers under the regimes."""
         if regimes.rules:
             require(self.method, Ability.RULES, "a rule, or the natural course,")
-        pairs = zip(self.predictors, chunk.starts, strict=True)
-        return [x.follow(start, chunk.snapshot, regimes, sampling) for x, start in pairs]
+        return [x.follow(chunk, regimes, sampling) for x in self.predictors]
 
     def answer(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> np.ndarray:
         """Gives the answers as [queries, horizon, outcomes], or with an interval as [..., outcomes,

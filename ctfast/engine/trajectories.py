@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ctfast.engine.backends.decoding import Runner
+from ctfast.engine.backends.interface import Runner
 from ctfast.engine.nn.batches import EncodedUnits, Targets, carried_forward
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.memory import memory_of
@@ -119,7 +119,7 @@ class Trajectories:
         readers = (origins_in_chunks(x, self.encoded, unit, step, floats) for x in runners)
         for read in zip(*readers, strict=True):
             which, _ = read[0]
-            starts = [start for _, start in read]
+            starts = {runner: start for runner, (_, start) in zip(runners, read, strict=True)}
             snapshot = self.snapshot(unit[which], step[which], whole=whole)
             if snapshot.inputs is not None:
                 inputs = memory.straighten(np.hstack([snapshot.inputs, sums[origin[which]]]))

@@ -20,17 +20,8 @@ import pandas as pd
 from ctfast.base.errors import InputError
 from ctfast.data.cells import level_coder, unit_key
 from ctfast.data.files import History
-from ctfast.data.table.panel import (
-    Panel,
-    Timeline,
-    as_steps,
-    first_ticks,
-    grid_lengths,
-    may_have_holidays,
-    scatter,
-    split_off_static,
-    steps_of,
-)
+from ctfast.data.table import panel
+from ctfast.data.table.panel import Panel, Timeline, as_steps
 from ctfast.data.table.roles import Roles
 from ctfast.data.table.rows import labels_of
 from ctfast.data.table.schema import Histories, Schema
@@ -142,16 +133,10 @@ def _known(
     return timeline, [x for x in found if x]
 
 
-def _fill_last_rows(
-    values: dict[str, np.ndarray],
-    last_values: LastValues,
-    heads: np.ndarray,
-    timeline: Timeline,
-    roles: Roles,
-) -> None:
+def _fill_last_rows(rows: Panel, last_values: LastValues, heads: np.ndarray, roles: Roles) -> None:
     """Writes the known units' last rows at `heads`. Such a row may have come again, to supply what
     was not known at the time."""
-    for name, column in values.items():
+    for name, column in rows.values.items():
         before = last_values.pending.get(name, last_values.values[name])
         given = column[heads]
         supplied = (last_values.undecided.get(name, 0) == 1) & ~np.isnan(given)
@@ -162,9 +147,9 @@ def _fill_last_rows(
         if (differs := ~np.isnan(given) & (given != before) & ~supplied).any():
             later = "treatment or outcome" if roles.within_row else "treatment"
             raise InputError(
-                f"the column {name!r} {timeline.where(int(heads[differs.argmax()]))} differs from "
-                f"what was already read; only a missing {later} can be supplied later. To correct "
-                "a unit, replace its history"
+                f"the column {name!r} {rows.timeline.where(int(heads[differs.argmax()]))} differs "
+                f"from what was already read; only a missing {later} can be supplied later. To "
+                "correct a unit, replace its history"
             )
         column[heads] = np.where(supplied, given, before)
 
@@ -183,7 +168,7 @@ def later_rows(
         ticks = old.read_ticks(rows.columns[roles.time], roles.time, roles, rows.where)
     else:
         ticks = old.ticks(rows.times, f"the column {roles.time!r}")
-    if may_have_holidays(old.clock, roles):
+    if panel.may_have_holidays(old.clock, roles):
         # New holidays may lie between the known units' last steps and their new rows.
         joined = np.append(ticks, old.clock.after(old.first[known], old.lengths[known] - 1))
         unit = np.append(rows.unit, np.flatnonzero(known))
@@ -192,9 +177,9 @@ def later_rows(
         old = replace(old, form=rows.times.dtype)
 
     # A known unit starts with its last step again.
-    first = np.where(known, old.first, first_ticks(rows, ticks))
+    first = np.where(known, old.first, panel.first_ticks(rows, ticks))
     offset = old.lengths - known
-    step = steps_of(rows, old.clock, first, ticks) - offset[rows.unit]
+    step = panel.steps_of(rows, old.clock, first, ticks) - offset[rows.unit]
     settled = known.copy()
     settled[known] = ~np.any(list(last_values.undecided.values()), axis=0)
     if (late := (step < 0) | ((step == 0) & settled[rows.unit])).any():
@@ -202,12 +187,12 @@ def later_rows(
             f"the row {rows.where(int(late.argmax()))} is not later than the rows that were "
             "already read; append only new rows, or replace that unit's history"
         )
-    lengths = grid_lengths(rows, step, old.clock)
+    lengths = panel.grid_lengths(rows, step, old.clock)
     timeline = replace(old, first=old.clock.after(first, offset), lengths=lengths)
-    values = scatter(rows, step, timeline)
+    placed = panel.scatter(rows, step, timeline)
     heads = timeline.starts[known]
-    _fill_last_rows(values, last_values, heads, timeline, roles)
-    as_given = split_off_static(values, timeline, roles)
+    _fill_last_rows(placed, last_values, heads, roles)
+    as_given = panel.split_off_static(placed, roles)
     steps = as_steps(as_given, roles, lengths)
     for name in roles.outcomes:
         steps.values[name][heads] = last_values.values[name]

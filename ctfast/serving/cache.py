@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from ctfast.data.table.schema import Schema, unit_keys
-from ctfast.engine.backends.decoding import Runner
-from ctfast.engine.backends.interface import CACHE_UNIT, Cache, NextSteps, Start
+from ctfast.engine.backends.interface import CACHE_UNIT, Cache, NextSteps, Runner, Start
 from ctfast.engine.nn.batches import EncodedUnits, Windows
 from ctfast.engine.nn.memory import memory_of
 from ctfast.engine.prefill import Chunk, Snapshot, chunk_slices, origin_keys, prefill_histories
@@ -180,10 +179,10 @@ class Selection:
                 units = unit[which]
                 row = self._row[units]
                 seen = self._seen[units]
-                starts = [
-                    Start(slab.caches[k], row, seen, runner.tensor(self._phi[units, k]))
+                starts = {
+                    runner: Start(slab.caches[k], row, seen, runner.tensor(self._phi[units, k]))
                     for k, runner in enumerate(runners)
-                ]
+                }
                 yield Chunk(which, starts, self._snapshot(units, whole))
 
 
@@ -257,7 +256,7 @@ class CachedHistories:
                 inputs = np.array([records[going[i]].inputs[step] for i in which])
                 steps = NextSteps(row, np.array(seen), [inputs[:, x].copy() for x in self._streams])
                 found = [
-                    runner.backend.extend(self._config, runner.trunk, cache, steps)
+                    runner.backend.extend(runner, cache, steps)
                     for runner, cache in zip(self._runners, slab.caches, strict=True)
                 ]
                 for k, i in enumerate(which):

@@ -7,12 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ctfast.analysis.checks.cautions import (
-    warn_of_doses,
-    warn_of_ended,
-    warn_of_horizon,
-    warn_of_no_interval,
-)
+from ctfast.analysis.checks import cautions
 from ctfast.base.errors import InputError
 from ctfast.data.cells import unit_key
 from ctfast.data.files import History
@@ -154,15 +149,15 @@ class State:
                         "a state predicts from each unit's last row, but a plan starts earlier, "
                         f"{timeline.where(int(earlier[0]))}; use model.predict"
                     )
-            warn_of_horizon(self._fitted.depth, plans.horizon)
-            warn_of_doses(schema, plans)
-            warn_of_no_interval(schema, sampling.interval)
+            cautions.warn_of_horizon(self._fitted.depth, plans.horizon)
+            cautions.warn_of_doses(schema, plans)
+            cautions.warn_of_no_interval(schema, sampling.interval)
             if schema.final:
                 last_values = selection.last_values
                 latest = last_values.pending or last_values.values
                 final = {name: latest[name][queries.unit] for name in schema.final}
-                warn_of_ended(schema, final, queries.unit)
-            return question, question.answers(self._ensemble, sampling, False)
+                cautions.warn_of_ended(schema, final, queries.unit)
+            return question, question.answers(self._ensemble, sampling)
 
     def predict(
         self,
@@ -186,4 +181,4 @@ class State:
         """
         sampling = self._ensemble.sampling(draws, seed, interval, hazards)
         question, answers = self._answer(plans, horizon, units, sampling)
-        return question.table(answers, question.queries)
+        return question.table(answers)

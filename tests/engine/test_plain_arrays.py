@@ -44,8 +44,8 @@ def effects(method):
     job = Job.of(settings, data, lengths, backend, device)
     ensemble = Ensemble.of(job.method, [job.begin().finish()], backend, device)
 
-    sampling = ensemble.sampling(None, 0)
-    (chunk,) = ensemble.chunks(data, np.arange(20), np.full(20, 3), 2, sampling.draws, False)
+    sampling = ensemble.sampling(draws=None, seed=0)
+    (chunk,) = ensemble.chunks(data, np.arange(20), np.full(20, 3), 2, sampling)
     always, never = (
         ensemble.answer(chunk, Regimes(np.full((20, 2, 1), given)), sampling)
         for given in (1.0, 0.0)

@@ -12,6 +12,7 @@ from ctfast.data.table.learning import read_training_table
 from ctfast.data.table.panel import Panel
 from ctfast.data.table.roles import read_roles
 from ctfast.data.table.schema import Histories, Schema
+from ctfast.engine.train.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,7 @@ def split(
     table: pd.DataFrame, roles: dict[str, Any], encoding: str, seed: int
 ) -> tuple[Schema, Padded, Padded]:
     """The schema, and the units for training and for validation. Outcomes must have no gaps."""
-    data = read_training_table(
-        table, read_roles(**roles), encoding=encoding, validation=0.1, seed=seed
-    )
+    settings = Settings.of({}, {"encoding": encoding, "validation": 0.1, "seed": seed})
+    data = read_training_table(table, read_roles(**roles), settings, clock=None, weights=None)
     panel = Padded.of(data.schema, data.panel)
     return data.schema, panel[data.kept > 0], panel[data.kept == 0]

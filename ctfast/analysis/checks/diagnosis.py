@@ -113,7 +113,7 @@ def diagnose(
     schema = fitted.schema
     horizon = whole("horizon", horizon, 1, limits.HORIZON)
     rows = schema.rows(table)
-    as_given = place(rows, schema.roles, schema.clock)
+    as_given = place(rows, schema.clock)
     histories = Histories.whole(schema, as_given)
     every = ObservedOrigins.drawn(histories, 0, histories.lengths, _ORIGINS)
     if len(every.unit) < 2:
@@ -127,13 +127,13 @@ def diagnose(
     if len(unseen.unit):
         # On the very units that calibrated a conformal interval, its coverage would prove nothing.
         bounded = (draws or kept is None) and ensemble.has_interval(horizon, INTERVAL)
-        sampling = ensemble.sampling(draws, 0, INTERVAL if bounded else None)
-        errors = score(ensemble, unseen, horizon, sampling, progress)
+        sampling = ensemble.sampling(draws, 0, INTERVAL if bounded else None, progress=progress)
+        errors = score(ensemble, unseen, horizon, sampling)
     simulates = ensemble.draws and Ability.RULES in fitted.method.abilities
     if simulates or schema.events:
         first = ObservedOrigins.drawn(histories, 0, histories.lengths.clip(max=1), most)
-        sampling = ensemble.sampling(10 if draws else None, 0)
-        natural = natural_course(ensemble, first, max(horizon, 20), sampling, progress)
+        sampling = ensemble.sampling(10 if draws else None, seed=0, progress=progress)
+        natural = natural_course(ensemble, first, max(horizon, 20), sampling)
 
     propensities, overlap, balance = treatment_tables(ensemble.runners[0], every)
     return Diagnosis(

@@ -93,13 +93,12 @@ class ObservedOrigins:
         return EventTimes(seen, event, len(events))
 
     def factual(
-        self, ensemble: Ensemble, horizon: int, sampling: Sampling, progress: bool = False
+        self, ensemble: Ensemble, horizon: int, sampling: Sampling
     ) -> Iterator[tuple[np.ndarray, ...]]:
         """Yields chunks: which origins, their answers, the measured outcomes, and the levels at the
         origins. After a unit's last step, its last treatments go on."""
         histories = self.histories
-        chunks = ensemble.chunks(histories, self.unit, self.step, horizon, sampling.draws, progress)
-        for chunk in chunks:
+        for chunk in ensemble.chunks(histories, self.unit, self.step, horizon, sampling):
             unit = self.unit[chunk.which, None]
             steps = self.step[chunk.which, None] + np.arange(1, horizon + 1)
             rows = histories.starts[unit] + np.minimum(steps, histories.lengths[unit] - 1)

@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 
 from ctfast.analysis.checks.observed import ObservedOrigins
-from ctfast.engine.backends.decoding import Runner
+from ctfast.engine.backends.interface import Runner
 from ctfast.engine.nn.heads import fit_propensity
 from ctfast.engine.prefill import origins_in_chunks
 from ctfast.stored.record import Support, rare
@@ -57,7 +57,7 @@ def _representations(runner: Runner, origins: ObservedOrigins) -> np.ndarray:
     phi = np.empty((len(origins.unit), runner.config.representation), np.float32)
     with torch.inference_mode():
         encoded = origins.histories.encoded
-        for some, start in origins_in_chunks(runner, encoded, origins.unit, origins.step, 1):
+        for some, start in origins_in_chunks(runner, encoded, origins.unit, origins.step, floats=1):
             phi[some] = start.phi.cpu().numpy()
     return phi
 

@@ -65,7 +65,7 @@ def _event_scores(
 
 
 def score(
-    ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling, progress: bool
+    ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling
 ) -> pd.DataFrame:
     """Scores forecasts by outcome and step. A number gets its error, beside that of carrying the
     last value forward, and an event gets its Brier score and calibration."""
@@ -76,7 +76,7 @@ def score(
     check_size(len(origins.unit) * steps_seen * len(events))
     risks = np.empty((len(origins.unit), steps_seen, len(events)), np.float32)
     sums = np.zeros((4, horizon, len(names)))
-    for which, answers, truth, level in origins.factual(ensemble, steps_seen, sampling, progress):
+    for which, answers, truth, level in origins.factual(ensemble, steps_seen, sampling):
         inside: np.ndarray | bool = False
         if sampling.interval:
             answers, low, high = np.moveaxis(answers, -1, 0)
@@ -161,7 +161,7 @@ def _simulated(schema: Schema, name: str, networks: list[Answers], ahead: int) -
 
 
 def _by_drawing(
-    ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling, progress: bool
+    ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling
 ) -> pd.DataFrame:
     histories = origins.histories
     schema = histories.schema
@@ -170,8 +170,7 @@ def _by_drawing(
     counts, totals = np.zeros((2, 2, len(variables), horizon))  # each observed, then simulated
     risks = np.zeros((horizon, len(roles.events)))
     unplanned = np.full((horizon, len(schema.treatments)), np.nan)
-    asked = histories, origins.unit, origins.step
-    for chunk in ensemble.chunks(*asked, horizon, sampling.draws, progress):
+    for chunk in ensemble.chunks(histories, origins.unit, origins.step, horizon, sampling):
         unit = origins.unit[chunk.which]
         natural = Regimes(np.tile(unplanned, (len(unit), 1, 1)))
         networks = ensemble.follow(chunk, natural, replace(sampling, traced=True))
@@ -214,7 +213,7 @@ def _along_the_records(
 
 
 def natural_course(
-    ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling, progress: bool
+    ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling
 ) -> pd.DataFrame:
     """Sets each event's simulated risk, and each other column's mean, beside the observed one. A
     mean is of values as last measured, over the units still observed at each step."""
@@ -222,4 +221,4 @@ def natural_course(
     if origins.histories.schema.events and not ensemble.draws:
         return _along_the_records(ensemble, origins, horizon, sampling)
     require(ensemble.method, Ability.DRAWS, "the natural course")
-    return _by_drawing(ensemble, origins, horizon, sampling, progress)
+    return _by_drawing(ensemble, origins, horizon, sampling)

@@ -40,8 +40,7 @@ def read_study(table: Table, roles: Roles, options: dict[str, Any]) -> tuple[Stu
     """Reads the arguments of `estimate`, and refuses any wrong one before training starts."""
     settings = _settings(options)
     folds = whole("folds", options["folds"], 2, limits.FOLDS)
-    reading = settings.encoding, settings.validation, settings.seed
-    data = read_training_table(table, roles, *reading, weights=options["weights"])
+    data = read_training_table(table, roles, settings, clock=None, weights=options["weights"])
     timeline = data.panel.timeline
     weights = np.ones(len(timeline.units)) if data.weights is None else data.weights
     clusters = np.arange(len(timeline.units))

@@ -42,7 +42,7 @@ def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
     for ensemble, fold in zip(ensembles, study.folds, strict=True):
         mine = np.flatnonzero(fold)
         origins = study.histories, rows.unit[mine], rows.step[mine]
-        for chunk in ensemble.chunks(*origins, depth, 1, False) if len(mine) else ():
+        for chunk in ensemble.chunks(*origins, depth, Sampling()) if len(mine) else ():
             which = mine[chunk.which]
             for found, values in zip(answers, held, strict=True):
                 regimes = Regimes(values[which, None].repeat(depth, 1))

@@ -6,7 +6,7 @@ risk, and another outcome's is its value times being still at risk. An exposure 
 steps of one treatment input, as planned minus as it would have been given.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -180,9 +180,6 @@ class Means:
     followers: PlanFollowers
 
 
-Found = Mapping[tuple[int, str], Means]  # by plan and subgroup
-
-
 def _at_risk(study: Study, totals: np.ndarray) -> np.ndarray:
     """Gives the divisor of each outcome's total: 1 for an event, else the share still at risk."""
     return 1 - totals[..., study.is_event].sum(-1, keepdims=True) * ~study.is_event
@@ -242,7 +239,7 @@ def _means(study: Study, terms: Terms, weights: Weights, plan: int, origins: np.
     return Means(estimate, influence, extra_se, regressed, ipw, followers)
 
 
-def exposed_inputs(study: Study) -> dict[int, int]:
+def _exposed_inputs(study: Study) -> dict[int, int]:
     """Finds the treatment input in which each other plan differs most from the baseline."""
     inputs = [study.inputs(k) for k in range(len(study.assignments))]
     found = {}
@@ -262,17 +259,19 @@ class Analysis:
     study: Study
     cap: float  # of the weights
     terms: Terms
-    found: Found
+    exposed: dict[int, int]  # as `_exposed_inputs` gives them
+    found: dict[tuple[int, str], Means]  # by plan and subgroup
 
     @staticmethod
     def of(for_outcomes: Regressors, for_weights: Regressors) -> "Analysis":
         """Runs the estimator, which is consistent if either set of regressors is adequate."""
         study = for_outcomes.study
         weights = plan_weights(for_weights)
-        terms = sequential_terms(for_outcomes, weights, sorted(set(exposed_inputs(study).values())))
+        exposed = _exposed_inputs(study)
+        terms = sequential_terms(for_outcomes, weights, sorted(set(exposed.values())))
         found = {
             (plan, group): _means(study, terms, weights, plan, origins)
             for plan in range(len(study.regimes))
             for group, origins in study.groups.items()
         }
-        return Analysis(study, weights.cap, terms, found)
+        return Analysis(study, weights.cap, terms, exposed, found)

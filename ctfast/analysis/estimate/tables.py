@@ -14,15 +14,7 @@ import pandas as pd
 
 from ctfast.analysis.averages import divided
 from ctfast.analysis.estimate.regressors import Regressors
-from ctfast.analysis.estimate.sdr import (
-    Analysis,
-    Found,
-    Means,
-    Terms,
-    exposed_inputs,
-    plug_in,
-    sequential_terms,
-)
+from ctfast.analysis.estimate.sdr import Analysis, Means, Terms, plug_in, sequential_terms
 from ctfast.analysis.estimate.study import Study
 from ctfast.analysis.estimate.weights import FEWEST_EVENTS, PlanFollowers, effective
 
@@ -112,20 +104,22 @@ def ratio(means: Means, base: Means, interval: float) -> Fields:
     return {"estimate": estimate, "se": estimate * error} | ends | others
 
 
-def means_table(study: Study, found: Found, interval: float) -> pd.DataFrame:
-    parts = [
-        keyed(study, *key, by_outcome(study, _mean(study, x, interval))) for key, x in found.items()
-    ]
+def means_table(analysis: Analysis, interval: float) -> pd.DataFrame:
+    study = analysis.study
+    columns = {key: _mean(study, x, interval) for key, x in analysis.found.items()}
+    parts = [keyed(study, *key, by_outcome(study, x)) for key, x in columns.items()]
     return pd.concat(parts, ignore_index=True)
 
 
-def effects_table(study: Study, found: Found, interval: float) -> pd.DataFrame:
+def effects_table(analysis: Analysis, interval: float) -> pd.DataFrame:
     """Compares each plan with the baseline. With no other plan, it gives columns but no rows."""
+    study = analysis.study
     binary = study.is_binary.repeat(study.horizon)
     parts = []
-    for (plan, group), means in found.items():
+    for (plan, group), means in analysis.found.items():
+        base = analysis.found[study.baseline, group]
         for scale, wanted in ((difference, np.ones_like(binary)), (ratio, binary)):
-            columns = by_outcome(study, scale(means, found[study.baseline, group], interval))
+            columns = by_outcome(study, scale(means, base, interval))
             if scale is difference:  # of two chances, it lies within -1 and 1
                 for end in ("low", "high"):
                     columns[end] = np.where(binary, columns[end].clip(-1, 1), columns[end])
@@ -134,11 +128,12 @@ def effects_table(study: Study, found: Found, interval: float) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
-def support_table(study: Study, found: Found) -> pd.DataFrame:
+def support_table(analysis: Analysis) -> pd.DataFrame:
     """Describes each plan's followers, with a row for each subgroup and step."""
+    study = analysis.study
     names = "largest_weight", "capped", "effective", "represented"
     parts = []
-    for (plan, group), means in found.items():
+    for (plan, group), means in analysis.found.items():
         columns = {"step": np.arange(1, study.horizon + 1), "followers": means.followers.count}
         columns |= {name: getattr(means.followers, name) for name in names}
         parts.append(keyed(study, plan, group, columns))
@@ -170,8 +165,10 @@ def _shortfall(study: Study, followers: PlanFollowers) -> str | None:
     return None
 
 
-def cautions(study: Study, found: Found) -> Iterator[str]:
+def cautions(analysis: Analysis) -> Iterator[str]:
     """Yields at most one warning of thin support for each plan, and one for the survey weights."""
+    study = analysis.study
+    found = analysis.found
     everyone = np.arange(len(study.rows.origins))
     if (worth := effective(study.shares(everyone))) < min(_FEWEST_FOLLOWERS, len(everyone) / 2):
         yield (
@@ -190,12 +187,12 @@ def cautions(study: Study, found: Found) -> Iterator[str]:
             )
 
 
-def _exposure(
-    study: Study, terms: Terms, exposed: dict[int, int], plan: int, origins: np.ndarray
-) -> np.ndarray:
+def _exposure(analysis: Analysis, plan: int, origins: np.ndarray) -> np.ndarray:
     """Gives the plan's exposure minus the baseline's, [horizon, 1], in the treatment's units."""
+    study = analysis.study
+    exposed = analysis.exposed
     column = len(study.is_event) + sorted(set(exposed.values())).index(exposed[plan])
-    own, base = (terms.plug_in[k, origins, :, column] for k in (plan, study.baseline))
+    own, base = (analysis.terms.plug_in[k, origins, :, column] for k in (plan, study.baseline))
     scale = [x.scale for x in study.schema.treatments for _ in range(x.width)][exposed[plan]]
     return scale * (study.shares(origins) @ (own - base))[:, None]
 
@@ -229,7 +226,6 @@ def sensitivity_table(analysis: Analysis, interval: float, strength: float | Non
         for name in (*roles.covariates, *roles.static)
     }
     deviations = _deviations(study)
-    exposed = exposed_inputs(study)
     parts = []
     for (plan, group), means in analysis.found.items():
         if plan == study.baseline:
@@ -244,7 +240,7 @@ def sensitivity_table(analysis: Analysis, interval: float, strength: float | Non
         ):
             converted = np.exp((_LOG_RATIO * gap / deviations).clip(-99, 99))
             columns[name] = _e_value(np.where(study.is_binary, factor, converted))
-        exposure = _exposure(study, analysis.terms, exposed, plan, origins)
+        exposure = _exposure(analysis, plan, origins)
         divisor = np.where(np.abs(exposure) > 0, exposure, np.nan)
         columns["vanishes_at"] = effect["estimate"] / divisor
         columns["interval_vanishes_at"] = _nearer_end(effect, 0) / divisor

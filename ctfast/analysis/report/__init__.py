@@ -44,8 +44,6 @@ def _source(name: str) -> str:
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FunctionLoader(_source), autoescape=True, undefined=jinja2.StrictUndefined
 )
-
-
 _TEMPLATES.filters |= {"style": _style, "spelled": _spelled}
 
 

@@ -14,6 +14,7 @@ from ctfast.data import cells
 from ctfast.data.table.roles import Ranges, checked_range
 from ctfast.data.table.schema import Schema, planned_values
 from ctfast.engine.nn.columns import Treatment
+from ctfast.stored.record import Support
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Options:
     values: np.ndarray  # [options, treatments]
     costs: np.ndarray
     budget: float | None  # without one, costs are added to the score
+    support: Support | None  # with one, plans outside it are left out
 
     @staticmethod
     def of(
@@ -114,7 +116,7 @@ class Options:
         choices: Mapping | None,
         costs: Mapping | None,
         budget: float | None,
-        supported: bool,
+        support: Support | None,
     ) -> "Options":
         choices = _by_treatment("choices", choices, schema)
         costs = _by_treatment("costs", costs, schema)
@@ -127,11 +129,12 @@ class Options:
         values = np.array(list(product(*each)))
         prices = np.zeros(count)
         for treatment, column in zip(schema.treatments, values.T, strict=True):
-            if supported and (outside := treatment.never_given(column)).any():
+            if support and (outside := treatment.never_given(column)).any():
                 raise InputError(
                     f"choices gives {treatment.name!r} {column[outside][0]:g}, a dose that "
                     "training never had; leave it out, or search with supported=False"
                 )
             if treatment.name in costs or (budget is not None and not costs):
                 prices += _prices(schema, treatment, column, costs.get(treatment.name))
-        return Options(values, prices, None if budget is None else real("budget", budget, 0))
+        budget = None if budget is None else real("budget", budget, least=0)
+        return Options(values, prices, budget, support)

@@ -16,7 +16,7 @@ from ctfast.engine.methods.protocol import Ability, Futures, Sampling
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.prefill import Chunk
 from ctfast.engine.rollout import Ensemble, risks_of
-from ctfast.stored.record import Support, most_seldom
+from ctfast.stored.record import most_seldom
 
 _AT_ONCE = 1 << 21  # floats in the futures whose next outcome is computed together ...
 _HEAD_FLOATS = 64  # ... which are about this many each, and the treatments' inputs
@@ -92,7 +92,6 @@ class Search:
     step: np.ndarray
     goal: Goal
     options: Options
-    support: Support | None  # with one, plans outside it are left out
     sampling: Sampling
     horizon: int
     beam: int
@@ -105,8 +104,8 @@ class Search:
     @cached_property
     def _combined(self) -> np.ndarray:
         """Tells whether each option's treatments are sometimes given together."""
-        assert self.support is not None
-        return np.all(self.support.together(self._classes), axis=1)
+        assert self.options.support is not None
+        return np.all(self.options.support.together(self._classes), axis=1)
 
     def _allowed(self, nodes: _Nodes, depth: int) -> np.ndarray:
         """Gives a [nodes, options] mask. It keeps enough budget for the cheapest way to go on."""
@@ -114,13 +113,13 @@ class Search:
         reserve = (self.horizon - depth - 1) * options.costs.min()
         budget = np.inf if options.budget is None else options.budget * (1 + 1e-9)
         allowed = nodes.cost[:, None] + options.costs + reserve <= budget
-        if self.support is None:
+        if options.support is None:
             return allowed
         classes = self._classes
         if depth:
             last, which = np.unique(nodes.option, return_inverse=True)
             earlier = classes[last]
-            seldom = self.support.seldom(earlier[:, None], classes)
+            seldom = options.support.seldom(earlier[:, None], classes)
             used_up = nodes.seldom >= most_seldom(self.horizon)
             some = np.flatnonzero(used_up.any(1))
             allowed[some] &= ~np.any(seldom[which[some]] & used_up[some, None], axis=2)
@@ -130,9 +129,9 @@ class Search:
             step = self.step[nodes.origin]
             earlier = self.histories.classes[encoded.starts[unit] + step]
             which = np.arange(len(unit))
-            for k, likely in enumerate(self.support.likely(encoded.summaries(unit, step))):
+            for k, likely in enumerate(options.support.likely(encoded.summaries(unit, step))):
                 allowed &= likely[:, classes[:, k]]
-        follows = np.all(self.support.follows(earlier[:, None], classes), axis=2)
+        follows = np.all(options.support.follows(earlier[:, None], classes), axis=2)
         return allowed & follows[which] & self._combined
 
     def _children(
@@ -170,7 +169,8 @@ class Search:
 
     def _grow(self, chunk: Chunk, exhaustive: np.ndarray) -> _Nodes | None:
         """Gives a chunk's best plans, and clears `exhaustive` where the beam dropped any."""
-        futures = self.ensemble.futures(chunk, self.horizon - 1, self.sampling)
+        room = self.horizon - 1
+        futures = [x.futures(chunk, room, self.sampling) for x in self.ensemble.predictors]
         nodes = _Nodes.roots(chunk.which, len(self.goal.signs), self._classes.shape[1])
         tree: list[_Nodes] = []
         while True:
@@ -184,21 +184,20 @@ class Search:
             kept = self._within_beam(children)
             exhaustive[children.origin[~kept]] = False
             nodes = children[kept]
-            if tree and self.support:
+            if tree and self.options.support:
                 switches = self._classes[tree[-1].option[nodes.parent]], self._classes[nodes.option]
-                nodes.seldom[:] += self.support.seldom(*switches)
+                nodes.seldom[:] += self.options.support.seldom(*switches)
             tree.append(nodes)
             treatments = self.options.values[nodes.option]
             futures = [x.select(nodes.parent).after(treatments) for x in futures]
 
     @torch.inference_mode()
-    def run(self, progress: bool) -> pd.DataFrame:
+    def run(self) -> pd.DataFrame:
         widest = min(self.beam, len(self.options.values) ** min(self.horizon - 1, 64))
-        held = widest * self.sampling.draws
+        held = replace(self.sampling, draws=widest * self.sampling.draws)  # for the whole beam
         count = len(self.unit)
         exhaustive = np.ones(count, bool)
-        origins = self.histories, self.unit, self.step
-        chunks = self.ensemble.chunks(*origins, self.horizon, held, progress)
+        chunks = self.ensemble.chunks(self.histories, self.unit, self.step, self.horizon, held)
         grown = [self._grow(chunk, exhaustive) for chunk in chunks]
         found = [vars(plans).values() for plans in grown if plans is not None]
         remedy = "raise budget, widen choices, or search with supported=False"
@@ -220,7 +219,7 @@ class Search:
         regimes = Regimes(self.options.values[found.option])
         plans = Plans(list(range(1, rank.max() + 2)), regimes, rank[order])
         queries = Queries(self.unit[found.origin], self.step[found.origin], np.arange(len(order)))
-        table = Question(self.histories, plans, queries).table(found.outcomes, queries)
+        table = Question(self.histories, plans, queries).table(found.outcomes)
         for k, treatment in enumerate(schema.treatments):
             given = treatment.spelled(regimes.values[..., k].ravel())
             table.insert(len(schema.roles.result_keys) + k, treatment.name, given)

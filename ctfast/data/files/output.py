@@ -87,7 +87,7 @@ def _write_parquet(frame: pd.DataFrame, path: Path) -> None:
     frame.astype(mixed).to_parquet(path, index=False)
 
 
-def _format(path: Path) -> str:
+def file_format(path: Path) -> str:
     """Gives the ending that names a file's format, which may stand before that of a compression."""
     ending = path.suffix.lower()
     if ending in _COMPRESSED:
@@ -104,17 +104,12 @@ def _format(path: Path) -> str:
     return ending
 
 
-def check_format(path: Path | None) -> None:
-    if path is not None:
-        _format(path)
-
-
 def write_table(frame: pd.DataFrame, path: Path | None) -> None:
     """Writes CSV to standard output, or the format that the path's ending names."""
     if path is None:
         _write_text(frame, sys.stdout, ",")
         return
-    ending = _format(path)
+    ending = file_format(path)
     with replacing(path) as temporary:
         if ending in (".parquet", ".pq"):
             _write_parquet(frame, temporary)

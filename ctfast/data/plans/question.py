@@ -212,7 +212,7 @@ class Question(Generic[Read]):
     plans: Plans
     queries: Queries
 
-    def answers(self, ensemble: Ensemble, sampling: Sampling, progress: bool) -> np.ndarray:
+    def answers(self, ensemble: Ensemble, sampling: Sampling) -> np.ndarray:
         """Gives [queries, horizon, outcomes] predictions, with one more axis for any bounds."""
         if shifts := [rule.text for rule in self.plans.regimes.rules if isinstance(rule, Shift)]:
             raise InputError(
@@ -221,8 +221,7 @@ class Question(Generic[Read]):
             )
         queries = self.queries
         horizon = self.plans.horizon
-        origins = self.histories, queries.unit, queries.step
-        chunks = ensemble.chunks(*origins, horizon, sampling.draws, progress)
+        chunks = ensemble.chunks(self.histories, queries.unit, queries.step, horizon, sampling)
         shape = len(queries.unit), horizon, len(self.histories.schema.outcomes)
         answers = np.empty((*shape, 3) if sampling.interval else shape)
         for chunk in chunks:
@@ -230,10 +229,9 @@ class Question(Generic[Read]):
             answers[chunk.which] = ensemble.answer(chunk, regimes, sampling)
         return answers
 
-    def _columns(
-        self, answers: np.ndarray, queries: Queries
-    ) -> tuple[tuple, np.ndarray, np.ndarray, list]:
+    def _columns(self, answers: np.ndarray) -> tuple[tuple, np.ndarray, np.ndarray, list]:
         """Gives all the names, the number of each row's unit and plan, and the other columns."""
+        queries = self.queries
         roles = self.histories.schema.roles
         timeline = self.histories.timeline
         horizon = self.plans.horizon
@@ -247,9 +245,9 @@ class Question(Generic[Read]):
         names = *roles.result_keys, *(roles.with_bounds if answers.ndim == 4 else roles.outcomes)
         return names, unit, self.plans.plan[queries.regime][query], rest
 
-    def table(self, answers: np.ndarray, queries: Queries) -> pd.DataFrame:
+    def table(self, answers: np.ndarray) -> pd.DataFrame:
         """Makes a frame of [queries, horizon, outcomes] answers; one more axis holds any bounds."""
-        names, unit, plan, rest = self._columns(answers, queries)
+        names, unit, plan, rest = self._columns(answers)
         units = [_take(part, unit) for part in unit_parts(self.histories.timeline.units)]
         columns = [*units, _names(self.plans.names, plan), *rest]
         if create_dataframe_from_blocks is None:
@@ -258,8 +256,8 @@ class Question(Generic[Read]):
         return create_dataframe_from_blocks(_blocks(columns), rows, _index(*names).view())
 
     def rows(self, answers: np.ndarray) -> list[dict]:
-        """Gives the table of all its queries as dicts, with times in ISO 8601."""
-        names, unit, plan, rest = self._columns(answers, self.queries)
+        """Gives the table as dicts, with times in ISO 8601."""
+        names, unit, plan, rest = self._columns(answers)
         parts = unit_parts(self.histories.timeline.units)
         units = [map(part.tolist().__getitem__, unit.tolist()) for part in parts]
         plans = map(self.plans.names.__getitem__, plan.tolist())

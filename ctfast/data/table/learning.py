@@ -24,6 +24,7 @@ from ctfast.engine.nn import encodings
 from ctfast.engine.nn.batches import carried_forward, delayed
 from ctfast.engine.nn.columns import Feature, Treatment
 from ctfast.engine.nn.encodings import Binary, Outcome
+from ctfast.engine.train.settings import Settings
 
 _FEW_UNITS = 50
 _LONG_UNIT = 100  # steps
@@ -272,13 +273,7 @@ def _check_blank_events(rows: ParsedRows) -> None:
 
 
 def read_training_table(
-    table: Table,
-    roles: Roles,
-    encoding: str,
-    validation: float,
-    seed: int,
-    clock: Clock | None = None,
-    weights: str | None = None,
+    table: Table, roles: Roles, settings: Settings, clock: Clock | None, weights: str | None
 ) -> TrainingTable:
     """Reads, splits and learns from a table. `clock` is that of a checkpoint, which goes on with
     the grid that it began with. `weights` names a column of survey weights."""
@@ -295,7 +290,7 @@ def read_training_table(
         clock = infer_clock(rows.times, rows.unit) if roles.every is None else bin_clock(rows)
     _check_blank_events(rows)
     rows = expanded(rows, clock) if roles.stop else binned(rows, clock)
-    panel = place(rows, roles, clock)
+    panel = place(rows, clock)
     clock = panel.timeline.clock  # with the table's holidays
     if 2 * len(rows.unit) < (steps := panel.timeline.lengths.sum()):
         warn(
@@ -312,7 +307,7 @@ def read_training_table(
         filled = filled_treatment(panel, name, roles, levels)
         given[name] = delayed(np.roll(filled, -roles.same_row), timeline.starts, np.nan)
     needed = _needed_labels(panel, given, closing, roles, levels)
-    kept = _hold_out(timeline, needed, validation, seed)
+    kept = _hold_out(timeline, needed, settings.validation, settings.seed)
     training = _first_steps(timeline, kept)
     scored = ~training & ~_first_steps(timeline, np.ones_like(kept))
     unmeasured = all(np.isnan(panel.values[name][scored]).all() for name in roles.outcomes)
@@ -327,7 +322,7 @@ def read_training_table(
     learn = _ColumnLearner(panel, roles, written, training)
     schema = Schema(
         tuple(learn.treatment(name, given[name]) for name in roles.treatments),
-        tuple(learn.outcome(name, encoding) for name in roles.outcomes),
+        tuple(learn.outcome(name, settings.encoding) for name in roles.outcomes),
         tuple(learn.feature(name, panel.values, training & ~closing) for name in roles.covariates),
         tuple(learn.feature(name, panel.static, kept > 0) for name in roles.static),
         roles=roles,

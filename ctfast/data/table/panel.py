@@ -147,12 +147,12 @@ def grid_lengths(rows: ParsedRows, steps: np.ndarray, clock: Clock) -> np.ndarra
     return lengths
 
 
-def scatter(rows: ParsedRows, steps: np.ndarray, timeline: Timeline) -> dict[str, np.ndarray]:
-    """Puts every column on the grid, with NaN for absent rows."""
+def scatter(rows: ParsedRows, steps: np.ndarray, timeline: Timeline) -> Panel:
+    """Puts every column on the grid, the static ones too, with NaN for absent rows."""
     total = int(timeline.lengths.sum())
     positions = timeline.starts[rows.unit] + steps
     if len(positions) == total and (np.diff(positions) == 1).all():
-        return dict(rows.values)
+        return Panel(timeline, dict(rows.values), static={})
     if (repeated := np.bincount(positions) > 1).any():
         row = int(np.argmax(repeated[positions]))
         raise InputError(
@@ -161,14 +161,15 @@ def scatter(rows: ParsedRows, steps: np.ndarray, timeline: Timeline) -> dict[str
     placed = {name: np.full(total, np.nan) for name in rows.values}
     for name, values in rows.values.items():
         placed[name][positions] = values
-    return placed
+    return Panel(timeline, placed, static={})
 
 
-def split_off_static(values: dict[str, np.ndarray], timeline: Timeline, roles: Roles) -> Panel:
-    """Makes the panel. A static value is that of a unit's first row: nothing is filled backward."""
+def split_off_static(panel: Panel, roles: Roles) -> Panel:
+    """Moves the static columns aside, as of each unit's first row: nothing is filled backward."""
+    timeline = panel.timeline
     static = {}
     for name in roles.static:
-        carried = carried_forward(values.pop(name), timeline.starts)
+        carried = carried_forward(panel.values.pop(name), timeline.starts)
         before = delayed(carried, timeline.starts, np.nan)
         if (changed := (carried != before) & ~np.isnan(before)).any():
             raise InputError(
@@ -182,7 +183,7 @@ def split_off_static(values: dict[str, np.ndarray], timeline: Timeline, roles: R
                 f"the static column {name!r} is empty on the first row of {late} units that have "
                 "it later; it counts as missing for them, since nothing is filled backward"
             )
-    return Panel(timeline, values, static)
+    return replace(panel, static=static)
 
 
 def may_have_holidays(clock: Clock, roles: Roles) -> bool:
@@ -192,7 +193,8 @@ def may_have_holidays(clock: Clock, roles: Roles) -> bool:
     return unbinned and (known or roles.missing_treatment == "error")
 
 
-def place(rows: ParsedRows, roles: Roles, clock: Clock) -> Panel:
+def place(rows: ParsedRows, clock: Clock) -> Panel:
+    roles = rows.roles
     if clock == Clock("days", clock.step) and roles.every is None:  # it saw no clock change
         clock = replace(clock, zone=local_zone(rows.times))
     ticks = clock.ticks(rows.times, f"the column {roles.time!r}")
@@ -202,7 +204,7 @@ def place(rows: ParsedRows, roles: Roles, clock: Clock) -> Panel:
     steps = steps_of(rows, clock, first, ticks)
     lengths = grid_lengths(rows, steps, clock)
     timeline = Timeline(clock, rows.units, first, lengths, rows.times.dtype)
-    return split_off_static(scatter(rows, steps, timeline), timeline, roles)
+    return split_off_static(scatter(rows, steps, timeline), roles)
 
 
 def any_is_one(values: Mapping[str, np.ndarray], names: Iterable[str], count: int) -> np.ndarray:

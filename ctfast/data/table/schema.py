@@ -168,7 +168,7 @@ class Schema(Columns):
 
     def read(self, table: History) -> Panel:
         """Puts a table's rows on the grid. `as_steps` then turns them into the network's steps."""
-        return place(self.rows(table), self.roles, self.clock)
+        return place(self.rows(table), self.clock)
 
     def given(self, panel: Panel) -> np.ndarray:
         """Gives the treatments on each row, [steps, treatments], with their gaps filled."""

@@ -12,36 +12,64 @@ from torch import Tensor
 
 from ctfast.base.hashing import WORD, absorb
 from ctfast.engine.backends import interface
-from ctfast.engine.backends.decoding import DecodeState, Runner
-from ctfast.engine.backends.interface import (
-    Backend,
-    Cache,
-    NextSteps,
-    Objective,
-    Regression,
-    Simulated,
-    Simulation,
-)
-from ctfast.engine.backends.packing import send
-from ctfast.engine.nn import joint as chain
+from ctfast.engine.backends.interface import Backend, Branches, Objective, Regression, Runner
+from ctfast.engine.nn import joint
 from ctfast.engine.nn.batches import Streams
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Outcome, decode
 from ctfast.engine.nn.heads import Head, group_loss
-from ctfast.engine.nn.joint import (
-    JointHead,
-    covariate_inputs,
-    draw_covariate,
-    draw_outcome,
-    treatment_inputs,
-)
+from ctfast.engine.nn.joint import covariate_inputs, draw_covariate, draw_outcome, treatment_inputs
 from ctfast.engine.nn.plan_head import PlanHead, unroll
 from ctfast.engine.nn.regimes import Regimes
 
 Unroll = Callable[[PlanHead, Tensor, Tensor, Tensor], Tensor]
 Values = dict[str, Tensor]  # each column, as last measured or given, in each draw
+_BLOCK = 8  # steps, by which a forked future's room grows
 _SECOND_CHANCE = WORD  # picks a random number that no link takes
+
+
+def _with_room(branches: Branches) -> Branches:
+    """Makes room in the branches for the next step, and the rest of its block."""
+    own = branches.own[:, : (branches.taken // _BLOCK + 1) * _BLOCK]
+    if own.shape[1] == branches.taken:
+        own = F.pad(own, (0, 0, 0, _BLOCK))
+    return replace(branches, own=own)
+
+
+@dataclass(frozen=True)
+class DecodeState:
+    """Holds the growing ends of some futures: their branches, and Φ at the latest step of each."""
+
+    runner: Runner
+    branches: Branches
+    phi: Tensor
+
+    @staticmethod
+    def at(runner: Runner, start: interface.Start, room: int) -> "DecodeState":
+        """Starts futures at their origins, with room for that many steps."""
+        row, seen = map(runner.tensor, (start.row, start.seen))
+        return DecodeState(runner, Branches.at(start.cache, row, seen, room), start.phi)
+
+    def select(self, index: np.ndarray) -> "DecodeState":
+        """Forks, drops and reorders the futures. Most of their empty room is not copied."""
+        chosen = self.runner.tensor(index)
+        return DecodeState(self.runner, _with_room(self.branches).select(chosen), self.phi[chosen])
+
+    def overwrite(self, to: Tensor, of: Tensor) -> None:
+        """Makes some futures copies of others from the same origins, and moves none of the rest."""
+        own = self.branches.own[:, : self.branches.taken]
+        own[to] = own[of]
+        self.phi[to] = self.phi[of]
+
+    def advanced(self, *inputs: Tensor) -> "DecodeState":
+        """Takes one step, with these inputs for each stream. The covariates may be left out."""
+        branches = self.branches.with_covariates() if len(inputs) == 3 else self.branches
+        if branches.taken == branches.own.shape[1]:
+            branches = _with_room(branches)
+        runner = self.runner
+        phi = runner.backend.decode_step(runner.config, runner.trunk, branches, inputs)
+        return DecodeState(runner, branches.advanced(), phi)
 
 
 def mean_step(
@@ -66,24 +94,20 @@ def mean_levels(
 
 
 @torch.inference_mode()
-def roll_out(
-    backend: Backend, config: Config, trunk: Tensor, head: Tensor, rollout: interface.Rollout
-) -> np.ndarray:
+def roll_out(runner: Runner, rollout: interface.Rollout) -> np.ndarray:
     """Defines Backend.roll_out."""
-    runner = Runner(config, backend, trunk, head)
     decoding = DecodeState.at(runner, rollout.start, rollout.plans.shape[1] - 1)
     level, plans = map(runner.tensor, (rollout.level, rollout.plans))
     return mean_levels(decoding, rollout.outcomes, level, plans).cpu().numpy()
 
 
 @torch.inference_mode()
-def extend(
-    backend: Backend, config: Config, trunk: Tensor, cache: Cache, steps: NextSteps
-) -> np.ndarray:
+def extend(runner: Runner, cache: interface.Cache, steps: interface.NextSteps) -> np.ndarray:
     """Defines Backend.extend."""
-    row, seen, *inputs = (send(x, trunk.device) for x in (steps.row, steps.seen, *steps.inputs))
-    branches = interface.Branches.at(cache, row, seen, 1).with_covariates(bool(config.covariates))
-    phi = backend.decode_step(config, trunk, branches, tuple(inputs))
+    config = runner.config
+    row, seen, *inputs = map(runner.tensor, (steps.row, steps.seen, *steps.inputs))
+    branches = Branches.at(cache, row, seen, room=1).with_covariates(bool(config.covariates))
+    phi = runner.backend.decode_step(config, runner.trunk, branches, tuple(inputs))
     cache.memory[row, :, seen] = branches.own[:, 0]
     return phi.cpu().numpy()
 
@@ -232,14 +256,14 @@ def latest_inputs(columns: Columns, values: Values) -> tuple[Tensor, Tensor, Ten
 class Draws:
     """Holds sampled futures. The `count` draws of a query lie side by side."""
 
-    head: JointHead
+    head: joint.JointHead
     decoding: DecodeState
     values: Values
     keys: Tensor
     count: int
 
     @staticmethod
-    def at(runner: Runner, simulation: Simulation) -> "Draws":
+    def at(runner: Runner, simulation: interface.Simulation) -> "Draws":
         """Starts a simulation's draws at their origins, with room for its horizon."""
         head = simulation.head
         queries, count = simulation.keys.shape
@@ -279,11 +303,11 @@ class Draws:
         latest = latest_inputs(columns, values)
         context = torch.hstack([self.decoding.phi, latest[0], latest[2][:, columns.remembered]])
         keys = absorb(self.keys, self.decoding.branches.taken)
-        draw = chain.Draw(self.head.chain, self.head.weights, context, keys)
+        draw = joint.Draw(self.head.chain, self.head.weights, context, keys)
 
         treatments = []
         for t, regime in zip(columns.treatments, planned.T, strict=True):
-            values[t.name], x = chain.draw_treatment(draw, t, regime, values[t.name])
+            values[t.name], x = joint.draw_treatment(draw, t, regime, values[t.name])
             treatments.append(x)
         encoded, anchors = self._predict(slice(None), torch.hstack(treatments), latest)
 
@@ -325,11 +349,8 @@ class Draws:
 
 
 @torch.inference_mode()
-def simulate(
-    backend: Backend, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
-) -> Simulated:
+def simulate(runner: Runner, simulation: interface.Simulation) -> interface.Simulated:
     """Defines Backend.simulate. Unlike the kernels, it takes rules that are a user's functions."""
-    runner = Runner(config, backend, trunk, head)
     queries, horizon, _ = simulation.plans.shape
     regimes = Regimes(simulation.plans, simulation.rule, simulation.rules)
     draws = Draws.at(runner, simulation)
@@ -351,4 +372,4 @@ def simulate(
     def by_query(steps: list[Tensor]) -> np.ndarray:
         return torch.stack(steps, 1).unflatten(0, (queries, -1)).cpu().numpy()
 
-    return Simulated(by_query(means), by_query(drawn), by_query(trace) if trace else None)
+    return interface.Simulated(by_query(means), by_query(drawn), by_query(trace) if trace else None)

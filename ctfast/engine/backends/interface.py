@@ -10,11 +10,43 @@ from torch import Tensor
 from ctfast.engine.nn.batches import Streams
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Outcome
+from ctfast.engine.nn.heads import Head
 from ctfast.engine.nn.joint import Chain, Examples, JointHead
 from ctfast.engine.nn.plan_head import PlanHead
 from ctfast.engine.nn.regimes import Rule
 
 CACHE_UNIT = 16  # a cache has room for a multiple of this many steps: the widest CPU vector
+
+
+def send(host: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copies to a device without waiting, from pinned memory that PyTorch keeps until it ends."""
+    x = torch.from_numpy(host) if isinstance(host, np.ndarray) else host
+    if device.type == "cpu":
+        return x
+    pinned = x.contiguous().pin_memory() if device.type == "cuda" else x
+    return pinned.to(device, non_blocking=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Runner:
+    """Holds one network's backbone, ready to run."""
+
+    config: Config
+    backend: "Backend"
+    trunk: Tensor
+    outcome_head: Tensor
+
+    @property
+    def device(self) -> torch.device:
+        return self.trunk.device
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array) if self.trunk.is_cpu else send(array, self.device)
+
+    def predict(self, phi: Tensor, treatments: Tensor) -> Tensor:
+        """Gives the outcome head's results."""
+        inputs = phi.shape[1] + treatments.shape[1]
+        return Head.of(self.outcome_head, inputs, self.config.head_hidden)(phi, treatments)
 
 
 @dataclass(frozen=True)
@@ -167,12 +199,13 @@ class Simulated(NamedTuple):
 
 @dataclass(frozen=True)
 class Mask:
-    """Query i reads the keys j <= i with j < keys and i - j < context."""
+    """Query i reads the keys j <= i with j < keys and i - j < context, less any dropout."""
 
     queries: Tensor  # [batch], int64
     keys: Tensor  # [batch], int64
     context: int | None
     first: int = 0  # the queries before it are 0, and their results are not wanted
+    dropout: Dropout | None = None
 
 
 @dataclass
@@ -220,16 +253,14 @@ class Backend(Protocol):
         may be left out if it nowhere does.
         """
 
-    def extend(self, config: Config, trunk: Tensor, cache: Cache, steps: NextSteps) -> np.ndarray:
+    def extend(self, runner: Runner, cache: Cache, steps: NextSteps) -> np.ndarray:
         """Writes one more step of some histories into their cache, and gives Φ there."""
 
-    def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
+    def roll_out(self, runner: Runner, rollout: Rollout) -> np.ndarray:
         """Gives the outcomes, [futures, horizon, outcomes]. definitions.roll_out defines this in
         terms of `decode_step`; a backend may fuse it."""
 
-    def simulate(
-        self, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
-    ) -> Simulated:
+    def simulate(self, runner: Runner, simulation: Simulation) -> Simulated:
         """Draws whole futures. definitions.py defines this in terms of `decode_step`."""
 
     def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
@@ -240,9 +271,7 @@ class Backend(Protocol):
     ) -> np.ndarray:
         """Gives the plan head's results, [futures, horizon, outcomes], as plan_head.unroll does."""
 
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None
-    ) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask) -> Tensor:
         """Attends over q, k and v, each [batch, heads, steps, width]. `tables` stacks RK and RV."""
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:

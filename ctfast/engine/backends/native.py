@@ -27,9 +27,9 @@ class _Call(NamedTuple):
     first: int
     rate: float
 
-    def options(self, queries: Tensor, keys: Tensor, counter: Tensor | None) -> tuple:
+    def mask(self, queries: Tensor, keys: Tensor, counter: Tensor | None) -> Mask:
         dropout = None if counter is None else Dropout(self.rate, counter)
-        return Mask(queries, keys, self.context, self.first), dropout
+        return Mask(queries, keys, self.context, self.first, dropout)
 
 
 def _one_by_one(function: Any, count: int, axes: tuple, call: _Call, tensors: tuple) -> tuple:
@@ -47,8 +47,7 @@ class _AttentionBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        mask, dropout = call.options(*tensors[:3])
-        return call.backend.attention_backward(tensors[3:-1], mask, dropout, tensors[-1])
+        return call.backend.attention_backward(tensors[3:-1], call.mask(*tensors[:3]), tensors[-1])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -66,7 +65,7 @@ class _AttentionBackward(torch.autograd.Function):
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        return call.backend.attention_forward(tensors[3:], *call.options(*tensors[:3]))
+        return call.backend.attention_forward(tensors[3:], call.mask(*tensors[:3]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
@@ -97,22 +96,18 @@ class _Attention(torch.autograd.Function):
 
 class Native(ABC):
     @abstractmethod
-    def attention_forward(
-        self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
-    ) -> tuple[Tensor, Tensor]:
+    def attention_forward(self, inputs: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, Tensor]:
         """Takes q, k, v and the tables. Gives the result and float32 log-sum-exp, contiguous."""
 
     @abstractmethod
     def attention_backward(
-        self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
+        self, saved: tuple[Tensor, ...], mask: Mask, out_grad: Tensor
     ) -> tuple[Tensor, ...]:
         """Gives the gradients of the `saved` inputs. They are contiguous, and share no memory."""
 
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None
-    ) -> Tensor:
-        call = _Call(self, mask.context, mask.first, dropout.rate if dropout else 0)
-        counter = dropout.counter if dropout else None
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask) -> Tensor:
+        call = _Call(self, mask.context, mask.first, mask.dropout.rate if mask.dropout else 0)
+        counter = mask.dropout.counter if mask.dropout else None
         return _Attention.apply(call, mask.queries, mask.keys, counter, q, k, v, tables)[0]
 
     def bucket(

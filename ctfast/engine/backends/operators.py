@@ -32,19 +32,19 @@ def _operator(name: str, schema: str) -> Any:
     return torch.library.custom_op(f"ctfast::{name}", mutates_args=(), schema=schema)
 
 
-def _attention_call(options: tuple) -> tuple[Any, Mask, Dropout | None]:
-    """Turns the arguments that _ATTENTION names into the backend, the mask and the dropout."""
+def _attention_call(options: tuple) -> tuple[Any, Mask]:
+    """Turns the arguments that _ATTENTION names into the backend and the mask."""
     queries, keys, counter, context, first, rate, name = options
     dropout = None if counter is None else Dropout(rate, counter)
-    return find_backend(name, queries.device), Mask(queries, keys, context, first), dropout
+    return find_backend(name, queries.device), Mask(queries, keys, context, first, dropout)
 
 
 @_operator(
     "attention", f"(Tensor q, Tensor k, Tensor v, Tensor tables, {_ATTENTION}) -> (Tensor, Tensor)"
 )
 def attention(q: Tensor, k: Tensor, v: Tensor, tables: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    backend, mask, dropout = _attention_call(options)
-    return backend.attention_forward((q, k, v, tables), mask, dropout)
+    backend, mask = _attention_call(options)
+    return backend.attention_forward((q, k, v, tables), mask)
 
 
 @_operator(
@@ -52,8 +52,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, tables: Tensor, *options: Any) ->
 )
 def attention_backward(saved: list[Tensor], *options: Any) -> tuple[Tensor, ...]:
     """Takes q, k, v, the tables, the result, the log-sum-exp and the result's gradient."""
-    backend, mask, dropout = _attention_call(options)
-    return backend.attention_backward(saved[:6], mask, dropout, saved[6])
+    backend, mask = _attention_call(options)
+    return backend.attention_backward(saved[:6], mask, saved[6])
 
 
 @attention.register_fake

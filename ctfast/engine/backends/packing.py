@@ -7,17 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.engine.backends.interface import Backend
+from ctfast.engine.backends.interface import Backend, send
 from ctfast.engine.nn.batches import Batch, EncodedUnits, Streams, Windows
-
-
-def send(host: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Copies to a device without waiting, from pinned memory that PyTorch keeps until it ends."""
-    x = torch.from_numpy(host) if isinstance(host, np.ndarray) else host
-    if device.type == "cpu":
-        return x
-    pinned = x.contiguous().pin_memory() if device.type == "cuda" else x
-    return pinned.to(device, non_blocking=True)
 
 
 def _rounded(size: int, unit: int = 1) -> int:

@@ -12,9 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctfast.engine.backends.decoding import DecodeState, Runner
-from ctfast.engine.backends.definitions import mean_step
-from ctfast.engine.backends.interface import Objective, Rollout, Start, Term
+from ctfast.engine.backends.definitions import DecodeState, mean_step
+from ctfast.engine.backends.interface import Objective, Rollout, Runner, Term
 from ctfast.engine.methods import protocol
 from ctfast.engine.methods.protocol import Ability, Answers, Constants, Sampling, TensorQuestion
 from ctfast.engine.methods.step import Learner, Scalars, Trainer
@@ -24,7 +23,7 @@ from ctfast.engine.nn.config import Config, layout_of
 from ctfast.engine.nn.encodings import decode
 from ctfast.engine.nn.heads import Head
 from ctfast.engine.nn.regimes import Regimes
-from ctfast.engine.prefill import Snapshot
+from ctfast.engine.prefill import Chunk
 from ctfast.engine.trajectories import Trajectories
 
 
@@ -130,21 +129,16 @@ class MeanPredictor:
     columns: Columns
     runner: Runner
 
-    def futures(
-        self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling
-    ) -> MeanFutures:
-        level = self.runner.tensor(snapshot.matrix(self.columns.outcome_names))
-        return MeanFutures(self.columns, DecodeState.at(self.runner, start, room), level)
+    def futures(self, chunk: Chunk, room: int, sampling: Sampling) -> MeanFutures:
+        level = self.runner.tensor(chunk.snapshot.matrix(self.columns.outcome_names))
+        decoding = DecodeState.at(self.runner, chunk.starts[self.runner], room)
+        return MeanFutures(self.columns, decoding, level)
 
-    def follow(
-        self, start: Start, snapshot: Snapshot, regimes: Regimes, sampling: Sampling
-    ) -> Answers:
-        runner = self.runner
-        level = snapshot.matrix(self.columns.outcome_names)
+    def follow(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> Answers:
+        level = chunk.snapshot.matrix(self.columns.outcome_names)
         plans = self.columns.treatment_inputs(regimes.values)
-        rollout = Rollout(start, level, plans, self.columns.outcomes)
-        means = runner.backend.roll_out(runner.config, runner.trunk, runner.outcome_head, rollout)
-        return Answers(means)
+        rollout = Rollout(chunk.starts[self.runner], level, plans, self.columns.outcomes)
+        return Answers(self.runner.backend.roll_out(self.runner, rollout))
 
 
 class Paper(protocol.Method):

@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.engine.backends.decoding import Runner
-from ctfast.engine.backends.interface import Start
+from ctfast.engine.backends.interface import Runner
 from ctfast.engine.methods.step import Learner, Total
 from ctfast.engine.nn.batches import Batch, Streams
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config, Part, Shapes
 from ctfast.engine.nn.regimes import Regimes
-from ctfast.engine.prefill import Snapshot
+from ctfast.engine.prefill import Chunk
 from ctfast.engine.trajectories import Trajectories
 
 Constants = dict[str, Tensor]  # fitted before a network's first epoch, and then left alone
@@ -51,6 +50,7 @@ class Sampling:
     seed: int = 0
     interval: float | None = None  # with one, answers have bounds
     hazards: bool = False  # whether events are answered as hazards, and not as risks
+    progress: bool = False  # whether a bar shows how far the rollout has come
     traced: bool = False  # whether answers have every column's drawn values
 
 
@@ -88,14 +88,12 @@ class Futures(Protocol):
 
 
 class Predictor(Protocol):
-    """Answers with one trained network. `start` and `snapshot` have a row for each query."""
+    """Answers a chunk's queries with one trained network."""
 
-    def futures(self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling) -> Futures:
+    def futures(self, chunk: Chunk, room: int, sampling: Sampling) -> Futures:
         """Starts futures at the origins, with room for that many steps."""
 
-    def follow(
-        self, start: Start, snapshot: Snapshot, regimes: Regimes, sampling: Sampling
-    ) -> Answers:
+    def follow(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> Answers:
         """Gives the answers from those origins under whole regimes."""
 
 

@@ -18,15 +18,6 @@ LARGEST = 10  # of a number, in multiples of KNEE, before it is compressed
 FARTHEST = 6.0  # of a linear model's input, in standard deviations; an outlier pulls no harder
 
 
-def first_inputs(columns: tuple) -> list[int]:
-    """Tells where each column's inputs begin in its stream."""
-    return np.cumsum([0, *(x.width for x in columns)])[:-1].tolist()
-
-
-def one_hot(codes: Array, count: int) -> Array:
-    return codes[..., None] == library_of(codes).arange(count, device=codes.device)
-
-
 def _lower_quantile(values: np.ndarray, share: float) -> float:
     """NumPy vectorises the selection of one rank, but not np.quantile."""
     rank = int(share * (len(values) - 1))
@@ -77,7 +68,7 @@ class Treatment:
 
     def inputs(self, values: Array) -> Array:
         if self.width > 1:
-            return one_hot(values, self.width)
+            return encodings.one_hot(values, self.width)
         return (values if self.levels else (values - self.centre) / self.scale)[..., None]
 
     def spelled(self, values: np.ndarray) -> np.ndarray:

@@ -35,6 +35,15 @@ def as_type(x: Array, name: str) -> Array:
     return x.to(getattr(torch, name)) if isinstance(x, torch.Tensor) else np.asarray(x, name)
 
 
+def first_inputs(columns: tuple) -> list[int]:
+    """Tells where each column's inputs begin in its stream."""
+    return np.cumsum([0, *(x.width for x in columns)])[:-1].tolist()
+
+
+def one_hot(codes: Array, count: int) -> Array:
+    return codes[..., None] == library_of(codes).arange(count, device=codes.device)
+
+
 def _joined(parts: list[Array]) -> Array:
     """Joins arrays along the last axis."""
     return parts[0] if len(parts) == 1 else library_of(parts[0]).concat(parts, axis=-1)

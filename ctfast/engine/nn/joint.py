@@ -19,18 +19,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ctfast.base.hashing import absorb
-from ctfast.engine.nn.columns import (
-    FARTHEST,
-    KNEE,
-    Columns,
-    Feature,
-    Treatment,
-    decompressed,
-    first_inputs,
-    one_hot,
-)
+from ctfast.engine.nn.columns import FARTHEST, KNEE, Columns, Feature, Treatment, decompressed
 from ctfast.engine.nn.config import Config, Part, linear_shapes
-from ctfast.engine.nn.encodings import Outcome, on_grid
+from ctfast.engine.nn.encodings import Outcome, first_inputs, on_grid, one_hot
 
 HIDDEN = 48
 COMPONENTS = 3  # of a mixture

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ctfast.engine.nn.batches import EncodedUnits
-from ctfast.engine.nn.columns import FARTHEST, Columns, decompressed, first_inputs
+from ctfast.engine.nn.columns import FARTHEST, Columns, decompressed
 from ctfast.engine.nn.config import Config
-from ctfast.engine.nn.encodings import Array, clipped, library_of
+from ctfast.engine.nn.encodings import Array, clipped, first_inputs, library_of
 
 _SLOWEST = 512  # steps: the longest time constant
 _LONG = 128  # the longest time constant of units of 256 steps

@@ -49,7 +49,6 @@ class Run:
     training: Loader
     validation: Loader
     settings: Settings
-    slack: float  # see Method.slack
     batches: int = 0  # done in the unfinished epoch
     log: list[Entry] = field(default_factory=list)  # an entry for each finished epoch
     best_epoch: int = 0  # counted from 1
@@ -167,7 +166,7 @@ class Run:
         score = _score(judged)
         lowest = min(map(_score, self.log), default=math.inf)
         self.log.append({"epoch": len(self.log) + 1, **losses, **judged})
-        is_good = score < lowest + self.slack * abs(lowest)
+        is_good = score < lowest + self.training.method.slack * abs(lowest)
         if not score or not self.best or (is_good and (score < self.to_beat or self.stays_linear)):
             self.best_epoch = len(self.log)
             self.best = tuple(x.clone() for x in self.trainer.averages())

@@ -53,18 +53,11 @@ class Job:
         on_gpu = device.type == "cuda"
         settings = replace(settings, **sizes).with_batch_limits(len(trained_on), on_gpu)
         graphs = on_gpu and backend.name == "triton"
+        packer = Packer(data.encoded, backend, device, graphs, method.reads_ahead)
+        targets = method.targets(data, kept)
+        limits = settings.batch_size or NO_LIMIT, settings.token_budget or NO_LIMIT
         training = Loader(
-            Packer(data.encoded, backend, device, graphs, method.reads_ahead),
-            method.targets(data, kept),
-            trained_on,
-            batch_size=settings.batch_size or NO_LIMIT,
-            token_budget=settings.token_budget or NO_LIMIT,
-            seed=settings.seed,
-            processes=processes,
-            masks_covariates=method.masks_covariates,
-            looking_back=data.columns.looking_back,
-            has_events=bool(data.columns.final),
-            weights=weights,
+            packer, method, targets, trained_on, limits, settings.seed, processes, weights
         )
         batches = training.epoch(0).count
         if not batches:
@@ -125,7 +118,7 @@ class Job:
             scale_loss=settings.precision == "float16",
             all_reduce=processes.total if processes.size > 1 else None,
         )
-        run = Run(trainer, constants, training, self.validation, settings, method.slack)
+        run = Run(trainer, constants, training, self.validation, settings)
         if settings.rounds > 1 and trainer.learner.can_stay_linear:
             run.try_alone()
         return run

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ctfast.engine.backends.packing import Packer
+from ctfast.engine.methods import Method
 from ctfast.engine.nn.batches import Batch, EncodedUnits, Windows, ranges
 from ctfast.engine.nn.config import Config
 from ctfast.engine.train.processes import ALONE, Processes
@@ -47,15 +48,12 @@ class Loader:
     """Cuts batches from the seed and the epoch alone, so there is no random state to keep."""
 
     packer: Packer
+    method: Method
     targets: Any  # as Method.targets gives them
     windows: Windows
-    batch_size: int
-    token_budget: int
+    limits: tuple[int, int]  # of a batch: its sequences, and its steps with their padding
     seed: int
     processes: Processes = ALONE
-    masks_covariates: bool = True
-    looking_back: tuple[list[int], ...] = ()  # each stream's inputs that are 0 at a first step
-    has_events: bool = False  # whether an outcome ends units, so that a length tells of it
     weights: np.ndarray | None = None  # per unit; each epoch draws its sequences in proportion
 
     def _drawn(self, number: int) -> "Loader":
@@ -84,7 +82,7 @@ class Loader:
         another's length: within its own, a masked step would tell that the unit is near its end."""
         rng = np.random.default_rng([self.seed, number])
         scored = windows.lengths - windows.lead
-        spans = rng.permutation(scored) if self.has_events else scored
+        spans = rng.permutation(scored) if self.method.columns.final else scored
         splits = rng.integers(windows.lead + 1, windows.lead + spans + 1)
         return np.minimum(splits, windows.lengths)
 
@@ -92,7 +90,7 @@ class Loader:
         """Gives the lengths by which sequences share a batch. A batch of short units would be all
         events. Its gradient would be long, and clipping or Adam would shrink it, which biases the
         hazards. So with events, all but the longest sequences count as equally long."""
-        if not self.has_events or not len(lengths):
+        if not self.method.columns.final or not len(lengths):
             return lengths
         return np.maximum(lengths, int(np.quantile(lengths, _MIXED, method="higher")))
 
@@ -103,11 +101,11 @@ class Loader:
         cut = self._cuts(number, crop) if crop else np.zeros_like(self.windows.lengths)
         lengths = self.windows.lengths - cut
         windows = replace(self.windows, starts=self.windows.starts + cut, lengths=lengths)
-        limits = self.batch_size, self.token_budget
-        buckets = self.packer.backend.bucket(self._grouped_by(lengths), *limits, self.seed, number)
+        grouped_by = self._grouped_by(lengths)
+        buckets = self.packer.backend.bucket(grouped_by, *self.limits, self.seed, number)
         # To mask covariates, each sequence comes twice: whole, and without them from a random step.
         splits = [lengths]
-        if self.masks_covariates and len(self.packer.encoded.streams) == 3:
+        if self.method.masks_covariates and len(self.packer.encoded.streams) == 3:
             splits.append(self._splits(number, windows))
 
         def batch(bucket: np.ndarray) -> Batch:
@@ -117,7 +115,8 @@ class Loader:
             packed = self.packer.batch(windows[rows], self.targets, own_splits)
             if crop:
                 fresh = torch.from_numpy(cut[rows]).nonzero()
-                for values, columns in zip(packed.streams.values, self.looking_back, strict=False):
+                looking_back = self.method.columns.looking_back  # they are 0 at a first step
+                for values, columns in zip(packed.streams.values, looking_back, strict=False):
                     values[fresh, 0, torch.tensor(columns, dtype=torch.int64)] = 0
             return self.packer.sent(packed)
 

@@ -243,5 +243,4 @@ class UnitService:
         sampling = self._sampling(asked, len(lengths), int(lengths.max()))
         warn_of_no_interval(fitted.schema, asked.interval)
         question = checked_question(fitted, panel, asked.plans, asked.horizon, None)
-        answers = question.answers(self._ensemble, sampling, False)
-        return {"rows": question.rows(answers)}
+        return {"rows": question.rows(question.answers(self._ensemble, sampling))}

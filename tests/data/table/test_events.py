@@ -4,18 +4,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy import nan
-from tables import BOTH_PLANS, followed, followed_fit, same
+from tables import BOTH_PLANS, followed, followed_fit, same, training_table
 
 import ctfast
 from bench.accuracy.simulators.cohort import ROLES, on_next_rows
-from ctfast.data.table.learning import read_training_table
 from ctfast.data.table.roles import read_roles
 
 
 def steps_of(rows, **options):
     table = pd.DataFrame(rows, columns=["id", "t", "x", "a", "y", "event", "other", "lost"])
     roles = read_roles(**ROLES | {"static": None, "outcomes": "y"} | options)
-    return read_training_table(table, roles, "level", 0, 0)
+    return training_table(table, roles, "level", validation=0)
 
 
 ROWS = [

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from tables import PANEL_PLANS, panel, panel_fit
+from tables import PANEL_PLANS, panel, panel_fit, training_table
 
 import ctfast
-from ctfast.data.table.learning import read_training_table
 from ctfast.data.table.roles import read_roles
 from ctfast.stored.migrations import with_training_ranges
 
@@ -15,7 +14,7 @@ ROLES = {"unit": "id", "time": "t", "treatments": "a", "outcomes": "y", "covaria
 
 
 def read(table, **options):
-    return read_training_table(table, read_roles(**ROLES | options), "auto", 0.1, 0)
+    return training_table(table, read_roles(**ROLES | options), "auto", validation=0.1)
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy import nan
-from tables import BOTH_PLANS, followed, followed_fit, same
+from tables import BOTH_PLANS, followed, followed_fit, same, training_table
 
 import ctfast
-from ctfast.data.table.learning import read_training_table
 from ctfast.data.table.roles import read_roles
 
 COLUMNS = ["id", "start", "stop", "a", "x", "dead"]
@@ -24,7 +23,7 @@ SPELLS = [
 def read(table, **options):
     roles = {"unit": "id", "time": ("start", "stop"), "treatments": "a", "covariates": "x"}
     roles = read_roles(**roles | {"events": "dead", "every": 10} | options)
-    return read_training_table(table, roles, "auto", 0, 0).panel
+    return training_table(table, roles, "auto", validation=0).panel
 
 
 @pytest.mark.parametrize("form", ["numbers", "fractions", "dates", "text", "durations"])

@@ -6,18 +6,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from tables import PLANS, ROLES, quick_fit, same
+from tables import PLANS, ROLES, quick_fit, same, training_table
 
 import ctfast
-from ctfast.data.table.learning import read_training_table
 from ctfast.data.table.roles import read_roles
 from ctfast.engine.nn.columns import Treatment
 from ctfast.engine.nn.encodings import ENCODINGS
 
 
 def read(table, validation=0.0, encoding="auto", **roles):
-    return read_training_table(
-        table, read_roles(**ROLES | roles), encoding=encoding, validation=validation, seed=0
+    return training_table(
+        table, read_roles(**ROLES | roles), encoding=encoding, validation=validation
     )
 
 

@@ -3,10 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from tables import PLANS, ROLES, quick_fit, same
+from tables import PLANS, ROLES, quick_fit, same, training_table
 
 import ctfast
-from ctfast.data.table.learning import read_training_table
 from ctfast.data.table.roles import read_roles
 
 START = pd.Timestamp("2024-03-01")
@@ -40,7 +39,7 @@ def test_a_bin_ends_at_its_time_and_keeps_the_last_value_or_the_sum():
 
     def read(**more):
         given = read_roles(**roles, **more, missing_treatment="zero")
-        return read_training_table(table, given, encoding="level", validation=0, seed=0).panel
+        return training_table(table, given, encoding="level", validation=0).panel
 
     np.testing.assert_equal(read(summed="dose").values["y"], [1, 3, 4, np.nan, 5])
     np.testing.assert_equal(read(summed="dose").values["dose"], [0, 3, 3.5, np.nan, 0])

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ def random_call(seed):
 
 def out_and_gradients(backend, tensors, mask, dropout, scale=1):
     tensors = [x.clone().requires_grad_() for x in tensors]
-    out = backend.attention(*tensors, mask, dropout)
+    out = backend.attention(*tensors, replace(mask, dropout=dropout))
     direction = (
         torch.randn(out.shape, generator=torch.Generator().manual_seed(0)) * scale / out.numel()
     )
@@ -66,8 +67,8 @@ def test_the_public_function_follows_its_definition(name):
 def test_huge_scores_neither_overflow_nor_vanish(any_backend):
     (q, k, v, tables), mask, _ = random_call(18)
     for factor in (1e4, -1e4):
-        got = any_backend.attention(q * factor, k, v, tables, mask, None)
-        want = Reference().attention(*(x.double() for x in (q * factor, k, v, tables)), mask, None)
+        got = any_backend.attention(q * factor, k, v, tables, mask)
+        want = Reference().attention(*(x.double() for x in (q * factor, k, v, tables)), mask)
         assert_close(got, want, 1e-2)  # scores near 1e4 are themselves rounded by 1e-3
 
 
@@ -81,9 +82,9 @@ def test_a_number_added_to_all_of_a_querys_scores_changes_nothing(kernels, sign)
     tables[0, :, 0] = 0
     q[..., 0] = sign * torch.linspace(0, 240, 150)
     mask = Mask(torch.tensor([150]), torch.tensor([150]), None)
-    want, want_grads = out_and_gradients(kernels, (q, k, v, tables), mask, None)
+    want, want_grads = out_and_gradients(kernels, (q, k, v, tables), mask)
     k[..., 0] = 1
-    out, grads = out_and_gradients(kernels, (q, k, v, tables), mask, None)
+    out, grads = out_and_gradients(kernels, (q, k, v, tables), mask)
     assert_close(out, want, 1e-4)  # scores near 120 are themselves rounded by 1e-5
     assert_gradients_close(grads, want_grads)
 

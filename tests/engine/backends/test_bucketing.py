@@ -1,5 +1,7 @@
 """Tests bucketing and packing, and that bucketing leaves every step the same weight."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -78,9 +80,9 @@ def test_a_step_weighs_the_same_in_a_short_unit_as_in_a_long_one(size, budget, c
         zeros, np.repeat(np.where(lengths == 3, 10, 1), lengths)[:, None].astype(np.float32)
     )
     sequences = Windows(np.arange(27), starts, lengths - 1, 0 * starts)
-    epoch = Loader(
-        Packer(encoded, Cpu(), torch.device("cpu")), targets, sequences, size, budget, 0
-    ).epoch(0)
+    packer = Packer(encoded, Cpu(), torch.device("cpu"))
+    method = SimpleNamespace(masks_covariates=True, columns=SimpleNamespace(final=[]))
+    epoch = Loader(packer, method, targets, sequences, (size, budget), seed=0).epoch(0)
 
     config = Config(
         treatments=1, outcomes=1, covariates=covariates, targets=1, treatment_groups=(1,)

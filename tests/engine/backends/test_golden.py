@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import ctfast
-from ctfast.engine.backends.interface import Optimiser, Rollout, Start
+from ctfast.engine.backends.interface import Optimiser, Rollout, Runner, Start
 from ctfast.engine.methods.paper import Balancer
 from ctfast.engine.methods.step import Trainer
 from ctfast.engine.nn.batches import Batch, Streams, Targets
@@ -127,7 +127,8 @@ def test_golden_rollouts(golden, any_backend):
         plans.repeat(len(origins), 1, 1).numpy(),
         (unscaled,) * golden.config.targets,
     )
-    got = torch.from_numpy(any_backend.roll_out(golden.config, trunk, head, rollout))
+    runner = Runner(golden.config, any_backend, trunk, head)
+    got = torch.from_numpy(any_backend.roll_out(runner, rollout))
     close(got.unflatten(0, (len(origins), -1)), golden.data["rollout/outcomes"], OUTPUTS)
 
 

@@ -110,7 +110,7 @@ def test_replayed_answers_follow_the_question_and_the_state(capture, monkeypatch
     monkeypatch.setattr(futures, "_graphs", cache(futures._graphs.__wrapped__))
     monkeypatch.setattr(futures.plan_head, "unroll", unroll)
     monkeypatch.setattr(Reference, "unroll", staticmethod(futures.unroll))
-    monkeypatch.setattr(Reference, "roll_out", futures.roll_out)
+    monkeypatch.setattr(Reference, "roll_out", staticmethod(futures.roll_out))
     state = model.start(table[table["hour"] <= 3])
     for index, (plans, hour) in enumerate(questions):
         if index in (2, 4):

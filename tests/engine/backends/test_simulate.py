@@ -27,9 +27,14 @@ class Asked(Exception):
 def asked(model, call, history, plans, **options):
     """Gives the arguments that a prediction hands to a call of the backend interface."""
     kind = type(model._backend)
-    with patch.object(kind, call, autospec=True, side_effect=Asked) as spy, pytest.raises(Asked):
+    with patch.object(kind, call, side_effect=Asked) as spy, pytest.raises(Asked):
         model.predict(history, plans, 4, **options)
-    return spy.call_args.args[1:]
+    return spy.call_args.args
+
+
+def on(backend, call, runner, question):
+    """Makes that call, with the runner's weights on this backend."""
+    return getattr(backend, call)(replace(runner, backend=backend), question)
 
 
 def of_clinic(**sizes):
@@ -71,8 +76,8 @@ def without_covariates(**sizes):
 @cache
 def simulation(case, draws):
     model, history, plans, options = case()
-    *network, found = asked(model, "simulate", history, plans, draws=draws, **options)
-    return *network, replace(found, traced=True)
+    runner, found = asked(model, "simulate", history, plans, draws=draws, **options)
+    return runner, replace(found, traced=True)
 
 
 @pytest.mark.parametrize(
@@ -88,11 +93,11 @@ def simulation(case, draws):
 def test_drawn_futures_equal_their_definition_on_any_threads(kernels, case, draws, set_threads):
     arguments = simulation(case, draws)
     set_threads(1)
-    got = kernels.simulate(*arguments)
-    for ours, theirs in zip(got, Reference().simulate(*arguments), strict=True):
+    got = on(kernels, "simulate", *arguments)
+    for ours, theirs in zip(got, on(Reference(), "simulate", *arguments), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
     set_threads(5)
-    np.testing.assert_equal(tuple(kernels.simulate(*arguments)), tuple(got))
+    np.testing.assert_equal(tuple(on(kernels, "simulate", *arguments)), tuple(got))
 
 
 @pytest.mark.triton
@@ -107,8 +112,8 @@ def test_futures_drawn_by_triton_equal_their_definition(case, nan_in_fresh_tenso
         ("reference", Reference(), "cpu"),
     ):
         other = ctfast.Model(model._fitted, name, device)
-        *network, simulation = asked(other, "simulate", history, plans, draws=3, **options)
-        found.append(backend.simulate(*network, replace(simulation, traced=True)))
+        runner, simulation = asked(other, "simulate", history, plans, draws=3, **options)
+        found.append(on(backend, "simulate", runner, replace(simulation, traced=True)))
     for ours, theirs in zip(*found, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
 
@@ -118,10 +123,10 @@ def test_plans_that_begin_alike_roll_out_as_they_do_apart(kernels, paper, table,
     plans["again"] = PLANS["on"]
     arguments = asked(paper, "roll_out", table, plans, origins=[2, 5])
     set_threads(1)
-    got = kernels.roll_out(*arguments)
-    np.testing.assert_allclose(got, Reference().roll_out(*arguments), rtol=1e-5, atol=1e-5)
+    got = on(kernels, "roll_out", *arguments)
+    np.testing.assert_allclose(got, on(Reference(), "roll_out", *arguments), rtol=1e-5, atol=1e-5)
     set_threads(5)
-    np.testing.assert_equal(kernels.roll_out(*arguments), got)
+    np.testing.assert_equal(on(kernels, "roll_out", *arguments), got)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +143,6 @@ def test_plans_that_begin_alike_roll_out_as_they_do_apart(kernels, paper, table,
     ],
 )
 def test_a_wrong_simulation_is_refused(change, message):
-    *network, right = simulation(of_clinic, 7)
+    runner, right = simulation(of_clinic, 7)
     with pytest.raises(ValueError, match=message):
-        Cpu().simulate(*network, replace(right, **change(right)))
+        on(Cpu(), "simulate", runner, replace(right, **change(right)))

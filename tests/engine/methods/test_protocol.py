@@ -29,12 +29,12 @@ class Drifting:
     rise: float
     level: np.ndarray = None
 
-    def futures(self, start, snapshot, room, sampling):
-        return replace(self, level=snapshot.matrix(self.names))
+    def futures(self, chunk, room, sampling):
+        return replace(self, level=chunk.snapshot.matrix(self.names))
 
-    def follow(self, start, snapshot, regimes, sampling):
+    def follow(self, chunk, regimes, sampling):
         rises = self.rise * regimes.values[..., :1].cumsum(1)
-        return Answers(snapshot.matrix(self.names)[:, None] + rises)
+        return Answers(chunk.snapshot.matrix(self.names)[:, None] + rises)
 
     def select(self, index):
         return replace(self, level=self.level[index])

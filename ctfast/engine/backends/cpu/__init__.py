@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from ctfast.base.errors import InputError
 from ctfast.engine.backends import interface
-from ctfast.engine.backends.interface import Branches, Cache, Dropout, Mask, NextSteps, Rollout
+from ctfast.engine.backends.interface import Branches, Cache, Dropout, Mask, NextSteps, Runner
 from ctfast.engine.backends.native import Native, native
 from ctfast.engine.nn.batches import Streams
 from ctfast.engine.nn.columns import Columns, Feature, Treatment
@@ -133,10 +133,10 @@ def _origins(
     return _layout(config), _array(trunk), _array(cache.memory), _array(cache.static), row, seen
 
 
-def _from_start(config: Config, trunk: Tensor, head: Tensor, start: interface.Start) -> tuple:
+def _from_start(runner: Runner, start: interface.Start) -> tuple:
     """Lists the arguments for the origins and the outcome head."""
-    origins = _origins(config, trunk, start.cache, start.row, start.seen)
-    return origins, _array(head), config.head_hidden
+    origins = _origins(runner.config, runner.trunk, start.cache, start.row, start.seen)
+    return origins, _array(runner.outcome_head), runner.config.head_hidden
 
 
 def _joint(head: JointHead) -> tuple:
@@ -202,10 +202,10 @@ def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
     return lanes
 
 
-def _mask_arguments(mask: Mask, dropout: Dropout | None) -> tuple:
+def _mask_arguments(mask: Mask) -> tuple:
     """Lists the arguments of `attention` that say which keys a query reads."""
     counts = _array(mask.queries), _array(mask.keys)
-    return *counts, mask.context or _NO_CONTEXT, mask.first, _noise(dropout)
+    return *counts, mask.context or _NO_CONTEXT, mask.first, _noise(mask.dropout)
 
 
 def _from_lanes(x: Tensor, steps: int) -> Tensor:
@@ -282,22 +282,23 @@ class Cpu(Native):
         self._kernels.decode_step(origins, _array(branches.split), *step, phi, get_num_threads())
         return torch.from_numpy(phi)
 
-    def extend(self, config: Config, trunk: Tensor, cache: Cache, steps: NextSteps) -> np.ndarray:
+    def extend(self, runner: Runner, cache: Cache, steps: NextSteps) -> np.ndarray:
         """Stays in NumPy, since a server's single row would spend as long on making tensors."""
+        config = runner.config
         row, seen, inputs = steps
         phi = np.empty((len(row), config.representation), np.float32)
         own = np.empty((len(row), 1, config.cached), np.float32)
         memory = cache.memory.numpy()
-        origins = _layout(config), _array(trunk), memory, _array(cache.static), row, seen
+        origins = _layout(config), _array(runner.trunk), memory, _array(cache.static), row, seen
         split = seen + 1 if config.covariates else seen
         self._kernels.decode_step(origins, split, own, 0, inputs, phi, get_num_threads())
         memory[row, :, seen] = own[:, 0]
         return phi
 
-    def roll_out(self, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout) -> np.ndarray:
-        levels = np.empty((*rollout.plans.shape[:2], config.targets))
+    def roll_out(self, runner: Runner, rollout: interface.Rollout) -> np.ndarray:
+        levels = np.empty((*rollout.plans.shape[:2], runner.config.targets))
         self._kernels.roll_out(
-            *_from_start(config, trunk, head, rollout.start),
+            *_from_start(runner, rollout.start),
             _native_outcomes(rollout.outcomes),
             _array(rollout.start.phi),
             *map(np.ascontiguousarray, (rollout.level, rollout.plans)),
@@ -306,16 +307,14 @@ class Cpu(Native):
         )
         return levels
 
-    def simulate(
-        self, config: Config, trunk: Tensor, head: Tensor, simulation: interface.Simulation
-    ) -> interface.Simulated:
+    def simulate(self, runner: Runner, simulation: interface.Simulation) -> interface.Simulated:
         columns = simulation.head.columns
         shape = (*simulation.keys.shape, simulation.plans.shape[1])
         trace = np.empty((*shape, len(columns.names))) if simulation.traced else None
-        means, drawn = np.empty((2, *shape, config.targets))
+        means, drawn = np.empty((2, *shape, runner.config.targets))
         rules = [_native_rule(x, columns) for x in simulation.rules]
         self._kernels.simulate(
-            *_from_start(config, trunk, head, simulation.start),
+            *_from_start(runner, simulation.start),
             _joint(simulation.head),
             _array(simulation.start.phi),
             simulation.values,
@@ -337,22 +336,19 @@ class Cpu(Native):
         self._kernels.unroll(_lasting_plan_head(head), *inputs, results, get_num_threads())
         return results
 
-    def attention_forward(
-        self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
-    ) -> tuple[Tensor, Tensor]:
+    def attention_forward(self, inputs: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, Tensor]:
         *qkv, tables = inputs
         steps = qkv[0].shape[2]
         lanes = _to_lanes([mask.queries, mask.keys, mask.keys], qkv)
         lse = torch.zeros_like(lanes[0, :, :, 0])
         arrays = map(_array, (lanes, lse, tables))
-        masking = _mask_arguments(mask, dropout)
-        self._kernels.attention(*arrays, *masking, None, None, get_num_threads())
+        self._kernels.attention(*arrays, *_mask_arguments(mask), None, None, get_num_threads())
         asked = torch.arange(steps) < mask.queries[:, None, None]
         out = _from_lanes(lanes[3], steps).masked_fill_(~asked[..., None], 0)
         return out, lse[..., :steps].contiguous()
 
     def attention_backward(
-        self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
+        self, saved: tuple[Tensor, ...], mask: Mask, out_grad: Tensor
     ) -> tuple[Tensor, ...]:
         *qkv, tables, out, lse = saved
         steps = out.shape[2]
@@ -362,8 +358,7 @@ class Cpu(Native):
         lse = torch.nn.functional.pad(lse, (0, lanes.shape[-1] - steps))
         arrays = map(_array, (lanes, lse, tables))
         results = grads.numpy(), sums.numpy()
-        masking = _mask_arguments(mask, dropout)
-        self._kernels.attention(*arrays, *masking, *results, get_num_threads())
+        self._kernels.attention(*arrays, *_mask_arguments(mask), *results, get_num_threads())
         return *(_from_lanes(x, steps) for x in grads[1:]), sums.sum((0, 1))
 
     def adam_ema(self, optimiser: interface.Optimiser, grad: Tensor, schedule: Tensor) -> None:

@@ -82,9 +82,9 @@ class Reference:
         return self.run(config, layout_of(config).trunk.views(trunk), streams, dropout)
 
     differentiate = definitions.differentiate
-    extend = definitions.extend
-    roll_out = definitions.roll_out
-    simulate = definitions.simulate
+    extend = staticmethod(definitions.extend)
+    roll_out = staticmethod(definitions.roll_out)
+    simulate = staticmethod(definitions.simulate)
 
     def chain_losses(self, chain: Chain, weights: Tensor, rows: Examples) -> tuple[Tensor, Tensor]:
         return chain.losses(weights, rows)
@@ -137,9 +137,7 @@ class Reference:
         inputs = (torch.from_numpy(x).to(phi) for x in (values, plans))
         return unroll(head, phi, *inputs).numpy(force=True)
 
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask, dropout: Dropout | None
-    ) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask) -> Tensor:
         t = torch.arange(q.shape[2], device=q.device)
         distance = t[:, None] - t
         asked, present = (t < count[:, None, None] for count in (mask.queries, mask.keys))
@@ -148,7 +146,9 @@ class Reference:
         q = _only(asked, q)
         k = _only(present, k)
         v = _only(present, v)
-        return _only(asked, attend(q, k, v, pairs, hidden, partial(self.drop, dropout), 0))
+        return _only(
+            asked, attend(q, k, v, pairs, hidden, partial(self.drop, mask.dropout), site=0)
+        )
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
         update, rate, decay = schedule

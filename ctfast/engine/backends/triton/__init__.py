@@ -154,9 +154,9 @@ class Triton(Native):
     precision: torch.dtype = torch.float32
     recompute: bool = False
     name = "triton"
-    extend = definitions.extend
-    roll_out = futures.roll_out
-    simulate = futures.simulate
+    extend = staticmethod(definitions.extend)
+    roll_out = staticmethod(futures.roll_out)
+    simulate = staticmethod(futures.simulate)
     unroll = staticmethod(futures.unroll)
 
     def __str__(self) -> str:
@@ -242,17 +242,15 @@ class Triton(Native):
         with launching(trunk):
             return net.run(step, block).phi[:, 0]
 
-    def attention_forward(
-        self, inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
-    ) -> tuple[Tensor, Tensor]:
-        _check(inputs[3], inputs[0].dtype, dropout, False)
-        return attention.attend_forward(inputs, mask, dropout)
+    def attention_forward(self, inputs: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, Tensor]:
+        _check(inputs[3], inputs[0].dtype, mask.dropout, backward=False)
+        return attention.attend_forward(inputs, mask)
 
     def attention_backward(
-        self, saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
+        self, saved: tuple[Tensor, ...], mask: Mask, out_grad: Tensor
     ) -> tuple[Tensor, ...]:
-        _check(saved[3], saved[0].dtype, dropout, True)
-        return attention.attend_backward(saved, mask, dropout, out_grad)
+        _check(saved[3], saved[0].dtype, mask.dropout, backward=True)
+        return attention.attend_backward(saved, mask, out_grad)
 
     def adam_ema(self, optimiser: interface.Optimiser, grad: Tensor, schedule: Tensor) -> None:
         buffers = optimiser.weights, optimiser.mean, optimiser.square, optimiser.average

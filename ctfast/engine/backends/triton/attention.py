@@ -50,31 +50,27 @@ def _one_stream(x: Tensor) -> Tensor:
     return (x if fits and whole and adjacent else x.contiguous())[None, None]
 
 
-def _arguments(inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None) -> tuple:
+def _arguments(inputs: tuple[Tensor, ...], mask: Mask) -> tuple:
     q, k, v, tables = inputs
     counts = mask.queries.contiguous(), mask.keys.contiguous()
     folded = fold(tables).to(q.dtype).contiguous()
-    attention = Attention(folded, *counts, mask.context, noise_of(dropout), False, mask.first)
+    attention = Attention(folded, *counts, mask.context, noise_of(mask.dropout), False, mask.first)
     folded_values = torch.add(v, tables[1, -1], out=v.new_empty(v.shape))
     return attention, *map(_one_stream, (q, k, folded_values))
 
 
-def attend_forward(
-    inputs: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None
-) -> tuple[Tensor, Tensor]:
+def attend_forward(inputs: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, Tensor]:
     """Implements Native.attention_forward, without checking its arguments or the card."""
-    attention, q, k, v = _arguments(inputs, mask, dropout)
+    attention, q, k, v = _arguments(inputs, mask)
     out = attention.fresh(q.shape[2:], q.dtype)
     with launching(out):
         return out, attention_forward(attention, q, k, v, out[None, None])[0, 0]
 
 
-def attend_backward(
-    saved: tuple[Tensor, ...], mask: Mask, dropout: Dropout | None, out_grad: Tensor
-) -> tuple[Tensor, ...]:
+def attend_backward(saved: tuple[Tensor, ...], mask: Mask, out_grad: Tensor) -> tuple[Tensor, ...]:
     """Implements Native.attention_backward, without checking its arguments or the card."""
     *inputs, out, lse = saved
-    attention, q, k, v = _arguments(tuple(inputs), mask, dropout)
+    attention, q, k, v = _arguments(tuple(inputs), mask)
     grads = [attention.fresh(out.shape, out.dtype) for _ in range(3)]
     band = lse.new_empty(1, attention.band(out.shape[2]), 2, out.shape[3])
     tables = lse.new_zeros(inputs[3].shape)
@@ -98,25 +94,25 @@ class Use(NamedTuple):
     backward: bool
 
 
-def _options(use: Use, device: torch.device) -> tuple[Mask, Dropout | None]:
+def _mask(use: Use, device: torch.device) -> Mask:
     counts = (torch.tensor([_STEPS, _STEPS // share], device=device) for share in (4, 7))
     dropout = Dropout(use.rate, torch.tensor([1, 2], device=device)) if use.rate else None
-    return Mask(next(counts), next(counts), None), dropout
+    return Mask(next(counts), next(counts), context=None, dropout=dropout)
 
 
 def _of_kernels(use: Use, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
     """Gives the kernels' result, and perhaps its gradients."""
     there = tuple(x.to(use.device) for x in inputs)
-    options = _options(use, use.device)
-    out, lse = attend_forward(there, *options)
+    mask = _mask(use, use.device)
+    out, lse = attend_forward(there, mask)
     if not use.backward:
         return (out,)
-    return out, *attend_backward((*there, out, lse), *options, grad.to(use.device))
+    return out, *attend_backward((*there, out, lse), mask, grad.to(use.device))
 
 
 def _of_reference(use: Use, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
     q, k, v, tables = exact = [x.double().requires_grad_() for x in inputs]
-    out = Reference().attention(q, k, v, tables, *_options(use, grad.device))
+    out = Reference().attention(q, k, v, tables, _mask(use, grad.device))
     return out.detach(), *(torch.autograd.grad(out, exact, grad.double()) if use.backward else ())
 
 

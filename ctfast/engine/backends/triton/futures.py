@@ -11,14 +11,11 @@ import torch
 from torch import Tensor
 
 from ctfast.base.hashing import absorb
-from ctfast.engine.backends import interface
-from ctfast.engine.backends.decoding import DecodeState, Runner
-from ctfast.engine.backends.definitions import latest_inputs, mean_levels, spared, survivors
+from ctfast.engine.backends import definitions, interface
+from ctfast.engine.backends.definitions import DecodeState, mean_levels, spared, survivors
 from ctfast.engine.backends.graphs import Graphed
-from ctfast.engine.backends.interface import Branches, Rollout, Simulated, Simulation, Start
-from ctfast.engine.backends.packing import send
+from ctfast.engine.backends.interface import Branches, Rollout, Runner, Simulation, Start, send
 from ctfast.engine.backends.triton.attention import launching
-from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.plan_head import PlanHead
 from ctfast.kernels import plan_head
 from ctfast.kernels.arguments import constants
@@ -78,10 +75,7 @@ def unroll(head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray) -
 
 
 @torch.inference_mode()
-def roll_out(
-    backend: interface.Backend, config: Config, trunk: Tensor, head: Tensor, rollout: Rollout
-) -> np.ndarray:
-    runner = Runner(config, backend, trunk, head)
+def roll_out(runner: Runner, rollout: Rollout) -> np.ndarray:
     start = rollout.start
     futures, horizon, _ = rollout.plans.shape
 
@@ -163,10 +157,7 @@ class _Futures:
 
 
 @torch.inference_mode()
-def simulate(
-    backend: interface.Backend, config: Config, trunk: Tensor, head: Tensor, simulation: Simulation
-) -> Simulated:
-    runner = Runner(config, backend, trunk, head)
+def simulate(runner: Runner, simulation: Simulation) -> interface.Simulated:
     start = simulation.start
     columns = simulation.head.columns
     queries, count = simulation.keys.shape
@@ -188,11 +179,11 @@ def simulate(
         return torch.stack(steps, 1).unflatten(0, (queries, count))
 
     named = dict(zip(columns.names, torch.from_numpy(simulation.values).T, strict=True))
-    latest = torch.hstack(latest_inputs(columns, named)).numpy()
+    latest = torch.hstack(definitions.latest_inputs(columns, named)).numpy()
     arrays = start.row, start.seen, simulation.values, latest, simulation.plans, simulation.rule
     keys = runner.tensor(simulation.keys.ravel().astype(np.int64))
     facts = simulation.head, repr(simulation.rules), simulation.traced
     key = _rollout_key(runner, start, len(keys) * horizon, *facts)
     found = _answer(run, key, keys, start.phi, *map(runner.tensor, arrays))
     means, drawn, trace = np.split(found, np.array([1, 2]) * len(columns.outcomes), -1)
-    return Simulated(means, drawn, trace if simulation.traced else None)
+    return interface.Simulated(means, drawn, trace if simulation.traced else None)

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ctfast.base.hashing import absorb
-from ctfast.engine.backends.decoding import Runner
 from ctfast.engine.backends.definitions import Draws, simulate
-from ctfast.engine.backends.interface import Simulation, Start
+from ctfast.engine.backends.interface import Runner, Simulation
 from ctfast.engine.methods.gformula.objective import JointLearner, JointTargets, joint_targets
 from ctfast.engine.methods.gformula.terms import fit_linear_term, fit_logistic_term
 from ctfast.engine.methods.protocol import Ability, Answers, Constants, Method, Sampling, Trained
@@ -21,7 +20,7 @@ from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.joint import Chain, JointHead, LinearTerm, LogisticTerm
 from ctfast.engine.nn.regimes import Regimes, TextRule
-from ctfast.engine.prefill import Snapshot
+from ctfast.engine.prefill import Chunk
 from ctfast.engine.trajectories import Trajectories
 
 
@@ -58,41 +57,33 @@ class Sampler:
     head: JointHead
     member: int
 
-    def _simulation(
-        self, start: Start, snapshot: Snapshot, regimes: Regimes, sampling: Sampling
-    ) -> Simulation:
+    def _simulation(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> Simulation:
         """Describes the queries to a backend. The draws' keys are the same under every plan."""
-        assert snapshot.keys is not None
+        assert chunk.snapshot.keys is not None
         draw = np.arange(sampling.draws, dtype=np.uint32) + self.member * sampling.draws
         index = np.full(regimes.values.shape, -1) if regimes.rule is None else regimes.rule
         return Simulation(
             self.head,
-            start,
-            values=np.ascontiguousarray(snapshot.matrix(self.head.columns.names), float),
-            keys=absorb(snapshot.keys[:, None], sampling.seed, draw),
+            chunk.starts[self.runner],
+            values=np.ascontiguousarray(chunk.snapshot.matrix(self.head.columns.names), float),
+            keys=absorb(chunk.snapshot.keys[:, None], sampling.seed, draw),
             plans=np.ascontiguousarray(regimes.values),
             rule=np.ascontiguousarray(index, np.int64),
             rules=regimes.rules,
             traced=sampling.traced,
         )
 
-    def futures(
-        self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling
-    ) -> SampledFutures:
-        undecided = np.full((len(start.row), room + 1, len(self.head.columns.treatments)), np.nan)
-        simulation = self._simulation(start, snapshot, Regimes(undecided), sampling)
+    def futures(self, chunk: Chunk, room: int, sampling: Sampling) -> SampledFutures:
+        undecided = np.full((len(chunk.which), room + 1, len(self.head.columns.treatments)), np.nan)
+        simulation = self._simulation(chunk, Regimes(undecided), sampling)
         return SampledFutures(Draws.at(self.runner, simulation))
 
-    def follow(
-        self, start: Start, snapshot: Snapshot, regimes: Regimes, sampling: Sampling
-    ) -> Answers:
-        runner = self.runner
-        simulation = self._simulation(start, snapshot, regimes, sampling)
-        network = runner.config, runner.trunk, runner.outcome_head
+    def follow(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> Answers:
+        simulation = self._simulation(chunk, regimes, sampling)
         if all(isinstance(rule, TextRule) for rule in regimes.rules):
-            found = runner.backend.simulate(*network, simulation)
+            found = self.runner.backend.simulate(self.runner, simulation)
         else:  # a user's function is code, and so is called between the steps
-            found = simulate(runner.backend, *network, simulation)
+            found = simulate(self.runner, simulation)
         trace = None
         if found.trace is not None:
             trace = dict(zip(self.head.columns.names, np.moveaxis(found.trace, -1, 0), strict=True))

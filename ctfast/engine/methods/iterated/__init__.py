@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.engine.backends.decoding import Runner
-from ctfast.engine.backends.interface import Start
+from ctfast.engine.backends.interface import Runner
 from ctfast.engine.methods import protocol
 from ctfast.engine.methods.iterated.cell import Parametrisation
 from ctfast.engine.methods.iterated.linear import fit_linear
@@ -25,7 +24,7 @@ from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.memory import Memory, memory_of
 from ctfast.engine.nn.plan_head import Cell, CellState, PlanHead, Sizes, linear_part, plan_part
 from ctfast.engine.nn.regimes import Regimes
-from ctfast.engine.prefill import Snapshot
+from ctfast.engine.prefill import Chunk
 from ctfast.engine.trajectories import Trajectories
 
 
@@ -70,19 +69,17 @@ class Planner:
     runner: Runner
     head: PlanHead
 
-    def futures(
-        self, start: Start, snapshot: Snapshot, room: int, sampling: Sampling
-    ) -> CellFutures:
+    def futures(self, chunk: Chunk, room: int, sampling: Sampling) -> CellFutures:
         cell = Cell.of(self.head)
-        now = cell.start(start.phi, self.runner.tensor(snapshot.inputs))
-        origin = snapshot.matrix(self.columns.outcome_names)
+        now = cell.start(chunk.starts[self.runner].phi, self.runner.tensor(chunk.snapshot.inputs))
+        origin = chunk.snapshot.matrix(self.columns.outcome_names)
         return CellFutures(self.columns, self.memory, cell, now, origin)
 
-    def follow(
-        self, start: Start, snapshot: Snapshot, regimes: Regimes, sampling: Sampling
-    ) -> Answers:
+    def follow(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> Answers:
         plans = self.memory.with_curves(self.columns.treatment_inputs(regimes.values))
-        results = self.runner.backend.unroll(self.head, start.phi, snapshot.inputs, plans)
+        snapshot = chunk.snapshot
+        phi = chunk.starts[self.runner].phi
+        results = self.runner.backend.unroll(self.head, phi, snapshot.inputs, plans)
         return Answers(_levels(self.columns, results, snapshot.matrix(self.columns.outcome_names)))
 
 
