@@ -50,7 +50,7 @@ def test_sampled_rollout(benchmark: Any, races: list[Race]) -> None:
     peer = fitted.on(Recomputing(), torch.device("cpu"))
 
     def recomputed() -> np.ndarray:
-        return question.answers(peer, peer.sampling(draws=100, seed=0))
+        return question.answers(peer.asked(draws=100, seed=0))
 
     def ours() -> Any:
         return model.predict(history, plans, 5, draws=100)["y"]

@@ -163,10 +163,9 @@ class FittedNetwork(nn.Module):
         check_shape("plans", plans, shape, treatments.device)
         each = []
         for member, network in enumerate(self._fitted.ensemble):
-            outcome_head = self.backbones[member][self._trunk_size :]
             encoded = TensorQuestion(partial(self._phi, member), streams, levels, plans)
-            own = outcome_head, self.heads[member], network.constants
-            each.append(self._method.expected(encoded, *own))
+            own = replace(network, backbone=self.backbones[member], heads=self.heads[member])
+            each.append(self._method.expected(encoded, own))
         answers = torch.stack(each).mean(0)
         if not self._method.columns.events:
             return answers

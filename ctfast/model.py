@@ -25,7 +25,7 @@ from ctfast.data.table.learning import read_weights
 from ctfast.data.table.roles import Ranges
 from ctfast.data.table.schema import Histories
 from ctfast.engine.backends import find_backend, find_device
-from ctfast.engine.methods import Ability, Sampling, require
+from ctfast.engine.methods import Ability, require
 from ctfast.engine.rollout import Ensemble, checked_interval
 from ctfast.fitted_network import FittedNetwork
 from ctfast.serving.appending import first_rows
@@ -114,24 +114,21 @@ class Model:
         """
         if members and interval is not None:
             raise InputError("an interval is that of the whole ensemble; leave members or it out")
-        sampling = self._ensemble.sampling(draws, seed, interval, hazards, progress)
+        ensemble = self._ensemble.asked(draws, seed, interval, hazards, progress)
         cautions.warn_of_no_interval(self._schema, interval)
         question = self._question(history, plans, horizon, origins)
-        if members:
-            return self._by_member(question, sampling, draws)
-        return question.table(question.answers(self._ensemble, sampling))
+        if members:  # a member takes its share of the draws, and a refit takes them all
+            refits = [x.asked(draws, seed, interval, hazards, progress) for x in self._refits()]
+            return self._by_member(question, ensemble.members() + refits)
+        return question.table(question.answers(ensemble))
 
-    def _by_member(self, question: Question, sampling: Sampling, draws: int | None) -> pd.DataFrame:
-        """Gives each network's own table. A member takes its share of the draws, as in the
-        ensemble, and a refit takes them all."""
+    def _by_member(self, question: Question, networks: list[Ensemble]) -> pd.DataFrame:
+        """Gives each network's own table: the members', and then the refits'."""
         roles = self._schema.roles
         check_size(len(self._fitted.networks) * len(question.queries.unit) * question.plans.horizon)
-        networks = [(x, sampling) for x in self._ensemble.members()]
-        for refit in self._refits():
-            networks.append((refit, replace(sampling, draws=refit.sampling(draws, seed=0).draws)))
         tables = []
-        for index, (network, own) in enumerate(networks):
-            table = question.table(question.answers(network, own))
+        for index, network in enumerate(networks):
+            table = question.table(question.answers(network))
             table.insert(0, roles.own_name("member"), index)
             table.insert(1, roles.own_name("refit"), index >= len(self._fitted.ensemble))
             tables.append(table)
@@ -158,11 +155,11 @@ class Model:
 
         Example: model.effect("new.csv", {"on": {"vent": 1}, "off": {"vent": 0}}, 3, baseline="off")
         """
-        sampling = self._ensemble.sampling(draws, seed, hazards=hazards, progress=progress)
+        ensemble = self._ensemble.asked(draws, seed, hazards=hazards, progress=progress)
         cautions.warn_of_hazards(self._schema, hazards)
         question = self._question(history, plans, horizon, origins)
         others, base = question.against(baseline)
-        answers = question.answers(self._ensemble, sampling)
+        answers = question.answers(ensemble)
         compared = replace(question, queries=question.queries[others])
         return compared.table(answers[others] - answers[base])
 
@@ -209,7 +206,7 @@ class Model:
             timeline = question.histories.timeline
             survey = read_weights(history, self._schema.roles, timeline, weights)
         answers = (
-            question.answers(x, x.sampling(draws, seed, hazards=hazards, progress=progress))
+            question.answers(x.asked(draws, seed, hazards=hazards, progress=progress))
             for x in ensembles
         )
         return average_table(question, baseline, by, answers, interval, survey)
@@ -262,17 +259,14 @@ class Model:
         options = Options.of(schema, choices, costs, budget, support)
         usual = max(usual_beam(self._ensemble, options, horizon), best)
         beam = whole("beam", usual if beam is None else beam, 1, limits.BEAM)
-        sampling = self._ensemble.sampling(draws, seed, progress=progress)
+        ensemble = self._ensemble.asked(draws, seed, progress=progress)
         panel = schema.read(history)
         unit, step = find_origins(origins, panel.timeline, schema.roles)
         check_size(len(unit) * best * horizon)
         histories = Histories.through(schema, panel, unit, step)
         cautions.warn_of_horizon(self._fitted.depth, horizon)
         cautions.warn_of_ended_origins(histories, panel, unit, step, origins)
-        search = Search(
-            self._ensemble, histories, unit, step, goal, options, sampling, horizon, beam, best
-        )
-        return search.run()
+        return Search(ensemble, histories, unit, step, goal, options, horizon, beam, best).run()
 
     def evaluate(
         self,
@@ -297,10 +291,10 @@ class Model:
 
         Example: model.evaluate("test.csv", 5)
         """
-        sampling = self._ensemble.sampling(draws, seed, interval, progress=progress)
+        ensemble = self._ensemble.asked(draws, seed, interval, progress=progress)
         origins = "all" if origins is None else origins
         observed = ObservedOrigins.read(self._schema, table, origins, horizon)
-        return score(self._ensemble, observed, int(horizon), sampling)
+        return score(ensemble, observed, int(horizon))
 
     def natural_course(
         self,
@@ -323,8 +317,8 @@ class Model:
         """
         origins = "first" if origins is None else origins
         observed = ObservedOrigins.read(self._schema, table, origins, horizon)
-        sampling = self._ensemble.sampling(draws, seed, progress=progress)
-        return natural_course(self._ensemble, observed, int(horizon), sampling)
+        ensemble = self._ensemble.asked(draws, seed, progress=progress)
+        return natural_course(ensemble, observed, int(horizon))
 
     def calibrate(self, table: Table, horizon: int) -> "Model":
         """Gives a copy with conformal intervals up to `horizon` steps, from the units of `table`.
@@ -406,10 +400,10 @@ class Model:
         """
         from ctfast.analysis.report.figures import curves, of_units, with_every_letter
 
-        sampling = self._ensemble.sampling(draws=None, seed=0, interval=interval)
+        ensemble = self._ensemble.asked(draws=None, seed=0, interval=interval)
         origins = None if origin is None else [origin]
         question = of_units(self._question(history, plans, horizon, origins), units)
-        return with_every_letter(curves(question, question.answers(self._ensemble, sampling)))
+        return with_every_letter(curves(question, question.answers(ensemble)))
 
     def start(self, history: History | None = None) -> State:
         """Reads a `history`, if there is one, for many later calls of `append` and `predict`.

@@ -36,6 +36,11 @@ class Shuttle:
         arguments[2].own.copy_(there[2].own)
         return phi.cpu()
 
+    def roll_out(self, runner, rollout):
+        return self.backend.roll_out(
+            *moved((replace(runner, backend=self.backend), rollout), DEVICE)
+        )
+
     def adam_ema(self, optimiser, *rest):
         there = moved(optimiser, DEVICE)
         self.backend.adam_ema(there, *moved(rest, DEVICE))

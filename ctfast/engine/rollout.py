@@ -1,7 +1,7 @@
 """Rolls out an ensemble, and turns its answers into means, conformal intervals and risks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -105,13 +105,14 @@ def _with_progress(chunks: Iterator[Chunk], total: int) -> Iterator[Chunk]:
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Runs some networks of one model, on a backend."""
+    """Runs some networks of one model on a backend, with the options of a question."""
 
     method: Method
     runners: list[Runner]
     predictors: list[Predictor]
     calibration: Calibration
     draws: bool  # whether the method draws its answers
+    sampling: Sampling = field(default_factory=Sampling)
 
     @staticmethod
     def of(
@@ -129,24 +130,29 @@ class Ensemble:
         pairs = zip(self.runners, self.predictors, strict=True)
         return [replace(self, runners=[runner], predictors=[own]) for runner, own in pairs]
 
-    def sampling(
+    def asked(
         self,
         draws: int | None,
         seed: int,
         interval: float | None = None,
         hazards: bool = False,
         progress: bool = False,
-    ) -> Sampling:
-        """Checks the user's options."""
+    ) -> "Ensemble":
+        """Checks the user's options, and gives the ensemble that answers with them."""
         interval = None if interval is None else checked_interval(interval)
         if draws is not None:
             require(self.method, Ability.DRAWS, "draws")
-        if not self.draws:
-            return Sampling(interval=interval, hazards=hazards, progress=progress)
-        needed = 1 if interval is None else int(np.ceil(2 / (1 - interval) - 1e-9)) - 1
-        draws = max(_DRAWS, 2 * needed) if draws is None else draws
-        each = -(-whole("draws", draws, needed, limits.DRAWS) // len(self.runners))
-        return Sampling(each, whole("seed", seed, 0, 2**32 - 1), interval, hazards, progress)
+        each = 1
+        if self.draws:
+            needed = 1 if interval is None else int(np.ceil(2 / (1 - interval) - 1e-9)) - 1
+            draws = max(_DRAWS, 2 * needed) if draws is None else draws
+            each = -(-whole("draws", draws, needed, limits.DRAWS) // len(self.runners))
+            seed = whole("seed", seed, 0, 2**32 - 1)
+        sampling = Sampling(each, seed, interval, hazards, progress)
+        # Not by `replace`, which would cost a serving state's prediction microseconds.
+        return Ensemble(
+            self.method, self.runners, self.predictors, self.calibration, self.draws, sampling
+        )
 
     def has_interval(self, horizon: int, interval: float) -> bool:
         """Tells whether some outcomes are not 0/1, and each of those can have that interval."""
@@ -156,31 +162,33 @@ class Ensemble:
         return self.draws or not self.calibration.too_few(columns, horizon, interval).any()
 
     def chunks(
-        self, source: Source, unit: np.ndarray, step: np.ndarray, horizon: int, sampling: Sampling
+        self, source: Source, unit: np.ndarray, step: np.ndarray, horizon: int, forks: int = 1
     ) -> Iterator[Chunk]:
-        """Cuts the (unit, step) queries into chunks, with room for each draw's future."""
-        floats = sampling.draws * horizon * self.method.step_floats
+        """Cuts the (unit, step) queries into chunks, with room for that many forks of each."""
+        futures = forks * self.sampling.draws
+        floats = futures * horizon * self.method.step_floats
         if floats * len(self.runners) > limits.BRANCH_FLOATS:
             raise InputError(
-                f"{sampling.draws * len(self.runners):,} futures of {horizon:,} steps from one "
-                f"origin would pass the limit of {limits.BRANCH_FLOATS >> 28} GB; lower horizon, "
-                "draws or beam"
+                f"{futures * len(self.runners):,} futures of {horizon:,} steps from one origin "
+                f"would pass the limit of {limits.BRANCH_FLOATS >> 28} GB; lower horizon, draws "
+                "or beam"
             )
         every_column = self.draws or Ability.RULES in self.method.abilities
         chunks = source.chunks(self.runners, unit, step, floats, every_column)
-        return _with_progress(chunks, len(unit)) if sampling.progress else chunks
+        return _with_progress(chunks, len(unit)) if self.sampling.progress else chunks
 
-    def follow(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> list[Answers]:
+    def follow(self, chunk: Chunk, regimes: Regimes) -> list[Answers]:
         """Gives each network's answers under the regimes."""
         if regimes.rules:
             require(self.method, Ability.RULES, "a rule, or the natural course,")
-        return [x.follow(chunk, regimes, sampling) for x in self.predictors]
+        return [x.follow(chunk, regimes, self.sampling) for x in self.predictors]
 
-    def answer(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> np.ndarray:
+    def answer(self, chunk: Chunk, regimes: Regimes) -> np.ndarray:
         """Gives the answers as [queries, horizon, outcomes], or with an interval as [..., outcomes,
         3]. An outcome that is 0 or 1 has NaN for its bounds."""
         columns = self.method.columns
-        networks = self.follow(chunk, regimes, sampling)
+        sampling = self.sampling
+        networks = self.follow(chunk, regimes)
         means = [x.mean for x in networks]
         answers = means[0] if len(means) == 1 else np.mean(means, 0)
         if sampling.interval and self.draws:

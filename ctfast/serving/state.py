@@ -14,7 +14,6 @@ from ctfast.data.files import History
 from ctfast.data.plans.plans import Plans, PlanSpec, read_plans
 from ctfast.data.plans.question import Question, find_queries
 from ctfast.data.table.rows import in_order, plain_label, spell
-from ctfast.engine.methods import Sampling
 from ctfast.engine.rollout import Ensemble
 from ctfast.serving.appending import first_rows, later_rows, next_rows_of
 from ctfast.serving.cache import CachedHistories, Selection
@@ -131,7 +130,7 @@ class State:
         return selection
 
     def _answer(
-        self, plans: PlanSpec | Plans, horizon: int, units: Any, sampling: Sampling
+        self, plans: PlanSpec | Plans, horizon: int, units: Any, ensemble: Ensemble
     ) -> tuple[Question, np.ndarray]:
         """Gives the question, as it was read, and its answers."""
         schema = self._fitted.schema
@@ -151,13 +150,13 @@ class State:
                     )
             cautions.warn_of_horizon(self._fitted.depth, plans.horizon)
             cautions.warn_of_doses(schema, plans)
-            cautions.warn_of_no_interval(schema, sampling.interval)
+            cautions.warn_of_no_interval(schema, ensemble.sampling.interval)
             if schema.final:
                 last_values = selection.last_values
                 latest = last_values.pending or last_values.values
                 final = {name: latest[name][queries.unit] for name in schema.final}
                 cautions.warn_of_ended(schema, final, queries.unit)
-            return question, question.answers(self._ensemble, sampling)
+            return question, question.answers(ensemble)
 
     def predict(
         self,
@@ -179,6 +178,6 @@ class State:
 
         Example: state.predict({"on": {"vent": 1}}, 3, units=[7])
         """
-        sampling = self._ensemble.sampling(draws, seed, interval, hazards)
-        question, answers = self._answer(plans, horizon, units, sampling)
+        ensemble = self._ensemble.asked(draws, seed, interval, hazards)
+        question, answers = self._answer(plans, horizon, units, ensemble)
         return question.table(answers)

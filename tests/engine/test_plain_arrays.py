@@ -44,11 +44,10 @@ def effects(method):
     job = Job.of(settings, data, lengths, backend, device)
     ensemble = Ensemble.of(job.method, [job.begin().finish()], backend, device)
 
-    sampling = ensemble.sampling(draws=None, seed=0)
-    (chunk,) = ensemble.chunks(data, np.arange(20), np.full(20, 3), 2, sampling)
+    ensemble = ensemble.asked(draws=None, seed=0)
+    (chunk,) = ensemble.chunks(data, np.arange(20), np.full(20, 3), 2)
     always, never = (
-        ensemble.answer(chunk, Regimes(np.full((20, 2, 1), given)), sampling)
-        for given in (1.0, 0.0)
+        ensemble.answer(chunk, Regimes(np.full((20, 2, 1), given))) for given in (1.0, 0.0)
     )
     return (always - never).mean(0).ravel()
 

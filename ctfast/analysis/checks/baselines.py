@@ -100,8 +100,7 @@ def forecast_errors(
     `kept` holds each unit's number of training steps, or None if this is not the training table."""
     outcomes = histories.schema.roles.outcomes
     origins, forecasts = _scored(histories, kept)
-    sampling = ensemble.sampling(_DRAWS if ensemble.draws else None, seed=0)
-    answers = origins.next_step(ensemble, sampling)
+    answers = origins.next_step(ensemble.asked(_DRAWS if ensemble.draws else None, seed=0))
     truth = histories.outcomes_at(origins.rows + 1)
     trained_on_all = kept is not None and (kept >= histories.lengths).all()
     found = []

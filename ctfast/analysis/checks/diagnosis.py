@@ -127,13 +127,13 @@ def diagnose(
     if len(unseen.unit):
         # On the very units that calibrated a conformal interval, its coverage would prove nothing.
         bounded = (draws or kept is None) and ensemble.has_interval(horizon, INTERVAL)
-        sampling = ensemble.sampling(draws, 0, INTERVAL if bounded else None, progress=progress)
-        errors = score(ensemble, unseen, horizon, sampling)
+        asked = ensemble.asked(draws, 0, INTERVAL if bounded else None, progress=progress)
+        errors = score(asked, unseen, horizon)
     simulates = ensemble.draws and Ability.RULES in fitted.method.abilities
     if simulates or schema.events:
         first = ObservedOrigins.drawn(histories, 0, histories.lengths.clip(max=1), most)
-        sampling = ensemble.sampling(10 if draws else None, seed=0, progress=progress)
-        natural = natural_course(ensemble, first, max(horizon, 20), sampling)
+        asked = ensemble.asked(10 if draws else None, seed=0, progress=progress)
+        natural = natural_course(asked, first, max(horizon, 20))
 
     propensities, overlap, balance = treatment_tables(ensemble.runners[0], every)
     return Diagnosis(

@@ -11,7 +11,6 @@ from ctfast.data.files import Table
 from ctfast.data.plans.question import Origins, find_origins
 from ctfast.data.table.panel import step_counts
 from ctfast.data.table.schema import Histories, Schema
-from ctfast.engine.methods import Sampling
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.rollout import Ensemble, risks_of
 
@@ -92,26 +91,24 @@ class ObservedOrigins:
         event = np.where(happened.any(0) & (seen > 0), happened.argmax(0), -1)
         return EventTimes(seen, event, len(events))
 
-    def factual(
-        self, ensemble: Ensemble, horizon: int, sampling: Sampling
-    ) -> Iterator[tuple[np.ndarray, ...]]:
+    def factual(self, ensemble: Ensemble, horizon: int) -> Iterator[tuple[np.ndarray, ...]]:
         """Yields chunks: which origins, their answers, the measured outcomes, and the levels at the
         origins. After a unit's last step, its last treatments go on."""
         histories = self.histories
-        for chunk in ensemble.chunks(histories, self.unit, self.step, horizon, sampling):
+        for chunk in ensemble.chunks(histories, self.unit, self.step, horizon):
             unit = self.unit[chunk.which, None]
             steps = self.step[chunk.which, None] + np.arange(1, horizon + 1)
             rows = histories.starts[unit] + np.minimum(steps, histories.lengths[unit] - 1)
-            answers = ensemble.answer(chunk, Regimes(histories.before[rows]), sampling)
+            answers = ensemble.answer(chunk, Regimes(histories.before[rows]))
             truth = histories.outcomes_at(rows)
             truth[steps >= histories.lengths[unit]] = np.nan
             levels = chunk.snapshot.matrix(histories.schema.outcome_names)
             yield chunk.which, answers, truth, levels[:, None]
 
-    def next_step(self, ensemble: Ensemble, sampling: Sampling) -> np.ndarray:
+    def next_step(self, ensemble: Ensemble) -> np.ndarray:
         """Gives the forecasts of the next step, [origins, outcomes]."""
         forecasts = np.empty((len(self.unit), len(self.histories.schema.outcomes)))
-        for which, answers, _, _ in self.factual(ensemble, 1, sampling):
+        for which, answers, _, _ in self.factual(ensemble, horizon=1):
             forecasts[which] = answers[:, 0]
         return forecasts
 

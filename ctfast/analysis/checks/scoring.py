@@ -9,7 +9,7 @@ from ctfast.analysis.averages import divided
 from ctfast.analysis.checks.observed import EventTimes, ObservedOrigins
 from ctfast.data.plans.question import check_size
 from ctfast.data.table.schema import Schema
-from ctfast.engine.methods import Ability, Sampling, require
+from ctfast.engine.methods import Ability, require
 from ctfast.engine.methods.protocol import Answers
 from ctfast.engine.nn.batches import ranges
 from ctfast.engine.nn.regimes import Regimes
@@ -20,7 +20,8 @@ _GROUPS = 5  # of origins by their predicted risk, within which calibration is j
 
 def calibrate(ensemble: Ensemble, origins: ObservedOrigins, horizon: int) -> Calibration:
     """Gives the quantiles of the ensemble's scaled absolute errors, for each step and outcome."""
-    chunks = origins.factual(ensemble, origins.horizon_seen(horizon), Sampling(hazards=True))
+    of_hazards = ensemble.asked(draws=None, seed=0, hazards=True)
+    chunks = origins.factual(of_hazards, origins.horizon_seen(horizon))
     _, answers, truth, _ = map(np.concatenate, zip(*chunks, strict=True))
     errors = np.abs(answers - truth) / error_scales(origins.histories.schema, answers)
     counts = np.count_nonzero(~np.isnan(errors), 0)
@@ -64,9 +65,7 @@ def _event_scores(
     return pd.DataFrame(scores).where(known, axis=0).assign(n=known * (weights > 0).sum(0))
 
 
-def score(
-    ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling
-) -> pd.DataFrame:
+def score(ensemble: Ensemble, origins: ObservedOrigins, horizon: int) -> pd.DataFrame:
     """Scores forecasts by outcome and step. A number gets its error, beside that of carrying the
     last value forward, and an event gets its Brier score and calibration."""
     schema = origins.histories.schema
@@ -76,9 +75,9 @@ def score(
     check_size(len(origins.unit) * steps_seen * len(events))
     risks = np.empty((len(origins.unit), steps_seen, len(events)), np.float32)
     sums = np.zeros((4, horizon, len(names)))
-    for which, answers, truth, level in origins.factual(ensemble, steps_seen, sampling):
+    for which, answers, truth, level in origins.factual(ensemble, steps_seen):
         inside: np.ndarray | bool = False
-        if sampling.interval:
+        if ensemble.sampling.interval:
             answers, low, high = np.moveaxis(answers, -1, 0)
             inside = np.where(schema.outcome_groups, np.nan, (low <= truth) & (truth <= high))
         risks[which] = answers[..., schema.event_columns]
@@ -95,7 +94,7 @@ def score(
         "rmse": np.sqrt(divided(error, count)),
         "carry_forward_rmse": np.sqrt(divided(carried, count)),
     }
-    if sampling.interval:
+    if ensemble.sampling.interval:
         columns["coverage"] = divided(covered, count)
     table = pd.DataFrame(columns)
     if not events:
@@ -160,9 +159,7 @@ def _simulated(schema: Schema, name: str, networks: list[Answers], ahead: int) -
     return np.take_along_axis(values, np.take_along_axis(going_on_first, repeated, 1), 1)
 
 
-def _by_drawing(
-    ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling
-) -> pd.DataFrame:
+def _by_drawing(ensemble: Ensemble, origins: ObservedOrigins, horizon: int) -> pd.DataFrame:
     histories = origins.histories
     schema = histories.schema
     roles = schema.roles
@@ -170,10 +167,11 @@ def _by_drawing(
     counts, totals = np.zeros((2, 2, len(variables), horizon))  # each observed, then simulated
     risks = np.zeros((horizon, len(roles.events)))
     unplanned = np.full((horizon, len(schema.treatments)), np.nan)
-    for chunk in ensemble.chunks(histories, origins.unit, origins.step, horizon, sampling):
+    tracing = replace(ensemble, sampling=ensemble.sampling._replace(traced=True))
+    for chunk in ensemble.chunks(histories, origins.unit, origins.step, horizon):
         unit = origins.unit[chunk.which]
         natural = Regimes(np.tile(unplanned, (len(unit), 1, 1)))
-        networks = ensemble.follow(chunk, natural, replace(sampling, traced=True))
+        networks = tracing.follow(chunk, natural)
         for ahead in range(horizon):
             step = origins.step[chunk.which] + ahead + 1
             present = np.flatnonzero(step < histories.lengths[unit])
@@ -197,9 +195,7 @@ def _by_drawing(
     return pd.concat([_risk_table(origins, risks / len(origins.unit)), table], ignore_index=True)
 
 
-def _along_the_records(
-    ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling
-) -> pd.DataFrame:
+def _along_the_records(ensemble: Ensemble, origins: ObservedOrigins, horizon: int) -> pd.DataFrame:
     """Compares risks without draws: a step's hazard is the mean forecast for those seen there."""
     follow_up = origins.event_times()
     seen = follow_up.seen.clip(max=horizon)
@@ -207,18 +203,16 @@ def _along_the_records(
     steps = replace(origins, unit=origins.unit.repeat(seen), step=origins.step.repeat(seen) + ahead)
     hazards = np.zeros((horizon, follow_up.kinds))
     if len(ahead):
-        forecasts = steps.next_step(ensemble, sampling)
+        forecasts = steps.next_step(ensemble)
         np.add.at(hazards, ahead, forecasts[:, origins.histories.schema.event_columns])
     return _risk_table(origins, risks_of(divided(hazards, follow_up.at_risk(horizon)[:, None])))
 
 
-def natural_course(
-    ensemble: Ensemble, origins: ObservedOrigins, horizon: int, sampling: Sampling
-) -> pd.DataFrame:
+def natural_course(ensemble: Ensemble, origins: ObservedOrigins, horizon: int) -> pd.DataFrame:
     """Sets each event's simulated risk, and each other column's mean, beside the observed one. A
     mean is of values as last measured, over the units still observed at each step."""
     horizon = origins.horizon_seen(horizon)
     if origins.histories.schema.events and not ensemble.draws:
-        return _along_the_records(ensemble, origins, horizon, sampling)
+        return _along_the_records(ensemble, origins, horizon)
     require(ensemble.method, Ability.DRAWS, "the natural course")
-    return _by_drawing(ensemble, origins, horizon, sampling)
+    return _by_drawing(ensemble, origins, horizon)

@@ -15,7 +15,6 @@ from ctfast.analysis.estimate.study import Study
 from ctfast.base import limits
 from ctfast.base.errors import InputError
 from ctfast.data.table.schema import Schema
-from ctfast.engine.methods.protocol import Sampling
 from ctfast.engine.nn.memory import memory_of
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.nn.regression import NETWORK, NONLINEAR, PLAIN, TIMES, Design
@@ -41,12 +40,13 @@ def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
     answers = np.zeros((len(held), len(rows.unit), len(depths), len(rows.scales)), np.float32)
     for ensemble, fold in zip(ensembles, study.folds, strict=True):
         mine = np.flatnonzero(fold)
-        origins = study.histories, rows.unit[mine], rows.step[mine]
-        for chunk in ensemble.chunks(*origins, depth, Sampling()) if len(mine) else ():
+        if not len(mine):
+            continue
+        for chunk in ensemble.chunks(study.histories, rows.unit[mine], rows.step[mine], depth):
             which = mine[chunk.which]
             for found, values in zip(answers, held, strict=True):
                 regimes = Regimes(values[which, None].repeat(depth, 1))
-                outcomes = ensemble.answer(chunk, regimes, Sampling())[:, depths]
+                outcomes = ensemble.answer(chunk, regimes)[:, depths]
                 standard = (outcomes - rows.centres) / rows.scales / rows.magnitudes[which, None]
                 found[which] = standard.clip(-_FARTHEST, _FARTHEST)
     binary = np.flatnonzero(study.is_binary)

@@ -105,13 +105,13 @@ def answer_plans(
 
     few = figures.of_units(question, None)
     bounded = model.has_interval(plans.horizon, INTERVAL)
-    sampling = model.sampling(draws=None, seed=0, interval=INTERVAL if bounded else None)
-    figure = figures.curves(few, few.answers(model, sampling))
+    bounding = model.asked(draws=None, seed=0, interval=INTERVAL if bounded else None)
+    figure = figures.curves(few, few.answers(bounding))
     draws = _DRAWS if model.draws else None
     needed = ensembles
     if len(plans.names) == 1:  # it has no effect for the refits to bound, but it may have risks
         needed = [model] if roles.events else []
-    answers = [question.answers(x, x.sampling(draws, seed=0, progress=progress)) for x in needed]
+    answers = [question.answers(x.asked(draws, seed=0, progress=progress)) for x in needed]
     risks = None
     if roles.events:
         risks = figures.risk_curves(question, answers[0], _observed_risks(question, asked[0]))

@@ -12,7 +12,7 @@ from ctfast.base.errors import InputError, warn
 from ctfast.data.plans.plans import Plans
 from ctfast.data.plans.question import Queries, Question
 from ctfast.data.table.schema import Histories
-from ctfast.engine.methods.protocol import Ability, Futures, Sampling
+from ctfast.engine.methods.protocol import Ability, Futures
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.prefill import Chunk
 from ctfast.engine.rollout import Ensemble, risks_of
@@ -92,7 +92,6 @@ class Search:
     step: np.ndarray
     goal: Goal
     options: Options
-    sampling: Sampling
     horizon: int
     beam: int
     best: int
@@ -139,7 +138,9 @@ class Search:
     ) -> _Nodes:
         """Extends each parent by its option, and scores the result."""
         floats = _HEAD_FLOATS + self.ensemble.runners[0].config.treatments
-        parts = min(len(parent) * self.sampling.draws * floats // _AT_ONCE + 1, len(parent))
+        parts = min(
+            len(parent) * self.ensemble.sampling.draws * floats // _AT_ONCE + 1, len(parent)
+        )
         means = []
         for part in np.array_split(np.arange(len(parent)), parts):
             treatments = self.options.values[option[part]]
@@ -169,8 +170,8 @@ class Search:
 
     def _grow(self, chunk: Chunk, exhaustive: np.ndarray) -> _Nodes | None:
         """Gives a chunk's best plans, and clears `exhaustive` where the beam dropped any."""
-        room = self.horizon - 1
-        futures = [x.futures(chunk, room, self.sampling) for x in self.ensemble.predictors]
+        sampling = self.ensemble.sampling
+        futures = [x.futures(chunk, self.horizon - 1, sampling) for x in self.ensemble.predictors]
         nodes = _Nodes.roots(chunk.which, len(self.goal.signs), self._classes.shape[1])
         tree: list[_Nodes] = []
         while True:
@@ -194,10 +195,11 @@ class Search:
     @torch.inference_mode()
     def run(self) -> pd.DataFrame:
         widest = min(self.beam, len(self.options.values) ** min(self.horizon - 1, 64))
-        held = replace(self.sampling, draws=widest * self.sampling.draws)  # for the whole beam
         count = len(self.unit)
         exhaustive = np.ones(count, bool)
-        chunks = self.ensemble.chunks(self.histories, self.unit, self.step, self.horizon, held)
+        chunks = self.ensemble.chunks(
+            self.histories, self.unit, self.step, self.horizon, forks=widest
+        )
         grown = [self._grow(chunk, exhaustive) for chunk in chunks]
         found = [vars(plans).values() for plans in grown if plans is not None]
         remedy = "raise budget, widen choices, or search with supported=False"

@@ -17,7 +17,6 @@ from ctfast.data.table.panel import Panel, Timeline
 from ctfast.data.table.roles import Roles
 from ctfast.data.table.rows import spell, unit_parts
 from ctfast.data.table.schema import Histories, Schema
-from ctfast.engine.methods.protocol import Sampling
 from ctfast.engine.nn.batches import ranges
 from ctfast.engine.prefill import Source
 from ctfast.engine.rollout import Ensemble
@@ -212,7 +211,7 @@ class Question(Generic[Read]):
     plans: Plans
     queries: Queries
 
-    def answers(self, ensemble: Ensemble, sampling: Sampling) -> np.ndarray:
+    def answers(self, ensemble: Ensemble) -> np.ndarray:
         """Gives [queries, horizon, outcomes] predictions, with one more axis for any bounds."""
         if shifts := [rule.text for rule in self.plans.regimes.rules if isinstance(rule, Shift)]:
             raise InputError(
@@ -221,12 +220,11 @@ class Question(Generic[Read]):
             )
         queries = self.queries
         horizon = self.plans.horizon
-        chunks = ensemble.chunks(self.histories, queries.unit, queries.step, horizon, sampling)
         shape = len(queries.unit), horizon, len(self.histories.schema.outcomes)
-        answers = np.empty((*shape, 3) if sampling.interval else shape)
-        for chunk in chunks:
+        answers = np.empty((*shape, 3) if ensemble.sampling.interval else shape)
+        for chunk in ensemble.chunks(self.histories, queries.unit, queries.step, horizon):
             regimes = self.plans.regimes[queries.regime[chunk.which]]
-            answers[chunk.which] = ensemble.answer(chunk, regimes, sampling)
+            answers[chunk.which] = ensemble.answer(chunk, regimes)
         return answers
 
     def _columns(self, answers: np.ndarray) -> tuple[tuple, np.ndarray, np.ndarray, list]:

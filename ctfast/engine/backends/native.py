@@ -47,7 +47,7 @@ class _AttentionBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return call.backend.attention_backward(tensors[3:-1], call.mask(*tensors[:3]), tensors[-1])
+        return call.backend.attention_backward(tensors[3:], call.mask(*tensors[:3]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -100,10 +100,9 @@ class Native(ABC):
         """Takes q, k, v and the tables. Gives the result and float32 log-sum-exp, contiguous."""
 
     @abstractmethod
-    def attention_backward(
-        self, saved: tuple[Tensor, ...], mask: Mask, out_grad: Tensor
-    ) -> tuple[Tensor, ...]:
-        """Gives the gradients of the `saved` inputs. They are contiguous, and share no memory."""
+    def attention_backward(self, saved: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, ...]:
+        """Takes the forward pass's inputs and results, then the result's gradient. Gives the
+        inputs' gradients, which are contiguous and share no memory."""
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask) -> Tensor:
         call = _Call(self, mask.context, mask.first, mask.dropout.rate if mask.dropout else 0)

@@ -53,7 +53,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, tables: Tensor, *options: Any) ->
 def attention_backward(saved: list[Tensor], *options: Any) -> tuple[Tensor, ...]:
     """Takes q, k, v, the tables, the result, the log-sum-exp and the result's gradient."""
     backend, mask = _attention_call(options)
-    return backend.attention_backward(saved[:6], mask, saved[6])
+    return backend.attention_backward(saved, mask)
 
 
 @attention.register_fake

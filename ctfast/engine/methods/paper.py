@@ -21,7 +21,7 @@ from ctfast.engine.nn.batches import Batch, Streams, Targets, at_last
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config, layout_of
 from ctfast.engine.nn.encodings import decode
-from ctfast.engine.nn.heads import Head
+from ctfast.engine.nn.heads import open_backbone
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.prefill import Chunk
 from ctfast.engine.trajectories import Trajectories
@@ -163,19 +163,17 @@ class Paper(protocol.Method):
     def predictor(self, runner: Runner, network: protocol.Trained, member: int) -> MeanPredictor:
         return MeanPredictor(self.columns, runner)
 
-    def expected(
-        self, question: TensorQuestion, outcome_head: Tensor, heads: Tensor, constants: Constants
-    ) -> Tensor:
+    def expected(self, question: TensorQuestion, network: protocol.Trained) -> Tensor:
         """Rolls the means out without a cache, so that they have gradients."""
         represent, streams, levels, plans = question
-        units, count, horizon, width = plans.shape
+        units, count, horizon, _ = plans.shape
 
         def for_each_plan(x: Tensor) -> Tensor:
             return x[:, None].expand(units, count, *x.shape[1:]).flatten(0, 1)
 
         values = [for_each_plan(F.pad(x, (0, 0, 0, horizon))) for x in streams.values]
         static, splits, level = map(for_each_plan, (streams.static, streams.lengths, levels))
-        head = Head.of(outcome_head, self.config.representation + width, self.config.head_hidden)
+        _, head = open_backbone(self.config, network.backbone)
         steps = torch.arange(values[0].shape[1], device=plans.device)
         answers = []
         for ahead, treatments in enumerate(plans.flatten(0, 1).unbind(1)):

@@ -42,8 +42,7 @@ class Ability(Enum):
     LINEAR = auto()  # adds to a linear model with memory, which its initial heads leave as it is
 
 
-@dataclass(frozen=True)
-class Sampling:
+class Sampling(NamedTuple):
     """Holds the checked options of a question."""
 
     draws: int = 1  # for each network
@@ -154,9 +153,7 @@ class Method(ABC):
     def predictor(self, runner: Runner, network: Trained, member: int) -> Predictor:
         """Readies a network to answer. Each `member` of an ensemble draws its own numbers."""
 
-    def expected(
-        self, question: TensorQuestion, outcome_head: Tensor, heads: Tensor, constants: Constants
-    ) -> Tensor:
+    def expected(self, question: TensorQuestion, network: Trained) -> Tensor:
         """Gives the means of Predictor.follow, [units, plans, horizon, outcomes], in operations
         that torch.export takes. Only a method with GRADIENTS can."""
         raise NotImplementedError

@@ -13,7 +13,6 @@ from ctfast.base.errors import InputError, collected, listing, warn
 from ctfast.data.cells import unit_key
 from ctfast.data.plans.plans import Plans
 from ctfast.data.table.rows import named_rows
-from ctfast.engine.methods import Sampling
 from ctfast.engine.rollout import Ensemble
 from ctfast.serving.http.messages import Asked, AskedOfHistory, NewRows, TooLarge
 from ctfast.serving.http.store import Row, Store
@@ -57,9 +56,9 @@ class UnitState(State):
             raise NotQuick
         self._take(update, afresh=False)
 
-    def answer(self, plans: Plans | dict, horizon: int, sampling: Sampling) -> tuple[Plans, list]:
+    def answer(self, plans: Plans | dict, horizon: int, ensemble: Ensemble) -> tuple[Plans, list]:
         """Gives the plans as they were read, and the rows of the answer."""
-        question, answers = self._answer(plans, horizon, None, sampling)
+        question, answers = self._answer(plans, horizon, None, ensemble)
         return question.plans, question.rows(answers)
 
 
@@ -208,12 +207,12 @@ class UnitService:
             raise UnknownUnit(f"there is no unit {unit!r}")
         return {}
 
-    def _sampling(self, asked: Asked, units: int, steps: int, quick: bool = False) -> Sampling:
-        """Gives a question's sampling, if it is within the limits for units of up to `steps`."""
-        sampling = self._ensemble.sampling(asked.draws, asked.seed, asked.interval, asked.hazards)
+    def _answering(self, asked: Asked, units: int, steps: int, quick: bool = False) -> Ensemble:
+        """Gives a question's ensemble, if it is within the limits for units of up to `steps`."""
+        ensemble = self._ensemble.asked(asked.draws, asked.seed, asked.interval, asked.hazards)
         rows = units * len(asked.plans) * asked.horizon
         keys = min(steps + asked.horizon, self._fitted.config.context or limits.STEPS)
-        work = rows * sampling.draws * len(self._ensemble.runners) * (keys + _STEP_COST)
+        work = rows * ensemble.sampling.draws * len(ensemble.runners) * (keys + _STEP_COST)
         if rows > limits.SERVED_ANSWERS or work > limits.SERVED_WORK:
             raise TooLarge(
                 f"this asks for {rows:,} rows and {work:,} of work, and the limits are "
@@ -222,15 +221,15 @@ class UnitService:
             )
         if quick and work > _QUICK_WORK:
             raise NotQuick
-        return sampling
+        return ensemble
 
     def predict_unit(self, unit: str, body: bytes, quick: bool = False) -> dict:
         standing = (self._standing if quick else _Standing)(body)
         asked = standing.asked
         if (state := self._state(self.key(unit), quick)) is None:
             raise UnknownUnit(f"there is no unit {unit!r}; send its rows first")
-        sampling = self._sampling(asked, 1, state.steps, quick)
-        standing.plans, rows = state.answer(standing.plans or asked.plans, asked.horizon, sampling)
+        ensemble = self._answering(asked, 1, state.steps, quick)
+        standing.plans, rows = state.answer(standing.plans or asked.plans, asked.horizon, ensemble)
         return {"rows": rows}
 
     def predict(self, body: bytes) -> dict:
@@ -240,7 +239,7 @@ class UnitService:
         panel = fitted.schema.read(asked.history)
         lengths = panel.timeline.lengths
         check_length(fitted, int(lengths.max()))
-        sampling = self._sampling(asked, len(lengths), int(lengths.max()))
+        ensemble = self._answering(asked, len(lengths), int(lengths.max()))
         warn_of_no_interval(fitted.schema, asked.interval)
         question = checked_question(fitted, panel, asked.plans, asked.horizon, None)
-        return {"rows": question.rows(question.answers(self._ensemble, sampling))}
+        return {"rows": question.rows(question.answers(ensemble))}

@@ -347,10 +347,8 @@ class Cpu(Native):
         out = _from_lanes(lanes[3], steps).masked_fill_(~asked[..., None], 0)
         return out, lse[..., :steps].contiguous()
 
-    def attention_backward(
-        self, saved: tuple[Tensor, ...], mask: Mask, out_grad: Tensor
-    ) -> tuple[Tensor, ...]:
-        *qkv, tables, out, lse = saved
+    def attention_backward(self, saved: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, ...]:
+        *qkv, tables, out, lse, out_grad = saved
         steps = out.shape[2]
         lanes = _to_lanes([mask.queries, mask.keys, mask.keys, mask.queries], [*qkv, out])
         grads = _to_lanes([mask.queries], [out_grad])

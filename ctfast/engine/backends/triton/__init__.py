@@ -246,11 +246,9 @@ class Triton(Native):
         _check(inputs[3], inputs[0].dtype, mask.dropout, backward=False)
         return attention.attend_forward(inputs, mask)
 
-    def attention_backward(
-        self, saved: tuple[Tensor, ...], mask: Mask, out_grad: Tensor
-    ) -> tuple[Tensor, ...]:
+    def attention_backward(self, saved: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, ...]:
         _check(saved[3], saved[0].dtype, mask.dropout, backward=True)
-        return attention.attend_backward(saved, mask, out_grad)
+        return attention.attend_backward(saved, mask)
 
     def adam_ema(self, optimiser: interface.Optimiser, grad: Tensor, schedule: Tensor) -> None:
         buffers = optimiser.weights, optimiser.mean, optimiser.square, optimiser.average

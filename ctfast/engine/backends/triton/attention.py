@@ -67,9 +67,9 @@ def attend_forward(inputs: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, Tens
         return out, attention_forward(attention, q, k, v, out[None, None])[0, 0]
 
 
-def attend_backward(saved: tuple[Tensor, ...], mask: Mask, out_grad: Tensor) -> tuple[Tensor, ...]:
+def attend_backward(saved: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, ...]:
     """Implements Native.attention_backward, without checking its arguments or the card."""
-    *inputs, out, lse = saved
+    *inputs, out, lse, out_grad = saved
     attention, q, k, v = _arguments(tuple(inputs), mask)
     grads = [attention.fresh(out.shape, out.dtype) for _ in range(3)]
     band = lse.new_empty(1, attention.band(out.shape[2]), 2, out.shape[3])
@@ -107,7 +107,7 @@ def _of_kernels(use: Use, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, .
     out, lse = attend_forward(there, mask)
     if not use.backward:
         return (out,)
-    return out, *attend_backward((*there, out, lse), mask, grad.to(use.device))
+    return out, *attend_backward((*there, out, lse, grad.to(use.device)), mask)
 
 
 def _of_reference(use: Use, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:

@@ -132,16 +132,14 @@ class Iterated(protocol.Method):
         head = self.parametrisation.head(network.heads.to(runner.device), network.constants)
         return Planner(self.columns, self.memory, runner, head)
 
-    def expected(
-        self, question: TensorQuestion, outcome_head: Tensor, heads: Tensor, constants: Constants
-    ) -> Tensor:
+    def expected(self, question: TensorQuestion, network: protocol.Trained) -> Tensor:
         represent, streams, levels, plans = question
         inputs = inputs_of(streams)
         sums = self.memory.at_last(inputs, streams.lengths)
         values = self.memory.straighten(torch.cat([at_last(inputs, streams.lengths), sums], -1))
         phi = at_last(represent(streams), streams.lengths)
         phi, values = (x[:, None].expand(-1, plans.shape[1], -1) for x in (phi, values))
-        head = self.parametrisation.head(heads, constants)
+        head = self.parametrisation.head(network.heads, network.constants)
         results = plan_head.unroll(head, phi, values, self.memory.with_curves(plans)).double()
         outcomes = enumerate(self.columns.outcomes)
         answers = [y.decode(results[..., k], levels[:, k, None, None]) for k, y in outcomes]
