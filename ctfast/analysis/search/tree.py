@@ -138,9 +138,8 @@ class Search:
     ) -> _Nodes:
         """Extends each parent by its option, and scores the result."""
         floats = _HEAD_FLOATS + self.ensemble.runners[0].config.treatments
-        parts = min(
-            len(parent) * self.ensemble.sampling.draws * floats // _AT_ONCE + 1, len(parent)
-        )
+        draws = len(parent) * self.ensemble.sampling.draws
+        parts = min(draws * floats // _AT_ONCE + 1, len(parent))
         means = []
         for part in np.array_split(np.arange(len(parent)), parts):
             treatments = self.options.values[option[part]]
@@ -197,9 +196,7 @@ class Search:
         widest = min(self.beam, len(self.options.values) ** min(self.horizon - 1, 64))
         count = len(self.unit)
         exhaustive = np.ones(count, bool)
-        chunks = self.ensemble.chunks(
-            self.histories, self.unit, self.step, self.horizon, forks=widest
-        )
+        chunks = self.ensemble.chunks(self.histories, self.unit, self.step, self.horizon, widest)
         grown = [self._grow(chunk, exhaustive) for chunk in chunks]
         found = [vars(plans).values() for plans in grown if plans is not None]
         remedy = "raise budget, widen choices, or search with supported=False"
