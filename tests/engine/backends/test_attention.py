@@ -82,9 +82,9 @@ def test_a_number_added_to_all_of_a_querys_scores_changes_nothing(kernels, sign)
     tables[0, :, 0] = 0
     q[..., 0] = sign * torch.linspace(0, 240, 150)
     mask = Mask(torch.tensor([150]), torch.tensor([150]), None)
-    want, want_grads = out_and_gradients(kernels, (q, k, v, tables), mask)
+    want, want_grads = out_and_gradients(kernels, (q, k, v, tables), mask, None)
     k[..., 0] = 1
-    out, grads = out_and_gradients(kernels, (q, k, v, tables), mask)
+    out, grads = out_and_gradients(kernels, (q, k, v, tables), mask, None)
     assert_close(out, want, 1e-4)  # scores near 120 are themselves rounded by 1e-5
     assert_gradients_close(grads, want_grads)
 
