@@ -13,22 +13,30 @@
 namespace ctfast::CTFAST_VARIANT {
 
 // Denormal numbers are slow, and softmax makes many. This thread treats them as 0 while in scope.
+// A new thread inherits that for life, and OpenMP's threads are PyTorch's too. So it is turned off
+// around a parallel region, which may start some.
 class FlushDenormals {
 #if defined(__x86_64__)
   const unsigned saved_ = __builtin_ia32_stmxcsr();
 
  public:
-  FlushDenormals() { __builtin_ia32_ldmxcsr(saved_ | 0x8040); }
+  explicit FlushDenormals(bool on = true) {
+    __builtin_ia32_ldmxcsr(on ? saved_ | 0x8040 : saved_ & ~0x8040u);
+  }
   ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved_); }
 #elif defined(__aarch64__)
   std::uint64_t saved_;
 
  public:
-  FlushDenormals() {
+  explicit FlushDenormals(bool on = true) {
+    constexpr std::uint64_t kFlush = 1 << 24;
     asm volatile("mrs %0, fpcr" : "=r"(saved_));
-    asm volatile("msr fpcr, %0" : : "r"(saved_ | 1 << 24));
+    asm volatile("msr fpcr, %0" : : "r"(on ? saved_ | kFlush : saved_ & ~kFlush));
   }
   ~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(saved_)); }
+#else
+ public:
+  explicit FlushDenormals(bool = true) {}
 #endif
 };
 
@@ -60,6 +68,7 @@ struct Team {
   void each(Index count, Task task) const {
 #ifdef _OPENMP
     if (size > 1 && count > 1) {
+      [[maybe_unused]] const FlushDenormals inherited(false);
 #pragma omp parallel num_threads(size)
       {
         [[maybe_unused]] const FlushDenormals flush;
@@ -78,6 +87,7 @@ struct Team {
   void each_in_turn(Index count, Task task) const {
 #ifdef _OPENMP
     if (size > 1 && count > 1) {
+      [[maybe_unused]] const FlushDenormals inherited(false);
 #pragma omp parallel num_threads(size)
       {
         [[maybe_unused]] const FlushDenormals flush;

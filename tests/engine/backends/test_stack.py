@@ -1,11 +1,14 @@
 """Tests the fused blocks, forward and backward, against the reference in float64."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 from cases import assert_close, assert_gradients_close, phi_and_gradients, random_case
+from tables import TESTS
 
 from ctfast.engine.backends.interface import Objective, Term
 from ctfast.engine.backends.reference import Reference
@@ -113,6 +116,23 @@ def test_a_graph_can_be_kept_and_run_backward_twice(kernels):
 def test_denormals_are_flushed_inside_the_kernels_only(kernels):
     phi_and_gradients(kernels, random_case(15))
     assert (torch.full((200_000,), 1e-30) * 1e-10 > 0).all()
+
+
+STARTED_BY_A_KERNEL = """
+import torch
+from cases import random_case
+from ctfast.engine.backends.cpu import Cpu
+
+torch.set_num_threads(1)
+case = random_case(15, batch=4)
+torch.set_num_threads(2)
+Cpu().represent(case.config, case.trunk, case.streams, None)
+assert (torch.full((200_000,), 1e-30) * 1e-10 > 0).all()
+"""
+
+
+def test_threads_that_a_kernel_starts_keep_denormals_for_pytorch():
+    subprocess.run([sys.executable, "-c", STARTED_BY_A_KERNEL], cwd=TESTS, check=True)
 
 
 def check_objective(kernels, case, seed):
