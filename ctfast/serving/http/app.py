@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import logging
+import signal
 import socket
 import sys
 import time
@@ -225,6 +226,7 @@ def serve(
     fitted, _ = read_model(model)
     torch_device = find_device(device)
     ensemble = fitted.on(find_backend(backend, torch_device), torch_device)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the store is closed, and whole
     with closing(Store(path)) as store:
         service = UnitService(fitted, ensemble, store)
         if unread := service.rebuild():

@@ -3,7 +3,9 @@
 import copy
 import json
 import random
+import shutil
 import sqlite3
+from contextlib import closing
 
 import pandas as pd
 import pytest
@@ -113,7 +115,7 @@ def test_all_but_the_health_check_needs_the_token(port):
         ({"history": "history.csv"}, 400, "must be a list of rows"),
         ({"plans": "plans.csv"}, 400, "must map names to plans"),
         ({"horison": 3}, 400, "the body has 'horison'"),
-        ({"horizon": 2.5}, 400, "horizon must be a whole number"),
+        ({"horizon": 2.5}, 400, "horizon must be a whole number from 1 to 10,000, not 2.5"),
         ({"history": [{"id": 1, "hour": 0}, {"id": 1, "hour": 30_000}]}, 400, "limit of 20,000"),
         ({"history": [{"id": 1, "hour": 0}, {"id": 1, "hour": 5000}]}, 413, "limit of 4,096"),
         ({"history": [{}] * 20_001}, 413, "20,001 rows"),
@@ -257,6 +259,17 @@ def test_a_killed_server_keeps_what_it_acknowledged(tmp_path):
     rows, difference = survive(tmp_path, kills=3)
     assert rows > 0
     assert difference < 1e-4
+
+
+def test_a_terminated_server_leaves_every_row_in_the_one_file(folder, table, tmp_path):
+    rows = rows_of(table, "000")
+    with served(folder / "model", "--store", tmp_path / "store") as (process, port):
+        Client(port).ok("PUT", "/v1/units/000/rows", {"rows": rows})
+        process.terminate()
+        process.wait()
+    copy = shutil.copy(tmp_path / "store", tmp_path / "copy")
+    with closing(sqlite3.connect(copy)) as database:
+        assert database.execute("SELECT count(*) FROM rows").fetchone() == (len(rows),)
 
 
 @pytest.fixture
