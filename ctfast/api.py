@@ -84,7 +84,7 @@ def fit(
         representation: The width of what the heads read; by default hidden.
         head_hidden: The width of the heads; by default hidden, and at least 24.
         max_distance: Longer lags share one relative position; by default 15.
-        context: How many steps attention reads. None is all; auto is 64 on very long units.
+        context: The most steps that attention reads, or none for all; auto is 64 on long units.
         dropout: The rate of dropout; by default 0.1.
         crop: The share of units trained from a random step; 0.3 for the paper's method.
         alpha: The weight of the balancing loss; by default 0.
@@ -96,7 +96,7 @@ def fit(
         recompute: On a GPU, saves memory on very long units.
         distributed: Whether to train with the other processes; by default, under torchrun.
         checkpoint: The file that keeps the state of training.
-        resume: Goes on from the checkpoint. In Python it may also name another one.
+        resume: Goes on from the file given as checkpoint.
         progress: Shows progress on standard error.
 
     Example:

@@ -137,7 +137,7 @@ def coverage(run: Runner) -> None:
 def blinded(case: str, seed: int, tiny: bool) -> Job:
     """A blind side reads neither x nor the networks, which have seen it."""
     table, given = question(CASES[case], seed, tiny)
-    options = (ctfast.estimate.__kwdefaults__ or {}) | given
+    options = {x.name: x.default for x in options_of(ctfast.estimate)} | given
     roles = read_roles(**{x.name: given[x.name] for x in options_of(read_roles) if x.name in given})
     study, data = read_study(table, roles, options)
     seeing = Regressors.of(study, fold_answers(study, data, options))

@@ -3,7 +3,8 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -30,12 +31,22 @@ def show_options(options: Iterable[inspect.Parameter], function: Function) -> Fu
 
 
 def passes_on_to(declaration: Callable) -> Callable[[Function], Function]:
-    """Marks a function whose **roles go to another, so that `help` shows and describes them."""
+    """Marks a function whose **roles go to another, so that its signature and help have them."""
 
     def decorate(function: Function) -> Function:
         described = "".join(f"    {x}: {text}\n" for x, text in descriptions(declaration).items())
         doc = inspect.getdoc(function) or ""
         function.__doc__ = re.sub(r" {4}\*\*roles: .*\n", lambda _: described, doc)
-        return show_options(options_of(declaration), function)
+        signature = inspect.signature(show_options(options_of(declaration), function))
+
+        @wraps(function)
+        def checked(*arguments: Any, **options: Any) -> Any:
+            try:
+                signature.bind(*arguments, **options)
+            except TypeError as error:
+                raise TypeError(f"{function.__name__}() {error}") from None
+            return function(*arguments, **options)
+
+        return cast(Function, checked)
 
     return decorate

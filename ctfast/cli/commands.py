@@ -19,7 +19,7 @@ from ctfast.data.table.roles import Names
 
 Table = Annotated[Path, Argument(help=f"One row for each unit and time: {FORMATS}.")]
 _LISTS = [x.name for x in options_of(api.fit) if x.annotation == Names]
-_METAVARS = dict.fromkeys(["unit", *_LISTS], "A,B,...") | {"valid": "A=LOW:HIGH"}
+_METAVARS = dict.fromkeys(["unit", *_LISTS], "A,B,...") | {"valid": "A=LOW:HIGH,..."}
 # The flags whose type is not that of their Python option.
 _TYPES: dict[str, Any] = dict.fromkeys(["time", "context", "every", "device", "baseline"], str)
 _TYPES |= dict.fromkeys(_METAVARS, list[str]) | {"checkpoint": Path, "resume": bool}

@@ -106,6 +106,14 @@ def test_every_option_is_described_and_is_a_flag_with_the_same_default(name):
         assert flags[option.name].default == option.default or option.name == "plans"
 
 
+def test_a_wrong_keyword_is_blamed_on_the_function_that_was_called(table):
+    roles = {"unit": "id", "time": "hour", "outcomes": "bp"}
+    with pytest.raises(TypeError, match=r"^fit\(\) got an unexpected keyword argument 'epoch'"):
+        ctfast.fit(table, **roles, treatments="vent", epoch=1)
+    with pytest.raises(TypeError, match=r"^estimate\(\) missing .* 'treatments'"):
+        ctfast.estimate(table, **roles, plans={}, horizon=1)
+
+
 def test_results_can_go_to_a_file_of_any_format(run, model, table):
     readers = {
         "csv.gz": pd.read_csv,

@@ -75,7 +75,7 @@ class _Column:
 
     @property
     def is_witness(self) -> bool:
-        """Tells whether it holds only numbers, so that its marks are evidence for other columns."""
+        """Tells whether all cells are numbers, so that their decimal mark speaks for the table."""
         others = without_missing(self.cells.filter(~self.point & ~self.comma))
         return not self.like_lists and others.null_count == len(others)
 

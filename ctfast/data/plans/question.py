@@ -282,7 +282,7 @@ class Question(Generic[Read]):
         if (found < 0).any():
             place = self.histories.timeline.where(int(positions[~is_base][found.argmin()]))
             raise InputError(
-                f"the baseline {baseline!r} has no course {place}, where another plan has one"
+                f"the baseline {baseline!r} has no treatments {place}, where another plan has one"
             )
         return np.flatnonzero(~is_base), np.flatnonzero(is_base)[found]
 

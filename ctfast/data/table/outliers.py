@@ -57,7 +57,7 @@ def _gap(reach: np.ndarray, distances: np.ndarray) -> np.ndarray:
 
 
 def _below_frequent_codes(distances: np.ndarray) -> float:
-    """Gives a distance that only a few values pass, which are very far but may fill many cells."""
+    """Gives a distance from the centre that parts real values from a frequent code, like -5555."""
     farthest = np.unique(distances[distances > 0])[-_CELLS - 1 :]
     for inner, outer in pairwise(farthest):
         if outer > _FREQUENT_GAP * inner:

@@ -222,7 +222,7 @@ def read_roles(
 
     Args:
         unit: The column, or columns, that say whose row it is.
-        time: The column of whole numbers or dates; or, with every, a start and a stop column.
+        time: The column of whole numbers or dates; or two, a start and a stop, cut by every.
         treatments: The columns of what was given after each row's measurements.
         outcomes: The columns of numbers to predict.
         events: The 0/1 columns that end a unit, such as death.
@@ -230,11 +230,11 @@ def read_roles(
         covariates: Other columns that change over time.
         static: Columns that are fixed for a unit.
         categorical: Columns whose numbers are codes.
-        valid: A lowest and a highest value for some columns. Others count as not measured.
+        valid: Some columns' lowest and highest values. A cell outside counts as not measured.
         missing_treatment: What to do with a gap in a treatment: error, zero or previous.
         date_format: The spelling of ambiguous dates, such as %d/%m/%Y.
         every: Bins irregular times, or cuts start-stop rows: 1h, 7D, '1 month' or a number.
-        summed: With every, the treatments to add up within a bin.
+        summed: The treatments to add up within each bin, when times are binned.
         treatment_timing: next-row (the default): a row's treatment follows its measurements.
             same-row: it precedes them. within-row (the default with a start and a stop): it follows
             the covariates and precedes the outcomes.

@@ -12,7 +12,7 @@ from ctfast.engine.nn.batches import Batch, EncodedUnits, Streams, Windows
 
 
 def _rounded(size: int, unit: int = 1) -> int:
-    """Gives the next multiple of `unit` among eight sizes in each doubling."""
+    """Rounds a size up to a multiple of `unit`, by at most an eighth, so that shapes repeat."""
     unit = max(unit, (1 << size.bit_length()) // 16)
     return -(-size // unit) * unit
 

@@ -74,7 +74,7 @@ class Form(NamedTuple):
 
 
 def _form(outcome: Outcome) -> Form:
-    """Shares compound only if the sign is known. Below 0, a rise makes the next step smaller."""
+    """Gives an outcome's Form. Its changes compound only if the sign of its level is known."""
     encoding = outcome.encoding
     growth = 0.0
     if isinstance(encoding, Relative):

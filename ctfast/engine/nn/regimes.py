@@ -54,7 +54,7 @@ class TextRule:
 
 
 class Rule(Protocol):
-    """Chooses a treatment from the simulated state. TextRule is one, and a user's function too."""
+    """Chooses a treatment from the simulated state, as a TextRule or a user's function does."""
 
     @property
     def text(self) -> str: ...

@@ -1,6 +1,7 @@
 """Declares what requests and answers hold, for both the checks of a body and the OpenAPI page."""
 
 import json
+import reprlib
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, SkipValidation, ValidationError
@@ -11,7 +12,7 @@ from ctfast.data.table.schema import Schema
 from ctfast.stored.record import Fitted
 
 # Nothing but a list passes, since text would be taken for the path of a file.
-_ROWS = Field(max_length=limits.SERVED_STEPS, description="be a list of rows, each an object")
+_ROWS = Field(max_length=limits.SERVED_STEPS, description="Must be a list of rows, each an object")
 _ROLES = ("treatments", "outcomes", "events", "censored", "covariates", "static")
 # Each route's method, path and summary, and the schemas of its request and its answer.
 _OPERATIONS = [
@@ -57,7 +58,8 @@ class Body(BaseModel, extra="forbid", strict=True):
     @classmethod
     def _refusal(cls, error: ValidationError) -> InputError:
         fields = cls.model_fields
-        fault = min(error.errors(), key=lambda x: x["type"] != "extra_forbidden")
+        faults = error.errors()
+        fault = min(faults, key=lambda x: x["type"] != "extra_forbidden")
         if not fault["loc"]:
             return InputError(f"the body must be a JSON object; it takes {listing(fields)}")
         name = str(fault["loc"][0])
@@ -65,11 +67,13 @@ class Body(BaseModel, extra="forbid", strict=True):
             case "extra_forbidden":
                 return InputError(f"the body has {name!r}; it takes {listing(fields)}")
             case "missing":
-                return InputError(f"the body lacks {name!r}")
+                lacking = (x["loc"][0] for x in faults if x["type"] == "missing")
+                return InputError(f"the body lacks {listing(lacking)}")
             case "too_long":
                 count = f"{len(fault['input']):,} rows"
                 return TooLarge(f"{count} pass the limit of {limits.SERVED_STEPS:,} in a request")
-        return InputError(f"{name} must {fields[name].description}")
+        rule = str(fields[name].description).lower()
+        return InputError(f"{name} {rule}, not {reprlib.repr(fault['input'])}")
 
 
 class NewRows(Body):
@@ -79,14 +83,14 @@ class NewRows(Body):
 
 
 class Asked(Body):
-    """Holds a question. Its options are those of `State.predict`, which checks them."""
+    """Holds a question: some plans, a horizon, and the options of a prediction."""
 
-    plans: dict = Field(description='map names to plans, as in {"name": {"treatment": 1}}')
+    plans: dict = Field(description='Must map names to plans, as in {"name": {"treatment": 1}}')
     horizon: int = Field(
-        ge=1, le=limits.HORIZON, description=f"be a whole number from 1 to {limits.HORIZON:,}"
+        ge=1, le=limits.HORIZON, description=f"Must be a whole number from 1 to {limits.HORIZON:,}"
     )
     interval: SkipValidation[float | None] = Field(None, gt=0, lt=1)
-    hazards: bool = Field(False, description="be true or false")
+    hazards: bool = Field(False, description="Must be true or false")
     draws: SkipValidation[int | None] = Field(None, ge=1)
     seed: SkipValidation[int] = Field(0, ge=0)
 
