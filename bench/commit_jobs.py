@@ -6,6 +6,7 @@ only the public API, and what bench/shapes.py and bench/tables.py have in both c
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -158,7 +159,9 @@ def start_up(statement: str, repeats: int) -> Prepared:
     command = [sys.executable, "-P", "-S", "-c", f"{clock}; {statement}; print(now() - start)"]
 
     def once() -> float:
-        return float(subprocess.check_output(command))
+        return float(
+            subprocess.check_output(command, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""})
+        )
 
     once()  # writes the bytecode
     return _UNCOMPARED, lambda: statistics.median(once() for _ in range(repeats))

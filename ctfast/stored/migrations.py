@@ -3,10 +3,8 @@
 `import ctfast` reads this module, which therefore imports what is heavy only where it is used.
 """
 
-import hashlib
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -69,6 +67,8 @@ def migrate(described: dict[str, Any]) -> None:
 
 def with_training_ranges(schema: "Schema") -> "Schema":
     """Guesses generous training ranges from the scales, for a model before format version 4."""
+    from dataclasses import replace
+
     from ctfast.data.table.outliers import TrainingRange
 
     if schema.spreads is not None:
@@ -83,6 +83,8 @@ def with_training_ranges(schema: "Schema") -> "Schema":
 def has_old_digest(histories: "Histories", digest: str, kept: Any) -> bool:
     """Recognises the training table of a model from before format version 4, whose digest held only
     the lengths and where outcomes rose. The encodings' means tell apart tables that share those."""
+    import hashlib
+
     import numpy as np
 
     from ctfast.engine.nn.batches import ranges

@@ -169,8 +169,8 @@ class _FeatureInputs:
     def __call__(self, carried: np.ndarray, missing: np.ndarray) -> np.ndarray:
         """Encodes [..., features]. Before its first measurement, a feature has only its flag."""
         numbers = np.where(np.isnan(carried), 0, self._all.compressed(carried))
-        levels = (carried[..., k, None] == np.arange(count) for k, count in self._levels)
-        return np.concatenate([numbers, missing, *levels], -1).take(self._order, -1)
+        levels = (np.equal.outer(np.arange(count), carried.T[k]) for k, count in self._levels)
+        return np.concatenate([numbers.T, missing.T, *levels]).take(self._order, 0).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -279,7 +279,7 @@ class Columns:
         return _FeatureInputs(self.covariates)
 
     def static_inputs(self, values: np.ndarray) -> np.ndarray:
-        return _FeatureInputs(self.static)(values, np.isnan(values))
+        return np.ascontiguousarray(_FeatureInputs(self.static)(values, np.isnan(values)))
 
     def step_inputs(
         self, before: np.ndarray, carried: np.ndarray, missing: np.ndarray, previous: np.ndarray

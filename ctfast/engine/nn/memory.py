@@ -107,13 +107,14 @@ class Memory:
 
         needed = np.cumsum([0, *(x.shape[1] for x in encoded.streams[:-1])]) <= max(self.others)
         signals = self.signals(np.hstack(encoded.streams[: needed.sum()]))
-        signals = np.asfortranarray(signals, float)
+        solved = np.empty(signals.shape, order="F")  # fresh memory for each rate would be slow
         # The recurrence is a bidiagonal system, with a 0 below the diagonal where a unit ends.
         band = np.ones((2, total), order="F")
         for rate, own in zip(self.rates, np.split(sums, len(self.rates), 1), strict=True):
             band[1] = -rate
             band[1, encoded.starts - 1] = 0
-            own[:] = (1 - rate) * dtbtrs(band, signals, "L", "N", "U")[0][rows]
+            solved[:] = signals
+            own[:] = (1 - rate) * dtbtrs(band, solved, "L", "N", "U", overwrite_b=True)[0][rows]
         return sums
 
     def after(self, sums: np.ndarray | None, inputs: np.ndarray) -> np.ndarray:
