@@ -103,8 +103,12 @@ def test_a_case_meets_its_target(
     files = {_MODEL: tmp_path / _MODEL, _TABLE: tmp_path / _TABLE, _ICU: icu}
     job: list[Any] = [str(files[x]) if isinstance(x, Path) else x for x in case.job]
 
+    if _MODEL in case.job:
+        # The other commit fits it, since it may not read this tree's files. It does so in a process
+        # of its own: one that has fitted has a larger heap, and then predicts a tenth faster.
+        with worker(build(commit)) as fitting:
+            fitting.prepare(*job)
     with worker(build(commit)) as theirs, worker() as ours:
-        # The other commit goes first, and so fits any model: it may not read this tree's files.
         difference = largest_difference(theirs.prepare(*job), ours.prepare(*job))
         race = Race(name, difference, tolerance=1e-4, peers={commit: []})
         sides = [(theirs, race.peers[commit]), (ours, race.ours)]
