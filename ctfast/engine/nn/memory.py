@@ -20,6 +20,7 @@ from ctfast.engine.nn.encodings import Array, clipped, first_inputs, library_of
 _SLOWEST = 512  # steps: the longest time constant
 _LONG = 128  # the longest time constant of units of 256 steps
 _CURVES = 2, 8  # how steeply each rises
+_BLOCK = 4096  # rows whose signals are computed together, so that they stay in cache
 _MOST_SUMS = 256  # a table with many signals gets fewer rates
 _COVARIATE_SUMS = 128  # the covariates are signals only if they add no more sums than this
 
@@ -106,7 +107,10 @@ class Memory:
         from scipy.linalg.lapack import dtbtrs  # slow to import, and a server never needs it
 
         needed = np.cumsum([0, *(x.shape[1] for x in encoded.streams[:-1])]) <= max(self.others)
-        signals = self.signals(np.hstack(encoded.streams[: needed.sum()]))
+        signals = np.empty((total, self.signal_count), np.float32, order="F")
+        for block in (slice(begin, begin + _BLOCK) for begin in range(0, total, _BLOCK)):
+            inputs = np.hstack([x[block] for x in encoded.streams[: needed.sum()]])
+            signals[block] = self.signals(inputs)
         solved = np.empty(signals.shape, order="F")  # fresh memory for each rate would be slow
         # The recurrence is a bidiagonal system, with a 0 below the diagonal where a unit ends.
         band = np.ones((2, total), order="F")
