@@ -70,13 +70,13 @@ class _Column:
         self.comma = _matches(cells, _COMMA)  # whether each is one with a decimal comma
         only = {".": self.point & ~self.comma, ",": self.comma & ~self.point}
         self.proven = {mark for mark, proves in only.items() if proves.any()}
-        self.with_commas = cells.filter(only[","])  # those that prove a decimal comma
+        self.with_commas = pc.filter(cells, only[","])  # those that prove a decimal comma
         self.like_lists = may_be_levels and "," in self.proven and _like_lists(self.with_commas)
 
     @property
     def is_witness(self) -> bool:
         """Tells whether all cells are numbers, so that their decimal mark speaks for the table."""
-        others = without_missing(self.cells.filter(~self.point & ~self.comma))
+        others = without_missing(pc.filter(self.cells, ~self.point & ~self.comma))
         return not self.like_lists and others.null_count == len(others)
 
     def decimal_mark(self, shown: set[str], suspect: bool, separator: str, where: str) -> str:
@@ -86,7 +86,7 @@ class _Column:
         # Among cells with commas between them, one column's decimal comma is no rule for the rest.
         if len(marks) == 1 and (self.proven or marks == {"."} or separator != ","):
             return min(marks)
-        cells = matching(self.cells.filter(self.point & self.comma), "[.,]")
+        cells = matching(pc.filter(self.cells, self.point & self.comma), "[.,]")
         usual = "." in marks or not (marks or suspect)
         commas = matching(cells, ",")
         if not len(cells) or (usual and not len(commas)):
