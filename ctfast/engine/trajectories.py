@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from ctfast.engine.backends.interface import Runner
-from ctfast.engine.nn.batches import EncodedUnits, Targets, carried_forward
+from ctfast.engine.nn.batches import EncodedUnits, Targets, carried_forward, starts_of
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.memory import memory_of
 from ctfast.engine.prefill import Chunk, Snapshot, origin_keys, origins_in_chunks
@@ -31,7 +31,7 @@ class Trajectories:
     @cached_property
     def starts(self) -> np.ndarray:
         """Gives the row of each unit's first step."""
-        return np.cumsum(self.lengths) - self.lengths
+        return starts_of(self.lengths)
 
     @cached_property
     def keys(self) -> np.ndarray:

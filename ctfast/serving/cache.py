@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ctfast.data.table.schema import Schema, unit_keys
 from ctfast.engine.backends.interface import CACHE_UNIT, Cache, NextSteps, Runner, Start
-from ctfast.engine.nn.batches import EncodedUnits, Windows
+from ctfast.engine.nn.batches import EncodedUnits, Windows, starts_of
 from ctfast.engine.nn.memory import memory_of
 from ctfast.engine.prefill import Chunk, Snapshot, chunk_slices, origin_keys, prefill_histories
 from ctfast.serving.appending import LastValues, LastValuesLayout
@@ -207,7 +207,7 @@ class CachedHistories:
         """Prefills whole histories, and puts each slot `into` a mapping as soon as it exists."""
         keys = list(records)
         lengths = np.array([len(record.inputs) for record in records.values()])
-        starts = np.cumsum(lengths) - lengths
+        starts = starts_of(lengths)
         inputs = np.concatenate([record.inputs for record in records.values()])
         streams = tuple(np.ascontiguousarray(inputs[:, x]) for x in self._streams)
         static = np.ascontiguousarray(inputs[starts, self._streams[-1].stop :])

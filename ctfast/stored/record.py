@@ -12,6 +12,7 @@ from ctfast.data.table.schema import Histories, Schema
 from ctfast.engine.backends.interface import Backend
 from ctfast.engine.methods import METHODS
 from ctfast.engine.methods.protocol import Ability, Method, Trained
+from ctfast.engine.nn.batches import starts_of
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.heads import PropensityModel
 from ctfast.engine.rollout import Calibration, Ensemble
@@ -44,7 +45,7 @@ class Support:
     @cached_property
     def _offsets(self) -> np.ndarray:
         """Gives each treatment's first class, when all classes are numbered in a row."""
-        return np.cumsum([0, *self.propensity.classes[:-1]])
+        return starts_of(np.array(self.propensity.classes))
 
     @cached_property
     def _rare(self) -> np.ndarray:

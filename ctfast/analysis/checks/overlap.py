@@ -6,6 +6,7 @@ import torch
 
 from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.engine.backends.interface import Runner
+from ctfast.engine.nn.batches import starts_of
 from ctfast.engine.nn.heads import fit_propensity
 from ctfast.engine.prefill import origins_in_chunks
 from ctfast.stored.record import Support, rare
@@ -37,7 +38,7 @@ def _counts(
 def learn_support(origins: ObservedOrigins, updates: int) -> Support:
     """Counts switches and pairs in all rows, and fits the propensity model at the origins."""
     histories = origins.histories
-    offsets = np.cumsum([0, *histories.schema.classes[:-1]])
+    offsets = starts_of(np.array(histories.schema.classes))
     size = sum(histories.schema.classes)
 
     now = histories.classes

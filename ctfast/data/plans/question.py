@@ -17,7 +17,7 @@ from ctfast.data.table.panel import Panel, Timeline
 from ctfast.data.table.roles import Roles
 from ctfast.data.table.rows import spell, unit_parts
 from ctfast.data.table.schema import Histories, Schema
-from ctfast.engine.nn.batches import ranges
+from ctfast.engine.nn.batches import ranges, starts_of
 from ctfast.engine.prefill import Source
 from ctfast.engine.rollout import Ensemble
 
@@ -96,7 +96,7 @@ def _dated_queries(plans: Plans, ticks: np.ndarray, timeline: Timeline) -> Queri
         distinct, which, counts = np.unique(ticks, return_inverse=True, return_counts=True)
         unit, steps, index = _units_at(timeline, distinct, "the plan table")
         check_size(counts[index].sum() * plans.horizon)
-        picks = ranges((np.cumsum(counts) - counts)[index], counts[index])
+        picks = ranges(starts_of(counts)[index], counts[index])
         regimes = np.argsort(which, kind="stable")[picks]
         return Queries(np.repeat(unit, counts[index]), np.repeat(steps, counts[index]), regimes)
     steps, found = timeline.steps_at(plans.unit, ticks)
@@ -134,7 +134,7 @@ def find_queries(plans: Plans, origins: Origins, timeline: Timeline, roles: Role
             owner = np.repeat(np.flatnonzero(counts), len(regimes))
             regimes = np.tile(regimes, np.count_nonzero(counts))
         check_size(counts[owner].sum() * plans.horizon)
-        picks = ranges((np.cumsum(counts) - counts)[owner], counts[owner])
+        picks = ranges(starts_of(counts)[owner], counts[owner])
         queries = Queries(unit[picks], step[picks], np.repeat(regimes, counts[owner]))
     if not len(queries.unit):
         raise InputError("none of the plans applies at any of these origins")

@@ -21,7 +21,7 @@ from ctfast.data.table.rows import ParsedRows, spell
 from ctfast.data.time.calendars import local_zone, with_holidays
 from ctfast.data.time.clock import Clock
 from ctfast.data.time.times import Times, read_times, typed_times
-from ctfast.engine.nn.batches import carried_forward, delayed, ranges
+from ctfast.engine.nn.batches import carried_forward, delayed, ranges, starts_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Timeline:
     @cached_property
     def starts(self) -> np.ndarray:
         """Gives the position of each unit's step 0 in an array of all steps."""
-        return np.cumsum(self.lengths) - self.lengths
+        return starts_of(self.lengths)
 
     @property
     def last(self) -> np.ndarray:

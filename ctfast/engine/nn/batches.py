@@ -11,9 +11,14 @@ from ctfast.engine.nn.encodings import Array
 _RECENT = 8  # steps in the recent mean of a summary
 
 
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    """Gives where each of some pieces starts, when they are laid end to end."""
+    return np.cumsum(lengths) - lengths
+
+
 def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     """Joins the ranges from each start, of each length, end to end."""
-    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+    return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
 
 
 def carried_forward(values: np.ndarray, starts: np.ndarray) -> np.ndarray:

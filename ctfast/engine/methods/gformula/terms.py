@@ -70,7 +70,9 @@ def fit_linear_term(
         straight = _of_first(summed, count, steps)
         if like is not None:
             wanted = bool(like[k].any())
-        elif wanted := steps >= _FEWEST_STEPS * count:
+        elif steps < _FEWEST_STEPS * count:
+            wanted = False
+        else:
             hinged_error = _of_first(summed, size - 1, steps).expected_error(np.ones(size - 1))
             wanted = hinged_error >= _STRAIGHT * straight.expected_error(np.ones(count))
         if wanted:
