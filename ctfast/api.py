@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any, Literal
 
 from ctfast.base.options import passes_on_to
-from ctfast.data.table.roles import read_roles
+from ctfast.data.table.roles import Names, read_roles
 
 if TYPE_CHECKING:
     import torch
@@ -117,7 +117,7 @@ def estimate(
     baseline: Any = None,
     origins: "Origins" = "first",
     by: str | None = None,
-    cluster: str | None = None,
+    cluster: Names = None,
     weights: str | None = None,
     folds: int = 5,
     interval: float = 0.95,
@@ -136,12 +136,13 @@ def estimate(
     Args:
         table: A data frame, or the path of a file, as for `fit`.
         **roles: unit, time, treatments, outcomes and the other options of `read_roles`.
-        plans: As for `Model.predict`. A treatment may also be a rule, or a shift like "dose + 10".
+        plans: As for `Model.predict`. A treatment may also be a rule, a shift like "dose + 10", or
+            a cap like "2 if natural > 2 else natural".
         horizon: How many steps the plans last.
         baseline: The plan that the others are compared with; by default the first.
-        origins: Where the plans start: first, all, or some times.
+        origins: Where the plans start: first, all, some times, or the name of a 0/1 column.
         by: A column whose subgroups get effects of their own.
-        cluster: The column of groups of units, such as sites.
+        cluster: The column, or columns, of groups of units, such as sites.
         weights: The column of each unit's survey weight.
         folds: The folds of units, for cross-fitting.
         interval: The level of the confidence intervals.

@@ -20,7 +20,7 @@ from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError, whole
 from ctfast.data.files import History, Table
 from ctfast.data.plans.plans import PlanSpec
-from ctfast.data.plans.question import Origins, Question, check_size, find_origins
+from ctfast.data.plans.question import Origins, Question, check_size, find_origins, with_marks
 from ctfast.data.table.learning import read_weights
 from ctfast.data.table.roles import Ranges
 from ctfast.data.table.schema import Histories
@@ -103,7 +103,8 @@ class Model:
             history: The rows so far: a frame, a file, or a list of dicts.
             plans: {name: {treatment: a value, one for each step, or a rule}}, or a table of plans.
             horizon: How many steps are predicted.
-            origins: The last rows to read: "last" (or a plan table's), "first", "all" or times.
+            origins: The last rows to read: "last" (or a plan table's), "first", "all", some times,
+                or the name of a 0/1 column.
             interval: A probability such as 0.9, which adds bounds for the unit's future outcome.
             hazards: Gives each event's hazard at a step, in place of its risk by then.
             members: Gives each ensemble member's and refit's own answers, in place of the mean.
@@ -261,7 +262,9 @@ class Model:
         beam = whole("beam", usual if beam is None else beam, 1, limits.BEAM)
         ensemble = self._ensemble.asked(draws, seed, progress=progress)
         panel = schema.read(history)
-        unit, step = find_origins(origins, panel.timeline, schema.roles)
+        unit, step = find_origins(
+            with_marks(schema, history, origins), panel.timeline, schema.roles
+        )
         check_size(len(unit) * best * horizon)
         histories = Histories.through(schema, panel, unit, step)
         cautions.warn_of_horizon(self._fitted.depth, horizon)
@@ -371,9 +374,12 @@ class Model:
         answered = None
         if plans is not None:
             ensembles = [self._ensemble, *self._refits()]
-            if origins is None and self._schema.events and isinstance(plans, Mapping):
-                origins = "first"  # at their last rows, most units have ended
-            asked = table, plans, horizon, origins
+            # At their last rows, most units have ended, or can no longer change their treatment.
+            support = self._fitted.support
+            too_late = self._schema.events or (support and support.lasting.any())
+            if origins is None and too_late and isinstance(plans, Mapping):
+                origins = "first"
+            asked = table, plans, horizon, with_marks(self._schema, table, origins)
             answered = answer_plans(self._fitted, ensembles, asked, baseline, by, progress)
         elif not (baseline is by is origins is None):
             raise InputError("baseline, by and origins go with plans; give some")
@@ -451,6 +457,7 @@ class Model:
         self, history: History, plans: PlanSpec, horizon: int, origins: Origins
     ) -> Question[Histories]:
         panel = self._schema.read(history)
+        origins = with_marks(self._schema, history, origins)
         return cautions.checked_question(self._fitted, panel, plans, horizon, origins)
 
     def _refits(self) -> list[Ensemble]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from ctfast.analysis.estimate import tables
 from ctfast.analysis.estimate.cross_fitting import fold_answers, read_study
 from ctfast.analysis.estimate.regressors import Regressors
 from ctfast.analysis.estimate.sdr import Analysis
+from ctfast.analysis.estimate.sensitivity import sensitivity_table
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError, collected, warn
 from ctfast.data.files import Table
@@ -33,6 +35,15 @@ class Estimate:
         self.effects: pd.DataFrame = tables.effects_table(analysis, interval)
         self.support: pd.DataFrame = tables.support_table(analysis)
 
+    @cached_property
+    def influence(self) -> pd.DataFrame:
+        """Gives each unit's influence value for each mean, from which any contrast can be built.
+        A mean's error is about the mean of its values.
+
+        Example: result.influence.pivot(index="id", columns=["plan", "outcome", "step"])
+        """
+        return tables.influence_table(self._analysis)
+
     def __repr__(self) -> str:
         study = self._study
         what = f"beside {study.plans.names[study.baseline]!r}" if study.others else "of the means"
@@ -51,7 +62,7 @@ class Estimate:
             raise InputError("a sensitivity analysis needs an effect; give at least two plans")
         if not (strength is None or (isinstance(strength, Real) and math.isfinite(strength))):
             raise InputError(f"strength must be a number, not {strength!r}")
-        return tables.sensitivity_table(self._analysis, self._interval, strength)
+        return sensitivity_table(self._analysis, self._interval, strength)
 
     def plot(self) -> "Figure":
         """Draws each outcome's means and differences with their bands, and the support.

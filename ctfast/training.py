@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ctfast.analysis.checks.assumptions import warn_of_feedback, warn_of_layout
+from ctfast.analysis.checks.assumptions import check_layout, warn_of_feedback
 from ctfast.analysis.checks.baselines import forecast_errors, warn_of_baselines
 from ctfast.analysis.checks.cautions import warn_of_hazards
 from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.analysis.checks.overlap import learn_support
 from ctfast.analysis.checks.scoring import calibrate
+from ctfast.base.errors import collected
 from ctfast.data.files import Table
 from ctfast.data.table.learning import TrainingTable, read_training_table
 from ctfast.data.table.roles import TIMINGS, Roles
@@ -43,6 +44,8 @@ def train(table: Table, roles: Roles, options: dict[str, Any]) -> Model:
     with joined(device, together) as processes:
         clock = saved.fitted.schema.clock if saved else None
         data = read_training_table(table, roles, settings, clock, options["weights"])
+        with collected(quiet=True) if processes.rank else nullcontext():  # all must refuse alike
+            check_layout(data.histories, options["roles"], for_estimate=False)
         settings = Settings.of(resumed, options, data.histories)
         try:
             job = Job.of(
@@ -74,8 +77,7 @@ def _networks(
     if progress:
         print(_summary(job, fitted), file=sys.stderr)
     if processes.rank == 0:
-        warn_of_layout(ObservedOrigins.drawn(histories, 0, histories.lengths, _CHECKED))
-        warn_of_hazards(data.schema, wanted=False)
+        warn_of_hazards(data.schema, wanted=histories.lengths.max() == 2)
         if Ability.FEEDBACK not in job.method.abilities:
             trained_on = ObservedOrigins.drawn(histories, 0, data.kept - 1, _CHECKED)
             warn_of_feedback(job.method, trained_on)

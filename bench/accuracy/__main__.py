@@ -3,7 +3,17 @@
 import argparse
 from pathlib import Path
 
-from bench.accuracy import balancing, comparison, delayed, effects, estimates, icu, risks, search
+from bench.accuracy import (
+    balancing,
+    comparison,
+    delayed,
+    effects,
+    estimates,
+    icu,
+    risks,
+    search,
+    trials,
+)
 from bench.accuracy.runs import Runner
 
 EXPERIMENTS = {
@@ -24,6 +34,7 @@ EXPERIMENTS = {
         risks.cohort,
         risks.natural,
         estimates.coverage,
+        trials.trials,
         estimates.robustness,
         estimates.sensitivity,
         estimates.small,
@@ -41,6 +52,8 @@ TARGETS = {
     "natural": "a distance of at most 0.01",
     "coverage": "90 to 99% held for the linear system and the cohort, at least 90% with no effect, "
     "and the same within chance for the rule and the shifts",
+    "trials": "92 to 98% covered; with ample followers, within 3.5 standard errors, at most 1.5 "
+    "times as wide, and no warning",
     "robustness": "a bias within two standard errors of 0, unless both sides are blinded",
     "sensitivity": "no bias once adjusted",
     "small": "a ratio of at most 1.2 on 50 units of the linear system",

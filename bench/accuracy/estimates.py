@@ -41,10 +41,12 @@ CASES = {
     "rule": Case("linear", _RULE, 40),
     "a + 0.25": Case("dose", {"natural": "natural", "more": {"a": "a + 0.25"}}, 40),
     "a * 0.8": Case("dose", {"natural": "natural", "less": {"a": "a * 0.8"}}, 40),
+    "cap": Case("dose", {"natural": "natural", "cap": {"a": "1 if natural > 1 else natural"}}),
     "non-linear": Case("non-linear", _FIXED, 40),
     "fair overlap": Case("hidden", _FIXED, 0),
 }
 _SHIFTS = {"natural": lambda a: a, "more": lambda a: a + 0.25, "less": lambda a: 0.8 * a}
+_SHIFTS["cap"] = lambda a: a.clip(max=1)
 
 
 @cache
@@ -137,7 +139,7 @@ def coverage(run: Runner) -> None:
 def blinded(case: str, seed: int, tiny: bool) -> Job:
     """A blind side reads neither x nor the networks, which have seen it."""
     table, given = question(CASES[case], seed, tiny)
-    options = {x.name: x.default for x in options_of(ctfast.estimate)} | given
+    options = {x.name: x.default for x in options_of(ctfast.estimate)} | given | {"roles": given}
     roles = read_roles(**{x.name: given[x.name] for x in options_of(read_roles) if x.name in given})
     study, data = read_study(table, roles, options)
     seeing = Regressors.of(study, fold_answers(study, data, options))

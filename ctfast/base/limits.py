@@ -29,7 +29,8 @@ SEARCH_OPTIONS = 4_096  # combinations of treatments at one step
 FOLDS = 100
 ASSIGNMENTS = 64  # different ways to treat at one step, among an estimate's plans
 REGRESSORS = 1_000  # an estimate's inputs at one step
-REGRESSOR_FLOATS = 1 << 30  # those inputs, for each step and way to treat
+POSITIONS = 32  # steps from the origin that have a column of their own there
+ESTIMATE_FLOATS = 1 << 30
 MODEL_BYTES = 1 << 35
 DESCRIPTION_BYTES = 1 << 26  # of a model file's JSON
 

@@ -18,7 +18,7 @@ from ctfast.cli.options import FORMATS, ORIGINS, Repeated, check_out, option, ta
 from ctfast.data.table.roles import Names
 
 Table = Annotated[Path, Argument(help=f"One row for each unit and time: {FORMATS}.")]
-_LISTS = [x.name for x in options_of(api.fit) if x.annotation == Names]
+_LISTS = [x.name for x in options_of(api.estimate) if x.annotation == Names]
 _METAVARS = dict.fromkeys(["unit", *_LISTS], "A,B,...") | {"valid": "A=LOW:HIGH,..."}
 # The flags whose type is not that of their Python option.
 _TYPES: dict[str, Any] = dict.fromkeys(["time", "context", "every", "device", "baseline"], str)
@@ -49,8 +49,10 @@ def _named_columns(table: Path, given: list[str]) -> list[str]:
 
 
 def _with_roles_parsed(table: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    parsed: dict[str, Any] = {role: options.parse_names(flags[role]) for role in _LISTS}
-    parsed["unit"] = _named_columns(table, flags["unit"])
+    parsed: dict[str, Any] = {
+        role: options.parse_names(flags[role]) for role in _LISTS if role in flags
+    }
+    parsed |= {x: _named_columns(table, flags[x]) for x in ("unit", "cluster") if flags.get(x)}
     times = _named_columns(table, [flags["time"]])
     parsed["time"] = times if len(times) > 1 else flags["time"]
     parsed["valid"] = options.parse_ranges("--valid", flags["valid"])
@@ -88,15 +90,19 @@ def estimate(
         Option(
             metavar="NAME:TREATMENT=VALUES",
             help="Fixed, as wean:vent=1,1,0; a rule, 'guard:vent=1 if dbp < 55 else 0'; a shift, "
-            "'more:dose=dose + 10'; or usual:natural. Join treatments with ';'. Repeatable.",
+            "'more:dose=dose + 10'; a cap, 'cap:dose=2 if natural > 2 else natural'; or "
+            "usual:natural. Join treatments with ';'. Repeatable.",
         ),
     ] = None,
     plans: options.Plans = None,
-    origins: Annotated[str, option("Where the plans start: first, all, 12,24 or 5:42.")] = "first",
+    origins: Annotated[
+        str, option("Where plans start: first, all, 12,24, 5:42 or a 0/1 column.")
+    ] = "first",
     out: Annotated[Path | None, option("Write the effects here; of one plan, its means.")] = None,
     means: Annotated[Path | None, option("Write each plan's means here.")] = None,
     support: Annotated[Path | None, option("Write how far the plans are followed here.")] = None,
     sensitivity: Annotated[Path | None, option("Write the sensitivity analysis here.")] = None,
+    influence: Annotated[Path | None, option("Write each unit's influence values here.")] = None,
     strength: Annotated[
         float | None, option("With --sensitivity: adjust for hidden confounding this strong.")
     ] = None,
@@ -108,11 +114,13 @@ def estimate(
         raise InputError(
             "--strength needs --sensitivity, the file to write the adjusted effects to"
         )
-    paths = [x.resolve() for x in (out, means, support, sensitivity, report) if x]
+    paths = [x.resolve() for x in (out, means, support, sensitivity, influence, report) if x]
     if len(set(paths)) < len(paths):
         raise InputError("two results would be written to one file; give each its own name")
     check_out(report, table, plans)
-    writers = {x: table_writer(x, table, plans) for x in (out, means, support, sensitivity)}
+    writers = {
+        x: table_writer(x, table, plans) for x in (out, means, support, sensitivity, influence)
+    }
     flags = _with_roles_parsed(table, flags)
     flags |= {"plans": options.given_plans(plan, plans), "origins": options.parse_origins(origins)}
     result = api.estimate(table, **flags)
@@ -126,6 +134,8 @@ def estimate(
     for path, found in ((means, result.means), (support, result.support), (sensitivity, adjusted)):
         if path:
             writers[path](found)
+    if influence:
+        writers[influence](result.influence)
 
 
 def _passed_on(context: Context, *handled: str) -> dict[str, Any]:

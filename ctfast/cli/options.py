@@ -92,6 +92,8 @@ def parse_costs(given: list[str] | None) -> dict[str, float | dict[str, float]]:
 def parse_origins(text: str | None) -> str | list[str | int] | None:
     if text is None or text in ("last", "first", "all"):
         return text
+    if not re.search(r"\d", text) or (text.isidentifier() and not re.match(r"PT?\d", text)):
+        return text  # no time, so the name of a column
     origins: list[str | int] = []
     for part in text.split(","):
         if span := re.fullmatch(r"\s*(-?\d{1,18}):(-?\d{1,18})(?::([1-9]\d{0,17}))?\s*", part):
@@ -129,7 +131,7 @@ Out = Annotated[
 Backend = Annotated[str, option("auto, cpu (C++), triton or reference (plain PyTorch).")]
 Device = Annotated[str, option("cpu, cuda or cuda:N.")]
 Progress = Annotated[bool, option("Show progress on standard error.")]
-ORIGINS = "Times of the last row to read: last, first, all, a list 12,24 or a range 5:42."
+ORIGINS = "The last rows to read: last, first, all, a list 12,24, a range 5:42, or a 0/1 column."
 History = Annotated[Path, Argument(help=f"The rows so far: {FORMATS}.")]
 Origins = Annotated[str | None, option(ORIGINS, "last")]
 Plan = Annotated[

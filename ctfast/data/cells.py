@@ -15,7 +15,9 @@ from ctfast.base.errors import InputError, listing
 
 # "none" is not among these: it is a common level of a treatment.
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "."})
-_TRUTH: dict[float | str, int] = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_TRUTH: dict[float | str, int] = dict.fromkeys(("true", "yes", "checked"), 1)
+_TRUTH |= dict.fromkeys(("false", "no", "unchecked"), 0)
+_LETTERS: dict[float | str, int] = {"t": 1, "y": 1, "f": 0, "n": 0}  # as levels, they may be others
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]?inf(inity)?", re.ASCII)
 # Such as "1,200", "<5" or "12 %": never levels, unless the user says so.
 _LIKE_A_NUMBER = re.compile(r"[<>=≤≥~$€£+\u2212\s(-]*[.,]?\d[\d.,'\s]*[%$€£)]?")
@@ -56,8 +58,12 @@ def visible(text: str) -> str:
     return " ".join(text.split())
 
 
+def _written(cell: object) -> str:
+    return cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+
+
 def _text(cell: object) -> str:
-    return visible(unicodedata.normalize("NFKC", str(cell))).casefold()
+    return visible(unicodedata.normalize("NFKC", _written(cell))).casefold()
 
 
 def value_of(cell: object) -> float | str:
@@ -125,7 +131,7 @@ def numbers(column: Column, name: str, where: Where, remedy: str = "") -> np.nda
     codes, cells = distinct(column, name)
     values = [value_of(cell) for cell in cells]
     if all(x in (0, 1) or x != x for x in values if not isinstance(x, str)):
-        values = [_TRUTH.get(x, x) for x in values]
+        values = [_TRUTH.get(x, _LETTERS.get(x, x)) for x in values]
     for code, value in enumerate(values):
         if isinstance(value, str):
             raise InputError(
@@ -137,7 +143,7 @@ def numbers(column: Column, name: str, where: Where, remedy: str = "") -> np.nda
 
 def levels_in(column: Column, name: str) -> dict[str, str]:
     """Maps each level to one of its spellings in the column."""
-    written = sorted((str(x).strip(), level_of(x) or "") for x in distinct(column, name)[1])
+    written = sorted((_written(x).strip(), level_of(x) or "") for x in distinct(column, name)[1])
     return {level: text for text, level in reversed(written) if level}
 
 
@@ -170,7 +176,8 @@ def level_coder(levels: tuple[str, ...]) -> Callable[[object], float]:
     def code_of(cell: object) -> float:
         if (level := level_of(cell)) in index:
             return index[level]
-        return by_value.get(value_of(cell), UNSEEN)  # "3.00" for "3"
+        # "3.00" is "3". A model from before version 0.3 has bytes as Python prints them.
+        return by_value.get(value_of(cell), by_value.get(value_of(str(cell)), UNSEEN))
 
     return code_of
 

@@ -1,7 +1,7 @@
 """Holds units' values as arrays: what the engine trains on, and starts its rollouts from."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +27,8 @@ class Trajectories:
     static: Mapping[str, np.ndarray]  # with a row for each unit
     censored: np.ndarray  # the steps at which a unit was no longer seen
     closing: np.ndarray  # those from which no future goes on: censored, or with a final outcome
+    # How far each unit's last step counts, if that is a period which was only partly seen.
+    last_weights: np.ndarray | None = field(default=None, kw_only=True)
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -84,6 +86,13 @@ class Trajectories:
         static = np.reshape([self.static[x.name] for x in columns.static], (-1, len(self.lengths)))
         static_inputs = columns.static_inputs(static.T)
         return EncodedUnits(self.starts, self.lengths, streams, static_inputs, levels)
+
+    def next_weights(self) -> np.ndarray:
+        """Gives how far the outcomes after each step count: 1, unless they were seen in part."""
+        weights = np.ones(len(self.before))
+        if self.last_weights is not None:
+            weights[self.starts + self.lengths - 1] = self.last_weights
+        return np.roll(weights, -1)
 
     def targets(self) -> Targets:
         """Gives each step's next treatments and outcomes, as training scores them."""

@@ -25,7 +25,6 @@ from ctfast.data.table.panel import Panel, Timeline, as_steps
 from ctfast.data.table.roles import Roles
 from ctfast.data.table.rows import labels_of
 from ctfast.data.table.schema import Histories, Schema
-from ctfast.data.time.calendars import with_holidays
 from ctfast.data.time.clock import Clock
 from ctfast.engine.nn.batches import carried_forward, ranges
 from ctfast.stored.state_file import Calendar, UnitRecord, Update
@@ -100,7 +99,7 @@ def _last_values(histories: Histories, as_given: Panel) -> np.ndarray:
 
 
 def _update(
-    timeline: Timeline, steps: Histories, last_values: np.ndarray, read: np.ndarray, latest: int
+    timeline: Timeline, steps: Histories, last_values: np.ndarray, read: np.ndarray
 ) -> Update:
     """Makes the units' records. `timeline` covers whole histories; `read` counts old `steps`."""
     counts = steps.lengths - read
@@ -108,9 +107,9 @@ def _update(
     inputs = np.split(steps.encoded.inputs(unit, ranges(read, counts)), np.cumsum(counts)[:-1])
     rows = (x.copy() for x in last_values)  # so that each can be freed
     spans = timeline.first.tolist(), timeline.lengths.tolist()
-    records = map(UnitRecord, labels_of(timeline.units), *spans, rows, inputs)
-    last = timeline.clock.after(timeline.first, timeline.lengths - 1)
-    calendar = Calendar(timeline.clock, timeline.form, max(latest, int(last.max())))
+    shifts = steps.timeline.shift(np.arange(len(counts)), steps.lengths - 1).tolist()
+    records = map(UnitRecord, labels_of(timeline.units), *spans, rows, inputs, shifts)
+    calendar = Calendar(timeline.clock, timeline.form)
     return Update(calendar, {unit_key(record.label): record for record in records})
 
 
@@ -120,7 +119,7 @@ def first_rows(schema: Schema, table: History) -> Update:
     steps = Histories.of(schema, as_steps(as_given, schema.roles, as_given.timeline.lengths))
     read = np.zeros_like(steps.lengths)
     last_values = _last_values(steps, as_given)
-    return _update(steps.timeline, steps, last_values, read, np.iinfo(np.int64).min)
+    return _update(steps.timeline, steps, last_values, read)
 
 
 def _known(
@@ -139,6 +138,8 @@ def _fill_last_rows(rows: Panel, last_values: LastValues, heads: np.ndarray, rol
     for name, column in rows.values.items():
         before = last_values.pending.get(name, last_values.values[name])
         given = column[heads]
+        if name in roles.recurrent:  # a later 0 in the period does not erase a 1
+            given = np.fmax(given, before)
         supplied = (last_values.undecided.get(name, 0) == 1) & ~np.isnan(given)
         if name in roles.endings:
             supplied &= before != 1
@@ -168,11 +169,6 @@ def later_rows(
         ticks = old.read_ticks(rows.columns[roles.time], roles.time, roles, rows.where)
     else:
         ticks = old.ticks(rows.times, f"the column {roles.time!r}")
-    if panel.may_have_holidays(old.clock, roles):
-        # New holidays may lie between the known units' last steps and their new rows.
-        joined = np.append(ticks, old.clock.after(old.first[known], old.lengths[known] - 1))
-        unit = np.append(rows.unit, np.flatnonzero(known))
-        old = replace(old, clock=with_holidays(old.clock, joined, unit, calendar.latest))
     if has_offset(old.clock, old.form) and rows.times.dtype.kind == "M":
         old = replace(old, form=rows.times.dtype)
 
@@ -203,7 +199,7 @@ def later_rows(
     for name, x in layout.unpacked(after).before.items():
         x[unmoved] = last_values.before[name][unmoved[known]]
     whole = replace(old, first=first, lengths=offset + lengths)
-    return _update(whole, histories, after, known.astype(np.int64), calendar.latest)
+    return _update(whole, histories, after, known.astype(np.int64))
 
 
 def _tick(time: Any, calendar: Calendar, date_format: str | None) -> int | None:
@@ -295,7 +291,7 @@ class NextRows:
         inputs = np.concatenate([*streams, static])[None]
         last_row = self._layout.packed(carried, x, given, before)
         return UnitRecord(
-            record.label, record.first, record.length + 1, last_row, inputs, record.index
+            record.label, record.first, record.length + 1, last_row, inputs, index=record.index
         )
 
     def read(
@@ -304,8 +300,8 @@ class NextRows:
         """Gives the update that the rows make, or None unless they are all usual."""
         roles = self._schema.roles
         updated: dict[str, UnitRecord] = {}
-        clock, form, latest = calendar
-        if roles.stop or not rows:
+        clock = calendar.clock
+        if roles.stop or (roles.every and roles.time in roles.covariates) or not rows:
             return None
         for row in rows:
             if not isinstance(row, dict):
@@ -327,10 +323,9 @@ class NextRows:
             except (ValueError, OverflowError):  # such as the 30th of February
                 return None
             updated[key] = record
-            latest = max(latest, int(tick))
             if earlier:
                 record.inputs = np.concatenate([earlier.inputs, record.inputs])
-        return Update(Calendar(clock, form, latest), updated)
+        return Update(calendar, updated)
 
 
 next_rows_of = lru_cache(maxsize=64)(NextRows)

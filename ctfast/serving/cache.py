@@ -274,9 +274,8 @@ class CachedHistories:
         if (lookback := self._config.lookback) is not None and len(inputs) > lookback + 1:
             inputs = inputs[-lookback - 1 :].copy()
         named = earlier or record
-        return UnitRecord(
-            named.label, record.first, record.length, record.last_row, inputs, named.index, sums
-        )
+        rows = record.last_row, inputs, record.shift
+        return UnitRecord(named.label, record.first, record.length, *rows, named.index, sums)
 
     def take(self, update: Update, afresh: bool) -> None:
         """Applies an update. Known units go on from their last step or, `afresh`, start again."""

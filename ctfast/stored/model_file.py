@@ -97,7 +97,8 @@ def _record(kind: Any, entry: dict[str, Any], name: str) -> Any:
     if kind is Roles:  # they are checked as a user's are
         if stop := values.pop("stop", None):
             values["time"] = values["time"], stop
-        return read_roles(**values)
+        recurrent = values.pop("recurrent", ())
+        return replace(read_roles(**values), recurrent=recurrent)
     return kind(**values)
 
 

@@ -34,6 +34,11 @@ def rare(classes: Any) -> Any:
     return _RARE / classes
 
 
+def lasting(switches: np.ndarray) -> np.ndarray:
+    """Marks the classes that were always followed by themselves, as a trial's arms are."""
+    return (switches.diagonal() == switches.sum(1)) & (switches.diagonal() >= _ATTESTED / 10)
+
+
 @dataclass(frozen=True)
 class Support:
     """Records which treatments training saw. Counts have a row and a column for every class."""
@@ -66,12 +71,21 @@ class Support:
             each.append(np.where(rare_in_time, _RARE * share, usual))
         return each
 
-    def likely(self, summaries: list[np.ndarray]) -> list[np.ndarray]:
-        """Marks, as [origins, classes] for each treatment, what such histories sometimes get."""
+    @cached_property
+    def lasting(self) -> np.ndarray:
+        """Marks the classes that no unit ever left."""
+        return lasting(self.switches)
+
+    def likely(self, summaries: list[np.ndarray], earlier: np.ndarray) -> list[np.ndarray]:
+        """Marks, as [origins, classes] for each treatment, what such histories sometimes get. After
+        an `earlier` class that is lasting there is no choice, and `follows` says all."""
         chances = self.propensity.chances(np.hstack(summaries))
+        settled = (self.lasting[earlier + self._offsets] & (earlier >= 0)).T[..., None]
         return [
-            x + _PRIOR_ROWS * count / max(count.sum(), 1) ** 2 >= least
-            for x, count, least in zip(chances, self._counts, self._least, strict=True)
+            (x + _PRIOR_ROWS * count / max(count.sum(), 1) ** 2 >= least) | no_choice
+            for x, count, least, no_choice in zip(
+                chances, self._counts, self._least, settled, strict=True
+            )
         ]
 
     def follows(self, earlier: np.ndarray, classes: np.ndarray) -> np.ndarray:

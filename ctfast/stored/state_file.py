@@ -35,6 +35,7 @@ class UnitRecord:
     length: int  # in steps
     last_row: np.ndarray  # as LastValuesLayout has it
     inputs: np.ndarray  # as EncodedUnits.inputs has them, of the steps that can reach the last
+    shift: int = 0  # of its last row, as Timeline has it
     index: pd.Index | None = field(default=None, repr=False)  # of its label, once it was needed
     sums: np.ndarray | None = None  # the fading sums, once a state has taken the rows
 
@@ -44,7 +45,6 @@ class Calendar(NamedTuple):
 
     clock: Clock
     form: Any  # see Timeline
-    latest: int  # the last tick so far. Up to it, the holidays are settled.
 
     def timeline(self, records: Sequence[UnitRecord]) -> Timeline:
         if len(records) > 1:
@@ -53,7 +53,10 @@ class Calendar(NamedTuple):
             units = records[0].index = as_index([records[0].label])
         first = np.array([record.first for record in records])
         lengths = np.array([record.length for record in records])
-        return Timeline(self.clock, units, first, lengths, self.form)
+        off = {(k, x.length - 1): x.shift for k, x in enumerate(records) if x.shift}
+        return Timeline(
+            self.clock, units, first, lengths, self.form, pd.Series(off) if off else None
+        )
 
 
 class Update(NamedTuple):
@@ -68,9 +71,8 @@ class _Description:
     version: int
     model: str  # its fingerprint
     labels: list[tuple[str | int | float, ...]]
-    clock: Clock | None = None  # these three are None without a unit
+    clock: Clock | None = None  # these two are None without a unit
     form: str | None = None
-    latest: int | None = None
 
 
 def fingerprint(fitted: Fitted) -> str:
@@ -106,12 +108,13 @@ def write_state(path: str | os.PathLike, fitted: Fitted, update: Update | None) 
     calendar = update.calendar if update else None
     records = update.records.values() if update else ()
     labels: Any = [tuple(map(_plain, record.label)) for record in records]
-    times = (calendar.clock, _form_name(calendar.form), calendar.latest) if calendar else ()
+    times = (calendar.clock, _form_name(calendar.form)) if calendar else ()
     text = json.dumps(asdict(_Description(_VERSION, fingerprint(fitted), labels, *times)))
     arrays = {
         "steps": np.array([(x.first, x.length, len(x.inputs)) for x in records], np.int64),
         "ends": np.array([record.last_row for record in records]),
         "inputs": np.concatenate([record.inputs for record in records] or [np.empty(0)]),
+        "shifts": np.array([record.shift for record in records], np.int64),
         "sums": np.array([record.sums for record in records]),
     }
     tensors = {name: torch.from_numpy(x) for name, x in arrays.items()}
@@ -134,6 +137,7 @@ def read_state(path: str | os.PathLike, fitted: Fitted) -> Update | None:
         plain = json.loads(metadata[_KEY])
         if plain["version"] > _VERSION:
             raise InputError(f"the state {path} was saved by a later ctfast; upgrade ctfast")
+        plain.pop("latest", None)  # of version 1
         described = typed(_Description, plain, "its description")
         if described.model != fingerprint(fitted):
             raise InputError(
@@ -147,9 +151,10 @@ def read_state(path: str | os.PathLike, fitted: Fitted) -> Update | None:
     inputs = np.split(tensors["inputs"].numpy(), np.cumsum(kept)[:-1])
     rows = (x.copy() for x in tensors["ends"].numpy())
     labels = described.labels
-    records = list(map(UnitRecord, labels, first.tolist(), lengths.tolist(), rows, inputs))
+    shifts = tensors["shifts"].tolist() if "shifts" in tensors else [0] * len(labels)
+    records = list(map(UnitRecord, labels, first.tolist(), lengths.tolist(), rows, inputs, shifts))
     for record, sums in zip(records, tensors.get("sums", ()), strict=False):  # version 1 had none
         record.sums = sums.numpy().copy()
     form = pd.api.types.pandas_dtype(described.form)
-    calendar = Calendar(described.clock, form, described.latest)
+    calendar = Calendar(described.clock, form)
     return Update(calendar, {unit_key(record.label): record for record in records})

@@ -1,6 +1,11 @@
-"""Looks for signs that a table breaks an assumption, in its feedback, timing or endings."""
+"""Looks for signs that a table breaks an assumption, in its feedback, timing or endings.
+
+A sign that under one right table in a thousand would show is refused, and a weaker one warned of.
+"""
 
 import math
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ctfast.analysis.checks.observed import ObservedOrigins
-from ctfast.base.errors import listing, warn
+from ctfast.base.errors import InputError, listing, warn
 from ctfast.data.table.panel import any_is_one
 from ctfast.data.table.schema import Histories
 from ctfast.engine.methods import Ability, Method, method_with
@@ -20,13 +25,17 @@ _TIE_SIGMAS = 2.5  # beyond chance, for one pair of columns; low, since real eff
 _CLEAR = 5.0  # standard errors, past which a tie is certain
 _WEAKEST_TIE = 0.04  # of a correlation
 _CLOSER = 1.25  # times as strong as the tie to the last row's treatment
+_PLAIN = 6.0  # standard errors of a tie that is refused
+_QUIET = 3.0  # standard errors, within which there is no sign of a tie
+_RULED_OUT = 4.0  # standard errors, by which an account of a tie must fail
+_CHECKED = 5000  # steps
 _FEWEST_STEPS = 200
 _FEWEST_UNITS = 10
 _WIDEST = 300  # inputs; the work grows with their square
 _OUTCOMES = 12  # the first are looked at
 _LINKS = ["covariate", "drives_treatment", "drives_outcome", "follows_treatment", "confounds"]
 _WITHIN_ROW = (
-    "If a row's outcomes came after its treatment, and its covariates before, fit with "
+    "If a row's outcomes came after its treatment, and its covariates before, give "
     'treatment_timing="within-row"'
 )
 
@@ -101,10 +110,12 @@ def warn_of_feedback(method: Method, origins: ObservedOrigins) -> None:
         )
 
 
-def _tied_to_own_row(origins: ObservedOrigins, given: np.ndarray, k: int) -> str | None:
+def _tied_to_own_row(
+    origins: ObservedOrigins, given: np.ndarray, k: int
+) -> tuple[str, bool] | None:
     """Finds a treatment that outcome k follows more closely on its own row than on the next, given
-    the past and that row's covariates. One that merely reacts to the outcome does not count.
-    `given` holds the treatments on each row."""
+    the past and that row's covariates, and tells whether that is plain. One that merely reacts to
+    the outcome does not count. `given` holds the treatments on each row."""
     histories = origins.histories
     schema = histories.schema
     encoded = histories.encoded
@@ -135,41 +146,81 @@ def _tied_to_own_row(origins: ObservedOrigins, given: np.ndarray, k: int) -> str
 
     sigmas = math.sqrt(_TIE_SIGMAS**2 + 2 * math.log(own.shape[1] * len(schema.outcomes)))
     tied = (to_own > max(_WEAKEST_TIE, sigmas * error)) & (to_own > _CLOSER * to_last) & ~reacts
+    if not tied.any():
+        return None
+
+    # It is plain if nothing shows that a treatment acts on the next row, or follows the outcome
+    # before. If the outcome has memory, a reaction to its level or change must be ruled out too.
+    column = int((to_own * tied).argmax())
+
+    known = [
+        last,
+        *covariates,
+        *(x[rows] for x in encoded.streams[2:]),
+        encoded.static[origins.unit],
+    ]
+
+    def tie(x: Tensor, *beside: np.ndarray) -> float:
+        """Gives x's tie to the outcome before, in standard errors."""
+        return float(partial_correlations(x, joined(before), joined(*known, *beside))[0] / error)
+
+    acts, _ = partial_correlations(joined(last), target, joined(past, own.numpy(), *covariates))
+    own = own[:, column, None]
+    no_reaction = (
+        min(tie(own, now), tie(own, now - before)) > _RULED_OUT or tie(joined(now)) < _QUIET
+    )
+    is_quiet = max(float(acts.max() / error), tie(own)) < _QUIET
+    is_plain = bool(to_own[column] > _PLAIN * error) and is_quiet and no_reaction
     owners = [treatment.name for treatment in schema.treatments for _ in range(treatment.width)]
-    return owners[int(tied.int().argmax())] if tied.any() else None
+    return owners[column], is_plain
 
 
-def _warn_of_timing(origins: ObservedOrigins) -> None:
-    histories = origins.histories
+def _timing_signs(histories: Histories) -> Iterator[tuple[str, bool]]:
+    """Yields each sign that a row's outcomes follow its treatment, and whether it is plain."""
     schema = histories.schema
     encoded = histories.encoded
+    going_on = encoded.starts[encoded.lengths > 1]
     for name in schema.final:
-        if count := np.count_nonzero(histories.measured[name][encoded.starts] == 1):
-            warn(
+        values = histories.measured[name]
+        if count := np.count_nonzero(values[encoded.starts] == 1):
+            # A few may have ended before any treatment. These were treated, and end as others do.
+            firsts = encoded.starts[values[encoded.starts] == 1]
+            treated = np.count_nonzero(~np.isnan(histories.panel.values[schema.names[0]][firsts]))
+            yield (
                 f"{count:,} units have {name!r} on their first row. Under this timing a first row "
-                f"is only history, so they are not learned from. {_WITHIN_ROW}"
+                f"is only history, so they are not learned from. {_WITHIN_ROW}",
+                bool(treated >= max(_FEWEST_UNITS / 2, np.sum(values[going_on + 1] == 1) / 3)),
             )
-            return
     width = sum(x.shape[1] for x in (*encoded.streams, encoded.static))
     if schema.roles.same_row or width > _WIDEST:
         return
+    origins = ObservedOrigins.drawn(histories, 0, histories.lengths, _CHECKED)
     given = schema.given(histories.panel)
     for k, name in enumerate(schema.roles.outcomes[:_OUTCOMES]):
-        if name not in schema.final and (treatment := _tied_to_own_row(origins, given, k)):
-            warn(
-                f"{name!r} is tied more closely to {treatment!r} on its own row than on the row "
-                "before, but the timing assumes that a treatment first affects the next row. "
-                f'{_WITHIN_ROW}; if the covariates came after it too, with "same-row". Under the '
-                "wrong timing an effect can vanish or change its sign"
+        if name not in schema.final and (tie := _tied_to_own_row(origins, given, k)):
+            yield (
+                f"{name!r} is tied more closely to {tie[0]!r} on its own row than on the row "
+                "before, but the timing assumes that a treatment first affects the next row. Under "
+                f"the wrong timing an effect can vanish or change its sign. {_WITHIN_ROW}; if the "
+                'covariates came after it too, "same-row"',
+                tie[1],
             )
-            return
 
 
-def _warn_of_telling_blanks(histories: Histories) -> None:
-    """Warns, for within-row timing, of covariates that are blank just where an event follows."""
+def _check_timing(histories: Histories, may_refuse: bool) -> None:
+    signs = list(_timing_signs(histories))
+    for text, is_plain in signs:
+        if is_plain and may_refuse:
+            raise InputError(f'{text}; if this timing is right, name it as "next-row"')
+    if signs:
+        warn(signs[0][0])
+
+
+def _check_blanks(histories: Histories, refuse: bool) -> None:
+    """Looks, under within-row timing, for covariates that are blank just where an event follows."""
     roles = histories.schema.roles
     values = histories.measured
-    with_treatment = np.ones(len(histories.encoded.levels), bool)
+    with_treatment = np.ones(len(histories.before), bool)
     with_treatment[histories.timeline.last] = False
     ends = np.roll(any_is_one(values, histories.schema.final, len(with_treatment)), -1)
     ends &= with_treatment
@@ -177,32 +228,64 @@ def _warn_of_telling_blanks(histories: Histories) -> None:
         return
     blanks = {name: np.isnan(values[name]) for name in roles.covariates}
     if names := [name for name, x in blanks.items() if x[ends].mean() > x[others].mean() + 0.5]:
-        warn(
+        text = (
             f"{listing(names, 6)} is blank mostly on rows with an event. Under within-row timing a "
             "covariate is read before its row's treatment, so the blank gives the event away: the "
             "natural course holds, but a single unit's risks and the effect on a row's own event "
             "do not. Fill in the values from the start of those periods"
         )
+        if refuse:
+            raise InputError(text)
+        warn(text)
 
 
-def _warn_of_censoring_all(histories: Histories) -> None:
-    """Warns if all who are seen in the last period have an event, which teaches a hazard of 1."""
-    lengths = histories.lengths
-    longest = histories.timeline.last[lengths == lengths.max()]
-    censored = histories.censored[longest]
-    ended = any_is_one(histories.measured, histories.schema.final, lengths.sum())[longest]
-    if censored.sum() >= _FEWEST_UNITS and ended.any() and (censored | ended).all():
-        warn(
-            "every unit that reaches the last period has an event or is censored there, which "
-            "makes an event look certain. If a unit came through that period, its events must be "
-            "0 and it must not be marked as censored; its rows simply stop"
-        )
+def _check_censoring(histories: Histories) -> None:
+    """Refuses marks of censoring on all who come through the last period, by the units' own time or
+    by the calendar. Those who are seen there would all have an event."""
+    timeline = histories.timeline
+    censored = histories.censored[timeline.last]
+    ended = any_is_one(histories.measured, histories.schema.final, len(histories.before))[
+        timeline.last
+    ]
+    for ends in (timeline.lengths, timeline.clock.after(timeline.first, timeline.lengths - 1)):
+        last = ends == ends.max()
+        if (
+            censored[last].sum() >= _FEWEST_UNITS
+            and ended[last].any()
+            and (censored | ended)[last].all()
+        ):
+            raise InputError(
+                "every unit that reaches the last period has an event or is censored there, which "
+                "makes an event look certain. If a unit came through that period, its events must "
+                "be 0 and it must not be marked as censored; its rows simply stop"
+            )
 
 
-def warn_of_layout(origins: ObservedOrigins) -> None:
-    """Warns if sampled origins of the training table suggest a wrong timing or wrong endings."""
-    if origins.histories.schema.roles.within_row:
-        _warn_of_telling_blanks(origins.histories)
+def _check_changes(histories: Histories) -> None:
+    """Refuses an outcome that differs between units, but is the same on all of each unit's rows."""
+    for name in histories.schema.roles.outcomes:
+        values = histories.measured[name]
+        lowest, highest = (x.reduceat(values, histories.starts) for x in (np.fmin, np.fmax))
+        several = np.add.reduceat(~np.isnan(values), histories.starts) > 1
+        if (
+            several.sum() >= _FEWEST_UNITS
+            and not (lowest < highest).any()
+            and np.ptp(lowest[several])
+        ):
+            raise InputError(
+                f"the outcome {name!r} never changes within a unit, so its first row gives it away "
+                "and no treatment can have an effect; keep it only on the row at which it was "
+                "measured, and leave the others empty"
+            )
+
+
+def check_layout(histories: Histories, named: Mapping[str, Any], *, for_estimate: bool) -> None:
+    """Checks a training table's timing, endings and outcomes. `named` holds the user's own options
+    for reading it. Binned rows have only one timing to choose, so that is never refused."""
+    roles = histories.schema.roles
+    _check_changes(histories)
+    _check_censoring(histories)
+    if roles.within_row:
+        _check_blanks(histories, refuse=for_estimate)
     else:
-        _warn_of_timing(origins)
-    _warn_of_censoring_all(origins.histories)
+        _check_timing(histories, named.get("treatment_timing") is None and roles.every is None)

@@ -64,7 +64,7 @@ def _unsupported(support: Support, question: Question[Histories], queries: Queri
     first = classes[regime, 0]
     unusual = ~(usual[regime] & support.follows(last, first))
     summaries = histories.encoded.summaries(queries.unit, queries.step)
-    for k, likely in enumerate(support.likely(summaries)):
+    for k, likely in enumerate(support.likely(summaries, last)):
         unusual[:, k] |= ~likely[np.arange(len(first)), first[:, k]] & (first[:, k] >= 0)
     return unusual
 

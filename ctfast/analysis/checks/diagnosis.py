@@ -53,6 +53,8 @@ def column_table(schema: Schema, panel: Panel, rows: ParsedRows) -> pd.DataFrame
             known = values[~np.isnan(values)]
             if levels := schema.levels.get(name):
                 aside = cells.level_codes(rows.columns[name], name, levels) == cells.UNSEEN
+            elif name == schema.roles.time:
+                aside = np.zeros(0)
             else:
                 aside = schema.roles.invalid(name, cells.numbers(rows.columns[name], name, str))
             span = f"{known.min():g} to {known.max():g}" if len(known) else ""

@@ -8,7 +8,7 @@ import numpy as np
 from ctfast.base import limits
 from ctfast.base.errors import InputError, whole
 from ctfast.data.files import Table
-from ctfast.data.plans.question import Origins, find_origins
+from ctfast.data.plans.question import Origins, find_origins, with_marks
 from ctfast.data.table.panel import step_counts
 from ctfast.data.table.schema import Histories, Schema
 from ctfast.engine.nn.regimes import Regimes
@@ -27,7 +27,7 @@ class ObservedOrigins:
     def read(schema: Schema, table: Table, origins: Origins, horizon: int) -> "ObservedOrigins":
         horizon = whole("horizon", horizon, 1, limits.HORIZON)
         panel = schema.read(table)
-        unit, step = find_origins(origins, panel.timeline, schema.roles)
+        unit, step = find_origins(with_marks(schema, table, origins), panel.timeline, schema.roles)
         has_later = step < step_counts(panel, schema.roles)[unit] - 1
         if not has_later.any():
             raise InputError("no origin has a later row to be scored on; choose earlier origins")
@@ -89,7 +89,10 @@ class ObservedOrigins:
         happened = np.array([histories.measured[name][last] == 1 for name in events])
         seen = np.maximum(last - self.rows - histories.censored[last], 0)
         event = np.where(happened.any(0) & (seen > 0), happened.argmax(0), -1)
-        return EventTimes(seen, event, len(events))
+        last_weight = histories.next_weights()[last - 1]
+        return EventTimes(
+            seen, event, len(events), np.where(histories.censored[last], 1, last_weight)
+        )
 
     def factual(self, ensemble: Ensemble, horizon: int) -> Iterator[tuple[np.ndarray, ...]]:
         """Yields chunks: which origins, their answers, the measured outcomes, and the levels at the
@@ -120,21 +123,23 @@ class EventTimes:
     seen: np.ndarray  # how many later steps have known events
     event: np.ndarray  # the index of the event at the last of those, or -1 if there was none
     kinds: int  # of event
+    last_weight: np.ndarray  # how far the last of those steps counts, which may be partly seen
 
     def __getitem__(self, index: np.ndarray) -> "EventTimes":
-        return EventTimes(self.seen[index], self.event[index], self.kinds)
+        return EventTimes(self.seen[index], self.event[index], self.kinds, self.last_weight[index])
 
     def at_risk(self, horizon: int) -> np.ndarray:
-        """Counts the origins that were still seen at each step."""
+        """Counts the origins that were still seen at each step, and parts of those seen in part."""
         leaving = np.bincount(self.seen.clip(max=horizon), minlength=horizon + 1)
-        return len(self.seen) - leaving.cumsum()[:horizon]
+        unseen = np.bincount(self.seen, 1 - self.last_weight, horizon + 1)[1 : horizon + 1]
+        return len(self.seen) - leaving.cumsum()[:horizon] - unseen
 
     def hazards(self, horizon: int) -> np.ndarray:
         """Gives the share of those at risk who had each event, [horizon, kinds]."""
         counts = np.zeros((horizon, self.kinds))
         within = (self.event >= 0) & (self.seen <= horizon)
         np.add.at(counts, (self.seen[within] - 1, self.event[within]), 1)
-        return counts / np.maximum(self.at_risk(horizon), 1)[:, None]
+        return counts / np.maximum(self.at_risk(horizon), 1e-9)[:, None]
 
     def _uncensored(self, horizon: int) -> np.ndarray:
         """Gives the Kaplan-Meier chance of not having been censored by each step."""
@@ -155,7 +160,8 @@ class EventTimes:
         seen = self.seen[:, None]
         known = (steps <= seen) | (self.event[:, None] >= 0)
         chance = self._uncensored(horizon)[np.minimum(steps, seen).clip(1) - 1]
-        return np.divide(1, chance, out=np.zeros(known.shape), where=known)
+        counted = np.where(steps == seen, self.last_weight[:, None], 1)
+        return np.divide(counted, chance, out=np.zeros(known.shape), where=known)
 
     def happened(self, kind: int, horizon: int) -> np.ndarray:
         """Tells whether that event had come by each step, [origins, horizon]."""

@@ -128,7 +128,7 @@ def _table(
     """Turns arrays of [labels, steps] into a frame with a row for each label and step."""
     steps = range(1, n.shape[1] + 1)
     index = pd.MultiIndex.from_product([labels, steps], names=["variable", "step"])
-    columns = {"n": n.astype(np.int64), "observed": observed, "simulated": simulated}
+    columns = {"n": n.round().astype(np.int64), "observed": observed, "simulated": simulated}
     return pd.DataFrame({name: x.ravel() for name, x in columns.items()}, index).reset_index()
 
 
@@ -203,7 +203,7 @@ def _along_the_records(ensemble: Ensemble, origins: ObservedOrigins, horizon: in
     steps = replace(origins, unit=origins.unit.repeat(seen), step=origins.step.repeat(seen) + ahead)
     hazards = np.zeros((horizon, follow_up.kinds))
     if len(ahead):
-        forecasts = steps.next_step(ensemble)
+        forecasts = steps.next_step(ensemble) * origins.histories.next_weights()[steps.rows, None]
         np.add.at(hazards, ahead, forecasts[:, origins.histories.schema.event_columns])
     return _risk_table(origins, risks_of(divided(hazards, follow_up.at_risk(horizon)[:, None])))
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ctfast.analysis.estimate.regressors import DEPTH, check_regressors, network_answers
+from ctfast.analysis.estimate.regressors import DEPTH, network_answers
 from ctfast.analysis.estimate.study import Sample, Study
 from ctfast.base import limits
 from ctfast.base.errors import whole
 from ctfast.data.files import Table
+from ctfast.data.plans.question import with_marks
 from ctfast.data.table.learning import TrainingTable, read_clusters, read_training_table
-from ctfast.data.table.roles import Roles
+from ctfast.data.table.roles import Roles, column_names
 from ctfast.engine.backends import find_backend, find_device
 from ctfast.engine.methods import Ability, method_with
 from ctfast.engine.rollout import Ensemble
@@ -44,12 +45,12 @@ def read_study(table: Table, roles: Roles, options: dict[str, Any]) -> tuple[Stu
     timeline = data.panel.timeline
     weights = np.ones(len(timeline.units)) if data.weights is None else data.weights
     clusters = np.arange(len(timeline.units))
-    if options["cluster"] is not None:
-        clusters = read_clusters(table, roles, timeline, options["cluster"])
-    sample = Sample.of(weights, clusters, folds, settings.seed)
-    study = Study.of(data.histories, sample, options)
-    check_regressors(study)
-    return study, data
+    if names := column_names("cluster", options["cluster"]):
+        clusters = read_clusters(table, roles, timeline, names)
+    sample = Sample.of(data.histories, weights, clusters, folds, settings.seed)
+    origins = with_marks(data.schema, table, options["origins"])
+    origins = "first" if origins is None else origins
+    return Study.of(data.histories, sample, options | {"origins": origins}), data
 
 
 def _networks(job: Job, folds: np.ndarray, epochs: int | None) -> Iterator[Ensemble]:

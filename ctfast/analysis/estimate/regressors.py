@@ -11,9 +11,8 @@ from itertools import combinations
 
 import numpy as np
 
-from ctfast.analysis.estimate.study import Study
+from ctfast.analysis.estimate.study import Study, widths
 from ctfast.base import limits
-from ctfast.base.errors import InputError
 from ctfast.data.table.schema import Schema
 from ctfast.engine.nn.memory import memory_of
 from ctfast.engine.nn.regimes import Regimes
@@ -21,22 +20,19 @@ from ctfast.engine.nn.regression import NETWORK, NONLINEAR, PLAIN, TIMES, Design
 from ctfast.engine.rollout import Ensemble
 
 DEPTH = 12  # the most steps ahead that the networks answer
-_MOST_NONLINEAR = 600  # columns; the cost of a regression grows with their square
-_MOST_POSITIONS = 32  # steps from the origin that have a column of their own
 _STEEPNESS = 1.5  # of a soft step, so that neighbours overlap
 _FARTHEST = 30.0  # of an answer, in standard deviations
+_AGREEING = 0.01  # of an answer's variance; a smaller component is shrunk away
 _RAREST = 1e-4  # chance that a network's answer may have
 
 
 def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
-    """Predicts the outcomes after one, some and many steps of the same treatments, as [assignments
-    + 1, rows, columns]. The treatments are each assignment's, and lastly ones that are the same for
-    all rows. `ensembles` has one for each fold."""
+    """Predicts the outcomes after one, some and many steps of the same treatments, as [assignments,
+    rows, columns]. `ensembles` has one for each fold."""
     rows = study.rows
     depth = min(study.horizon, DEPTH)
     depths = np.unique([0, depth // 3, depth - 1])
-    usual = np.broadcast_to(np.quantile(rows.given, 0.5, 0, method="lower"), rows.given.shape)
-    held = [*(x.values for x in study.assignments), usual]
+    held = [x.values for x in study.assignments]
     answers = np.zeros((len(held), len(rows.unit), len(depths), len(rows.scales)), np.float32)
     for ensemble, fold in zip(ensembles, study.folds, strict=True):
         mine = np.flatnonzero(fold)
@@ -52,7 +48,10 @@ def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
     binary = np.flatnonzero(study.is_binary)
     chances = answers[:, :, 0, binary].clip(_RAREST, 1 - _RAREST)
     columns = np.dstack([answers.reshape(*answers.shape[:2], -1), np.log(chances / (1 - chances))])
-    return (columns - columns[0].mean(0)) / np.maximum(columns[0].std(0), 0.01)
+    # The networks agree in their answers, but not in the small differences between those. At this
+    # scale the ridge penalty keeps a regression from leaning on such a difference.
+    scale = np.maximum(columns[0].std(0), 0.01) * max(_AGREEING * len(rows.unit), 1) ** 0.5
+    return (columns - columns[0].mean(0)) / scale
 
 
 def _owners(schema: Schema) -> np.ndarray:
@@ -61,10 +60,26 @@ def _owners(schema: Schema) -> np.ndarray:
     return np.repeat(np.array([x.name for x in columns], object), [x.width for x in columns])
 
 
+def _inputs(study: Study, lag: int) -> np.ndarray:
+    """Gives the inputs of the step that many before each transition, or of its unit's first."""
+    found = study.histories.encoded.inputs(study.rows.unit, np.maximum(study.rows.step - lag, 0))
+    return memory_of(study.schema, study.schema.config()).straighten(found)
+
+
+def _may_curve(study: Study, x: np.ndarray) -> np.ndarray:
+    """Marks the columns with more than two values. But one that is constant within clusters has
+    too few to show a curve, and would only tell the clusters apart."""
+    curved = ((x > x.min(0)) & (x < x.max(0))).any(0)
+    clusters = study.sample.clusters
+    if clusters.max() + 1 == len(clusters):
+        return curved
+    _, first, cluster = np.unique(clusters[study.rows.unit], return_index=True, return_inverse=True)
+    return curved & (x != x[first[cluster]]).any(0)
+
+
 def _soft_steps(x: np.ndarray) -> list[np.ndarray]:
-    """Gives tanh steps of the columns that have more than two values. They level off, so that where
-    a plan leads beyond the records, a regression goes on along its linear term."""
-    x = x[:, ((x > x.min(0)) & (x < x.max(0))).any(0)]
+    """Gives tanh steps of the columns. They level off, so that where a plan leads beyond the
+    records, a regression goes on along its linear term."""
     return [np.tanh(_STEEPNESS * (x - middle)) for middle in (-1, 0, 1)]
 
 
@@ -73,38 +88,31 @@ def _products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def _positions(study: Study) -> np.ndarray:
-    """Gives 0/1 columns that tell whether a transition lies on a path at all, and then whether it
-    is the first from its unit's first origin, the second, and so on."""
+    """Gives 0/1 columns that tell whether a transition lies on a path at all, whether it is an
+    origin, and then whether it is the second from its unit's first origin, the third, and so on."""
     rows = study.rows
     on_path = np.isin(np.arange(len(rows.unit)), rows.paths)
     first = np.full(rows.unit.max() + 1, rows.step.max())
     np.minimum.at(first, rows.unit[rows.origins], rows.step[rows.origins])
     position = np.where(on_path, rows.step - first[rows.unit], -1)
-    each = position[:, None] == np.arange(min(position.max() + 1, _MOST_POSITIONS))
-    return np.column_stack([on_path, each]).astype(np.float32)
+    each = position[:, None] == np.arange(1, min(position.max() + 1, limits.POSITIONS))
+    return np.column_stack([on_path, study.is_origin, each]).astype(np.float32)
 
 
-def _widths(schema: Schema) -> tuple[int, int]:
-    """Roughly counts the plain and the non-linear terms. A very wide table has only plain ones."""
-    inputs = len(_owners(schema)) + 1
-    nonlinear = inputs * (6 + 4 * sum(x.width for x in schema.treatments))
-    return inputs, nonlinear if nonlinear <= _MOST_NONLINEAR else 0
-
-
-def check_regressors(study: Study) -> None:
-    """Refuses a study whose regressions would be too large."""
-    inputs, nonlinear = _widths(study.schema)
-    if inputs > limits.REGRESSORS:
-        raise InputError(
-            f"the columns and their levels make {inputs:,} inputs, and an estimate's limit is "
-            f"{limits.REGRESSORS:,}; merge rare levels, or leave columns out"
-        )
-    floats = (3 * inputs + nonlinear) * len(study.rows.unit) * len(study.assignments)
-    if floats > limits.REGRESSOR_FLOATS:
-        raise InputError(
-            f"the regressions' inputs would pass the limit of {limits.REGRESSOR_FLOATS >> 28} GB; "
-            "give fewer plans, origins, steps or columns"
-        )
+def additive_designs(study: Study) -> tuple[list[Design], np.ndarray]:
+    """Gives a design for each assignment in which every column comes from only one of the table's,
+    and the names of those. So any of the table's columns can be left out."""
+    names = _owners(study.schema)
+    now = _inputs(study, 0)
+    before = _inputs(study, 1)
+    is_narrow = bool(widths(study.schema)[1])
+    curved = _may_curve(study, now) & is_narrow
+    changing = (before != now).any(0) & is_narrow
+    nonlinear = Design.of(NONLINEAR, *_soft_steps(now[:, curved]), before[:, changing])
+    history = Design.plain(now).beside(nonlinear, Design.of(TIMES, _positions(study)))
+    count = len(study.assignments)
+    designs = [history.beside(Design.of(PLAIN, study.inputs(k))) for k in range(count)]
+    return designs, np.hstack([np.array([None]), names, np.tile(names[curved], 3), names[changing]])
 
 
 @dataclass(frozen=True)
@@ -122,13 +130,10 @@ class Regressors:
         """Builds the columns from the history and any networks' `answers`, `without` one column."""
         rows = study.rows
         schema = study.schema
-        encoded = study.histories.encoded
-        straighten = memory_of(schema, schema.config()).straighten
         kept = _owners(schema) != without
 
         def inputs(lag: int) -> np.ndarray:
-            found = encoded.inputs(rows.unit, np.maximum(rows.step - lag, 0))
-            return straighten(found)[:, kept]
+            return _inputs(study, lag)[:, kept]
 
         is_first = (rows.step == 0)[:, None]
         time = np.log1p(rows.step)
@@ -138,16 +143,14 @@ class Regressors:
         positions = _positions(study)
         times = Design.of(TIMES, positions, _products(positions[:, :2], now))
         history = Design.plain(state, is_first).beside(times)
-        if answers is not None:
-            history = history.beside(Design.of(NETWORK, answers[-1]))
-        _, nonlinear_count = _widths(schema)
+        _, nonlinear_count = widths(schema)
         if not nonlinear_count:
             return Regressors(study, history, positions, None, answers)
         before = inputs(1)
         earlier = np.mean([inputs(lag) for lag in range(2, 6)], 0)
         changing = (before != now).any(0)
         memory = before[:, changing], earlier[:, changing]
-        steps = _soft_steps(state)
+        steps = _soft_steps(state[:, _may_curve(study, state)])
         nonlinear = Design.of(NONLINEAR, *steps, *memory, is_first * now)
         interacting = np.hstack([state, *steps])
         return Regressors(study, history.beside(nonlinear), positions, interacting, answers)

@@ -1,170 +1,150 @@
-"""Computes the sequentially doubly robust estimator: the g-formula by one regression after another,
-from the last step back, corrected by weighted residuals. docs/estimates.md has the formulas.
+"""Computes the doubly robust estimator: the sequential regressions, targeted by the weights from a
+plan's last step back. docs/estimates.md has the formulas, and sequential.py defines a total."""
 
-The regressions have a column for each outcome and then for each exposure. An event's column is its
-risk, and another outcome's is its value times being still at risk. An exposure is the sum over the
-steps of one treatment input, as planned minus as it would have been given.
-"""
-
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ctfast.analysis.averages import divided, summed_within
 from ctfast.analysis.estimate.regressors import Regressors
+from ctfast.analysis.estimate.sequential import Predictions, magnitudes, outcomes_of_totals
 from ctfast.analysis.estimate.study import Study
-from ctfast.analysis.estimate.weights import FEWEST_EVENTS, PlanFollowers, Weights, plan_weights
-from ctfast.engine.nn.regression import PLAIN, Design, linear, regress, sigmoid
-from ctfast.engine.rollout import exclusive, risks_of
+from ctfast.analysis.estimate.weights import Factors, PlanFollowers, Weights
+from ctfast.engine.rollout import risks_of
 
-_STRETCH = 5  # brings small chances to about the scale of the other regressors
-Rest = tuple[int, ...]  # the assignments of a plan's steps, from one of them to the last
-
-
-@dataclass(frozen=True)
-class Terms:
-    """Holds each origin's terms of the estimates, [plans, origins, horizon, columns]."""
-
-    plug_in: np.ndarray
-    corrected: np.ndarray
+_FLOOR = 0.02  # of a chance's mean; one nearer to 0 or 1 could not be moved in the logit
+_TINY = 1e-12
+_PASSES = 30  # of Newton's method, at most
+_LONGEST = 8.0  # of one pass's change in a logit
 
 
-@dataclass(frozen=True)
-class _Step:
-    """Holds what is expected of one step under an assignment, with a row for each transition."""
-
-    design: Design  # for what comes after it
-    gains: np.ndarray  # [rows, columns]: the hazards and the exposures
-    means: np.ndarray  # [rows, columns]: the other outcomes, among those who survive
-    survival: np.ndarray  # [rows, 1]
+def _logit(chances: np.ndarray) -> np.ndarray:
+    return np.log(chances + _TINY) - np.log(1 - chances + _TINY)
 
 
-def _first_steps(
-    study: Study, designs: list[Design], weights: np.ndarray, exposed: Sequence[int]
-) -> list[_Step]:
-    """Predicts one step under each assignment. Later regressions read these predictions, which lets
-    them follow a hazard's curve although they are linear."""
-    binary = study.is_binary
-    magnitudes = study.rows.magnitudes
-    outcomes = study.rows.outcomes / magnitudes
-    coefficients = regress(designs[0], outcomes, study.schema.outcome_groups, weights)
-    steps = []
-    for assignment, design in enumerate(designs):
-        expected = design.x @ coefficients * magnitudes
-        expected[:, binary] = sigmoid(expected[:, binary])
-        hazards = exclusive(expected * study.is_event)
-        exposures = (study.inputs(assignment) - study.inputs(0))[:, exposed]
-        chances = expected[:, binary]
-        curves = Design.of(PLAIN, _STRETCH * chances, _STRETCH * np.sqrt(chances))
-        gains = np.hstack([hazards, exposures])
-        means = np.hstack([expected * ~study.is_event, np.zeros_like(exposures)])
-        steps.append(_Step(design.beside(curves), gains, means, 1 - hazards.sum(1, keepdims=True)))
-    return steps
+def _with_odds(chances: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """Adds a change to the chances' logits."""
+    raised = chances * np.exp(change)
+    return raised / (raised + (1 - chances))
+
+
+def _logit_change(chances: np.ndarray, weights: np.ndarray, goal: np.ndarray) -> np.ndarray:
+    """Finds the change of logit after which the chances' weighted mean is the goal."""
+    change = np.zeros(goal.shape)
+    for _ in range(_PASSES):
+        moved = _with_odds(chances, change)
+        mean = (weights * moved).sum(0).clip(0, 1)
+        if np.abs(mean - goal).max(initial=0) < 1e-10:
+            break
+        slope = (weights * moved * (1 - moved)).sum(0) / (mean * (1 - mean) + _TINY)
+        change += ((_logit(goal) - _logit(mean)) / slope.clip(0.5)).clip(-_LONGEST, _LONGEST)
+    return change
+
+
+def _off_the_bounds(chances: np.ndarray, like: np.ndarray) -> np.ndarray:
+    mean = like.clip(0, 1).mean(0).clip(1e-6, 1 - 1e-6)
+    return chances.clip(_FLOOR * mean, 1 - _FLOOR * (1 - mean))
 
 
 @dataclass(frozen=True)
-class _Fold:
-    """Runs the sequence of regressions that learn from the transitions outside one fold."""
+class _Expected:
+    """Holds one step's totals, [origins, steps, totals], for the origins that have come that far:
+    under the plan, and for its followers also under the treatment given."""
 
-    study: Study
-    steps: list[_Step]  # for each assignment; the first is of the treatments really given
-    learning: np.ndarray  # how much each transition counts in the regressions
-    weights: Weights | None  # None for the plug-in alone
+    planned: np.ndarray
+    given: np.ndarray
+    follows: np.ndarray
+    levels: np.ndarray  # [origins, 1, totals]: what a number's change is proportional to
+    bounded: np.ndarray  # whether each total is a chance
 
-    def _one_step_back(self, totals: dict[Rest, np.ndarray]) -> dict[Rest, np.ndarray]:
-        """Regresses each rest's total at the following transition: [regressors, columns]."""
-        rows = self.study.rows
-        design = self.steps[0].design
-        learning = self.learning * (self.weights.staying if self.weights else rows.onward)
-        targets = np.stack([x[rows.following] for x in totals.values()], -1)
-        targets[:, : rows.magnitudes.shape[1]] /= rows.magnitudes[..., None]
-        measured = rows.measured_ahead(1 + len(next(iter(totals))))
-        exposures = targets.shape[1] - measured.shape[1]
-        teaches = np.column_stack([measured, *[measured.any(1)] * exposures])
-        found = np.empty((design.x.shape[1], *targets.shape[1:]), np.float32)
-        left = np.ones(targets.shape[1], bool)
-        while left.any():  # the columns that learn from the same rows are fitted together
-            used = teaches[:, left.argmax()]
-            alike = (teaches == used[:, None]).all(0)
-            found[:, alike] = linear(design, targets[:, alike], learning * used)
-            left &= ~alike
-        return dict(zip(totals, found.transpose(2, 0, 1), strict=True))
-
-    def _later(self, step: _Step, coefficients: np.ndarray | None) -> np.ndarray:
-        """Gives what those who survive a step go on to. A plan's last has no `coefficients`."""
-        if coefficients is None:
-            return step.means
-        later = (step.design.x @ coefficients).astype(float)
-        later[:, : len(self.study.is_event)] *= self.study.rows.magnitudes
-        binary = np.flatnonzero(self.study.is_binary)
-        later[:, binary] = later[:, binary].clip(0, 1)
-        return later
-
-    def _correction(
-        self, weights: Weights, at: tuple, expected: np.ndarray, following: np.ndarray | None
-    ) -> np.ndarray:
-        """Gives the weighted residuals `at` a plan, some origins and a step. `expected` should come
-        after the treatment given, and `following` is each transition's total, if any is left."""
-        rows = self.study.rows
-        given = self.steps[0]
-        row = rows.paths[at[1:]]
-        expected = expected[row]
-        outcomes = np.nan_to_num(rows.outcomes[row])
-        count = outcomes.shape[1]
-        surprise = (rows.survived[row, None] - given.survival[row]) * expected - given.gains[row]
-        surprise[:, :count] += outcomes * self.study.is_event
-        correction = weights.seen[at][:, None] * surprise
-        if following is None:
-            correction[:, :count] += weights.measured[at] * (outcomes - expected[:, :count])
-        else:
-            correction += weights.onward[at][:, None] * (following[rows.following[row]] - expected)
-        return correction
-
-    def fill(self, terms: Terms, origins: np.ndarray) -> None:
-        """Fills the terms of some origins. Plans and steps with the same rest share its fit."""
-        study = self.study
-        totals: dict[Rest, np.ndarray] = {}
-        for depth in range(1, study.horizon + 1):
-            coefficients = self._one_step_back(totals) if totals else {}
-            expected = {x: self._later(self.steps[0], coefficients.get(x)) for x in totals or [()]}
-            deeper: dict[Rest, np.ndarray] = {}
-            for plan, regime in enumerate(study.regimes.tolist()):
-                for first in range(study.horizon - depth + 1):
-                    rest = tuple(regime[first : first + depth])
-                    after = rest[1:]
-                    if rest not in deeper:
-                        step = self.steps[rest[0]]
-                        later = self._later(step, coefficients.get(after))
-                        deeper[rest] = step.gains + step.survival * later  # Q of the formulas
-                    cell = plan, origins, first + depth - 1
-                    if first == 0:
-                        terms.plug_in[cell] = deeper[rest][study.rows.origins[origins]]
-                        terms.corrected[cell] += terms.plug_in[cell]
-                    if self.weights:
-                        terms.corrected[cell] += self._correction(
-                            self.weights, (plan, origins, first), expected[after], totals.get(after)
-                        )
-            totals = deeper
+    def target(self, observed: np.ndarray, weights: np.ndarray, due: float) -> np.ndarray:
+        """Moves both, until the followers' weighted residuals add up to 0, and gives those. Where
+        capped weights add up to less than is `due`, it goes only that share of the way."""
+        total = weights.sum(0)
+        shares = weights / np.maximum(total, 1e-300)
+        reach = np.minimum(total / max(due, _TINY), 1)
+        gap = reach * (shares * (observed - self.given)).sum(0)
+        bounded = self.bounded
+        chances = self.given[..., bounded]
+        goal = (shares[..., bounded] * chances).sum(0) + gap[:, bounded]
+        change = _logit_change(chances, shares[..., bounded], goal.clip(0, 1))
+        level = (shares * self.levels[self.follows]).sum(0)
+        added = gap / np.maximum(level, 1e-300) * ~bounded
+        for values, levels in (
+            (self.planned, self.levels),
+            (self.given, self.levels[self.follows]),
+        ):
+            values[..., bounded] = _with_odds(values[..., bounded], change)
+            values += added * levels
+        return weights * (observed - self.given)
 
 
-def sequential_terms(
-    regressors: Regressors, weights: Weights | None, exposed: Sequence[int] = ()
-) -> Terms:
-    """Computes every origin's terms, with an exposure for each treatment input in `exposed`.
-    Without `weights` there is only the plug-in, which needs no folds."""
-    study = regressors.study
+def _targeted(
+    predictions: Predictions, weights: Weights, plan: int, origins: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gives each origin's targeted totals, and its weighted residuals, as [origins, steps, totals].
+    Each step is targeted twice: first for those who survive it, and then for its events."""
+    study = predictions.study
     rows = study.rows
-    shape = len(study.regimes), *rows.paths.shape, len(rows.scales) + len(exposed)
-    terms = Terms(np.zeros(shape), np.zeros(shape))
-    designs = [regressors.under(k) for k in range(len(study.assignments))]
-    everywhere = np.ones(len(rows.unit), bool)
-    splits = [(~fold, fold) for fold in study.folds] if weights else [(everywhere, everywhere)]
-    for learned, held_out in splits:
-        learning = study.learning_weights * learned
-        steps = _first_steps(study, designs, learning, exposed)
-        _Fold(study, steps, learning, weights).fill(terms, np.flatnonzero(held_out[rows.origins]))
-    return terms
+    shares = study.shares(origins)[:, None, None]
+    outcomes = outcomes_of_totals(study)
+    count = len(study.is_event)
+    bounded = np.append(study.is_binary, True)[outcomes]
+    is_event = np.append(study.is_event, False)[outcomes]
+    totals, residuals = np.zeros((2, len(origins), study.horizon, len(outcomes)))
+    for step in reversed(range(study.horizon)):
+        here = np.flatnonzero(weights.onward[:, step - 1]) if step else np.arange(len(origins))
+        if not len(here):
+            continue
+        follows = weights.seen[here, step] > 0
+        followers = here[follows]
+        at = rows.paths[origins[here], step]
+        sides = (study.regimes[plan, step], at), (0, at[follows])
+        later = [predictions.later(x, some, plan, step) for x, some in sides]
+        like = later[0][:, 1:, bounded]
+        for values in later:
+            values[:, 1:, bounded] = _off_the_bounds(values[:, 1:, bounded], like)
+        levels = magnitudes(study, outcomes, at)[:, None]
+        expected = _Expected(later[0], later[1], follows, levels, bounded)
+
+        observed = totals[followers, step:]
+        observed[:, 0, :count] = np.nan_to_num(rows.outcomes[at[follows]])
+        each = np.zeros(observed.shape)
+        each[:, 0, :count] = weights.measured[followers, step]
+        each[:, 1:] = weights.onward[followers, step, None, None]
+        due = weights.at_risk[step + 1]
+        residuals[followers, step:] += expected.target(observed, each * shares[followers], due)
+
+        if is_event.any():
+            happened = observed[:, 0] * is_event
+            observed = expected.given * rows.survived[at[follows], None, None]
+            observed[:, 0] += happened
+            like = predictions.steps[sides[0][0]].hazards[at]
+            for values, (assignment, some) in zip(later, sides, strict=True):
+                hazards = (
+                    _off_the_bounds(predictions.steps[assignment].hazards[some], like) * is_event
+                )
+                values *= (1 - hazards.sum(1)).clip(1e-6)[:, None, None]
+                values[:, 0] += hazards
+            each = np.broadcast_to(
+                weights.seen[followers, step, None, None] * shares[followers], observed.shape
+            )
+            residuals[followers, step:] += expected.target(observed, each, weights.at_risk[step])
+        totals[here, step:] = expected.planned
+    return totals, residuals
+
+
+def from_totals(study: Study, totals: np.ndarray) -> np.ndarray:
+    """Turns mean totals, [steps, totals], into risks and means in the user's units. Risks go by way
+    of the hazards, so they never fall and never add up to more than 1."""
+    values = totals[:, : len(study.is_event)]
+    if study.is_event.any():
+        events = values[:, study.is_event].clip(0)
+        surviving = totals[:, -1:].clip(0)
+        values = divided(values, surviving)
+        at_risk = events.sum(1, keepdims=True) + surviving
+        values[:, study.is_event] = risks_of(np.nan_to_num(divided(events, at_risk)))
+    return study.rows.centres + study.rows.scales * values
 
 
 @dataclass(frozen=True)
@@ -173,83 +153,71 @@ class Means:
     outcomes], with NaN where the records have no such outcome."""
 
     estimate: np.ndarray
-    influence: np.ndarray  # with a first axis of clusters; the estimate's error is about their sum
-    extra_se: np.ndarray  # a further standard error, of a chance whose followers have few cases
+    units: np.ndarray  # that have an origin
+    clusters: np.ndarray  # of those units
+    influence: np.ndarray  # with a first axis of those units; the error is about their sum
     plug_in: np.ndarray
     ipw: np.ndarray  # by the weights alone
+    crude: np.ndarray  # of the followers, unweighted
     followers: PlanFollowers
 
 
-def _at_risk(study: Study, totals: np.ndarray) -> np.ndarray:
-    """Gives the divisor of each outcome's total: 1 for an event, else the share still at risk."""
-    return 1 - totals[..., study.is_event].sum(-1, keepdims=True) * ~study.is_event
-
-
-def _tidied(study: Study, values: np.ndarray, origins: np.ndarray) -> np.ndarray:
-    """Converts to the user's units, keeping a chance within 0 and 1 and a risk from falling."""
-    from scipy.optimize import isotonic_regression  # here, since it is slow to import
-
-    rows = study.rows
-    values = rows.centres + rows.scales * values
-    paths = rows.paths[origins]
-    known = (~np.isnan(rows.outcomes)[paths] & (paths >= 0)[..., None]).any(0)
-    for k in np.flatnonzero(study.is_event):
-        values[known[:, k], k] = isotonic_regression(values[known[:, k], k]).x
-    binary = np.flatnonzero(study.is_binary)
-    values[:, binary] = values[:, binary].clip(0, 1)
-    return np.where(known, values, np.nan)
-
-
-def plug_in(study: Study, terms: Terms, plan: int, origins: np.ndarray) -> np.ndarray:
-    """Gives the plug-in estimate, which is the mean of the regressions' predictions."""
-    totals = np.tensordot(study.shares(origins), terms.plug_in[plan, origins], 1)
-    totals = totals[:, : len(study.is_event)]
-    return _tidied(study, divided(totals, _at_risk(study, totals)), origins)
-
-
-def _ipw(study: Study, weights: Weights, plan: int, origins: np.ndarray) -> np.ndarray:
+def _of_followers(
+    study: Study, origins: np.ndarray, seen: np.ndarray, measured: np.ndarray
+) -> np.ndarray:
     """Gives the followers' weighted means, and for events the risks from their weighted hazards."""
     rows = study.rows
-    seen = weights.seen[plan, origins, :, None]
-    each = np.where(study.is_event, seen, weights.measured[plan, origins])
-    each = each * study.shares(origins)[:, None, None]
-    means = divided((each * np.nan_to_num(rows.outcomes)[rows.paths[origins]]).sum(0), each.sum(0))
+    each = (
+        np.where(study.is_event, seen[..., None], measured) * study.shares(origins)[:, None, None]
+    )
+    means = divided((each * np.nan_to_num(rows.outcomes[rows.paths[origins]])).sum(0), each.sum(0))
     means[:, study.is_event] = risks_of(means[:, study.is_event])
     return rows.centres + rows.scales * means
 
 
-def _means(study: Study, terms: Terms, weights: Weights, plan: int, origins: np.ndarray) -> Means:
+def _means(predictions: Predictions, factors: Factors, plan: int, origins: np.ndarray) -> Means:
+    study = predictions.study
     rows = study.rows
-    share = study.shares(origins)
-    own = terms.corrected[plan, origins, :, : len(study.is_event)]
-    totals = np.tensordot(share, own, 1)
-    at_risk = _at_risk(study, totals)
-    values = divided(totals, at_risk)
-    errors = divided(own - values * _at_risk(study, own), at_risk) * rows.scales
-    clusters = study.sample.clusters[rows.units_at(origins)]
-    influence = summed_within(clusters, errors * share[:, None, None])
-    estimate = _tidied(study, values, origins)
-    influence[:, np.isnan(estimate)] = np.nan
-    followers = PlanFollowers(study, weights, plan, origins)
-    # With no case among n, a chance may still be about 4 / n, which is two standard errors.
-    rare = study.is_binary & (followers.cases < FEWEST_EVENTS)
-    extra_se = rare * 2 / np.maximum(followers.effective, 4)[:, None]
-    ipw = _ipw(study, weights, plan, origins)
-    regressed = plug_in(study, terms, plan, origins)
-    return Means(estimate, influence, extra_se, regressed, ipw, followers)
+    paths = rows.paths[origins]
+    shares = study.shares(origins)
+    weights = Weights.of(study, factors, plan, origins)
+    known = (~np.isnan(rows.outcomes[paths]) & (paths >= 0)[..., None]).any(0)
 
+    def tidied(totals: np.ndarray) -> np.ndarray:
+        values = from_totals(study, totals)
+        return np.where(
+            known, np.where(study.is_binary, values.clip(0, 1).round(8), values), np.nan
+        )
 
-def _exposed_inputs(study: Study) -> dict[int, int]:
-    """Finds the treatment input in which each other plan differs most from the baseline."""
-    inputs = [study.inputs(k) for k in range(len(study.assignments))]
-    found = {}
-    for plan in study.others:
-        pairs = zip(study.regimes[plan], study.regimes[study.baseline], strict=True)
-        distance = np.sum([np.abs(inputs[a] - inputs[b]).mean(0) for a, b in pairs], 0)
-        # Of a level taken up and one given up, the first: the strength is that of the plan's own.
-        rise = (inputs[study.regimes[plan, 0]] - inputs[study.regimes[study.baseline, 0]]).mean(0)
-        found[plan] = int(np.argmax(distance + 1e-4 * rise))
-    return found
+    first = predictions.steps[study.regimes[plan, 0]]
+    later = predictions.later(study.regimes[plan, 0], paths[:, 0], plan, 0)
+    untargeted = np.tensordot(shares * first.survival[paths[:, 0]], later, 1)
+    untargeted[0] += shares @ first.hazards[paths[:, 0]]
+
+    own, errors = _targeted(predictions, weights, plan, origins)
+    totals = np.tensordot(shares, own, 1)
+    errors += shares[:, None, None] * (own - totals - errors.sum(0))
+    units = rows.units_at(origins)
+    errors = summed_within(units, errors)
+    influence = errors[..., : len(study.is_event)]
+    if study.is_event.any():
+        surviving = totals[:, -1:]
+        of_means = divided(
+            influence - divided(totals[:, :-1], surviving) * errors[..., -1:], surviving
+        )
+        influence = np.where(study.is_event, influence.cumsum(1), of_means)
+    estimate = tidied(totals)
+    influence = np.where(np.isnan(estimate), np.nan, influence * rows.scales)
+    ipw = _of_followers(study, origins, weights.seen, weights.measured)
+    crude = _of_followers(
+        study, origins, (weights.seen > 0) * rows.seen[paths], weights.measured > 0
+    )
+    if any(study.assignments[k].policies for k in study.regimes[plan]):  # no one plainly follows it
+        crude[:] = np.nan
+    followers = PlanFollowers(study, weights, origins)
+    units = np.unique(units)
+    clusters = study.sample.clusters[units]
+    return Means(estimate, units, clusters, influence, tidied(untargeted), ipw, crude, followers)
 
 
 @dataclass(frozen=True)
@@ -257,21 +225,17 @@ class Analysis:
     """Holds the results of the estimator, from which the tables are made."""
 
     study: Study
-    cap: float  # of the weights
-    terms: Terms
-    exposed: dict[int, int]  # as `_exposed_inputs` gives them
     found: dict[tuple[int, str], Means]  # by plan and subgroup
 
     @staticmethod
     def of(for_outcomes: Regressors, for_weights: Regressors) -> "Analysis":
         """Runs the estimator, which is consistent if either set of regressors is adequate."""
         study = for_outcomes.study
-        weights = plan_weights(for_weights)
-        exposed = _exposed_inputs(study)
-        terms = sequential_terms(for_outcomes, weights, sorted(set(exposed.values())))
+        factors = Factors.of(for_weights)
+        predictions = Predictions.of(for_outcomes, factors)
         found = {
-            (plan, group): _means(study, terms, weights, plan, origins)
+            (plan, group): _means(predictions, factors, plan, origins)
             for plan in range(len(study.regimes))
             for group, origins in study.groups.items()
         }
-        return Analysis(study, weights.cap, terms, exposed, found)
+        return Analysis(study, found)

@@ -1,124 +1,74 @@
 """Says what an estimate is about: what its plans would give, and how its units count."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ctfast.analysis.averages import subgroups
-from ctfast.analysis.estimate.transitions import Transitions, find_transitions
+from ctfast.analysis.checks.assumptions import check_layout
+from ctfast.analysis.estimate.assignments import Assigner, Assignment
+from ctfast.analysis.estimate.transitions import (
+    LEARNED_FROM,
+    Transitions,
+    find_transitions,
+    origin_rows,
+)
 from ctfast.base import limits
-from ctfast.base.errors import InputError, warn
+from ctfast.base.errors import InputError
 from ctfast.data.plans.plans import Plans, read_plans
-from ctfast.data.plans.question import check_size
-from ctfast.data.plans.rules import Shift, Values
 from ctfast.data.table.schema import Histories, Schema
-from ctfast.engine.nn.columns import Treatment
 
-_COMMON = 0.02  # of the steps must have a dose, for a plan to fix it
-_UNKNOWN = 0.02  # of the shifted doses may be ones that were never given
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """Holds one step of a plan, applied to every transition. Arrays are [rows, treatments]."""
-
-    values: np.ndarray  # doses or level codes
-    fixed: np.ndarray  # where they are set; the others are as given, or shifted from that
-
-    def same(self, other: "Assignment") -> bool:
-        return np.array_equal(self.values, other.values) and np.array_equal(self.fixed, other.fixed)
+_MOST_NONLINEAR = 600  # columns; the cost of a regression grows with their square
+_UNSEEN = 0.05  # of the units may have a level that no other fold has
+_WORKING = 24  # numbers of four bytes that the targeting of one origin, step and outcome holds
 
 
-def equal(given: np.ndarray, planned: np.ndarray | float) -> np.ndarray:
-    """Tells which doses match, even where a table kept them in single precision."""
-    return np.isclose(given, planned, rtol=1e-6, atol=0)
+def widths(schema: Schema) -> tuple[int, int]:
+    """Roughly counts the plain and the non-linear terms. A very wide table has only plain ones."""
+    columns: tuple = *schema.treatments, *schema.outcomes, *schema.covariates, *schema.static
+    inputs = sum(x.width for x in columns) + 1
+    nonlinear = inputs * (6 + 4 * sum(x.width for x in schema.treatments))
+    return inputs, nonlinear if nonlinear <= _MOST_NONLINEAR else 0
 
 
-def _check_doses(
-    treatment: Treatment, planned: np.ndarray, given: np.ndarray, plan: object
-) -> None:
-    """Refuses a fixed dose that the records seldom have, since no one follows it exactly."""
-    for dose in np.unique(planned):
-        share = equal(given, dose).mean()
-        if share < _COMMON and not (share and treatment.values):
-            name = treatment.name
-            raise InputError(
-                f"the plan {plan!r} fixes {name!r} at {dose:g}, which {share:.1%} of the steps "
-                f"have, so next to no one follows it; use a shift, such as '{name} + "
-                f"{treatment.scale / 4:.1g}' or '{name} * 0.8', or cut the dose into levels"
-            )
-
-
-def _shifted(shift: Shift, given: np.ndarray) -> np.ndarray:
-    """Shifts the doses. One that would pass a bound stops there if that is a common dose, and
-    otherwise stays as it was. Piled on a rare one, the doses would have no followers."""
-    shifted = shift.shifted(given)
-    for bound in shift.bounds:
-        if equal(given, bound).mean() < _COMMON:
-            shifted = np.where(shifted == bound, given, shifted)
-    return shifted
-
-
-def _at_step(
-    histories: Histories, rows: Transitions, plans: Plans, regime: int, step: int, state: Values
-) -> Assignment:
-    schema = histories.schema
-    regimes = plans.regimes
-    count = len(rows.unit)
-    state = {**state, schema.roles.own_name("step"): np.full(count, step + 1.0)}
-    values = regimes.at(step, np.full(count, regime), state)
-    fixed = ~np.isnan(values)
-    values = np.where(fixed, values, rows.given)
-    for k, treatment in enumerate(schema.treatments):
-        index = -1 if regimes.rule is None else regimes.rule[regime, step, k]
-        if index >= 0 and isinstance(shift := regimes.rules[index], Shift):
-            values[:, k] = _shifted(shift, values[:, k])
-        elif not treatment.levels:
-            name = plans.names[plans.plan[regime]]
-            _check_doses(treatment, values[fixed[:, k], k], rows.given[:, k], name)
-    return Assignment(values, fixed)
-
-
-def _warn_of_shifts(histories: Histories, plan: object, steps: list[Assignment]) -> None:
-    for k, treatment in enumerate(histories.schema.treatments):
-        share = max(treatment.never_given(x.values[:, k]).mean() for x in steps)
-        if share > _UNKNOWN:
-            warn(
-                f"the plan {plan!r} shifts {share:.0%} of the doses of {treatment.name!r} to ones "
-                "that were never given, so its estimate is extrapolation; use a smaller shift, or "
-                "bound it with a range in valid"
-            )
-
-
-def assign(
-    histories: Histories, rows: Transitions, plans: Plans
-) -> tuple[list[Assignment], np.ndarray]:
-    """Gives the distinct assignments, of which the first is the natural course, and the index of
-    the one that each plan has at each step, [plans, horizon]."""
-    if plans.unit is not None or plans.origin is not None:
+def _check_size(assigner: Assigner, origins: int, folds: int, assignments: int) -> None:
+    """Refuses an estimate that would be too large, before anything of that size is made."""
+    schema = assigner.histories.schema
+    lengths = assigner.histories.lengths
+    horizon = assigner.plans.horizon
+    inputs, nonlinear = widths(schema)
+    if assignments > limits.ASSIGNMENTS + 1:
         raise InputError(
-            "an estimate needs plans that are the same for all units and origins; leave those "
-            "columns out of the plan table, and write what depends on the unit as a rule"
+            f"the plans' steps treat in over {limits.ASSIGNMENTS} different ways, which is the "
+            "limit of an estimate; give fewer plans at a time"
         )
-    state = histories.snapshot(rows.unit, rows.step, whole=True).values
-    distinct = [Assignment(rows.given, np.zeros(rows.given.shape, bool))]
-    regimes = np.zeros((len(plans.names), plans.horizon), int)
-    for regime, plan in enumerate(plans.plan):
-        for step in range(plans.horizon):
-            found = _at_step(histories, rows, plans, regime, step, state)
-            index = next((k for k, x in enumerate(distinct) if x.same(found)), len(distinct))
-            if index == len(distinct):
-                distinct.append(found)
-            if len(distinct) > limits.ASSIGNMENTS + 1:
-                raise InputError(
-                    f"the plans' steps treat in over {limits.ASSIGNMENTS} different ways, which is "
-                    "the limit of an estimate; give fewer plans at a time"
-                )
-            regimes[plan, step] = index
-        _warn_of_shifts(histories, plans.names[plan], [distinct[k] for k in set(regimes[plan])])
-    return distinct, regimes
+    if inputs > limits.REGRESSORS:
+        raise InputError(
+            f"the columns and their levels make {inputs:,} inputs, and an estimate's limit is "
+            f"{limits.REGRESSORS:,}; merge rare levels, or leave columns out"
+        )
+    columns = 3 * inputs + nonlinear + min(horizon, limits.POSITIONS)
+    designs = min(lengths.sum(), origins * horizon + 2 * LEARNED_FROM) * columns * assignments
+    tails = sum(
+        horizon * (horizon // 2 if len({x[:-1] for x in keys}) > 1 else 1) for keys in assigner.keys
+    )
+    influence = 2 * len(assigner.keys) * min(origins, len(lengths))
+    for_each = tails * columns * folds + horizon * (_WORKING * origins + influence)
+    if designs + for_each * (len(schema.outcomes) + 1) > limits.ESTIMATE_FLOATS:
+        raise InputError(
+            f"this estimate would pass the limit of {limits.ESTIMATE_FLOATS >> 28} GB; give fewer "
+            "plans, origins, steps or columns"
+        )
+
+
+def _dealt(groups: np.ndarray, strata: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """Gives each unit a fold. The groups are dealt out in turn, a stratum at a time."""
+    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+    order = np.lexsort((np.random.default_rng(seed).random(len(first)), *strata[first].T))
+    return (np.argsort(order) % folds)[group]
 
 
 @dataclass(frozen=True)
@@ -127,19 +77,34 @@ class Sample:
 
     weights: np.ndarray
     clusters: np.ndarray
-    folds: np.ndarray  # a cluster lies within one
+    folds: np.ndarray
 
     @staticmethod
-    def of(weights: np.ndarray, clusters: np.ndarray, folds: int, seed: int) -> "Sample":
-        counted = np.unique(clusters[weights > 0])
-        if len(counted) < folds:
+    def of(
+        histories: Histories, weights: np.ndarray, clusters: np.ndarray, folds: int, seed: int
+    ) -> "Sample":
+        """Gives every fold its share of each first treatment. A cluster lies within one fold,
+        unless there are too few, or a fold would then have levels that no other has."""
+        counted = np.flatnonzero(weights)
+        count = len(np.unique(clusters[counted]))
+        if len(counted) < folds or count < 2:
             raise InputError(
-                f"{folds} folds need at least as many units, or clusters, and there are "
-                f"{len(counted)}"
+                f"{folds} folds need at least as many units, in at least two clusters, and there "
+                f"are {len(counted)} in {count}"
             )
-        fold = np.zeros(clusters.max() + 1, int)
-        fold[np.random.default_rng(seed).permutation(counted)] = np.arange(len(counted)) % folds
-        return Sample(weights, clusters, fold[clusters])
+        treated = np.minimum(histories.starts + 1, histories.timeline.last)
+        strata = histories.schema.treatment_classes(histories.before[treated[counted]])
+        fold = _dealt(clusters[counted], strata, folds, seed)
+        roles = histories.schema.roles
+        first = {name: histories.measured[name][histories.starts] for name in roles.covariates}
+        unseen = np.zeros(len(counted), bool)
+        for name, values in (first | dict(histories.static)).items():
+            if name in histories.schema.levels:
+                unseen |= pd.Series(fold).groupby(values[counted]).transform("nunique") == 1
+        of_all = np.zeros(len(weights), int)
+        by_unit = count < folds or unseen.mean() > _UNSEEN
+        of_all[counted] = _dealt(counted, strata, folds, seed) if by_unit else fold
+        return Sample(weights, clusters, of_all)
 
 
 @dataclass(frozen=True)
@@ -161,17 +126,28 @@ class Study:
         """Reads the plans, origins and subgroups from the arguments of `estimate`."""
         schema = histories.schema
         plans = read_plans(options["plans"], schema, histories.timeline, options["horizon"])
+        if plans.unit is not None or plans.origin is not None:
+            raise InputError(
+                "an estimate needs plans that are the same for all units and origins; leave those "
+                "columns out of the plan table, and write what depends on the unit as a rule"
+            )
         base = 0 if options["baseline"] is None else plans.index_of_baseline(options["baseline"])
-        origins = "first" if options["origins"] is None else options["origins"]
         by = options["by"]
-        rows = find_transitions(histories, origins, plans.horizon, sample.weights > 0)
-        check_size(rows.paths.size * len(plans.names) * len(schema.outcomes))
+        counted = sample.weights > 0
+        origins = origin_rows(histories, options["origins"], plans.horizon, counted)
+        assigner = Assigner(histories, plans)
+        check_size = partial(_check_size, assigner, len(origins), options["folds"])
+        # Plans that fix every treatment surely differ from each other, and from the natural course.
+        values = plans.regimes.values.reshape(-1, len(schema.treatments))
+        check_size(len(np.unique(values[~np.isnan(values).any(1)], axis=0)) + 1)
+        check_layout(histories, options["roles"], for_estimate=True)
+        rows = find_transitions(histories, origins, plans.horizon, counted)
         _check_endings(histories, rows)
         group, labels = subgroups(histories, rows.unit[rows.origins], rows.step[rows.origins], by)
         if by and (group == len(labels) - 1).all():
             raise InputError(f"{by!r} has no value at any origin, so it makes no subgroups")
         groups = {labels[k]: np.flatnonzero(group == k) for k in np.unique(group)}
-        assignments, regimes = assign(histories, rows, plans)
+        assignments, regimes = assigner.assign(rows, check_size)
         return Study(histories, sample, rows, plans, base, assignments, regimes, by, groups)
 
     @property
@@ -207,6 +183,11 @@ class Study:
         """Gives a mask of the transitions for each fold."""
         fold = self.sample.folds[self.rows.unit]
         return [fold == k for k in range(self.sample.folds.max() + 1)]
+
+    @cached_property
+    def is_origin(self) -> np.ndarray:
+        """Tells whether the plans start at each transition."""
+        return np.bincount(self.rows.origins, minlength=len(self.rows.unit)) > 0
 
     def shares(self, origins: np.ndarray) -> np.ndarray:
         """Gives the weight of each of these origins in their mean. The weights sum to 1."""

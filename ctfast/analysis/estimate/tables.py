@@ -1,33 +1,29 @@
-"""Gives an estimate's means, effects, support and sensitivity as frames, and its warnings.
-
-Hidden confounding has the strength b if, at every step and at equal history, those with one more
-unit of treatment would have had outcomes higher by b under the same plan. An effect is then too
-high by b times the difference between the plans' exposures, which sdr.py sums.
-"""
+"""Gives an estimate's means, effects, support and influence values as frames, and its warnings."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ctfast.analysis.averages import divided
-from ctfast.analysis.estimate.regressors import Regressors
-from ctfast.analysis.estimate.sdr import Analysis, Means, Terms, plug_in, sequential_terms
+from ctfast.analysis.averages import divided, summed_within
+from ctfast.analysis.estimate.sdr import Analysis, Means
 from ctfast.analysis.estimate.study import Study
 from ctfast.analysis.estimate.weights import FEWEST_EVENTS, PlanFollowers, effective
+from ctfast.data.table.rows import unit_parts
 
 Fields = dict[str, Any]
 # The names of the columns of every such frame. A subgroup's column must differ from them.
 _OURS = re.compile(
     "plan|outcome|scale|step|estimate|se|low|high|plug_in|ipw|followers|largest_weight|capped|"
-    "effective|represented|(e_value|adjusted|without_|(interval_)?vanishes_at).*"
+    "effective|represented|influence|(e_value|adjusted|without_|(interval_)?vanishes_at).*"
 )
 _FEWEST_FOLLOWERS = 20  # effective followers
 _FEWEST_CLUSTERS = 10
 _MISSING = 0.1  # of the population may have no followers to stand for it, beyond chance
-_LOG_RATIO = 0.91  # of risks, for a difference of one standard deviation (VanderWeele and Ding)
+_LEAST_FREEDOM = 9  # with fewer followers, an estimate rests mostly on the regressions
 
 
 def group_column(study: Study) -> str | None:
@@ -43,7 +39,7 @@ def keyed(study: Study, plan: int, group: str, columns: Fields) -> pd.DataFrame:
     """Makes a frame of `columns`, after ones that name the plan and any subgroup."""
     frame = pd.DataFrame(columns)
     if label := group_column(study):
-        frame.insert(0, label, group)
+        frame.insert(0, label, group, allow_duplicates=True)
     frame.insert(0, "plan", [study.plans.names[plan]] * len(frame))
     return frame
 
@@ -57,22 +53,26 @@ def by_outcome(study: Study, columns: Fields) -> Fields:
 
 
 def _error(
-    influence: np.ndarray, extra_se: np.ndarray, interval: float
+    influence: np.ndarray, extra_se: np.ndarray, sides: list[Means], interval: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gives the standard error, and half the interval's width. One cluster alone gives NaN."""
     from scipy.special import stdtrit  # Student's quantile; here, since it is slow to import
 
-    freedom = len(influence) - 1 or np.nan
-    error = np.sqrt(np.square(influence).sum(0) * len(influence) / freedom + extra_se**2)
-    return error, error * stdtrit(freedom, (1 + interval) / 2)
+    sums = summed_within(sides[0].clusters, influence)
+    freedom = len(sums) - 1 or np.nan
+    error = np.sqrt(np.square(sums).sum(0) * len(sums) / freedom + extra_se**2)
+    # The residuals that show the error are those of the followers alone.
+    followers = [np.minimum(x.followers.effective, x.followers.clusters) for x in sides]
+    fewest = np.maximum(np.min(followers, 0).round() - 1, _LEAST_FREEDOM)
+    return error, error * stdtrit(np.minimum(freedom, fewest)[:, None], (1 + interval) / 2)
 
 
 def _mean(study: Study, means: Means, interval: float) -> Fields:
     """Gives a mean's columns. A chance's interval is symmetric in its logit, to stay in [0, 1]."""
     estimate = means.estimate
-    error, margin = _error(means.influence, means.extra_se, interval)
+    error, margin = _error(means.influence, means.followers.extra_se, [means], interval)
     binary = study.is_binary
-    inside = binary & (estimate > 0) & (estimate < 1) & (means.extra_se == 0)
+    inside = binary & (estimate > 0) & (estimate < 1) & (means.followers.extra_se < 1e-9)
     chance = np.where(inside, estimate, 0.5)
     ends = {}
     for name, sign in (("low", -1), ("high", 1)):
@@ -85,8 +85,8 @@ def _mean(study: Study, means: Means, interval: float) -> Fields:
 
 def difference(means: Means, base: Means, interval: float) -> Fields:
     estimate = means.estimate - base.estimate
-    extra_se = np.hypot(means.extra_se, base.extra_se)
-    error, margin = _error(means.influence - base.influence, extra_se, interval)
+    extra_se = np.hypot(means.followers.extra_se, base.followers.extra_se)
+    error, margin = _error(means.influence - base.influence, extra_se, [means, base], interval)
     ends = {"low": estimate - margin, "high": estimate + margin}
     others = {"plug_in": means.plug_in - base.plug_in, "ipw": means.ipw - base.ipw}
     return {"estimate": estimate, "se": error} | ends | others
@@ -96,8 +96,9 @@ def ratio(means: Means, base: Means, interval: float) -> Fields:
     """Gives a ratio's columns, NaN beside a chance of 0. The interval is symmetric in the log."""
     above, below = (np.where(x.estimate > 0, x.estimate, np.nan) for x in (means, base))
     estimate = above / below
-    extra_se = np.hypot(means.extra_se / above, base.extra_se / below)
-    error, margin = _error(means.influence / above - base.influence / below, extra_se, interval)
+    extra_se = np.hypot(means.followers.extra_se / above, base.followers.extra_se / below)
+    influence = means.influence / above - base.influence / below
+    error, margin = _error(influence, extra_se, [means, base], interval)
     factor = np.exp(np.minimum(margin, 99))
     ends = {"low": estimate / factor, "high": estimate * factor}
     others = {"plug_in": divided(means.plug_in, base.plug_in), "ipw": divided(means.ipw, base.ipw)}
@@ -187,73 +188,28 @@ def cautions(analysis: Analysis) -> Iterator[str]:
             )
 
 
-def _exposure(analysis: Analysis, plan: int, origins: np.ndarray) -> np.ndarray:
-    """Gives the plan's exposure minus the baseline's, [horizon, 1], in the treatment's units."""
+def influence_table(analysis: Analysis) -> pd.DataFrame:
+    """Gives a row for each plan, subgroup, unit, outcome and step. An estimate's error is about the
+    mean of its values over all the units, which are 0 for those outside its subgroup."""
     study = analysis.study
-    exposed = analysis.exposed
-    column = len(study.is_event) + sorted(set(exposed.values())).index(exposed[plan])
-    own, base = (analysis.terms.plug_in[k, origins, :, column] for k in (plan, study.baseline))
-    scale = [x.scale for x in study.schema.treatments for _ in range(x.width)][exposed[plan]]
-    return scale * (study.shares(origins) @ (own - base))[:, None]
-
-
-def _e_value(risk_ratio: np.ndarray) -> np.ndarray:
-    larger = np.maximum(risk_ratio, 1 / risk_ratio)
-    return larger + np.sqrt(larger * (larger - 1))
-
-
-def _nearer_end(effect: dict[str, np.ndarray], null: float) -> np.ndarray:
-    """Gives the value in the interval that is nearest to no effect."""
-    return np.clip(null, effect["low"], effect["high"])
-
-
-def _deviations(study: Study) -> np.ndarray:
-    """Gives each outcome's standard deviation in the records at each step, [horizon, outcomes]."""
-    rows = study.rows
-    values = np.where(rows.paths[..., None] >= 0, rows.outcomes[rows.paths], np.nan)
-    deviation = pd.DataFrame(values.reshape(len(values), -1)).std()
-    return deviation.where(deviation > 0).to_numpy().reshape(values.shape[1:]) * rows.scales
-
-
-def sensitivity_table(analysis: Analysis, interval: float, strength: float | None) -> pd.DataFrame:
-    """Gives a row for each difference. Measured columns are left out of a plug-in estimate that
-    uses no networks, since those have seen every column."""
-    study = analysis.study
-    roles = study.schema.roles
-    whole = sequential_terms(Regressors.of(study, None), None)
-    without = {
-        name: sequential_terms(Regressors.of(study, None, name), None)
-        for name in (*roles.covariates, *roles.static)
-    }
-    deviations = _deviations(study)
+    units = np.unique(study.rows.unit[study.rows.origins])
+    keys = pd.DataFrame(by_outcome(study, {}))
+    labels = unit_parts(study.histories.timeline.units[units].repeat(len(keys)))
+    names = [f"unit_{x}" if _OURS.fullmatch(x) else x for x in study.schema.roles.unit_columns]
+    columns = dict(zip(names, labels, strict=True))
+    columns |= {name: np.tile(x, len(units)) for name, x in keys.items()}
     parts = []
-    for (plan, group), means in analysis.found.items():
-        if plan == study.baseline:
-            continue
-        origins = study.groups[group]
-        effect = difference(means, analysis.found[study.baseline, group], interval)
-        risks = ratio(means, analysis.found[study.baseline, group], interval)
-        columns = {"estimate": effect["estimate"]}
-        for name, gap, factor in (
-            ("e_value", effect["estimate"], risks["estimate"]),
-            ("e_value_interval", _nearer_end(effect, 0), _nearer_end(risks, 1)),
-        ):
-            converted = np.exp((_LOG_RATIO * gap / deviations).clip(-99, 99))
-            columns[name] = _e_value(np.where(study.is_binary, factor, converted))
-        exposure = _exposure(analysis, plan, origins)
-        divisor = np.where(np.abs(exposure) > 0, exposure, np.nan)
-        columns["vanishes_at"] = effect["estimate"] / divisor
-        columns["interval_vanishes_at"] = _nearer_end(effect, 0) / divisor
-        if strength is not None:
-            for name, end in (("", "estimate"), ("_low", "low"), ("_high", "high")):
-                columns[f"adjusted{name}"] = effect[end] - strength * exposure
-        plain = _plug_in_effect(study, whole, plan, origins)
-        for name, blind in without.items():
-            moved = _plug_in_effect(study, blind, plan, origins) - plain
-            columns[f"without_{name}"] = moved / divisor
-        parts.append(keyed(study, plan, group, by_outcome(study, columns)))
+    for key, means in analysis.found.items():
+        values = np.zeros((len(units), *means.estimate.shape)) + 0 * means.estimate
+        values[np.searchsorted(units, means.units)] = len(units) * means.influence
+        parts.append(keyed(study, *key, columns | {"influence": values.swapaxes(1, 2).ravel()}))
     return pd.concat(parts, ignore_index=True)
 
 
-def _plug_in_effect(study: Study, terms: Terms, plan: int, origins: np.ndarray) -> np.ndarray:
-    return plug_in(study, terms, plan, origins) - plug_in(study, terms, study.baseline, origins)
+def with_crude(
+    analysis: Analysis, means: pd.DataFrame, effects: pd.DataFrame
+) -> list[pd.DataFrame]:
+    """Adds to those two tables what the followers show without any adjustment."""
+    crude = {key: replace(x, estimate=x.crude) for key, x in analysis.found.items()}
+    tables = (x(replace(analysis, found=crude), 0.5) for x in (means_table, effects_table))
+    return [x.assign(crude=y["estimate"]) for x, y in zip((means, effects), tables, strict=True)]

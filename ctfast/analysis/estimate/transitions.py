@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctfast.base.errors import InputError
-from ctfast.data.plans.question import Origins, check_size, find_origins
+from ctfast.data.plans.question import Marked, Origins, find_origins
 from ctfast.data.table.panel import any_is_one, closing_steps
 from ctfast.data.table.schema import Histories
 from ctfast.engine.nn.batches import ranges
 from ctfast.engine.nn.encodings import Relative
 from ctfast.engine.nn.regression import Design, linear
 
-_LEARNED_FROM = 100_000  # transitions, at most
+LEARNED_FROM = 100_000  # transitions, at most
 _REACHED_BY = 0.05  # of the units must be followed as far as the horizon of one of all origins
 
 
@@ -24,7 +24,8 @@ class Transitions:
     unit: np.ndarray
     step: np.ndarray
     given: np.ndarray  # [rows, treatments]: doses or level codes
-    seen: np.ndarray  # whether the unit has a next step, and was not censored there
+    previous: np.ndarray  # the same of the step before; NaN where there is none
+    seen: np.ndarray  # how far the next step counts: 0 if the unit was censored, 1 if wholly seen
     survived: np.ndarray  # whether it was seen, and had no event
     outcomes: np.ndarray  # [rows, outcomes]: the next ones, standardised; NaN if not measured
     magnitudes: np.ndarray  # [rows, outcomes]: the level, where changes grow with it; otherwise 1
@@ -52,11 +53,21 @@ class Transitions:
         return self.ever_measured[steps * inside] & inside[:, None]
 
 
-def _origin_rows(
-    histories: Histories, origins: Origins, horizon: int, usable: np.ndarray
+def _usable(histories: Histories, counted: np.ndarray) -> np.ndarray:
+    """Marks the steps of the `counted` units from which a future goes on."""
+    roles = histories.schema.roles
+    usable = ~closing_steps(histories.panel, roles, roles.events)
+    if roles.within_row and not roles.covariates:  # such a step has only its last row's outcomes
+        usable[histories.timeline.last] = False
+    return usable & counted.repeat(histories.lengths)
+
+
+def origin_rows(
+    histories: Histories, origins: Origins, horizon: int, counted: np.ndarray
 ) -> np.ndarray:
-    """Gives the rows of the `usable` origins from which the horizon stays within the table."""
+    """Gives the rows of the usable origins from which the horizon stays within the table."""
     timeline = histories.timeline
+    usable = _usable(histories, counted)
     unit, step = find_origins(origins, timeline, histories.schema.roles)
     rows = timeline.starts[unit] + step
     going_on = usable[rows] & (step < timeline.lengths[unit] - 1)
@@ -72,9 +83,10 @@ def _origin_rows(
             f"the horizon is {horizon}, but no unit is followed for more than {most} steps after "
             "these origins; lower it"
         )
-    if isinstance(origins, str) and origins == "all":
+    if isinstance(origins, Marked) or (isinstance(origins, str) and origins == "all"):
         # A few long units must not make origins of everyone else's last rows.
-        room = max(np.quantile(lengths, 1 - _REACHED_BY, method="higher") - 1, horizon) - step
+        reached = np.quantile(lengths, 1 - _REACHED_BY, method="higher") - 1
+        room = max(reached, step[going_on].min() + horizon) - step
     return rows[usable[rows] & (room >= horizon)]
 
 
@@ -114,26 +126,24 @@ def _borrowed(
 def _to_learn_from(candidates: np.ndarray, on_paths: np.ndarray) -> np.ndarray:
     """Picks the steps to learn from. Of too many it takes a sample, those on the paths first."""
     shuffled = np.random.default_rng(0).permutation(np.flatnonzero(candidates))
-    return shuffled[np.argsort(~np.isin(shuffled, on_paths), kind="stable")][:_LEARNED_FROM]
+    return shuffled[np.argsort(~np.isin(shuffled, on_paths), kind="stable")][:LEARNED_FROM]
 
 
 def find_transitions(
-    histories: Histories, origins: Origins, horizon: int, counted: np.ndarray
+    histories: Histories, first: np.ndarray, horizon: int, counted: np.ndarray
 ) -> Transitions:
-    """Finds the transitions of the units that are `counted`."""
+    """Finds the transitions of the units that are `counted`. `first` has the origins' rows."""
     roles = histories.schema.roles
     panel = histories.panel
     lengths = histories.lengths
     unit = np.repeat(np.arange(len(lengths)), lengths)
     step = ranges(0, lengths)
     has_next = step < lengths[unit] - 1
-    usable = ~closing_steps(panel, roles, roles.events) & counted[unit]
-    seen = has_next & ~np.roll(histories.censored, -1)
-    survived = seen & ~np.roll(any_is_one(panel.values, roles.events, len(unit)), -1)
+    usable = _usable(histories, counted)
+    seen = has_next * ~np.roll(histories.censored, -1) * histories.next_weights()
+    survived = (seen > 0) & ~np.roll(any_is_one(panel.values, roles.events, len(unit)), -1)
     onward = survived & np.roll(usable, -1)
 
-    first = _origin_rows(histories, origins, horizon, usable)
-    check_size(len(first) * horizon)
     paths = np.minimum(first[:, None] + np.arange(horizon), len(unit) - 1)
     reached = np.ones(paths.shape, bool)
     reached[:, 1:] = np.logical_and.accumulate(onward[paths[:, :-1]], 1)
@@ -157,11 +167,12 @@ def find_transitions(
             level = np.nan_to_num(histories.encoded.levels[rows, k], nan=encoding.mean)
             magnitudes[:, k] = (np.abs(level) + encoding.floor) / scales[k]
     is_event = np.isin(roles.outcomes, roles.events)
-    outcomes[~np.where(is_event, seen[rows, None], survived[rows, None])] = np.nan
+    outcomes[~np.where(is_event, seen[rows, None] > 0, survived[rows, None])] = np.nan
     return Transitions(
         unit=unit[rows],
         step=step[rows],
         given=_borrowed(histories, unit[rows], step[rows], _given(histories)[rows]),
+        previous=histories.before[rows],
         seen=seen[rows],
         survived=survived[rows],
         outcomes=outcomes,

@@ -1,115 +1,210 @@
 """Weights the origins that follow a plan by the inverse chance of having done so, and of having
-stayed in view. Every chance comes from regressions on the other folds."""
+stayed in view. Each chance is one function of the history, for all folds."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ctfast.analysis.averages import summed_within
+from ctfast.analysis.estimate.assignments import SET, Assignment, equal, following
 from ctfast.analysis.estimate.regressors import Regressors
-from ctfast.analysis.estimate.study import Assignment, Study, equal
-from ctfast.engine.nn.regression import PLAIN, Design, logistic, sigmoid
+from ctfast.analysis.estimate.study import Study
+from ctfast.engine.nn.regression import PLAIN, Design, explains, logistic, sigmoid
 
 _CAP = 3.0  # times the root of the number of origins, so that its bias vanishes as they grow
-_HEAVIEST = 10.0  # of a row in a regression
-_RAREST = 1e-9
+_TRUSTED = 30  # followers; with so many, the cap is at least _CAP times their mean weight
+_UNLIKELY = 1e-4  # chance that all at one step would be alike, below which that is by design
+_LARGEST_LOGIT = 20.0
+_SCORES = 8  # propensities, at most, that the outcomes' regressions read
+_FARTHEST = 6.0  # of a score or an outcome, as a regressor
 FEWEST_EVENTS = 5  # with fewer, their own variance says too little of a chance's error
 
 
-@dataclass(frozen=True)
-class Weights:
-    """Holds W of docs/estimates.md. The first three are [plans, origins, horizon], and 0 once a
-    unit has left the plan. Each takes in the chance of being in the records for what it weights."""
+def _chance_within(
+    study: Study, design: Design, labels: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Gives the chance of a label of 1 in one stratum. It is exact at the steps where the label is
+    the same for all by design, and is one number unless the history explains the label."""
+    step = study.rows.step
+    used = weights > 0
+    rate = np.average(labels, weights=weights)
+    counts, ones = (np.bincount(step, x) for x in (used, used * labels))
+    always = (ones == counts) & (rate**counts < _UNLIKELY)
+    never = (ones == 0) & ((1 - rate) ** counts < _UNLIKELY)
+    weights = weights * ~(always | never)[step]
+    chances = np.full(len(step), np.average(labels, weights=weights) if weights.any() else rate)
+    if 0 < chances[0] < 1 and weights.any():
+        # A label that whole clusters share was given to them, so each counts once.
+        cluster = study.sample.clusters[study.rows.unit]
+        sizes, ones = (np.bincount(cluster, x) for x in (used, used * labels))
+        if ((ones == 0) | (ones == sizes)).all():
+            weights = weights / sizes[sizes > 0].mean()
+        if explains(design, labels, weights):
+            chances = sigmoid(design.x @ logistic(design, labels, weights))
+    return np.select([always[step], never[step]], [1, 0], chances).clip(1 / used.sum())
 
-    seen: np.ndarray  # for a step's events
-    onward: np.ndarray  # for the next transition
-    measured: np.ndarray  # for each outcome that is no event, on a fourth axis
-    cap: float
-    staying: np.ndarray  # for each transition, the inverse chance of going on to the next
 
-
-def _chance(study: Study, design: Design, labels: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """Gives the cross-fitted chance of a label of 1 at each transition, learned `among` some."""
-    weights = study.learning_weights * among
+def _chance(
+    study: Study,
+    design: Design,
+    labels: np.ndarray,
+    among: np.ndarray,
+    strata: np.ndarray | int = 0,
+) -> np.ndarray:
+    """Gives the chance of a label of 1 at each transition, learned `among` some, by stratum."""
     chances = np.ones(len(labels))
-    if not labels[weights > 0].all():
-        for fold in study.folds:
-            chances[fold] = sigmoid(design.x[fold] @ logistic(design, labels, weights * ~fold))
-    return np.maximum(chances, _RAREST)
+    for stratum in np.unique(strata):
+        mine = np.broadcast_to(strata == stratum, len(labels))
+        if (weights := study.learning_weights * among * mine).any():
+            chances[mine] = _chance_within(study, design, labels, weights)[mine]
+    return chances
 
 
-def _shift_ratio(regressors: Regressors, values: np.ndarray, free: list[int]) -> np.ndarray:
-    """Gives the density of the shifted doses over that of the given ones, at the given ones. That
-    ratio is the odds of a classifier that tells the two apart."""
-    study = regressors.study
-    given, shifted = (regressors.with_treatments(x, free) for x in (study.rows.given, values))
+def _odds(study: Study, given: Design, shifted: Design, labels: list[np.ndarray]) -> np.ndarray:
+    """Gives the density of some shifted doses over that of some given ones, at the given ones. That
+    is the odds of a classifier that tells the two apart. `labels` marks the rows of each."""
     both = Design(np.vstack([given.x, shifted.x]), given.groups)
-    labels = np.repeat([0, 1], len(values))
-    logits = np.zeros(len(values))
-    for fold in study.folds:
-        weights = np.tile(study.learning_weights * ~fold, 2)
-        logits[fold] = given.x[fold] @ logistic(both, labels, weights)
-    return np.exp(np.minimum(logits, -np.log(_RAREST)))
+    weights = np.concatenate([study.learning_weights * x for x in labels])
+    logits = given.x @ logistic(both, np.repeat([0, 1], len(given.x)), weights)
+    return np.exp(np.minimum(logits, _LARGEST_LOGIT), dtype=float)
+
+
+def _propensity(
+    regressors: Regressors, k: int, value: float, others: list[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Tells where treatment k had a value, and gives the chance of that, given some others. Origins
+    are fitted apart, as are a unit's first treatment, a start and a continuation."""
+    study = regressors.study
+    rows = study.rows
+    got = following(study.schema.treatments[k], rows.given[:, k], value)
+    previous = rows.previous[:, k]
+    strata = np.where(np.isnan(previous), 2, equal(previous, value)) + 3 * study.is_origin
+    design = regressors.with_treatments(rows.given, others)
+    return got, _chance(study, design, got, np.ones_like(got), strata)
 
 
 def _ratios(regressors: Regressors, assignment: Assignment, known: dict) -> np.ndarray:
     """Gives the chance of each transition's treatments under the assignment, over that in the
-    records. `known` keeps the chances of single values, which assignments share."""
+    records. It is a sum over the ways in which the assignment treats. `known` keeps the
+    propensities, which assignments share."""
     study = regressors.study
     given = study.rows.given
-    everywhere = np.ones(len(given), bool)
-    ratios = np.ones(len(given))
-    for pattern in np.unique(assignment.fixed, axis=0):
-        mine = (assignment.fixed == pattern).all(1)
-        conditions = np.flatnonzero(~pattern).tolist()  # the treatments that a chance is given
-        shifted = np.where(assignment.fixed, given, assignment.values)
-        if (shifted != given)[:, conditions].any():
-            ratios[mine] = _shift_ratio(regressors, shifted, conditions)[mine]
-        for k in np.flatnonzero(pattern).tolist():
-            for value in np.unique(assignment.values[mine, k]):
-                if (key := (k, value, *conditions)) not in known:
-                    got = equal(given[:, k], value)
-                    design = regressors.with_treatments(given, conditions)
-                    known[key] = got / _chance(study, design, got, everywhere)
-                planned = mine & (assignment.values[:, k] == value)
-                ratios[planned] *= known[key][planned]
-            conditions.append(k)
+    ratios = np.zeros(len(given))
+    left = np.ones(len(given), bool)
+    while left.any():
+        row = int(left.argmax())
+        treated, possible = assignment.treats_like(row)
+        left &= ~treated
+        kinds = assignment.kinds[row]
+        free = np.flatnonzero(kinds != SET).tolist()
+        part = possible.astype(float)
+        if kinds.max() >= 0:
+            before, after = (
+                regressors.with_treatments(x, free) for x in (given, assignment.values)
+            )
+            part *= _odds(study, before, after, [possible, treated])
+        elif (treated != possible).any():
+            part *= _chance(study, regressors.with_treatments(given, free), treated, possible)
+        for k in np.flatnonzero(kinds == SET).tolist():
+            value = assignment.values[row, k]
+            if (key := (k, value, *free)) not in known:
+                known[key] = _propensity(regressors, k, value, free)
+            part *= np.divide(*known[key])
+            free.append(k)
+        ratios += part
     return ratios
 
 
-def _in_view(regressors: Regressors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Gives each transition's inverse chances of being seen, of going on, and of having each
-    outcome measured. Each is 0 where that did not happen."""
-    study = regressors.study
-    rows = study.rows
-    design = regressors.under(0)
-    seen = rows.seen / _chance(study, design, rows.seen, np.ones_like(rows.seen))
-    # A unit may leave because of the outcomes that it has just had.
-    informed = design.beside(Design.of(PLAIN, np.nan_to_num(rows.outcomes).clip(-6, 6)))
-    may_go_on = rows.survived & (rows.step + 2 < len(rows.ever_measured))
-    onward = rows.onward / _chance(study, informed, rows.onward, may_go_on)
-    measured = np.zeros(rows.outcomes.shape)
-    for k in np.flatnonzero(~study.is_event):
-        has = ~np.isnan(rows.outcomes[:, k])
-        measurable = rows.survived & rows.measured_ahead(1)[:, k]
-        measured[:, k] = has / _chance(study, design, has, measurable)
-    return seen, onward, measured
+class Factors(NamedTuple):
+    """Holds what each transition multiplies a weight by. An inverse chance is 0 where the thing
+    did not happen."""
+
+    ratios: list[np.ndarray]  # for each assignment
+    seen: np.ndarray  # the inverse chance of its events being seen
+    onward: np.ndarray  # of going on to another transition
+    measured: np.ndarray  # of each outcome that is no event being measured
+    scores: list[np.ndarray]  # the logits of some propensities that read only the history
+
+    @staticmethod
+    def of(regressors: Regressors) -> "Factors":
+        study = regressors.study
+        rows = study.rows
+        design = regressors.with_treatments(rows.given, range(rows.given.shape[1]))
+        seen = rows.seen / _chance(study, design, rows.seen, np.ones_like(rows.seen))
+        survived = rows.seen * rows.survived
+        # A unit may leave because of the outcomes that it has just had.
+        informed = design.beside(
+            Design.of(PLAIN, np.nan_to_num(rows.outcomes).clip(-_FARTHEST, _FARTHEST))
+        )
+        may_go_on = survived * (rows.step + 2 < len(rows.ever_measured))
+        onward = rows.onward / _chance(study, informed, rows.onward, may_go_on)
+        measured = np.zeros(rows.outcomes.shape)
+        for k in np.flatnonzero(~study.is_event):
+            has = ~np.isnan(rows.outcomes[:, k])
+            measured[:, k] = has / _chance(
+                study, design, has, survived * rows.measured_ahead(1)[:, k]
+            )
+        known: dict = {}
+        ratios = [_ratios(regressors, x, known) for x in study.assignments]
+        chances = [x for (_, _, *others), (_, x) in known.items() if not others][:_SCORES]
+        logits = (np.log(x / np.where(x < 1, 1 - x, 1)) for x in chances)
+        scores = [x.clip(-_FARTHEST, _FARTHEST) for x in logits]
+        return Factors(ratios, seen, onward, measured, scores)
 
 
-def plan_weights(regressors: Regressors) -> Weights:
-    study = regressors.study
-    paths = study.rows.paths
-    cap = _CAP * len(paths) ** 0.5
-    known: dict = {}
-    ratios = np.stack([_ratios(regressors, x, known) for x in study.assignments])
-    seen, onward, measured = _in_view(regressors)
-    factors = ratios[study.regimes[:, None], paths] * seen[paths] * (paths >= 0)
-    factors[..., 1:] *= onward[paths[:, :-1]]
-    with np.errstate(divide="ignore", over="ignore"):  # the product itself could overflow
-        weights = np.minimum(np.exp(np.cumsum(np.log(factors), -1)), cap)
-    for_next = np.minimum(weights * onward[paths], cap)
-    for_outcomes = np.minimum(weights[..., None] * measured[paths], cap)
-    return Weights(weights, for_next, for_outcomes, cap, np.minimum(onward, _HEAVIEST))
+def _cap(weights: np.ndarray) -> np.ndarray:
+    """Gives the largest weight that is allowed, for weights whose first axis is the origins."""
+    followers = np.maximum(np.count_nonzero(weights, 0), _TRUSTED)
+    return _CAP * len(weights) / np.minimum(len(weights) ** 0.5, followers)
+
+
+def _calibrated(weights: np.ndarray, shares: np.ndarray, mean: float) -> np.ndarray:
+    """Scales weights to have that mean, and then caps them."""
+    return np.minimum(weights * mean / (shares @ weights or 1), _cap(weights))
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Holds W of docs/estimates.md for one plan and some origins. The first three are [origins,
+    horizon], and 0 once a unit has left the plan or the records."""
+
+    seen: np.ndarray  # for a step's events
+    onward: np.ndarray  # for the next transition
+    measured: np.ndarray  # for each outcome that is no event, on a third axis
+    at_risk: np.ndarray  # [horizon + 1]: the share of the origins, before each step and after all
+    represented: np.ndarray  # [horizon]: by the followers before calibration, and those who ended
+
+    @staticmethod
+    def of(study: Study, factors: Factors, plan: int, origins: np.ndarray) -> "Weights":
+        """Multiplies the factors along the paths, and calibrates the product at every step, so that
+        the followers stand for all who are still at risk."""
+        paths = study.rows.paths[origins]
+        shares = study.shares(origins)
+        seen, onward = np.zeros((2, *paths.shape), order="F")
+        measured = np.zeros((*paths.shape, len(study.is_event)))
+        at_risk = np.ones(study.horizon + 1)
+        represented = np.zeros(study.horizon)
+        product = np.ones(len(paths))
+        ended = 0.0
+        for step, (assignment, rows) in enumerate(zip(study.regimes[plan], paths.T, strict=True)):
+            product = np.minimum(
+                product * factors.ratios[assignment][rows] * factors.seen[rows], 1e100
+            )
+            survived = study.rows.survived[rows]
+            plain = shares * np.minimum(product, _cap(product))
+            represented[step] = plain.sum() + ended
+            ended += plain @ ~survived
+            seen[:, step] = own = _calibrated(product, shares, at_risk[step])
+            surviving = np.average(survived, weights=shares * own) if own.any() else 1
+            at_risk[step + 1] = left = at_risk[step] * surviving
+            for k in np.flatnonzero(~study.is_event):
+                measured[:, step, k] = _calibrated(
+                    product * factors.measured[rows, k], shares, left
+                )
+            product = product * factors.onward[rows]
+            onward[:, step] = _calibrated(product, shares, left)
+        return Weights(seen, onward, measured, at_risk, represented)
 
 
 def effective(weights: np.ndarray) -> np.ndarray:
@@ -120,22 +215,19 @@ def effective(weights: np.ndarray) -> np.ndarray:
 class PlanFollowers:
     """Describes who follows a plan from some origins. Each array has a row for each step."""
 
-    def __init__(self, study: Study, weights: Weights, plan: int, origins: np.ndarray) -> None:
+    def __init__(self, study: Study, weights: Weights, origins: np.ndarray) -> None:
         rows = study.rows
-        seen = weights.seen[plan, origins]
+        seen = weights.seen
         weighted = seen * study.shares(origins)[:, None]
         units = rows.units_at(origins)
+        self.first_weights = weighted[:, 0].copy()
         self.count = np.count_nonzero(weighted, 0)
         self.largest_weight = seen.max(0)
-        self.capped = (seen >= weights.cap).sum(0) / np.maximum(self.count, 1)
+        self.capped = (seen >= _cap(seen)).sum(0) / np.maximum(self.count, 1)
+        self.represented = weights.represented
         # A unit with several origins counts once.
         self.effective = effective(summed_within(units, weighted))
         self.clusters = np.count_nonzero(summed_within(study.sample.clusters[units], weighted), 0)
-
-        # The share of the population that they stand for, with those who had an event on the way.
-        # It is near 1 if every kind of unit may follow the plan.
-        ending = (weighted * ~rows.survived[rows.paths[origins]]).sum(0)
-        self.represented = weighted.sum(0) + np.cumsum(ending) - ending
 
         # [horizon, outcomes]: how many have had an event so far, or have the rarer value of a 0/1
         # outcome, or have a number measured.
@@ -143,5 +235,20 @@ class PlanFollowers:
         outcomes[weighted == 0] = np.nan
         ones = (outcomes == 1).sum(0)
         measured = (~np.isnan(outcomes)).sum(0)
+        surviving = (weighted[:, -1] > 0) & rows.survived[rows.paths[origins, -1]]
+        self.unmeasured = surviving.sum() - measured[-1]  # at the last step
         kinds = [study.is_event, study.is_binary]
         self.cases = np.select(kinds, [ones.cumsum(0), np.minimum(ones, measured - ones)], measured)
+
+        # With no case among n, a chance may still be about 4 / n, which is two standard errors.
+        # That allowance fades as cases come, and a case counts by its weight.
+        each = np.where(study.is_event, seen[..., None], weights.measured)
+        each = each * study.shares(origins)[:, None, None]
+        counts = effective(each)
+        worth = counts / np.maximum(each.sum(0), 1e-300)
+        ones, zeros = (worth * (each * (outcomes == x)).sum(0) for x in (1, 0))
+        cases = np.minimum(np.where(study.is_event, ones.cumsum(0), ones), zeros)
+        allowance = 2 / np.maximum(effective(summed_within(units, each)), 4)
+        of_risks = np.maximum.accumulate(allowance * weights.at_risk[:-1, None])
+        fading = (1 - cases / FEWEST_EVENTS).clip(0)
+        self.extra_se = np.where(study.is_event, of_risks, allowance) * fading * study.is_binary

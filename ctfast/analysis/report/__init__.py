@@ -1,12 +1,11 @@
 """Fills the HTML templates of reports. Every value, a user's text above all, is escaped."""
 
 import math
+from collections.abc import Collection
 from importlib.resources import files
-from numbers import Real
 from typing import Any
 
 import jinja2
-import numpy as np
 import pandas as pd
 
 from ctfast.base.errors import listing
@@ -17,23 +16,28 @@ from ctfast.stored.record import Fitted, kept_weights
 _CELL = 200  # the most characters that are shown of a cell
 
 
-def _style(column: pd.Series, percent: list[str]) -> str:
-    """Chooses a number format for a whole column, which shows three digits of its largest value."""
-    if column.name in percent:
-        return ".1%"
+def _number(value: float, decimals: int) -> str:
+    """Writes a number with its column's decimals, or more where it would keep under two digits."""
+    if value and not 1e-6 <= abs(value) < 1e12:
+        return f"{value:.3g}"
+    needed = 1 - math.floor(math.log10(abs(value))) if value else 0
+    return f"{value:,.{max(decimals, needed)}f}"
+
+
+def _cells(column: pd.Series, percent: Collection[str] = ()) -> list[str]:
+    """Writes a column's cells. Numbers share the decimals that show three digits of the largest."""
+    if column.dtype.kind == "b":
+        return ["yes" if x else "no" for x in column]
+    if column.dtype.kind in "iu":
+        return [f"{x:,}" for x in column]
     if column.dtype.kind != "f":
-        return ","
+        texts = ("" if pd.isna(x) else str(x) for x in column)
+        return [x if len(x) <= _CELL else f"{x[:_CELL]} …" for x in texts]
+    if column.name in percent:
+        return ["" if x != x else f"{_number(100 * x, 1)}%" for x in column]
     largest = column.abs().max()
-    return f",.{max(2 - math.floor(math.log10(largest)), 0)}f" if 1e-3 <= largest < 1e9 else ".3g"
-
-
-def _spelled(value: object, style: str) -> str:
-    if isinstance(value, bool | np.bool_):
-        return "yes" if value else "no"
-    if isinstance(value, Real):
-        return format(value, style) if value == value else ""
-    text = str(value)
-    return text if len(text) <= _CELL else f"{text[:_CELL]} …"
+    decimals = max(2 - math.floor(math.log10(largest)), 0) if 1e-6 <= largest < 1e12 else 0
+    return ["" if x != x else _number(x, decimals) for x in column]
 
 
 def _source(name: str) -> str:
@@ -44,7 +48,8 @@ def _source(name: str) -> str:
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FunctionLoader(_source), autoescape=True, undefined=jinja2.StrictUndefined
 )
-_TEMPLATES.filters |= {"style": _style, "spelled": _spelled}
+_TEMPLATES.filters |= {"cells": _cells, "spelled": lambda x: _cells(pd.Series([x]))[0]}
+_TEMPLATES.filters["together"] = lambda numbers, factor: _cells(factor * pd.Series(numbers))
 
 
 def table_facts(schema: Schema) -> dict[str, str]:

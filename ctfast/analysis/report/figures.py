@@ -199,9 +199,13 @@ def _plan_lines(axes: Any, frame: pd.DataFrame, columns: list[str], plans: list)
     for name, rows in frame.groupby(plan, sort=False):
         colour = f"C{plans.index(name)}"  # as in `curves`
         known = rows.dropna(subset=value)
-        (lines[name],) = axes.plot(known[step], known[value], ".-", color=colour)
+        at = known[step]
+        if frame[step].nunique() == 1:  # one step is no curve, so the plans stand side by side
+            at = np.full(len(known), plans.index(name))
+            axes.set(xticks=[], xlim=(-0.5, len(plans) - 0.5))
+        (lines[name],) = axes.plot(at, known[value], ".-" if len(at) > 1 else "o", color=colour)
         if bounds:
-            _band(axes, known[step], [known[x] for x in bounds], colour)
+            _band(axes, at, [known[x] for x in bounds], colour)
     return lines
 
 
@@ -210,8 +214,8 @@ def effects(averages: pd.DataFrame, roles: Roles, plans: list) -> Figure:
     """Draws average effects by step, in a panel for each outcome."""
     figure, panels = _panels(min(len(roles.outcomes), PANELS))
     for axes, outcome in zip(panels, roles.outcomes, strict=False):
-        bounds = [name for name in roles.bounds(outcome) if name in averages]
-        lines = _plan_lines(axes, averages, [*averages.columns[:2], outcome, *bounds], plans)
+        columns = [*averages.columns[:2], outcome, *roles.bounds(outcome)]
+        lines = _plan_lines(axes, averages, columns, plans)
         axes.axhline(0, color="grey", linewidth=0.6)
         kind = "risk difference," if outcome in roles.events else "difference in"
         axes.set(xlabel="steps ahead", ylabel=_short(f"{kind} {outcome}"))
@@ -233,6 +237,8 @@ def estimates(
     across = 3 if len(effects) else 2
     figure, panels = _panels(across * len(cells), across)
     columns = ["plan", "step", "estimate", "low", "high"]
+    length, unit = study.schema.clock.length(roles.time)
+    means, effects, support = (x.assign(step=x["step"] * length) for x in (means, effects, support))
     for k, (group, outcome) in enumerate(cells):
         own, gaps, followers = (x[x[by] == group] if by else x for x in (means, effects, support))
         first, *middle, last = panels[across * k :][:across]
@@ -249,7 +255,9 @@ def estimates(
         last.yaxis.set_major_formatter("{x:,.0f}")
         last.set(ylabel="effective followers", ylim=(0, None))
     for axes in panels[-across:]:
-        axes.set(xlabel="steps ahead")
+        axes.set(
+            xlabel=_short(f"time ({unit})" if study.horizon > 1 else f"after {length:g} {unit}")
+        )
     return _with_legend(figure, lines)
 
 

@@ -18,7 +18,9 @@ from ctfast.analysis.checks.baselines import problems
 from ctfast.analysis.checks.cautions import checked_question
 from ctfast.analysis.checks.diagnosis import INTERVAL, Diagnosis
 from ctfast.analysis.checks.observed import ObservedOrigins
+from ctfast.analysis.estimate.arms import arms_table, balance_table
 from ctfast.analysis.estimate.sdr import Analysis
+from ctfast.analysis.estimate.tables import group_column, with_crude
 from ctfast.analysis.report import figures, model_facts, render, table_facts
 from ctfast.base import __version__, limits
 from ctfast.base.atomic import replacing
@@ -239,6 +241,7 @@ def write_estimate(
     warnings: list[str],
 ) -> None:
     study = analysis.study
+    means, effects = with_crude(analysis, frames["means"], frames["effects"])
     rows = study.rows
     units = np.unique(rows.unit[rows.origins])
     weights = study.sample.weights[units]
@@ -253,8 +256,10 @@ def write_estimate(
         from_first=not rows.step[rows.origins].any(),
         clusters=len(np.unique(study.sample.clusters[units])),
         weighted=weights.min() < weights.max(),
-        cap=analysis.cap,
+        arms=arms_table(analysis),
+        balance=balance_table(analysis),
+        keys=["plan", *filter(None, [group_column(study)])],
         level=f"{100 * interval:g}%",
         figure=figures.estimates(study, frames["means"], frames["effects"], frames["support"]),
-        **frames,
+        **frames | {"means": means, "effects": effects},
     )

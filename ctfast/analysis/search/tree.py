@@ -128,7 +128,9 @@ class Search:
             step = self.step[nodes.origin]
             earlier = self.histories.classes[encoded.starts[unit] + step]
             which = np.arange(len(unit))
-            for k, likely in enumerate(options.support.likely(encoded.summaries(unit, step))):
+            for k, likely in enumerate(
+                options.support.likely(encoded.summaries(unit, step), earlier)
+            ):
                 allowed &= likely[:, classes[:, k]]
         follows = np.all(options.support.follows(earlier[:, None], classes), axis=2)
         return allowed & follows[which] & self._combined

@@ -31,8 +31,8 @@ Table: TypeAlias = pd.DataFrame | ArrowFrame | str | os.PathLike
 History: TypeAlias = Table | list  # for a fitted model, also a list of dicts
 
 # What the readers raise for a damaged file. A SyntaxError is that of a workbook's XML.
-_BAD_FILE = (OSError, EOFError, ValueError, KeyError, SyntaxError, csv.Error, struct.error)
-_BAD_ARCHIVE = (lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+_BAD_FILE = (OSError, EOFError, ValueError, KeyError, OverflowError, SyntaxError, csv.Error)
+_BAD_ARCHIVE = (struct.error, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 
 
 def _read_typed(path: Path, wanted: Wanted) -> RawColumns | None:

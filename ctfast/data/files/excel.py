@@ -1,5 +1,6 @@
 """Reads a workbook's sheet. A cell that Excel could not compute is never silently missing."""
 
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -9,11 +10,12 @@ import numpy as np
 import pandas as pd
 from openpyxl import load_workbook
 from openpyxl.cell.read_only import EMPTY_CELL
-from openpyxl.utils.escape import unescape
 
 from ctfast.base.errors import InputError, warn
 from ctfast.data.cells import HEADER_ROWS, RawColumns, Wanted, header_scores, locate
 
+# The escapes of what XML cannot hold, and of an underscore. Any other is a part of the text.
+_ESCAPE = re.compile("_x(00[01][0-9A-F]|FFF[EF]|005F)_")
 _RECALCULATE = "open the workbook in a spreadsheet program, recalculate it and save it"
 
 
@@ -38,7 +40,7 @@ def _value(cell: Any) -> object:
     value = cell.value
     if value in (None, "") or cell.data_type == "e":
         return np.nan
-    return unescape(value) if isinstance(value, str) else value
+    return _ESCAPE.sub(lambda x: chr(int(x[1], 16)), value) if isinstance(value, str) else value
 
 
 def _check_formulas(results: list, place: str) -> None:

@@ -1,16 +1,18 @@
 """Reads tables whose columns have types: frames, Parquet, and the files of Stata, SPSS, SAS and R.
 
 A column with value labels is read as its labels, and then judged as text would be. One that is
-never categorical keeps its codes if they are evenly spaced.
+never categorical keeps its codes if they are evenly spaced, and do not stand for yes and no.
 """
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -19,6 +21,11 @@ from ctfast.data.cells import RawColumns, Wanted, header_scores, level_of, locat
 from ctfast.data.files.text import as_given
 
 _DURATION_FORMATS = re.compile("[DM]?TIME|HHMM")  # as SPSS and SAS name them
+# Those of dates that pyreadstat does not know, such as the ones that show only a month or a year.
+_DATE_FORMATS = re.compile(
+    r"((DDMM|MMDD|MON|MM)YY|YY(MMDD|MM|MON|QR?)|YEAR|W(ORD|EEK)DAT[EX]|JULIAN|NLDATE|MOYR|[QW]K?YR)"
+    r"[BCDNPS]?[\d.]*"
+)
 READSTAT = {".sav": "sav", ".zsav": "sav", ".por": "por", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
 
 
@@ -93,12 +100,13 @@ def _reader(package: str, path: Path) -> Iterator[Any]:
         raise InputError(f"cannot read the table {path}: {error}") from error
 
 
-def _keeps_codes(name: str, column: pd.Series, wanted: Wanted) -> bool:
+def _keeps_codes(name: str, column: pd.Series, labelled: pd.Series, wanted: Wanted) -> bool:
     """Tells whether numbers have evenly spaced codes, so that none can be a mark like 99 or -1."""
     if name not in wanted.numeric or column.dtype.kind not in "if":
         return False
     codes = column.dropna().drop_duplicates().sort_values()
-    return codes.min() >= 0 and codes.diff().nunique() < 2
+    is_flag = {level_of(x) for x in labelled.unique() if isinstance(x, str)} >= {"0", "1"}
+    return codes.min() >= 0 and codes.diff().nunique() < 2 and not is_flag
 
 
 def _told_apart(labels: dict[Any, str]) -> dict[Any, str]:
@@ -116,10 +124,14 @@ def _with_labels(column: pd.Series, labels: dict[Any, str]) -> pd.Series:
     return column.map(lambda code: labels.get(code, code))
 
 
+def _used(header: list[str], wanted: Wanted, path: Path) -> list[str]:
+    """Names the file's wanted columns, so that a fault in another cannot stop the reading."""
+    return [header[x] for x in locate(header, wanted.names, str(path), wanted.optional).values()]
+
+
 def read_stata(path: Path, wanted: Wanted) -> RawColumns:
-    columns = from_pandas(pd.read_stata(path, convert_categoricals=False), wanted, str(path))
-    labelled = {name: x.name for name, x in columns.items() if not _keeps_codes(name, x, wanted)}
     with pd.read_stata(path, iterator=True) as reader:
+        used = _used(list(reader.variable_labels()), wanted, path)
         # pandas does not say which labels go with which column, so it applies them itself. It
         # needs them to differ, so each stands in as its place in a list.
         texts: list[str] = []
@@ -127,28 +139,43 @@ def read_stata(path: Path, wanted: Wanted) -> RawColumns:
             for code, label in _told_apart(labels).items():
                 labels[code] = f"label {len(texts)}"
                 texts.append(label)
-        frame = reader.read(columns=list(labelled.values()))
+        frame = reader.read(columns=used)
     real = {f"label {place}": text for place, text in enumerate(texts)}
-    for name, own in labelled.items():
-        if isinstance(frame[own].dtype, pd.CategoricalDtype):
-            columns[name] = _with_labels(frame[own].astype(object), real)
+    coded = pd.read_stata(path, convert_categoricals=False, columns=used)
+    columns = from_pandas(coded, wanted, str(path))
+    for name, column in columns.items():
+        if isinstance(frame[column.name].dtype, pd.CategoricalDtype):
+            labelled = _with_labels(frame[column.name].astype(object), real)
+            columns[name] = column if _keeps_codes(name, column, labelled, wanted) else labelled
     return columns
 
 
 def read_spss_or_sas(path: Path, wanted: Wanted) -> RawColumns:
     with _reader("pyreadstat", path) as pyreadstat:
         read = getattr(pyreadstat, f"read_{READSTAT[path.suffix.lower()]}")
-        frame, about = read(str(path), dates_as_pandas_datetime=True)
-        kinds = about.original_variable_types
-        if times := [name for name, kind in kinds.items() if _DURATION_FORMATS.match(kind or "")]:
-            seconds, _ = read(str(path), disable_datetime_conversion=True)  # or a day wraps around
+        _, about = read(str(path), metadataonly=True)
+        used = _used(about.column_names, wanted, path)
+        kinds = {name: about.original_variable_types.get(name) or "" for name in used}
+        dates = [kind for kind in kinds.values() if _DATE_FORMATS.fullmatch(kind)]
+        read = partial(read, str(path), usecols=used)
+        frame, about = read(dates_as_pandas_datetime=True, extra_date_formats=dates)
+        if times := [name for name, kind in kinds.items() if _DURATION_FORMATS.match(kind)]:
+            seconds, _ = read(disable_datetime_conversion=True)  # or a day wraps around
             frame[times] = seconds[times].apply(pd.to_timedelta, unit="s")
     columns = from_pandas(frame, wanted, str(path))
     for name, column in columns.items():
-        labels = about.variable_value_labels.get(column.name)
-        if labels and not _keeps_codes(name, column, wanted):
-            columns[name] = _with_labels(column, _told_apart(labels))
+        if labels := about.variable_value_labels.get(column.name):
+            labelled = _with_labels(column, _told_apart(labels))
+            columns[name] = column if _keeps_codes(name, column, labelled, wanted) else labelled
     return columns
+
+
+def _from_integer64(column: pd.Series) -> pd.Series:
+    """Reads R's integer64, whose bits are stored as a double's, and so look like tiny numbers."""
+    if column.dtype != float or not column.abs().between(0, np.finfo(float).tiny, "neither").any():
+        return column
+    whole = column.to_numpy().view(np.int64)
+    return pd.Series(whole, column.index, "Int64").mask(whole == np.iinfo(np.int64).min)
 
 
 def read_r(path: Path, wanted: Wanted) -> RawColumns:
@@ -161,4 +188,5 @@ def read_r(path: Path, wanted: Wanted) -> RawColumns:
     best = [name for name, score in zip(frames, scores, strict=True) if score == max(scores)]
     if len(best) > 1 and max(scores) == len(wanted.names):
         raise InputError(f"both {best[0]!r} and {best[1]!r} in {path} have these columns; keep one")
-    return from_pandas(frames[best[0]], wanted, str(path))
+    columns = from_pandas(frames[best[0]], wanted, str(path))
+    return {name: _from_integer64(column) for name, column in columns.items()}

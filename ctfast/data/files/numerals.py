@@ -60,6 +60,16 @@ def _like_lists(cells: Any) -> bool:
     return all(pair and int(pair[1]) < max(int(pair[2]), _FEW_ANSWERS) for pair in pairs)
 
 
+def may_have_thousands(cells: Any) -> bool:
+    """Tells whether cells are like 950 beside 1.050: hundreds have no point, and every point has
+    three digits after it."""
+    if not pc.any(pc.match_substring(cells, ".")).as_py():
+        return False
+    if any(len(matching(x, r"\.(\d?\d?|\d{4,})$|^-?0\.|\d{4}")) for x in (cells[:100], cells)):
+        return False
+    return bool(len(matching(cells, r"^-?\d{3}$")))
+
+
 class _Column:
     """Holds a column of Arrow text, and what its cells show of the decimal mark."""
 
@@ -119,6 +129,7 @@ def plain_numbers(
     plain = {}
     for column in columns:
         suspect = separator == ";" or column.name in (wanted.dotted or ())
+        suspect |= may_have_thousands(column.cells)
         mark = column.decimal_mark(shown, suspect, separator, where)
         plain[column.name] = column.plain(mark)
         if wanted.dotted is not None and mark == "," and _matches(column.cells, r"\.").any():

@@ -20,7 +20,13 @@ from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from ctfast.base.errors import InputError, listing, warn
 from ctfast.data.cells import HEADER_ROWS, RawColumns, Wanted, header_scores, locate
-from ctfast.data.files.numerals import matching, mostly_numerals, plain_numbers, without_missing
+from ctfast.data.files.numerals import (
+    matching,
+    may_have_thousands,
+    mostly_numerals,
+    plain_numbers,
+    without_missing,
+)
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SEPARATORS = ",;\t|"
@@ -225,7 +231,8 @@ def read_delimited(path: Path, wanted: Wanted) -> RawColumns:
     }
     numbers = {x: _as_numbers(texts[x]) if x in wanted.labels else columns[x] for x in texts}
     unread = (texts[name] for name, column in numbers.items() if column is None)
-    if separator == ";" or wanted.dotted or any(map(mostly_numerals, unread)):
+    suspect = separator == ";" or wanted.dotted or any(map(may_have_thousands, texts.values()))
+    if suspect or any(map(mostly_numerals, unread)):
         plain = plain_numbers(texts, wanted, separator, str(path))
         cells |= plain
         columns |= {name: converted(name) for name in plain}

@@ -154,7 +154,7 @@ def _check_columns(columns: cells.RawColumns, roles: Roles) -> None:
         )
     # A table with the time is a result, such as a search's, and has its outcomes by right.
     unset = (*roles.covariates, *roles.static, *(() if roles.time in columns else roles.outcomes))
-    if ignored := [name for name in unset if name in columns and name not in roles.unit_columns]:
+    if ignored := [name for name in unset if name in columns and name not in roles.result_keys]:
         warn(
             f"the plan table has {listing(ignored)}, which a plan cannot set, so that is ignored; "
             "to set a column, fit with it in treatments"

@@ -4,32 +4,73 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import repeat
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError
+from ctfast.data.files import History
 from ctfast.data.plans.plans import Plans, PlanSpec, read_plans
-from ctfast.data.plans.rules import Shift
-from ctfast.data.table.panel import Panel, Timeline
+from ctfast.data.plans.rules import Modification
+from ctfast.data.table.panel import Panel, Timeline, place
+from ctfast.data.table.periods import in_periods
 from ctfast.data.table.roles import Roles
-from ctfast.data.table.rows import spell, unit_parts
+from ctfast.data.table.rows import is_binary, parse_rows, read_table, spell, unit_parts
 from ctfast.data.table.schema import Histories, Schema
 from ctfast.engine.nn.batches import ranges, starts_of
 from ctfast.engine.prefill import Source
 from ctfast.engine.rollout import Ensemble
 
-Origins = str | Iterable[Any] | None
 try:
     from pandas.api.internals import create_dataframe_from_blocks
 except ImportError:  # before pandas 3
     create_dataframe_from_blocks = None
 
 _STORED_AS_ROWS = (pd.DatetimeTZDtype, pd.PeriodDtype)
+_ORIGINS = "'last', 'first', 'all' or a list of times"
 _FEW_ROWS = 4096
 _range = lru_cache(maxsize=64)(pd.RangeIndex)
+
+
+class Marked(NamedTuple):
+    """Holds the origins that a column of the table marks with a 1."""
+
+    unit: np.ndarray
+    step: np.ndarray
+
+
+Origins = str | Iterable[Any] | None
+
+
+def with_marks(schema: Schema, table: History, origins: Origins) -> Origins:
+    """Reads the origins from the table, if they name a column. It is binned as a covariate is."""
+    if not isinstance(origins, str) or origins in ("last", "first", "all"):
+        return origins
+    own = schema.roles
+    roles = Roles(
+        own.unit,
+        own.time,
+        (),
+        (),
+        (origins,),
+        date_format=own.date_format,
+        every=own.every,
+        stop=own.stop,
+    )
+    table = pd.DataFrame(table) if isinstance(table, list) else table
+    try:
+        rows = parse_rows(read_table(table, roles, {}, set()), roles, {})
+    except InputError as error:
+        raise InputError(
+            f"origins must be {_ORIGINS}, or name a 0/1 column, but {error}"
+        ) from error
+    if not is_binary(rows.values[origins]) or not (rows.values[origins] == 1).any():
+        raise InputError(f"origins names {origins!r}, which must hold 0 and 1, with at least one 1")
+    panel = place(in_periods(rows, schema.clock), schema.clock)
+    unit, step = find_origins("all", panel.timeline, roles)
+    return Marked(unit[panel.values[origins] == 1], step[panel.values[origins] == 1])
 
 
 @dataclass(frozen=True)
@@ -73,6 +114,8 @@ def find_origins(
     origins: Origins, timeline: Timeline, roles: Roles
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gives each origin's unit and step, in order. A listed time applies to the units having it."""
+    if isinstance(origins, Marked):
+        return origins
     units = np.arange(len(timeline.lengths))
     if origins is None or (isinstance(origins, str) and origins == "last"):
         return units, timeline.lengths - 1
@@ -82,9 +125,7 @@ def find_origins(
         return np.repeat(units, timeline.lengths), ranges(0, timeline.lengths)
     listed = list(origins) if isinstance(origins, Iterable) and not isinstance(origins, str) else []
     if not listed:
-        raise InputError(
-            f"origins must be 'last', 'first', 'all' or a list of times, not {origins!r}"
-        )
+        raise InputError(f"origins must be {_ORIGINS}, not {origins!r}")
     column = pd.Series(listed)
     ticks = timeline.read_ticks(column, "origins", roles, lambda row: f"at position {row + 1}")
     return _units_at(timeline, np.unique(ticks), "origins")[:2]
@@ -171,16 +212,16 @@ def _blocks(columns: list) -> list[tuple[Any, np.ndarray]]:
     """Gives pandas's blocks and their columns' positions. Short columns of one type share one."""
     blocks = []
     alike: dict[np.dtype, list[int]] = {}
-    for place, column in enumerate(columns):
+    for position, column in enumerate(columns):
         if isinstance(column, np.ndarray) and len(column) <= _FEW_ROWS:
-            alike.setdefault(column.dtype, []).append(place)
+            alike.setdefault(column.dtype, []).append(position)
             continue
         values = column.array if isinstance(column, pd.Index) else column
         if isinstance(column.dtype, np.dtype):
             values = np.ascontiguousarray(values)[None]
         elif isinstance(column.dtype, _STORED_AS_ROWS):
             values = values.reshape(1, -1)
-        blocks.append((values, np.array([place])))
+        blocks.append((values, np.array([position])))
     return blocks + [(np.array([columns[i] for i in x]), np.array(x)) for x in alike.values()]
 
 
@@ -213,10 +254,10 @@ class Question(Generic[Read]):
 
     def answers(self, ensemble: Ensemble) -> np.ndarray:
         """Gives [queries, horizon, outcomes] predictions, with one more axis for any bounds."""
-        if shifts := [rule.text for rule in self.plans.regimes.rules if isinstance(rule, Shift)]:
+        if texts := [x.text for x in self.plans.regimes.rules if isinstance(x, Modification)]:
             raise InputError(
-                f"a model cannot answer a shift such as {shifts[0]!r}; give doses, or use "
-                "ctfast.estimate (ctfast estimate) for its average effect"
+                f"a model cannot answer {texts[0]!r}, which shifts or reads the natural dose; give "
+                "doses, or use ctfast.estimate (ctfast estimate) for its average effect"
             )
         queries = self.queries
         horizon = self.plans.horizon
@@ -239,7 +280,12 @@ class Question(Generic[Read]):
         later = origin + step
         step += 1
         times = timeline.times(unit, later if roles.within_row else later + 1)
-        rest = [timeline.times(unit, origin), step, times, *answers.reshape(len(step), -1).T]
+        origins = timeline.times(unit, origin)
+        if timeline.shifts is not None:  # after a clock change, later times stay moved too
+            shifts = timeline.shift(queries.unit, queries.step)[query].astype("m8[us]")
+            origins = origins + shifts
+            times = times if timeline.clock.within else times + shifts
+        rest = [origins, step, times, *answers.reshape(len(step), -1).T]
         names = *roles.result_keys, *(roles.with_bounds if answers.ndim == 4 else roles.outcomes)
         return names, unit, self.plans.plan[queries.regime][query], rest
 
@@ -280,9 +326,9 @@ class Question(Generic[Read]):
         positions = self.positions
         found = pd.Index(positions[is_base]).get_indexer(positions[~is_base])
         if (found < 0).any():
-            place = self.histories.timeline.where(int(positions[~is_base][found.argmin()]))
+            where = self.histories.timeline.where(int(positions[~is_base][found.argmin()]))
             raise InputError(
-                f"the baseline {baseline!r} has no treatments {place}, where another plan has one"
+                f"the baseline {baseline!r} has no treatments {where}, where another plan has one"
             )
         return np.flatnonzero(~is_base), np.flatnonzero(is_base)[found]
 

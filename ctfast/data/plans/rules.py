@@ -2,14 +2,16 @@
 
 Text is parsed and never run. A function sees words that compare as they do in a table.
 
-rule      = value | value "if" condition "else" rule
+rule      = branch | branch "if" condition "else" rule
+branch    = a value, a shift or "natural"
 condition = comparisons joined by "and" and "or", where "and" binds tighter
 """
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -115,33 +117,41 @@ class RuleState(Mapping[str, Any]):
         return len(self.codes)
 
 
-@dataclass(frozen=True)
-class Shift:
+class Shift(NamedTuple):
     """Changes a dose to factor × dose + added, within the bounds."""
 
-    text: str
     factor: float
     added: float
     bounds: tuple[float, float]
-    choices = ()  # it has no fixed values
+
+
+@dataclass(frozen=True)
+class Modification:
+    """Holds a rule that reads or shifts the treatment that would have been given. Such a modified
+    treatment policy is for estimates alone."""
+
+    text: str
+    branch: TextRule  # chooses an index of `branches`
+    branches: tuple[float | Shift, ...]  # NaN leaves the treatment as it is
+    choices = ()  # a model is never asked for them
 
     def choose(self, values: Values) -> np.ndarray:
-        """Leaves the dose to the natural course, which `shifted` then changes."""
+        """Leaves the treatment to the natural course, which an estimate then modifies."""
         return np.full(len(next(iter(values.values()))), np.nan)
 
-    def shifted(self, doses: np.ndarray) -> np.ndarray:
-        return (self.factor * doses + self.added).clip(*self.bounds)
+
+def _dose_names(treatment: Treatment, schema: Schema) -> list[str]:
+    """Gives the treatment's name, and the word "dose" too unless that is a column's."""
+    is_free = "dose" not in map(fold, schema.roles.columns)
+    return [fold(treatment.name), "dose"] if is_free else [fold(treatment.name)]
 
 
 def _read_shift(cell: str, treatment: Treatment, schema: Schema, where: str) -> Shift | None:
-    """Reads a shift, or gives None unless the text begins or ends with the treatment's name, beside
-    a sign. The word "dose" may stand for that name, unless it is a column's."""
-    names = [fold(treatment.name)]
-    if "dose" not in map(fold, schema.roles.columns):
-        names.append("dose")
-    dose = f"(?:{'|'.join(map(re.escape, names))})"
+    """Reads a shift, or gives None unless the text has the dose's name beside a sign, at an end."""
+    dose = f"(?:{'|'.join(map(re.escape, [*_dose_names(treatment, schema), NATURAL]))})"
     text = cells.visible(cell).casefold().replace("×", "*")
-    if not re.search(rf"^{dose} ?[-+*/]|[-+*/] ?{dose}$", text):
+    is_level = cells.level_of(cell) in treatment.levels
+    if is_level or not re.search(rf"^{dose} ?[-+*/]|[-+*/] ?{dose}$", text):
         return None
     if treatment.levels:
         raise InputError(
@@ -161,7 +171,7 @@ def _read_shift(cell: str, treatment: Treatment, schema: Schema, where: str) -> 
     low, high = schema.roles.valid_range(treatment.name)
     if low == -np.inf and min(treatment.given, default=-1) >= 0:
         low = 0.0  # a dose that was never below 0 does not go there either
-    return Shift(cell, factor, added, (low, high))
+    return Shift(factor, added, (low, high))
 
 
 def _is_natural(cell: object, treatment: Treatment) -> bool:
@@ -230,28 +240,44 @@ def _text(tokens: list[str]) -> str:
     return " ".join(token.strip('"') for token in tokens)
 
 
-def _comparison(tokens: list[str], schema: Schema, fault: InputError) -> Comparison:
+def _compared_column(text: str, treatment: Treatment, schema: Schema) -> str:
+    """Finds what a condition reads. A treatment, also after "previous", is its last value."""
+    roles = schema.roles
+    names = (*roles.variables, roles.own_name("step"), roles.own_name(NATURAL))
+    previous = {f"previous {name}": treatment.name for name in _dose_names(treatment, schema)}
+    previous |= {f"previous {fold(name)}": name for name in roles.treatments}
+    if fold(text) in previous and fold(text) not in map(fold, names):
+        return previous[fold(text)]
+    return names[locate(names, [text], "a rule's state")[text]]
+
+
+def _comparison(
+    tokens: list[str], treatment: Treatment, schema: Schema, fault: InputError
+) -> Comparison:
     signs = [i for i, token in enumerate(tokens) if token in SIGNS]
     if len(signs) != 1 or signs[0] in (0, len(tokens) - 1):
         raise fault
-    column = _text(tokens[: signs[0]])
+    column = _compared_column(_text(tokens[: signs[0]]), treatment, schema)
     sign = tokens[signs[0]]
-    cell = _text(tokens[signs[0] + 1 :])
-    names = (*schema.roles.variables, schema.roles.own_name("step"))
-    name = names[locate(names, [column], "a rule's state")[column]]
+    name = treatment.name if column == schema.roles.own_name(NATURAL) else column
     if name in schema.levels and sign not in ("=", "==", "!="):
         raise InputError(f"a rule uses {sign} on {name!r}, which has levels; use = or !=")
-    return Comparison(name, sign, compared(name, schema.levels.get(name), cell))
+    bound = compared(name, schema.levels.get(name), _text(tokens[signs[0] + 1 :]))
+    return Comparison(column, sign, bound)
 
 
-def _condition(tokens: list[str], schema: Schema, fault: InputError) -> tuple:
-    return tuple(
-        tuple(_comparison(x, schema, fault) for x in _split(alternative, "and"))
-        for alternative in _split(tokens, "or")
-    )
+def _check_bare_name(tests: list[list[str]], treatment: Treatment, text: str, where: str) -> None:
+    """Refuses the treatment's bare name in a comparison, where it could be either of two doses."""
+    name = treatment.name
+    for tokens in tests:
+        if fold(_text(list(takewhile(lambda x: x not in SIGNS, tokens)))) == fold(name):
+            raise InputError(
+                f"in the rule {text!r} {where}, {name!r} in a condition could mean two things; "
+                f"write 'natural' for what would be given now, or 'previous {name}' for the last"
+            )
 
 
-def _from_text(text: str, treatment: Treatment, schema: Schema, where: str) -> TextRule:
+def _from_text(text: str, treatment: Treatment, schema: Schema, where: str) -> Rule:
     if len(text) > limits.RULE_LENGTH:
         raise InputError(f"the rule {where} is longer than {limits.RULE_LENGTH:,} characters")
     fault = InputError(
@@ -260,9 +286,24 @@ def _from_text(text: str, treatment: Treatment, schema: Schema, where: str) -> T
     clauses = [_split(part, "if") for part in _split(_TOKEN.findall(text), "else")]
     if [len(clause) for clause in clauses] != [2] * (len(clauses) - 1) + [1]:
         raise fault
-    choices = _choices([_text(clause[0]) for clause in clauses], treatment, schema, where)
-    conditions = tuple(_condition(tokens, schema, fault) for _, tokens in clauses[:-1])
-    return TextRule(text, tuple(choices), conditions)
+    written = [_text(clause[0]) for clause in clauses]
+    shifts = [_read_shift(cell, treatment, schema, where) for cell in written]
+    plain = [NATURAL if shift else cell for shift, cell in zip(shifts, written, strict=True)]
+    choices = _choices(plain, treatment, schema, where)
+    tests = [[_split(x, "and") for x in _split(tokens, "or")] for _, tokens in clauses[:-1]]
+    conditions = tuple(
+        tuple(tuple(_comparison(x, treatment, schema, fault) for x in each) for each in condition)
+        for condition in tests
+    )
+    if np.isnan(choices).any() and not treatment.binary:
+        _check_bare_name(
+            [x for test in tests for each in test for x in each], treatment, text, where
+        )
+    rule = TextRule(text, tuple(choices), conditions)
+    if not any(shifts) and not rule.reads(schema.roles.own_name(NATURAL)):
+        return rule
+    branches = tuple(shift or choice for shift, choice in zip(shifts, choices, strict=True))
+    return Modification(text, replace(rule, choices=tuple(range(len(branches)))), branches)
 
 
 def read_rule(cell: object, treatment: Treatment, schema: Schema, where: str) -> Rule | None:
@@ -275,4 +316,5 @@ def read_rule(cell: object, treatment: Treatment, schema: Schema, where: str) ->
         return None
     if _is_natural(cell, treatment) or re.search(r"\b(if|else)\b", cell, re.IGNORECASE):
         return _from_text(cell, treatment, schema, where)
-    return _read_shift(cell, treatment, schema, where)
+    shift = _read_shift(cell, treatment, schema, where)
+    return shift and Modification(cell, TextRule(cell, (0,)), (shift,))

@@ -11,13 +11,21 @@ from ctfast.base import limits
 from ctfast.base.errors import InputError, listing, warn
 from ctfast.data import cells
 from ctfast.data.files import Table, read_columns
-from ctfast.data.table.outliers import learn_training_ranges, warn_of_outliers
+from ctfast.data.table.outliers import check_outliers, learn_training_ranges
 from ctfast.data.table.panel import Panel, Timeline, as_steps, closing_steps, place
-from ctfast.data.table.periods import bin_clock, binned, expanded
+from ctfast.data.table.periods import bin_clock, in_periods, learn_spells
 from ctfast.data.table.roles import Roles
-from ctfast.data.table.rows import Levels, ParsedRows, parse_rows, read_table, read_units, spell
+from ctfast.data.table.rows import (
+    Levels,
+    ParsedRows,
+    is_binary,
+    parse_rows,
+    read_table,
+    read_units,
+    spell,
+)
 from ctfast.data.table.schema import Histories, Schema, filled_treatment
-from ctfast.data.time.calendars import infer_clock
+from ctfast.data.time.calendars import infer_clock, with_holidays
 from ctfast.data.time.clock import Clock
 from ctfast.data.time.times import training_date_format
 from ctfast.engine.nn import encodings
@@ -31,17 +39,15 @@ _LONG_UNIT = 100  # steps
 Spellings = dict[str, str]  # by level, in the order of their codes, how the table writes it
 
 
-def _column(
-    table: Table, roles: Roles, timeline: Timeline, option: str, name: str, *, numeric: bool
-) -> tuple[pd.Series, np.ndarray]:
-    """Reads the column that an option names, and gives its cells and the unit of each."""
-    if not isinstance(name, str):
-        raise InputError(f"{option} must name one column as text, not {type(name).__name__}")
-    names = tuple(dict.fromkeys((*roles.unit_columns, name)))
+def _columns(
+    table: Table, roles: Roles, timeline: Timeline, given: tuple[str, ...], *, numeric: bool
+) -> tuple[cells.RawColumns, np.ndarray]:
+    """Reads the columns that an option names, and gives their cells and the unit of each row."""
+    names = tuple(dict.fromkeys((*roles.unit_columns, *given)))
     labels = roles.unit_columns if numeric else names
-    columns = read_columns(table, cells.Wanted(names, labels, numeric=[name] if numeric else []))
+    columns = read_columns(table, cells.Wanted(names, labels, numeric=given if numeric else ()))
     units, unit = read_units(columns, roles)
-    return columns[name], timeline.find(units)[unit]
+    return columns, timeline.find(units)[unit]
 
 
 def _of_units(values: np.ndarray, unit: np.ndarray, timeline: Timeline, what: str) -> np.ndarray:
@@ -59,8 +65,10 @@ def _of_units(values: np.ndarray, unit: np.ndarray, timeline: Timeline, what: st
 
 def read_weights(table: Table, roles: Roles, timeline: Timeline, name: str) -> np.ndarray:
     """Reads each unit's survey weight. They are scaled to sum to the effective number of units."""
-    column, unit = _column(table, roles, timeline, "weights", name, numeric=True)
-    values = cells.numbers(column, name, cells.by_position)
+    if not isinstance(name, str):
+        raise InputError(f"weights must name one column as text, not {type(name).__name__}")
+    columns, unit = _columns(table, roles, timeline, (name,), numeric=True)
+    values = cells.numbers(columns[name], name, cells.by_position)
     if (bad := (values < 0) | np.isinf(values)).any():
         row = int(bad.argmax())
         raise InputError(
@@ -74,11 +82,16 @@ def read_weights(table: Table, roles: Roles, timeline: Timeline, name: str) -> n
     return weights * weights.sum() / np.square(weights).sum()
 
 
-def read_clusters(table: Table, roles: Roles, timeline: Timeline, name: str) -> np.ndarray:
+def read_clusters(
+    table: Table, roles: Roles, timeline: Timeline, names: tuple[str, ...]
+) -> np.ndarray:
     """Reads each unit's cluster. They are numbered from 0, in the order of their first units."""
-    column, unit = _column(table, roles, timeline, "cluster", name, numeric=False)
-    codes = cells.level_codes(column, name, tuple(cells.levels_in(column, name)))
-    return pd.factorize(_of_units(codes, unit, timeline, f"the cluster {name!r}"))[0]
+    columns, unit = _columns(table, roles, timeline, names, numeric=False)
+    parts = []
+    for name in names:
+        codes = cells.level_codes(columns[name], name, tuple(cells.levels_in(columns[name], name)))
+        parts.append(_of_units(codes, unit, timeline, f"the cluster {name!r}"))
+    return pd.MultiIndex.from_arrays(parts).factorize()[0]
 
 
 def _needed_labels(
@@ -150,7 +163,9 @@ def _find_levels(columns: cells.RawColumns, roles: Roles) -> dict[str, Spellings
     """Finds each categorical column's levels, and their spellings."""
     levels = {}
     for name in roles.inputs:
-        if name in roles.categorical or cells.holds_levels(columns[name], name):
+        if name in roles.categorical or (
+            name != roles.time and cells.holds_levels(columns[name], name)
+        ):
             found = cells.levels_in(columns[name], name)
             if name in roles.treatments and roles.missing_treatment == "zero":
                 found.setdefault(zero := cells.zero_level(found), zero)
@@ -169,10 +184,6 @@ def _find_levels(columns: cells.RawColumns, roles: Roles) -> dict[str, Spellings
                 )
             levels[name] = dict(sorted(found.items()))
     return levels
-
-
-def _is_binary(values: np.ndarray) -> bool:
-    return bool(((values == 0) | (values == 1) | np.isnan(values)).all())
 
 
 @dataclass(frozen=True)
@@ -207,7 +218,7 @@ class _ColumnLearner:
         """Learns a treatment. `given` has it on the next row, where it is trained or validated."""
         values = self.panel.values[name]
         seen = given[self.training & ~np.isnan(given)]
-        if seen.min() == seen.max():
+        if not len(seen) or seen.min() == seen.max():
             raise InputError(
                 f"the treatment {name!r} never varies, so nothing can be learned about it"
             )
@@ -216,7 +227,7 @@ class _ColumnLearner:
                 seen = np.append(seen, values[self.panel.timeline.starts])
             kept = self._narrow(name, self.panel.values, seen)
             return Treatment(name, tuple(kept), spellings=tuple(kept.values()))
-        binary = _is_binary(values if self.roles.same_row else given)
+        binary = is_binary(values if self.roles.same_row else given)
         return Treatment(name, ("0", "1")) if binary else Treatment.dose(name, seen)
 
     def _event(self, name: str) -> Outcome:
@@ -247,7 +258,7 @@ class _ColumnLearner:
         pairs = measured & ~np.isnan(before)
         seen = values[measured]
         sample = seen, before[pairs], values[pairs]
-        if _is_binary(values) and np.ptp(seen):
+        if is_binary(values) and np.ptp(seen):
             encoding = "binary"
         elif encoding == "auto":
             encoding = encodings.choose_encoding(*sample)
@@ -272,6 +283,16 @@ def _check_blank_events(rows: ParsedRows) -> None:
             )
 
 
+def _learn_clock(rows: ParsedRows) -> Clock:
+    """Finds the grid. A calendar of all days has holidays only if absent rows cannot be filled."""
+    if rows.roles.every is not None:
+        return bin_clock(rows)
+    clock = infer_clock(rows.times, rows.unit)
+    if clock.kind != "days" or clock.closed or rows.roles.missing_treatment != "error":
+        return clock
+    return with_holidays(clock, clock.ticks(rows.times, ""), rows.unit)
+
+
 def read_training_table(
     table: Table, roles: Roles, settings: Settings, clock: Clock | None, weights: str | None
 ) -> TrainingTable:
@@ -285,13 +306,17 @@ def read_training_table(
     levels = {name: tuple(found) for name, found in written.items()}
     rows = parse_rows(columns, roles, levels)
     training_ranges = learn_training_ranges(rows)
-    warn_of_outliers(rows, training_ranges)
-    if clock is None:
-        clock = infer_clock(rows.times, rows.unit) if roles.every is None else bin_clock(rows)
+    check_outliers(rows, training_ranges)
+    clock = clock or _learn_clock(rows)
     _check_blank_events(rows)
-    rows = expanded(rows, clock) if roles.stop else binned(rows, clock)
+    roles = learn_spells(rows, clock) if roles.stop else roles
+    rows = in_periods(replace(rows, roles=roles), clock)
     panel = place(rows, clock)
-    clock = panel.timeline.clock  # with the table's holidays
+    if panel.timeline.lengths.max() == 1 and not roles.within_row:
+        raise InputError(
+            "no unit has rows at two times, so there is nothing to learn from; if a row's outcomes "
+            'came after its treatment, give treatment_timing="within-row"'
+        )
     if 2 * len(rows.unit) < (steps := panel.timeline.lengths.sum()):
         warn(
             f"with a step of {clock}, only {len(rows.unit):,} of {steps:,} steps have a row; if "

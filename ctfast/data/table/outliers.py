@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ctfast.base.errors import warn
+from ctfast.base.errors import InputError, warn
 from ctfast.data.table.rows import ParsedRows
 
 _SAMPLE = 2_000
@@ -14,6 +14,7 @@ _SHARE = 0.02  # of a column's cells that may be outliers, or ...
 _CELLS = 3  # ... this many
 _DISTINCT = 20  # outlying values; more are a part of the column
 _GAPS = (10.0, 100.0)  # for a column with light tails, and with the heaviest
+_STRAY = 0.05  # of a column of 0 and 1 may be one other value, which may be a code for "unknown"
 _CODE_GAP = 5
 _FREQUENT_GAP = 50
 _CODES = np.subtract.outer(10.0 ** np.arange(1, 13), [1, 0.1, 0.01]).round(2).ravel()
@@ -115,21 +116,52 @@ def learn_training_ranges(rows: ParsedRows) -> tuple[TrainingRange, ...]:
     return tuple(filter(None, ranges))
 
 
+def _unbounded(rows: ParsedRows, trained: TrainingRange) -> np.ndarray:
+    """Gives the positions of a column's outliers, but not on a side that `valid` bounds."""
+    values = rows.values[trained.name]
+    if not len(outliers := trained.outliers(values)):
+        return outliers
+    bounds = np.where(values[outliers] < trained.centre, *rows.roles.valid_range(trained.name))
+    return outliers[np.isinf(bounds)]
+
+
+def _described(rows: ParsedRows, name: str, positions: np.ndarray, fault: str) -> str:
+    first = int(positions[0])
+    more = f", and {len(positions) - 1:,} more such cells" if len(positions) > 1 else ""
+    return (
+        f"the column {name!r} has {rows.values[name][first]:.15g} {rows.where(first)}{more}, "
+        f"{fault}; correct it, or fit with valid={{{name!r}: (lowest, highest)}}: a value outside "
+        "counts as missing, and one inside is accepted"
+    )
+
+
+def _far(trained: TrainingRange) -> str:
+    within = f"within about {trained.reach:.3g} of {trained.centre:.4g}"
+    return f"far from its other values, which are {within}"
+
+
 def warn_of_outliers(rows: ParsedRows, ranges: tuple[TrainingRange, ...]) -> None:
-    """Warns of each column's outliers, but not on a side that the user has bounded with `valid`."""
     for trained in ranges:
-        name = trained.name
+        if len(outliers := _unbounded(rows, trained)):
+            warn(_described(rows, trained.name, outliers, _far(trained)))
+
+
+def check_outliers(rows: ParsedRows, ranges: tuple[TrainingRange, ...]) -> None:
+    """Refuses a training table's outlying outcomes or doses, if they could move a mean over its
+    units by half a standard error. It warns of other outliers, and of a stray code in a flag."""
+    names = [x for x in (*rows.roles.treatments, *rows.roles.outcomes) if x not in rows.levels]
+    for trained in ranges:
+        if trained.name in names and len(outliers := _unbounded(rows, trained)):
+            values = rows.values[trained.name]
+            spread = np.nanstd(np.delete(values, outliers)) * len(rows.units) ** 0.5
+            if np.linalg.norm(values[outliers] - trained.centre) > spread / 2:
+                fault = f"{_far(trained)}, and that would move the answers"
+                raise InputError(_described(rows, trained.name, outliers, fault))
+    warn_of_outliers(rows, ranges)
+    for name in names:
         values = rows.values[name]
-        if not len(outliers := trained.outliers(values)):
-            continue
-        bounds = np.where(values[outliers] < trained.centre, *rows.roles.valid_range(name))
-        outliers = outliers[np.isinf(bounds)]
-        if len(outliers):
-            first = int(outliers[0])
-            more = f", and {len(outliers) - 1:,} more such cells" if len(outliers) > 1 else ""
-            warn(
-                f"the column {name!r} has {values[first]:.15g} {rows.where(first)}{more}, "
-                f"far from its other values, which are within about {trained.reach:.3g} of "
-                f"{trained.centre:.4g}; correct it, or fit with valid={{{name!r}: (lowest, "
-                "highest)}: a value outside counts as missing, and one inside is accepted"
-            )
+        zeros, ones = values == 0, values == 1
+        others = np.flatnonzero(~(zeros | ones | np.isnan(values)))
+        few = 0 < len(others) < min(zeros.sum(), ones.sum(), _STRAY * len(values))
+        if few and np.ptp(values[others]) == 0 and name not in rows.roles.valid:
+            warn(_described(rows, name, others, "so it is read as a number and not as 0 or 1"))

@@ -18,7 +18,6 @@ from ctfast.base.errors import InputError, listing, warn
 from ctfast.data.cells import Where, unit_key
 from ctfast.data.table.roles import Roles
 from ctfast.data.table.rows import ParsedRows, spell
-from ctfast.data.time.calendars import local_zone, with_holidays
 from ctfast.data.time.clock import Clock
 from ctfast.data.time.times import Times, read_times, typed_times
 from ctfast.engine.nn.batches import carried_forward, delayed, ranges, starts_of
@@ -33,6 +32,7 @@ class Timeline:
     first: np.ndarray  # per unit, the tick of step 0
     lengths: np.ndarray  # per unit, the number of steps
     form: Any  # the dtype of the times as given, which results have too
+    shifts: pd.Series | None = None  # by unit and step, the microseconds of a row off the grid
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -79,6 +79,12 @@ class Timeline:
     def times(self, unit: np.ndarray, step: np.ndarray) -> Times:
         return self.clock.times(self.clock.after(self.first[unit], step), self.form)
 
+    def shift(self, unit: np.ndarray, step: np.ndarray) -> np.ndarray:
+        """Gives how many microseconds later than these steps' times their rows were dated."""
+        if self.shifts is None:
+            return np.zeros_like(unit)
+        return self.shifts.reindex(pd.MultiIndex.from_arrays([unit, step]), fill_value=0).to_numpy()
+
     def steps_at(self, unit: np.ndarray, ticks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Gives the step at each tick, and whether that unit's history has it."""
         steps, on_grid = self.clock.steps(self.first[unit], ticks)
@@ -96,6 +102,7 @@ class Panel:
     timeline: Timeline
     values: dict[str, np.ndarray]  # per step; NaN where nothing was measured
     static: dict[str, np.ndarray]  # per unit
+    last_seen: np.ndarray | None = None  # per unit of spells, the share seen of its last period
 
     def head(self, lengths: np.ndarray) -> "Panel":
         """Keeps each unit's first steps, of which there must be at least one."""
@@ -147,12 +154,26 @@ def grid_lengths(rows: ParsedRows, steps: np.ndarray, clock: Clock) -> np.ndarra
     return lengths
 
 
+def _with_shifts(rows: ParsedRows, steps: np.ndarray, timeline: Timeline) -> Timeline:
+    """Notes the rows that only stand for their steps: those on any day of a month, and those that
+    a clock change has moved."""
+    clock = timeline.clock
+    if not (isinstance(rows.times, pd.DatetimeIndex) and (clock.within or clock.slack)):
+        return timeline
+    on_grid = replace(timeline, form=rows.times.dtype).times(rows.unit, steps)
+    shifts = rows.times.as_unit("us").asi8 - pd.Index(on_grid).as_unit("us").asi8
+    off = shifts != 0
+    found = pd.Series(shifts[off], [rows.unit[off], steps[off]]) if off.any() else None
+    return replace(timeline, shifts=found)
+
+
 def scatter(rows: ParsedRows, steps: np.ndarray, timeline: Timeline) -> Panel:
     """Puts every column on the grid, the static ones too, with NaN for absent rows."""
+    timeline = _with_shifts(rows, steps, timeline)
     total = int(timeline.lengths.sum())
     positions = timeline.starts[rows.unit] + steps
     if len(positions) == total and (np.diff(positions) == 1).all():
-        return Panel(timeline, dict(rows.values), static={})
+        return Panel(timeline, dict(rows.values), {}, rows.last_seen)
     if (repeated := np.bincount(positions) > 1).any():
         row = int(np.argmax(repeated[positions]))
         raise InputError(
@@ -161,7 +182,7 @@ def scatter(rows: ParsedRows, steps: np.ndarray, timeline: Timeline) -> Panel:
     placed = {name: np.full(total, np.nan) for name in rows.values}
     for name, values in rows.values.items():
         placed[name][positions] = values
-    return Panel(timeline, placed, static={})
+    return Panel(timeline, placed, {}, rows.last_seen)
 
 
 def split_off_static(panel: Panel, roles: Roles) -> Panel:
@@ -186,20 +207,10 @@ def split_off_static(panel: Panel, roles: Roles) -> Panel:
     return replace(panel, static=static)
 
 
-def may_have_holidays(clock: Clock, roles: Roles) -> bool:
-    """Tells whether a history may have its own holidays. A model of all days fills any it can."""
-    known = bool(clock.closed or clock.holidays)
-    unbinned = clock.kind == "days" and roles.every is None
-    return unbinned and (known or roles.missing_treatment == "error")
-
-
 def place(rows: ParsedRows, clock: Clock) -> Panel:
+    """Puts the rows on the clock's grid. Nothing of the calendar is learned from them."""
     roles = rows.roles
-    if clock == Clock("days", clock.step) and roles.every is None:  # it saw no clock change
-        clock = replace(clock, zone=local_zone(rows.times))
     ticks = clock.ticks(rows.times, f"the column {roles.time!r}")
-    if may_have_holidays(clock, roles):
-        clock = with_holidays(clock, ticks, rows.unit)
     first = first_ticks(rows, ticks)
     steps = steps_of(rows, clock, first, ticks)
     lengths = grid_lengths(rows, steps, clock)
@@ -249,7 +260,7 @@ def _with_known_events(panel: Panel, roles: Roles) -> Panel:
     timeline = panel.timeline
     values = dict(panel.values)
     count = int(timeline.lengths.sum())
-    censored = any_is_one(values, roles.censored, count)
+    censored = any_is_one(values, roles.hiding, count)
     unknown = np.zeros(count, bool)
     if roles.events:
         unknown[timeline.last] = _blank(panel, roles.events, timeline.last).any(0)
@@ -268,8 +279,8 @@ def step_counts(panel: Panel, roles: Roles) -> np.ndarray:
     if not roles.within_row:
         return timeline.lengths
     last = timeline.last
-    last_rows = {name: panel.values[name][last] for name in roles.censored}
-    censored = any_is_one(last_rows, roles.censored, len(last))
+    last_rows = {name: panel.values[name][last] for name in roles.hiding}
+    censored = any_is_one(last_rows, roles.hiding, len(last))
     tells = ~_blank(panel, roles.outcomes, last).all(0) & ~censored
     treated = ~_blank(panel, roles.treatments, last).any(0)
     if roles.covariates:
@@ -295,6 +306,9 @@ def as_steps(panel: Panel, roles: Roles, most: np.ndarray | None = None) -> Pane
     lengths = step_counts(panel, roles)
     if most is not None:
         lengths = np.minimum(lengths, most)
+    seen = panel.last_seen
+    if seen is not None:  # it concerns only the step that holds the last period's outcomes
+        seen = np.where(lengths > panel.timeline.lengths, seen, 1)
     if roles.endings:
         _check_endings(panel, roles, lengths)
         panel = _with_known_events(panel, roles)
@@ -304,12 +318,30 @@ def as_steps(panel: Panel, roles: Roles, most: np.ndarray | None = None) -> Pane
     for name in roles.events:
         first = panel.timeline.starts
         panel.values[name][first] = np.nan_to_num(panel.values[name][first])
-    return panel
+    if seen is not None:
+        # A 0 in part of a period would lower the chance, and keeping only a 1 would raise it.
+        for name in roles.recurrent:
+            panel.values[name][panel.timeline.last[seen < 1]] = np.nan
+    return replace(panel, last_seen=seen)
+
+
+def last_weights(steps: Panel, roles: Roles) -> np.ndarray | None:
+    """Gives how far each unit's last step counts. A period that was survived for the share f counts
+    as the odds of an event by then, over those by its end. That is about f, and is unbiased if the
+    rate of events is constant within the period."""
+    if steps.last_seen is None or not roles.events:
+        return None
+    step = steps.timeline.lengths - 1
+    ended = any_is_one(steps.values, roles.events, step.sum() + len(step))[steps.timeline.last]
+    reaching = np.bincount(step)[::-1].cumsum()[::-1]
+    at_risk = reaching - np.bincount(step, 1 - steps.last_seen)
+    rates = (np.bincount(step, ended) / at_risk).clip(1e-9, 50)[step]
+    return np.where(ended, 1, np.expm1(rates * steps.last_seen) / np.expm1(rates))
 
 
 def censored_steps(steps: Panel, roles: Roles) -> np.ndarray:
     """Marks the steps at which a unit was no longer seen, so that its outcomes are not known."""
-    censored = any_is_one(steps.values, roles.censored, int(steps.timeline.lengths.sum()))
+    censored = any_is_one(steps.values, roles.hiding, int(steps.timeline.lengths.sum()))
     return censored | np.isnan(steps.values[roles.events[0]]) if roles.events else censored
 
 

@@ -2,7 +2,8 @@
 
 An irregular row goes to the first grid time at or after its own. With spells, a unit's periods
 begin at its first start. A period has the treatments and covariates of the spell in force at its
-beginning, and the outcomes and events of those that stop within it or at its end.
+beginning, and the outcomes and events of those that stop within it or at its end. A unit's last
+period may be seen only in part.
 """
 
 import re
@@ -17,14 +18,15 @@ from ctfast.base.errors import InputError, warn
 from ctfast.data import cells
 from ctfast.data.table.panel import Timeline
 from ctfast.data.table.roles import Roles
-from ctfast.data.table.rows import ParsedRows, spell
+from ctfast.data.table.rows import ParsedRows, is_binary, spell
 from ctfast.data.time.calendars import local_zone
 from ctfast.data.time.clock import DAY, MONTHS_IN, Clock, are_years
-from ctfast.data.time.times import Times, duration, read_times, typed_times
+from ctfast.data.time.times import Times, as_numbers, duration, read_times, typed_times
 from ctfast.engine.nn.batches import ranges
 
 _MONDAY = 4 * DAY  # the first of 1970
 Known = Callable[[pd.Index], Timeline]  # some units so far, with a length of 0 if they are new
+_INCLUSIVE = "If each stop is inclusive, the last day or number in its spell, add one to them all"
 _DECIMALS = 9  # so that a rounding error at a period's end does not open another period
 
 
@@ -78,18 +80,18 @@ def _bin_times(clock: Clock, ticks: np.ndarray, given: Times) -> Times:
 
 
 def _merged(column: np.ndarray, bins: np.ndarray, name: str, roles: Roles) -> np.ndarray:
-    """Gives each bin's last value, but a summed treatment adds up, and an event stays."""
+    """Gives each bin's last value, but a summed treatment adds up, and what happened stays."""
     grouped = pd.Series(column).groupby(bins)
     if name in roles.summed:
         return grouped.sum(min_count=1).to_numpy(copy=True)
-    return (grouped.max() if name in roles.endings else grouped.last()).to_numpy(copy=True)
+    return (
+        grouped.max() if name in (*roles.endings, *roles.recurrent) else grouped.last()
+    ).to_numpy(copy=True)
 
 
-def binned(rows: ParsedRows, clock: Clock) -> ParsedRows:
-    """Merges the rows within each bin into one. Without `every`, they stay as they are."""
+def _binned(rows: ParsedRows, clock: Clock) -> ParsedRows:
+    """Merges the rows within each bin into one."""
     roles = rows.roles
-    if roles.every is None:
-        return rows
     if isinstance(rows.times, np.ndarray):  # they were rounded up, so their fractions break ties
         fractions = cells.numbers(rows.columns[roles.time], roles.time, rows.where)
         order = np.lexsort((fractions, rows.times, rows.unit))
@@ -144,7 +146,7 @@ def _sorted_spells(rows: ParsedRows, clock: Clock) -> tuple[np.ndarray, np.ndarr
     if (empty := stop <= start).any():
         raise InputError(
             f"the row {rows.where(int(order[empty.argmax()]))} does not stop after it starts; "
-            f"make {roles.stop!r} later than {roles.time!r}"
+            f"make {roles.stop!r} later than {roles.time!r}. {_INCLUSIVE}"
         )
     continues = np.diff(rows.unit[order]) == 0
     if (overlaps := continues & (start[1:] < stop[:-1])).any():
@@ -182,7 +184,7 @@ def _periods_before(clock: Clock, first: np.ndarray, ticks: np.ndarray) -> np.nd
     return steps + (~on_grid & (clock.after(first, steps) < ticks))
 
 
-def expanded(rows: ParsedRows, clock: Clock, known: Known | None = None) -> ParsedRows:
+def _expanded(rows: ParsedRows, clock: Clock, known: Known | None) -> ParsedRows:
     """Cuts spells into a row for each period. `known` units go on with the periods they have."""
     roles = rows.roles
     order, start, stop = _sorted_spells(rows, clock)
@@ -208,11 +210,45 @@ def expanded(rows: ParsedRows, clock: Clock, known: Known | None = None) -> Pars
     values = {}
     for name, column in rows.values.items():
         column = column[order][source]
-        if name in roles.results:
+        if name in roles.recurrent:  # it did not happen before the stop, unless that is unknown
+            column = column * stops
+        elif name in roles.results:
             column = np.where(stops, column, 0 if name in roles.endings else np.nan)
         elif name not in roles.static:
             column = np.where(in_force, column, np.nan)
         values[name] = _merged(column, opens.cumsum() - 1, name, roles)
+    last = np.flatnonzero(np.diff(unit, append=-1))
+    began, due = (clock.after(first, end[last] - k) for k in (1, 0))
+    seen = ((stop[last] - began) / (due - began)).round(4).clip(1e-4, 1)
     unit = unit[source][opens]
     times = clock.times(clock.after(first[unit], period[opens]), rows.times.dtype)
-    return replace(rows, unit=unit, times=times, values=values)
+    return replace(rows, unit=unit, times=times, values=values, last_seen=seen)
+
+
+def in_periods(rows: ParsedRows, clock: Clock, known: Known | None = None) -> ParsedRows:
+    """Gives a row for each period, from spells or irregular rows. Regular ones stay as they are."""
+    roles = rows.roles
+    if roles.every is None:
+        return rows
+    rows = _expanded(rows, clock, known) if roles.stop else _binned(rows, clock)
+    if roles.time in roles.covariates and roles.time not in rows.levels:
+        rows.values[roles.time] = as_numbers(rows.times)
+    return rows
+
+
+def learn_spells(rows: ParsedRows, clock: Clock) -> Roles:
+    """Finds the outcomes that recur in a training table's spells, and refuses inclusive stops."""
+    roles = rows.roles
+    order, start, stop = _sorted_spells(rows, clock)
+    continues = np.flatnonzero(np.diff(rows.unit[order]) == 0)
+    gaps = start[continues + 1] - stop[continues]
+    one = gaps == 1 if clock.kind == "number" else np.abs(gaps - DAY) <= clock.slack
+    if 2 * one.sum() > len(gaps) and gaps.all():
+        raise InputError(
+            f"most spells start the day, or the number, after the last one stops, as "
+            f"{rows.where(int(order[continues[one.argmax()] + 1]))}, which leaves gaps. "
+            f"{_INCLUSIVE}"
+        )
+    binary = [name for name in roles.outcomes if is_binary(rows.values[name])]
+    recurrent = [name for name in binary if (rows.values[name][order[continues]] == 1).any()]
+    return replace(roles, recurrent=tuple(recurrent))

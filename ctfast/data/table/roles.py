@@ -24,7 +24,7 @@ TIMINGS = {
 }
 
 
-def _names(role: str, names: Names) -> tuple[str, ...]:
+def column_names(role: str, names: Names) -> tuple[str, ...]:
     if names is None:
         return ()
     given = (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
@@ -70,6 +70,7 @@ class Roles:
     events: tuple[str, ...] = ()
     censored: tuple[str, ...] = ()
     stop: str | None = None  # with one, `time` is each row's start
+    recurrent: tuple[str, ...] = ()  # the 0/1 outcomes of spells that training saw go on after a 1
 
     @property
     def unit_columns(self) -> tuple[str, ...]:
@@ -83,6 +84,12 @@ class Roles:
     def endings(self) -> tuple[str, ...]:
         """Names the columns in which a 1 ends a unit."""
         return (*self.events, *self.censored)
+
+    @property
+    def hiding(self) -> tuple[str, ...]:
+        """Names the marks of censoring that hide their row's outcomes. A spell was seen until its
+        stop, whatever ended it there."""
+        return () if self.stop else self.censored
 
     @property
     def results(self) -> tuple[str, ...]:
@@ -153,6 +160,7 @@ class Roles:
         for name, roles in named_in.items():
             # One of several columns that name a unit, such as its site, may also describe it.
             describes = roles == ["unit", "static"] and len(self.unit_columns) > 1
+            describes |= roles == ["time", "covariates"] and name == self.time
             if len(roles) > 1 and not describes:
                 places = " and in ".join(roles)
                 raise InputError(f"the column {name!r} is named in {places}; give it one role")
@@ -227,7 +235,7 @@ def read_roles(
         outcomes: The columns of numbers to predict.
         events: The 0/1 columns that end a unit, such as death.
         censored: The 0/1 columns that mark a unit as lost.
-        covariates: Other columns that change over time.
+        covariates: Other columns that change over time. The time may be one.
         static: Columns that are fixed for a unit.
         categorical: Columns whose numbers are codes.
         valid: Some columns' lowest and highest values. A cell outside counts as not measured.
@@ -241,12 +249,12 @@ def read_roles(
     """
     stop = None
     if isinstance(time, tuple | list) and len(time) == 2:
-        time, stop = _names("time", time)
+        time, stop = column_names("time", time)
     elif not isinstance(time, str):
         raise InputError(f"time must name one column as text, or a start and a stop, not {time!r}")
     if treatment_timing is None:
         treatment_timing = "next-row" if stop is None else "within-row"
-    if not (units := _names("unit", unit)):
+    if not (units := column_names("unit", unit)):
         raise InputError(f"unit must name a column, or several, not {unit!r}")
     if not isinstance(valid, Mapping | None):
         raise InputError(
@@ -254,23 +262,26 @@ def read_roles(
         )
     if not isinstance(date_format, str | None):
         raise InputError(f"date_format must be text, such as '%d/%m/%Y', not {date_format!r}")
-    events = _names("events", events)
+    events = column_names("events", events)
     roles = Roles(
         unit=units if len(units) > 1 else units[0],
         time=time,
-        treatments=_names("treatments", treatments),
-        outcomes=(*(name for name in _names("outcomes", outcomes) if name not in events), *events),
-        covariates=_names("covariates", covariates),
-        static=_names("static", static),
-        categorical=_names("categorical", categorical),
+        treatments=column_names("treatments", treatments),
+        outcomes=(
+            *(name for name in column_names("outcomes", outcomes) if name not in events),
+            *events,
+        ),
+        covariates=column_names("covariates", covariates),
+        static=column_names("static", static),
+        categorical=column_names("categorical", categorical),
         valid={name: checked_range("valid", name, x) for name, x in (valid or {}).items()},
         missing_treatment=one_of("missing_treatment", missing_treatment, _FILLS),
         date_format=date_format,
         every=_interval(every),
-        summed=_names("summed", summed),
+        summed=column_names("summed", summed),
         treatment_timing=one_of("treatment_timing", treatment_timing, TIMINGS),
         events=events,
-        censored=_names("censored", censored),
+        censored=column_names("censored", censored),
         stop=stop,
     )
     roles.check()

@@ -16,11 +16,23 @@ from ctfast.data import cells
 from ctfast.data.cells import RawColumns, Wanted, locate
 from ctfast.data.files import Table, read_columns
 from ctfast.data.table.roles import Roles
-from ctfast.data.time.times import Times, read_times, typed_times
+from ctfast.data.time.times import Times, as_numbers, read_times, typed_times
 
 Label = tuple  # a unit's value in each of the columns that name it
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
-_CELLS = (float, str, NoneType, date, timedelta, Decimal, UUID, np.generic, pd.Period, type(pd.NA))
+_CELLS = (
+    float,
+    str,
+    bytes,
+    NoneType,
+    date,
+    timedelta,
+    Decimal,
+    UUID,
+    np.generic,
+    pd.Period,
+    type(pd.NA),
+)
 Levels = Mapping[str, tuple[str, ...]]  # of the columns that are categorical
 
 
@@ -166,6 +178,7 @@ class ParsedRows:
     times: Times
     values: dict[str, np.ndarray]  # float64; NaN where missing, cells.UNSEEN for an unknown level
     columns: RawColumns  # the cells as given, for messages
+    last_seen: np.ndarray | None = None  # per unit of spells, the share seen of its last period
 
     def where(self, row: int) -> str:
         return f"for unit {spell(self.units[self.unit[row]])} at time {self.times[row]}"
@@ -180,6 +193,10 @@ class ParsedRows:
                     "count as not measured"
                 )
                 self.values[name][unseen] = np.nan
+
+
+def is_binary(values: np.ndarray) -> bool:
+    return bool(((values == 0) | (values == 1) | np.isnan(values)).all())
 
 
 def spell(cell: object) -> str:
@@ -203,6 +220,8 @@ def _read_values(rows: ParsedRows, name: str) -> np.ndarray:
     if name in rows.levels:
         return cells.level_codes(rows.columns[name], name, rows.levels[name])
     roles = rows.roles
+    if name == roles.time:
+        return as_numbers(rows.times)
     remedy = "" if name in roles.results else ", or name the column in categorical"
     values = cells.numbers(rows.columns[name], name, rows.where, remedy)
     if name in roles.endings and (other := ~np.isin(values, (0, 1)) & ~np.isnan(values)).any():

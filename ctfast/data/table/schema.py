@@ -13,8 +13,16 @@ from ctfast.data import cells
 from ctfast.data.cells import unit_key
 from ctfast.data.files import History
 from ctfast.data.table.outliers import TrainingRange, warn_of_outliers
-from ctfast.data.table.panel import Panel, Timeline, as_steps, censored_steps, closing_steps, place
-from ctfast.data.table.periods import Known, binned, expanded
+from ctfast.data.table.panel import (
+    Panel,
+    Timeline,
+    as_steps,
+    censored_steps,
+    closing_steps,
+    last_weights,
+    place,
+)
+from ctfast.data.table.periods import Known, in_periods
 from ctfast.data.table.roles import Roles
 from ctfast.data.table.rows import Levels, ParsedRows, frame_of, parse_rows, read_table, spell
 from ctfast.data.time.clock import Clock
@@ -164,7 +172,7 @@ class Schema(Columns):
                 )
         rows.set_aside_unseen()
         warn_of_outliers(rows, self._training_ranges)
-        return expanded(rows, self.clock, known) if self.roles.stop else binned(rows, self.clock)
+        return in_periods(rows, self.clock, known)
 
     def read(self, table: History) -> Panel:
         """Puts a table's rows on the grid. `as_steps` then turns them into the network's steps."""
@@ -221,7 +229,10 @@ class Histories(Trajectories):
         given = schema.given(steps)
         before = given if schema.same_row else delayed(given, steps.timeline.starts, np.nan)
         arrays = before, steps.values, steps.static, censored, closing
-        return Histories(schema, steps.timeline.lengths, *arrays, schema, steps)
+        weights = last_weights(steps, schema.roles)
+        return Histories(
+            schema, steps.timeline.lengths, *arrays, schema, steps, last_weights=weights
+        )
 
     @staticmethod
     def whole(schema: Schema, as_given: Panel) -> "Histories":

@@ -54,17 +54,9 @@ def closed_weekdays(ticks: np.ndarray, unit: np.ndarray) -> tuple[int, ...]:
     return tuple(np.flatnonzero(closed).tolist()) if chance < _CHANCE else ()
 
 
-def with_holidays(
-    clock: Clock, ticks: np.ndarray, unit: np.ndarray, settled: int | None = None
-) -> Clock:
-    """Makes the clock skip the few steps that several units span and none has a row on. Steps up to
-    the tick `settled` have been counted already, and stay as they are."""
-    if clock.kind != "days":
-        return clock
+def with_holidays(clock: Clock, ticks: np.ndarray, unit: np.ndarray) -> Clock:
+    """Makes a clock of days skip the few steps that several units span and none has a row on."""
     days = clock.step // DAY
-    if clock.holidays and settled is None:  # this table may work on a holiday of the model's
-        worked = np.unique(ticks // DAY)[:, None] + np.arange(min(days, 7))
-        clock = replace(clock, holidays=tuple(np.setdiff1d(clock.holidays, worked).tolist()))
     slot, phase = np.divmod(clock.position(ticks), clock.step)
     if np.ptp(phase // DAY) or np.ptp(slot) > _LONGEST_SPAN:
         return clock
@@ -74,8 +66,6 @@ def with_holidays(
     chance = _chance_of_absence(present[attended], enrolled[attended]) ** enrolled
     empty = np.flatnonzero(shared & (present == 0) & (chance * shared.sum() < _CHANCE))
     starts = clock.after(ticks.min(keepdims=True), empty)
-    if settled is not None:
-        starts = starts[starts > settled]
     most = max(np.count_nonzero(enrolled) / 3, _LONG_WEEKEND * bool(clock.closed))
     if not 0 < len(starts) <= most:
         return clock
@@ -88,7 +78,7 @@ def with_holidays(
             f'give them rows, or fit with every="{days}D" and missing_treatment'
         )
     skipped = replace(clock, step=DAY).after(starts[:, None], np.arange(days)) // DAY
-    return replace(clock, holidays=tuple(sorted({*clock.holidays, *skipped.ravel().tolist()})))
+    return replace(clock, holidays=tuple(np.unique(skipped).tolist()))
 
 
 def _usual_gap(gaps: np.ndarray) -> int:
@@ -185,7 +175,8 @@ def _is_regular(clock: Clock, rows: _Sorted) -> bool:
 
 
 def infer_clock(times: Times, unit: np.ndarray) -> Clock:
-    """Finds the plainest clock that fits, or else the likeliest, so that a row can be blamed."""
+    """Finds the plainest clock that fits, or else the likeliest, so that a row can be blamed. If no
+    unit has two times, a step is one number, microsecond or day."""
     if isinstance(times, np.ndarray) or are_years(times):
         clock = Clock("number", 1)
     elif isinstance(times, pd.TimedeltaIndex):
@@ -195,7 +186,7 @@ def infer_clock(times: Times, unit: np.ndarray) -> Clock:
     order = np.lexsort((clock.ticks(times, ""), unit))
     rows = _Sorted(times[order], unit[order])
     if not len(gaps := rows.gaps(clock)):
-        raise InputError("no unit has rows at two times, so there is nothing to learn from")
+        return clock
     clock = replace(clock, step=_usual_gap(gaps))
     if clock.kind == "days":
         plain = _plain_clock(rows, clock)

@@ -152,6 +152,20 @@ class Clock:
             return _start_of("M", -(-(self.position(ticks - 1) + 1) // self.step) * self.step)
         return ticks + (self.anchor - ticks) % self.step
 
+    def length(self, column: str) -> tuple[float, str]:
+        """Gives a step's length, in the unit that a reader would use. Numbers are the column's."""
+        if self.kind == "number":
+            return self.step, f"in {column}"
+        if self.kind.startswith("month") or self.kind == "year weeks":
+            return self.step, "weeks" if self.kind == "year weeks" else "months"
+        sizes = {
+            "working days" if self.closed else "days": DAY,
+            "hours": HOUR,
+            "minutes": HOUR // 60,
+        }
+        fitting = ((self.step // x, name) for name, x in sizes.items() if self.step % x == 0)
+        return next(fitting, (self.step / 1e6, "seconds"))
+
     def __str__(self) -> str:
         if self.kind.startswith("month"):
             return _counted(self.step, "month")

@@ -160,6 +160,14 @@ def typed_times(column: pd.Series) -> pd.Series:
     return column
 
 
+def as_numbers(times: Times) -> np.ndarray:
+    """Gives times as a covariate has them: durations in days, and dates in days since 1970."""
+    if isinstance(times, np.ndarray):
+        return times.astype(float)
+    times = times.start_time if isinstance(times, pd.PeriodIndex) else times
+    return np.asarray(times.as_unit("s").asi8 / 86_400)
+
+
 def _date_cells(
     column: pd.Series, name: str, date_format: str | None
 ) -> tuple[np.ndarray, list[str]] | None:

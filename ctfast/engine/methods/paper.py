@@ -5,7 +5,7 @@ each predicted outcome is fed back as if it had been seen, and there are no cova
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,14 @@ from ctfast.engine.nn.heads import open_backbone
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.prefill import Chunk
 from ctfast.engine.trajectories import Trajectories
+
+
+class WeightedTargets(NamedTuple):
+    """Adds to Targets how far each step's outcomes count."""
+
+    labels: np.ndarray
+    outcomes: np.ndarray
+    weights: np.ndarray
 
 
 def _classifier_term(trainer: Trainer, batch: Batch, factor: Tensor) -> Term:
@@ -55,7 +63,9 @@ class Balancer(Learner):
         return losses
 
     def _outcome_term(self, head: Tensor, batch: Batch) -> Term:
-        return Term(head, self.outcome_groups, batch.targets.outcomes, batch.treatments)
+        term = Term(head, self.outcome_groups, batch.targets.outcomes, batch.treatments)
+        is_weighted = isinstance(batch.targets, WeightedTargets)
+        return replace(term, weights=batch.targets.weights[..., 0]) if is_weighted else term
 
     def backbone_gradient(
         self, trainer: Trainer, batch: Batch, scalars: Scalars
@@ -153,8 +163,10 @@ class Paper(protocol.Method):
         super().__init__(columns, config)
         self.heads = layout_of(config).classifier
 
-    def targets(self, data: Trajectories, kept: np.ndarray) -> Targets:
-        return data.targets()
+    def targets(self, data: Trajectories, kept: np.ndarray) -> Targets | WeightedTargets:
+        if data.last_weights is None:
+            return data.targets()
+        return WeightedTargets(*data.targets(), data.next_weights()[:, None].astype(np.float32))
 
     def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Balancer:
         reversal = settings["balancing"] == "reversal"

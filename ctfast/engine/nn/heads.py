@@ -99,14 +99,15 @@ class PropensityModel:
 def fit_propensity(
     x: np.ndarray, labels: np.ndarray, classes: tuple[int, ...], updates: int
 ) -> PropensityModel:
-    """Fits [rows, treatments] labels on [rows, inputs], starting from the classes' shares."""
+    """Fits [rows, treatments] labels on [rows, inputs], starting from the classes' shares. A
+    label of -1 is left out."""
     generator = torch.Generator().manual_seed(0)
     part = propensity_part(x.shape[1], classes)
     centre = torch.tensor(x.mean(0))
     scale = torch.tensor(x.std(0)).clamp(min=0.1)
     inputs = (torch.tensor(x) - centre) / scale
-    targets = torch.tensor(labels).float()
-    counts = [np.bincount(y, minlength=n) for y, n in zip(labels.T, classes, strict=True)]
+    targets = torch.tensor(np.where(labels < 0, np.nan, labels)).float()
+    counts = [np.bincount(y[y >= 0], minlength=n) for y, n in zip(labels.T, classes, strict=True)]
     weights = part.initial(generator)
     named = part.views(weights)
     named["probe.out.bias"].copy_(torch.tensor(np.concatenate(counts) + 0.5).log())

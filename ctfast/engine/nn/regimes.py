@@ -41,6 +41,9 @@ class TextRule:
     choices: tuple[float, ...]  # doses or level codes; NaN leaves it to the natural course
     conditions: tuple[tuple[tuple[Comparison, ...], ...], ...] = ()  # each an "or" of "and"s
 
+    def reads(self, column: str) -> bool:
+        return any(x.column == column for test in self.conditions for each in test for x in each)
+
     def choose(self, values: Mapping[str, Array]) -> Array:
         """Chooses the treatment of each future, from each column's values in those futures."""
         column = next(iter(values.values()))

@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 CONSTANT, PLAIN, NONLINEAR, NETWORK, TIMES = range(5)  # the groups
+_ADDITIONS = NETWORK, NONLINEAR, TIMES
 _PENALTIES = (1e12, 1e4, 1e3, 1e2, 10.0, 1.0)  # of an addition; the first leaves it out
 _TINY = 1e-6
+_FAVOURED = 2.0  # twice the logarithm of a Bayes factor
 _PASSES = 25  # of Newton's method, at most
 _CHOOSING = (2, 4)  # the passes in which the penalties are chosen
 _SETTLED = 0.02  # the largest change of a logit; the error after it is about its square
@@ -65,6 +67,19 @@ class NormalEquations(NamedTuple):
     def solve(self, penalties: np.ndarray) -> np.ndarray:
         return np.linalg.solve(self.gram + np.diag(penalties), self.moments)
 
+    def solve_without(self, penalties: np.ndarray, left_out: Sequence[np.ndarray]) -> np.ndarray:
+        """Solves with some columns left out, and one inverse. The targets take the entries of
+        `left_out` in turn, again and again."""
+        found = self.solve(penalties)
+        if any(map(len, left_out)):
+            inverse = np.linalg.inv(self.gram + np.diag(penalties))
+            for first, columns in enumerate(left_out):
+                own = found[:, first :: len(left_out)]
+                own -= inverse[:, columns] @ np.linalg.solve(
+                    inverse[columns][:, columns], own[columns]
+                )
+        return found
+
     def expected_error(self, penalties: np.ndarray) -> float:
         """Gives one target's squared error on new rows, by generalised cross-validation."""
         inverse = np.linalg.inv(self.gram + np.diag(penalties))
@@ -81,22 +96,26 @@ class NormalEquations(NamedTuple):
             explained = -self.rows * np.log(np.maximum(self.squares - explained, _TINY))
         return float(explained.mean() - volume + np.log(penalties).sum())
 
-    def best_penalties(self, groups: np.ndarray, penalties: np.ndarray) -> np.ndarray:
-        """Improves on these penalties, by trying those of each addition in turn."""
-        for group in (NETWORK, NONLINEAR, TIMES):
+    def best_penalties(
+        self, groups: np.ndarray, penalties: np.ndarray, order: Sequence[int] = _ADDITIONS
+    ) -> np.ndarray:
+        """Improves on these penalties, by trying those of some groups in turn."""
+        for group in order:
             if group in groups:
                 tried = (np.where(groups == group, x, penalties) for x in _PENALTIES)
                 penalties = max(tried, key=self.evidence)
         return penalties
 
 
-def _without_additions(groups: np.ndarray) -> np.ndarray:
+def without_additions(groups: np.ndarray) -> np.ndarray:
     """Gives each column's penalty. The more plain ones there are, the less each is likely to do."""
     plain = np.count_nonzero(groups == PLAIN) / 10
     return np.select([groups == CONSTANT, groups == PLAIN], [_TINY, plain], _PENALTIES[0])
 
 
-def linear(design: Design, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def linear(
+    design: Design, targets: np.ndarray, weights: np.ndarray, left_out: Sequence[np.ndarray] = ()
+) -> np.ndarray:
     """Fits the coefficients, [columns, ...], of targets that are [rows, targets] or [rows, sets,
     targets]. Those of one set share their penalties. A row of weight 0 is not read."""
     used = weights > 0
@@ -107,8 +126,8 @@ def linear(design: Design, targets: np.ndarray, weights: np.ndarray) -> np.ndarr
     for own in targets.reshape(len(targets), -1, targets.shape[-1]).swapaxes(0, 1):
         y = own[used] * roots
         sums = NormalEquations(gram, x.T @ y, np.square(y).sum(0), weights.sum())
-        penalties = sums.best_penalties(design.groups, _without_additions(design.groups))
-        found.append(sums.solve(penalties))
+        penalties = sums.best_penalties(design.groups, without_additions(design.groups))
+        found.append(sums.solve_without(penalties, left_out))
     return np.stack(found, 1, dtype=np.float32).reshape(-1, *targets.shape[1:])
 
 
@@ -122,7 +141,7 @@ def logistic(design: Design, labels: np.ndarray, weights: np.ndarray) -> np.ndar
     x = design.x[used].astype(float)
     labels = labels[used]
     weights = weights[used]
-    penalties = _without_additions(design.groups)
+    penalties = without_additions(design.groups)
     coefficients = np.zeros(x.shape[1])
     logits = np.zeros(len(x))
     for number in range(_PASSES):
@@ -142,6 +161,17 @@ def logistic(design: Design, labels: np.ndarray, weights: np.ndarray) -> np.ndar
         if number >= _CHOOSING[-1] and np.abs(moves).max(initial=0) < _SETTLED:
             break
     return coefficients.astype(np.float32)
+
+
+def explains(design: Design, labels: np.ndarray, weights: np.ndarray) -> bool:
+    """Tells whether the evidence favours some logistic regression over one chance for all rows."""
+    used = weights > 0
+    chance = np.average(labels, weights=weights)
+    logits = np.full(used.sum(), np.log(chance / (1 - chance)))
+    sums = NormalEquations.of_logits(design.x[used], logits, labels[used], weights[used])
+    none = np.where(design.groups == CONSTANT, _TINY, _PENALTIES[0])
+    best = sums.best_penalties(design.groups, none, (PLAIN, *_ADDITIONS))
+    return sums.evidence(best) > sums.evidence(none) + _FAVOURED
 
 
 def regress(

@@ -126,6 +126,8 @@ class Settings:
             chosen |= {"memory": "auto", "rounds": 1 if options["epochs"] else _ROUNDS}
         if options["alpha"]:
             require(method, Ability.BALANCING, "alpha")
+        if options["balancing"] is not None:
+            require(method, Ability.BALANCING, "balancing")
         chosen |= method.defaults
         if data and Ability.DEPTH in method.abilities and data.lengths.max() > _LONG_UNIT:
             chosen["horizon"] = _LONG_HORIZON

@@ -11,7 +11,7 @@ from ctfast.data.table.schema import Histories
 
 # Of six: one is censored at once, one has event 0 at step 1, and one is censored after that step.
 # At step 2 one has event 1, and at step 3 one has event 0 and one comes through.
-SIX = EventTimes(np.array([0, 1, 1, 2, 3, 3]), np.array([-1, 0, -1, 1, 0, -1]), 2)
+SIX = EventTimes(np.array([0, 1, 1, 2, 3, 3]), np.array([-1, 0, -1, 1, 0, -1]), 2, np.ones(6))
 
 
 def test_the_aalen_johansen_estimate_by_hand():
@@ -21,7 +21,7 @@ def test_the_aalen_johansen_estimate_by_hand():
 
 
 def test_a_risk_stays_once_all_have_ended():
-    ended = EventTimes(np.array([1, 2]), np.array([0, 0]), 1)
+    ended = EventTimes(np.array([1, 2]), np.array([0, 0]), 1, np.ones(2))
     np.testing.assert_allclose(ended.risks(4)[:, 0], [0.5, 1, 1, 1])
 
 

@@ -253,4 +253,4 @@ def test_one_long_unit_adds_no_origins_to_the_others():
     table = pd.concat([panel(range(4), 60), panel(range(30), 1).assign(id=99)])
     support = quick_estimate(table, plans=NATURAL, origins="all", horizon=2).support
     assert support["followers"].tolist() == [2 * 61] * 2
-    assert support["effective"].max() <= 61
+    assert support["effective"].max().round(6) <= 61

@@ -6,10 +6,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from tables import PLANS, clinic, quick_fit, same
+from tables import BOTH_PLANS, PLANS, clinic, panel_fit, quick_fit, same
 
 import ctfast
 from bench.accuracy.simulators.feedback import SYSTEMS
+from bench.accuracy.simulators.trial import Trial
 
 BeautifulSoup = pytest.importorskip("bs4").BeautifulSoup
 
@@ -103,3 +104,18 @@ def test_no_letter_of_a_plot_is_a_box(model, table):
     titles = {axes.get_title() for axes in figure.axes}
     assert titles & {"id 患者", "id [U+60A3][U+8005]"}
     assert "id \u2a00\U0001d4d0" in titles
+
+
+@pytest.mark.filterwarnings("ignore:the model has learned little")
+@pytest.mark.parametrize(("treated", "redrawn"), [(0.5, 0), (0.05, 0), (0.03, 1)])
+def test_a_trial_has_no_poor_overlap_and_no_effect_drawn_bare(tmp_path, treated, redrawn):
+    trial = Trial(1500, treated, redrawn, (0.05, 0.05), (0.05, 0.05), 0.5, 8, 5, spells=False)
+    table = trial.table(0)
+    roles = {"time": "start", "outcomes": None, "events": "event", "covariates": None}
+    model = panel_fit(table, **roles, static="x", treatment_timing="within-row")
+    model.report(table, tmp_path / "page.html", BOTH_PLANS, 1 if redrawn else 8)
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert "No sign of poor overlap" in page
+    assert "leaves the support" not in page
+    assert "They have no confidence intervals" in page
+    assert "The average effect of each plan" not in page

@@ -40,7 +40,8 @@ def test_any_style_gives_the_numbers(read, marks):
         (["1,500", "950"], "0.5", [1500, 950]),
         (["1,500", "950"], "80,5", [1.5, 950]),
         (["1.500", "950"], "80,5", [1500, 950]),
-        (["1.500", "950"], "1", [1.5, 950]),
+        (["1.500", "9"], "1", [1.5, 9]),
+        (["1.500", "950"], "0.5", [1.5, 950]),
         (["12,34,567.5", "\u22123"], "1", [1234567.5, -3]),
         (["1 500", "2,5e3"], "1", [1500, 2500]),
     ],
@@ -55,6 +56,11 @@ def test_an_ambiguous_cell_follows_its_column_and_then_the_table(read, cells, ot
 def test_a_list_or_a_word_settles_nothing(read, other):
     with pytest.raises(ctfast.InputError, match=r"'1,500' in the column 'y' .* is ambiguous"):
         read(y=["1,500", "950"], x=other)
+
+
+def test_hundreds_beside_a_point_and_three_digits_are_ambiguous(read):
+    with pytest.raises(ctfast.InputError, match=r"'1.050' in the column 'y' .* is ambiguous"):
+        read(y=["950", "1.050"], x="1")
 
 
 def test_cells_that_may_be_lists_are_numbers_with_a_warning_unless_commas_are_usual(read):

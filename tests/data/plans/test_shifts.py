@@ -26,7 +26,22 @@ def read(model, text, treatment=2):
     ],
 )
 def test_a_shift_is_read(model, text, want):
-    np.testing.assert_allclose(read(model, text).shifted(np.array([0.0, 1, 4])), want)
+    for whole in (text, f"{text} if hr > 80 else natural"):
+        factor, added, bounds = read(model, whole).branches[0]
+        np.testing.assert_allclose((factor * np.array([0, 1, 4]) + added).clip(*bounds), want)
+
+
+@pytest.mark.parametrize("last", ["previous dose", "Previous  DOSE"])
+def test_previous_is_the_bare_name(model, last):
+    bare = read(model, "1 if dose > 1 else 0")
+    assert read(model, f"1 if {last} > 1 else natural").conditions == bare.conditions
+
+
+@pytest.mark.parametrize("branch", ["natural", "dose + 1"])
+def test_the_bare_name_beside_the_natural_dose_is_refused(model, branch):
+    with pytest.raises(InputError, match=r"'natural' for what would be given now.*'previous dose'"):
+        read(model, f"1 if hr > 0 and dose > 1 else {branch}")
+    assert read(model, "1 if vent = 1 else natural", treatment=0).reads("vent")
 
 
 @pytest.mark.parametrize(
@@ -43,8 +58,9 @@ def test_levels_cannot_be_shifted(model):
 
 
 @pytest.mark.filterwarnings("ignore:the plan")
-def test_no_model_answers_a_shift(either, table):
-    plans = {"more": PLANS["on"] | {"dose": "dose + 1"}}
+@pytest.mark.parametrize("text", ["dose + 1", "2 if natural > 2 else natural"])
+def test_no_model_answers_a_shift_or_a_cap(either, table, text):
+    plans = {"more": PLANS["on"] | {"dose": text}}
     for ask in (lambda *x: either.predict(table, *x), either.start(table).predict):
         with pytest.raises(InputError, match=r"use ctfast\.estimate"):
             ask(plans, 2)

@@ -36,9 +36,25 @@ def test_training_names_the_cell_and_valid_settles_it(name, value, rows):
     table = panel(units=50).astype({"a": float})
     table.loc[rows, name] = value
     message = f"'{name}' has {value:.15g} for unit 1 at time 3.*valid="
-    with pytest.warns(UserWarning, match=message):
+    heard, kind = (pytest.warns, UserWarning) if name == "x" else (pytest.raises, ctfast.InputError)
+    with heard(kind, match=message):
         read(table)
     read(table, valid={name: (-1e10, 1e10)})
+
+
+def test_an_outlier_that_cannot_move_a_mean_is_only_warned_of():
+    table = panel(range(2), units=3000).astype({"a": float})
+    table.loc[11, "a"] = 9
+    with pytest.warns(UserWarning, match="'a' has 9 for unit 5"):
+        read(table)
+
+
+def test_a_stray_code_in_a_flag_is_named():
+    table = panel(units=100).assign(y=lambda rows: 1 * (rows["y"] > 1))
+    table.loc[[11, 50, 70], "y"] = 2
+    with pytest.warns(UserWarning, match="'y' has 2 for unit 1 .* not as 0 or 1"):
+        read(table)
+    read(table, valid={"y": (0, 2)})
 
 
 def test_one_outlier_does_not_hide_another():

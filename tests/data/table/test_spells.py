@@ -4,7 +4,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy import nan
-from tables import BOTH_PLANS, followed, followed_fit, same, training_table
+from tables import (
+    BOTH_PLANS,
+    followed,
+    followed_fit,
+    quick_estimate,
+    quick_fit,
+    same,
+    training_table,
+)
 
 import ctfast
 from ctfast.data.table.roles import read_roles
@@ -76,6 +84,7 @@ def test_bad_spells_name_their_cause(spell, options, message):
 
 def test_spells_give_the_result_of_their_periods_also_in_a_state(tmp_path):
     table = followed().assign(t=lambda rows: 10 * rows["t"])
+    table.loc[table["lost"] == 1, ["event", "other", "y"]] = nan  # or a spell was seen to its stop
     spells = table.assign(stop=table["t"] + 10)
     followed_fit(spells, time=("t", "stop"), every=10).save(tmp_path / "model")
     model = ctfast.load(tmp_path / "model")
@@ -87,3 +96,62 @@ def test_spells_give_the_result_of_their_periods_also_in_a_state(tmp_path):
     state = model.start(begun.assign(stop=4, y=nan, lost=0))
     state.append(pd.concat([begun.assign(t=4), living[living["t"] > 0]]))
     same(state.predict(BOTH_PLANS, 3), model.predict(living, BOTH_PLANS, 3))
+
+
+SPELL_ROLES = {"time": ("start", "stop"), "covariates": None}
+
+
+def unequal_loss(units):
+    """Treatment does nothing to a rate of 0.3, and the treated are lost much sooner."""
+    rng = np.random.default_rng(0)
+    a = np.arange(units) % 2
+    event, lost = rng.exponential(1 / 0.3, units), rng.exponential(1 / (0.05 + 1.5 * a))
+    stop = np.minimum(event, lost).clip(max=2)
+    table = pd.DataFrame({"id": range(units), "start": 0, "stop": stop, "a": a})
+    return table.assign(dead=event == stop, lost=event != stop)
+
+
+@pytest.mark.parametrize("censored", [None, "lost"])
+def test_an_estimate_counts_a_period_for_the_time_that_was_seen(censored):
+    roles = SPELL_ROLES | {"outcomes": None, "events": "dead", "censored": censored, "every": 1}
+    means = quick_estimate(unequal_loss(8000), **roles, horizon=2).means
+    assert (np.abs(means["estimate"] + np.expm1(-0.3 * means["step"])) < 2.5 * means["se"]).all()
+    assert (means["se"] < 0.02).all()
+
+
+@pytest.mark.parametrize("method", ["iterated", "paper", "g-computation"])
+def test_so_do_every_method_and_the_checks(method):
+    table = unequal_loss(6000)
+    roles = SPELL_ROLES | {"treatments": "a", "outcomes": None, "events": "dead", "static": None}
+    model = quick_fit(table, **roles, every=1, method=method, layers=1, epochs=6, validation=0)
+    risks = model.predict(table[:2], BOTH_PLANS, 1, origins="first")["dead"]
+    np.testing.assert_allclose(risks, 1 - np.exp(-0.3), atol=0.03)  # 0.14 if it counted as whole
+    treated = table[table["a"] == 1]
+    for check in (model.evaluate, model.natural_course):
+        observed = check(treated, 1, origins="first")["observed"][0]
+        assert observed == pytest.approx(1 - np.exp(-0.3), abs=0.02)
+
+
+def test_a_recurrence_counts_in_its_period_and_in_no_other(tmp_path):
+    spells = [(1, 0, 4, 0, 0, 1), (1, 4, 35, 1, 1, 0), (1, 35, 38, 1, 2, 1), (1, 38, 45, 0, 3, 0)]
+    table = pd.DataFrame(spells, columns=COLUMNS)
+    steps = read(table, events=None, outcomes="dead")
+    np.testing.assert_equal(steps.values["dead"], [nan, 1, 0, 0, 1, nan])
+
+    table = pd.concat([table.assign(id=k) for k in range(4)])
+    roles = {"time": ("start", "stop"), "treatments": "a", "outcomes": "dead", "covariates": "x"}
+    quick_fit(table, **roles, static=None, every=10).save(tmp_path / "model")
+    model = ctfast.load(tmp_path / "model")
+    state = model.start(table[table["start"] == 0])
+    for start in (4, 35, 38):
+        state.append(table[table["start"] == start])
+    same(state.predict(BOTH_PLANS, 2), model.predict(table, BOTH_PLANS, 2))
+
+
+@pytest.mark.parametrize("dates", [False, True])
+def test_inclusive_stops_are_refused_as_that(dates):
+    table = pd.DataFrame(SPELLS[:5], columns=COLUMNS).eval("stop = stop - 1")
+    for name in ("start", "stop") if dates else ():
+        table[name] = pd.Timestamp("2024-03-20") + pd.to_timedelta(table[name], "D")
+    with pytest.raises(ctfast.InputError, match=r"If each stop is inclusive.* add one"):
+        read(table, every="10D" if dates else 10)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from tables import PLANS, ROLES, quick_fit, same, training_table
+from tables import PLANS, ROLES, panel, panel_fit, quick_fit, same, training_table
 
 import ctfast
 from ctfast.data.table.roles import read_roles
@@ -250,3 +250,8 @@ def test_an_unseen_treatment_is_an_error_only_where_it_would_be_read(model, tabl
         model.predict(rows, PLANS, 4)
     with pytest.raises(ctfast.InputError, match="'drug' has a level for unit '000' at time 3"):
         model.start(rows[:4]).append(rows[4:])
+
+
+def test_balancing_is_refused_by_a_method_without_it():
+    with pytest.raises(ctfast.InputError, match="balancing"):
+        panel_fit(panel(), method="iterated", balancing="reversal")

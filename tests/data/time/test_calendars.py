@@ -175,3 +175,30 @@ def test_nothing_changes_the_warning_filters_that_all_threads_share():
     changes = re.compile("catch_warnings|simplefilter")
     assert sources
     assert [path.name for path in sources if changes.search(path.read_text())] == []
+
+
+@pytest.mark.filterwarnings("ignore:no unit has a row")
+def test_a_history_has_the_models_holidays_whatever_other_units_do():
+    days = dates("2024-01-03", "B")
+    model = panel_fit(panel(days[:STEPS]), missing_treatment="zero")
+    history = panel(days[:STEPS].delete(5))
+    alone = model.predict(history[history["id"] == 0], PANEL_PLANS, 3)
+    same(model.predict(history, PANEL_PLANS, 3)[:3], alone)
+    same(model.start(history).predict(PANEL_PLANS, 3)[:3], alone)
+
+
+@pytest.mark.parametrize("kind", ["any day of a month", "after a clock change"])
+def test_an_origin_comes_back_as_it_was_given(tmp_path, kind):
+    table = trained = panel(CALENDARS["midnights in Paris"][:STEPS])
+    if kind == "any day of a month":
+        table["t"] = panel(dates("2024-01-01", "MS")[:STEPS])["t"]
+        table["t"] += pd.to_timedelta(np.random.default_rng(0).integers(0, 24, len(table)), "D")
+    else:
+        trained = table.groupby("id").head(6)
+    model = panel_fit(trained)
+    assert list(model.predict(table, PANEL_PLANS, 1, origins="all")["origin"]) == list(table["t"])
+    state = model.start(table.groupby("id").head(4))
+    state.append(table.groupby("id").tail(STEPS - 4))
+    state.save(tmp_path / "state")
+    got = model.restore(tmp_path / "state").predict(PANEL_PLANS, 2)
+    same(got, model.predict(table, PANEL_PLANS, 2))

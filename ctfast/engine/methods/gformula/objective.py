@@ -45,6 +45,7 @@ class JointTargets(NamedTuple):
     next_outcomes: np.ndarray  # the outcome stream at t + 1
     next_covariates: np.ndarray  # the covariate stream at t + 1
     reached: np.ndarray  # how many of the links are scored
+    seen: np.ndarray  # how far the step's results count
 
 
 def _reached(data: Trajectories) -> np.ndarray:
@@ -103,6 +104,7 @@ def joint_targets(data: Trajectories) -> JointTargets:
         np.roll(encoded.streams[1], -1, 0),
         np.roll(encoded.streams[2], -1, 0) if columns.covariates else joined([]),
         joined([reached]),
+        joined([data.next_weights()]),
     )
 
 
@@ -176,6 +178,7 @@ class JointLearner(Learner):
         if scalars:
             power = weight_power(columns)
             rows = _inverse_propensities(trainer, power * surprise[:treatments].sum(0), scored)
+        rows = rows * targets.seen[..., 0]
         groups = columns.outcome_groups
         outcome_loss = group_loss(means, groups, targets.outcomes, batch.scored, rows)
         joint_loss = of_results @ rows.flatten()

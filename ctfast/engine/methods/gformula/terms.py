@@ -96,8 +96,9 @@ def fit_logistic_term(
             inputs = logistic.inputs(batch.treatments, batch.streams.values, batch.streams.static)
             x = inputs[batch.scored].double().numpy(force=True)
             y = batch.targets.outcomes[batch.scored].double().numpy(force=True)
+            seen = batch.targets.seen[batch.scored].numpy(force=True)[:, 0]
             for own, k in zip(sums, binary, strict=True):
-                rows = x, x @ weights[k], np.nan_to_num(y[:, k]), ~np.isnan(y[:, k])
+                rows = x, x @ weights[k], np.nan_to_num(y[:, k]), seen * ~np.isnan(y[:, k])
                 own += np.hstack(NormalEquations.of_logits(*rows, columns.outcomes[k].usual)[:2])
         for own, k in zip(total(torch.from_numpy(sums)).numpy(), binary, strict=True):
             equations = NormalEquations(own[:, :-1], own[:, -1:], None, 0)

@@ -86,6 +86,7 @@ class _Steps(NamedTuple):
     changes: np.ndarray  # of the inputs, to the next step
     goes_on: np.ndarray  # whether a future goes on from that step
     weights: np.ndarray
+    seen: np.ndarray
 
 
 def _steps(memory: Memory, batches: Iterable[Batch]) -> _Steps:
@@ -98,7 +99,8 @@ def _steps(memory: Memory, batches: Iterable[Batch]) -> _Steps:
         treatments = memory.with_curves(batch.treatments)
         changes = inputs.roll(-1, 1) - inputs
         goes_on = ~targets.shifts[..., 0].isnan()
-        columns = values, treatments, targets.outcomes, changes, goes_on, targets.weights[..., 0]
+        weights = targets.weights[..., 0], targets.seen[..., 0]
+        columns = values, treatments, targets.outcomes, changes, goes_on, *weights
         parts.append([x[batch.scored].numpy(force=True) for x in columns])
         cells += parts[-1][0].size
         if cells >= _CELLS:
@@ -147,7 +149,8 @@ class _Regressions:
         records seldom follow. They also add noise, so a small table goes without. They add up to
         the number of plain rows that they are worth."""
         power = np.log10(len(self.steps.weights) / _UNWEIGHTED).clip(0, _WEIGHT_POWER)
-        weights = np.where(self.steps.weights > 0, self.steps.weights**power, 0)
+        *_, weights, seen = self.steps
+        weights = np.where(weights > 0, (weights / seen.clip(1e-30)) ** power * seen, 0)
         return weights * weights.sum() / np.square(weights).sum()
 
     @cached_property

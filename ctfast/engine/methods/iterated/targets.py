@@ -103,6 +103,7 @@ class PlanTargets(NamedTuple):
     shifts: Array
     ratios: Array
     weights: Array
+    seen: Array  # the factor of those weights that says how far the outcomes count
     keys: Array  # whole numbers, which choose the step's random plans
     sums: Array  # the fading sums
 
@@ -170,6 +171,7 @@ def plan_targets(memory: Memory, data: Trajectories, kept: np.ndarray) -> PlanTa
     weights = _row_weights(columns, memory, _chances(encoded, labels, classes, trained_on), labels)
     weights *= ~censored / weights[trained_on].mean()
     keys = np.random.default_rng(0).integers(1 << 20, size=len(weights)).astype(np.float32)
-    weights = weights.astype(np.float32)
+    seen = data.next_weights().astype(np.float32)[:, None]
+    weights = weights.astype(np.float32)[:, None] * seen
     sums = memory.at(encoded, slice(None))
-    return PlanTargets(outcomes, shifts, ratios, weights[:, None], keys[:, None], sums)
+    return PlanTargets(outcomes, shifts, ratios, weights, seen, keys[:, None], sums)
