@@ -11,8 +11,8 @@ import pandas as pd
 from ctfast.analysis.estimate import tables
 from ctfast.analysis.estimate.cross_fitting import fold_answers, read_study
 from ctfast.analysis.estimate.regressors import Regressors
-from ctfast.analysis.estimate.sdr import Analysis
 from ctfast.analysis.estimate.sensitivity import sensitivity_table
+from ctfast.analysis.estimate.targeting import Analysis
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError, collected, warn
 from ctfast.data.files import Table

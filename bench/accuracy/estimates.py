@@ -14,8 +14,8 @@ from bench.accuracy.simulators import cohort, hidden
 from bench.accuracy.simulators.feedback import HORIZON, PLANS, ROLES, SYSTEMS
 from ctfast.analysis.estimate.cross_fitting import fold_answers, read_study
 from ctfast.analysis.estimate.regressors import Regressors
-from ctfast.analysis.estimate.sdr import Analysis
 from ctfast.analysis.estimate.tables import effects_table
+from ctfast.analysis.estimate.targeting import Analysis
 from ctfast.base.options import options_of
 from ctfast.data.table.roles import read_roles
 

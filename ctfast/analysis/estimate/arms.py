@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from ctfast.analysis.averages import divided
-from ctfast.analysis.estimate.sdr import Analysis
 from ctfast.analysis.estimate.study import Study
 from ctfast.analysis.estimate.tables import keyed
+from ctfast.analysis.estimate.targeting import Analysis
 
 
 def _at_origins(study: Study) -> Iterator[tuple[str, np.ndarray]]:

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from ctfast.analysis.estimate.regressors import additive_designs
-from ctfast.analysis.estimate.sdr import Analysis, from_totals
 from ctfast.analysis.estimate.sequential import Backward, Step, find_tails, magnitudes
 from ctfast.analysis.estimate.study import Study
 from ctfast.analysis.estimate.tables import by_outcome, difference, keyed, ratio
+from ctfast.analysis.estimate.targeting import Analysis, from_totals
 from ctfast.engine.nn.regression import linear
 from ctfast.engine.rollout import exclusive
 

@@ -25,7 +25,7 @@ from ctfast.engine.nn.regression import (
 from ctfast.engine.rollout import exclusive
 
 _STRETCH = 5  # brings small chances to about the scale of the other regressors
-_JUDGED = 16  # totals, at most, by which the penalties are chosen
+_JUDGED = 4  # longer tails, and totals of each, by which the penalties are chosen
 _HEAVIEST = 10.0  # of a row in a regression
 _BLOCK = 1 << 14  # rows
 
@@ -83,81 +83,65 @@ class Backward:
     outcomes: np.ndarray  # the one that each total is of, or -1
     left_out: Sequence[np.ndarray] = ()  # for each total, the columns that its regressions lack
 
-    def _following(self, assignment: int, rows: np.ndarray, totals: np.ndarray) -> np.ndarray:
-        """Gives the columns in which some totals, at the transitions after these, are linear."""
-        step = self.steps[assignment]
-        following = self.study.rows.following[rows]
-        level = magnitudes(self.study, self.outcomes[totals[:1]])
-        later = step.design.x[following] * step.survival[following, None] * level[following]
-        return np.hstack([later, step.totals(following)[:, totals]]) / level[rows]
-
-    def _penalties(
-        self,
-        used: np.ndarray,
-        totals: np.ndarray,
-        gram: np.ndarray,
-        maps: np.ndarray,
-        first: np.ndarray,
-    ) -> np.ndarray:
-        """Chooses the penalties by the evidence of some of the first tails' totals."""
-        design = self.steps[0].design
-        rows = np.flatnonzero(used)
-        judged = np.arange(len(first)) < max(_JUDGED // len(totals), 1)
-        parts = [
-            maps[:, judged & (first == k), :_JUDGED].reshape(len(maps), -1)
-            for k in np.unique(first[judged])
-        ]
-        y = np.hstack(
-            [
-                self._following(k, rows, totals) @ x
-                for k, x in zip(np.unique(first[judged]), parts, strict=True)
-            ]
-        )
-        weighted = y * self.weights[rows, None]
-        sums = NormalEquations(
-            gram, design.x[rows].T @ weighted, (y * weighted).sum(0), self.weights[rows].sum()
-        )
-        return sums.best_penalties(design.groups, without_additions(design.groups))
-
     def _fit(self, totals: np.ndarray) -> Iterator[np.ndarray]:
         """Fits totals that learn from the same rows. As tails grow, rows drop out of the sums."""
-        design = self.steps[0].design
-        width = len(design.groups)
+        transitions = self.study.rows
+        x, groups = self.steps[0].design
         outcome = self.outcomes[totals[0]]
-        gram = np.zeros((width, width))
-        links = {k: np.zeros((width, width + len(totals))) for k in set(self.tails[0].first)}
-        used = np.zeros(len(self.weights), bool)
-        shorter = np.eye(width + len(totals))[:, None, width:]
+        level = magnitudes(self.study, self.outcomes[totals[:1]])
         left_out = [self.left_out[k] for k in totals if self.left_out]
+        gram = np.zeros((len(groups), len(groups)))
+        links: dict[int, np.ndarray] = {}  # by assignment, the products with the next columns
+        used = np.zeros(len(x), bool)
+        shorter = None
+
+        def targets(assignment: int, maps: np.ndarray | None) -> np.ndarray:
+            """Gives the totals of tails that begin with an assignment, at each next transition."""
+            step = self.steps[assignment]
+            if maps is None:
+                return step.totals(transitions.following)[:, totals] / level
+            found = step.design.x @ maps.reshape(len(maps), -1).astype(np.float32)
+            return (found * step.survival[:, None] * level)[transitions.following] / level
+
         for length, (first, rest, _) in enumerate(self.tails, 1):
-            measured = self.study.rows.measured_ahead(1 + length)
-            teaches = (measured.any(1) if outcome < 0 else measured[:, outcome]) & (
-                self.weights > 0
-            )
-            changed = np.flatnonzero(teaches != used)
-            used = teaches
+            measured = transitions.measured_ahead(1 + length)
+            weights = self.weights * (measured.any(1) if outcome < 0 else measured[:, outcome])
+            changed = np.flatnonzero((weights > 0) != used)
+            used = weights > 0
             for rows in np.array_split(changed, len(changed) // _BLOCK + 1):
-                x = design.x[rows].astype(float)
-                weighted = x.T * np.where(used[rows], self.weights[rows], -self.weights[rows])
-                gram += weighted @ x
+                block = x[rows].astype(float)
+                weighted = block.T * np.where(used, self.weights, -self.weights)[rows]
+                gram += weighted @ block
+                after = transitions.following[rows]
+                for k in set(self.tails[1].first) if len(self.tails) > 1 else ():
+                    scale = self.steps[k].survival[after] * (level[after] / level[rows])[:, 0]
+                    links[k] = links.get(k, 0) + (weighted * scale) @ self.steps[k].design.x[after]
+            if length.bit_count() == 1:  # the penalties change little from one length to the next
+                judged = range(len(first) if shorter is None else min(len(first), _JUDGED))
+                y = np.hstack(
+                    [
+                        targets(
+                            first[k], None if shorter is None else shorter[:, rest[k], :_JUDGED]
+                        )
+                        for k in judged
+                    ]
+                )
+                products = y * weights[:, None]
+                sums = NormalEquations(gram, x.T @ products, (y * products).sum(0), weights.sum())
+                penalties = sums.best_penalties(groups, without_additions(groups))
+            if shorter is not None:
+                moments = np.empty((len(groups), len(first), len(totals)))
                 for k, link in links.items():
-                    link += weighted @ self._following(k, rows, totals)
-            maps = shorter[:, rest]
-            if length.bit_count() == 1:  # they change little from one length to the next
-                penalties = self._penalties(used, totals, gram, maps, first)
-            moments = np.empty((width, len(first), len(totals)))
-            for k, link in links.items():
-                moments[:, first == k] = np.tensordot(link, maps[:, first == k], 1)
-            sums = NormalEquations(gram, moments.reshape(width, -1), None, 0)
-            found = sums.solve_without(penalties, left_out).reshape(moments.shape)
-            yield found
-            shorter = np.pad(found, ((0, len(totals)), (0, 0), (0, 0)))
+                    moments[:, first == k] = np.tensordot(link, shorter[:, rest[first == k]], 1)
+                sums = sums._replace(moments=moments.reshape(len(groups), -1))
+            shorter = sums.solve_without(penalties, left_out).reshape(len(groups), len(first), -1)
+            yield shorter
 
     def coefficients(self) -> Iterator[np.ndarray]:
         """Yields those of the tails of each length, as [columns, tails, totals]."""
         if not self.tails:
             return
-        measured = self.study.rows.ever_measured
+        measured = self.study.rows.ever_measured[2:]
         measured = np.column_stack([measured, measured.any(1)])[:, self.outcomes]
         grows = np.append((self.study.rows.magnitudes != 1).any(0), False)[self.outcomes]
         _, kind = np.unique(

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from ctfast.analysis.averages import divided, summed_within
-from ctfast.analysis.estimate.sdr import Analysis, Means
 from ctfast.analysis.estimate.study import Study
+from ctfast.analysis.estimate.targeting import Analysis, Means
 from ctfast.analysis.estimate.weights import FEWEST_EVENTS, PlanFollowers, effective
 from ctfast.data.table.rows import unit_parts
 
