@@ -7,11 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from ctfast.engine.backends.interface import Runner
-from ctfast.engine.nn.batches import EncodedUnits, Targets, carried_forward, starts_of
+from ctfast.engine.nn.batches import EncodedUnits, Targets, carried_forward, ranges, starts_of
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.memory import memory_of
+from ctfast.engine.nn.regression import Design, logistic
 from ctfast.engine.prefill import Chunk, Snapshot, origin_keys, origins_in_chunks
 
+_RATE_CELLS = 1 << 22  # about as many are read to learn the rate of events
 _BLOCK = 1 << 17  # cells that are encoded together, so that they stay in a CPU's cache
 
 
@@ -27,8 +29,8 @@ class Trajectories:
     static: Mapping[str, np.ndarray]  # with a row for each unit
     censored: np.ndarray  # the steps at which a unit was no longer seen
     closing: np.ndarray  # those from which no future goes on: censored, or with a final outcome
-    # How far each unit's last step counts, if that is a period which was only partly seen.
-    last_weights: np.ndarray | None = field(default=None, kw_only=True)
+    # For each unit, the share that was seen of the period whose events its last step holds.
+    last_seen: np.ndarray | None = field(default=None, kw_only=True)
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -87,12 +89,44 @@ class Trajectories:
         static_inputs = columns.static_inputs(static.T)
         return EncodedUnits(self.starts, self.lengths, streams, static_inputs, levels)
 
+    @cached_property
     def next_weights(self) -> np.ndarray:
-        """Gives how far the outcomes after each step count: 1, unless they were seen in part."""
-        weights = np.ones(len(self.before))
-        if self.last_weights is not None:
-            weights[self.starts + self.lengths - 1] = self.last_weights
-        return np.roll(weights, -1)
+        """Gives how far the outcomes after each step count. A period that was survived for only the
+        share f counts as the odds of an event by then, over those by its end. That is about f."""
+        seen = np.ones(len(self.before))
+        if self.last_seen is None or (self.last_seen == 1).all():
+            return seen
+        last = self.starts + self.lengths - 1
+        seen[last - 1] = self.last_seen
+        ended = np.roll(np.any([self.measured[x] == 1 for x in self.columns.events], 0), -1)
+        partly = np.flatnonzero((seen < 1) & ~ended)
+        at_risk = seen * ~np.roll(self.censored, -1)
+        at_risk[last] = 0
+        rates = self._rates(partly, ended & (at_risk > 0), at_risk).clip(1e-9, 50)
+        weights = np.ones(len(seen))
+        weights[partly] = np.expm1(rates * seen[partly]) / np.expm1(rates)
+        return weights
+
+    def _rates(self, rows: np.ndarray, ended: np.ndarray, at_risk: np.ndarray) -> np.ndarray:
+        """Predicts the rate of events after some rows, from their inputs, their treatments and the
+        rate at their step. It is the odds of a classifier of events against time at risk."""
+        unit = np.arange(len(self.lengths)).repeat(self.lengths)
+        step = ranges(0, self.lengths)
+        overall = (ended.sum() + 0.5) / at_risk.sum()
+        by_step = np.log(
+            (np.bincount(step, ended) + 1) / (np.bincount(step, at_risk) * overall + 1)
+        )
+
+        def design(some: np.ndarray) -> Design:
+            inputs = self.encoded.inputs(unit[some], step[some])
+            return Design.plain(inputs, self.encoded.streams[0][some + 1], by_step[step[some]])
+
+        known = np.random.default_rng(0).permutation(np.flatnonzero(at_risk))
+        known = known[: _RATE_CELLS // len(design(known[:1]).groups)]
+        both = np.append(known, known[ended[known]])
+        is_event = np.arange(len(both)) >= len(known)
+        coefficients = logistic(design(both), is_event, np.where(is_event, 1, at_risk[both]))
+        return np.exp(design(rows).x @ coefficients, dtype=float)
 
     def targets(self) -> Targets:
         """Gives each step's next treatments and outcomes, as training scores them."""

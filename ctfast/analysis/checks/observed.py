@@ -89,7 +89,7 @@ class ObservedOrigins:
         happened = np.array([histories.measured[name][last] == 1 for name in events])
         seen = np.maximum(last - self.rows - histories.censored[last], 0)
         event = np.where(happened.any(0) & (seen > 0), happened.argmax(0), -1)
-        last_weight = histories.next_weights()[last - 1]
+        last_weight = histories.next_weights[last - 1]
         return EventTimes(
             seen, event, len(events), np.where(histories.censored[last], 1, last_weight)
         )

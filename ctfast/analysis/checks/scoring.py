@@ -203,7 +203,7 @@ def _along_the_records(ensemble: Ensemble, origins: ObservedOrigins, horizon: in
     steps = replace(origins, unit=origins.unit.repeat(seen), step=origins.step.repeat(seen) + ahead)
     hazards = np.zeros((horizon, follow_up.kinds))
     if len(ahead):
-        forecasts = steps.next_step(ensemble) * origins.histories.next_weights()[steps.rows, None]
+        forecasts = steps.next_step(ensemble) * origins.histories.next_weights[steps.rows, None]
         np.add.at(hazards, ahead, forecasts[:, origins.histories.schema.event_columns])
     return _risk_table(origins, risks_of(divided(hazards, follow_up.at_risk(horizon)[:, None])))
 

@@ -20,7 +20,7 @@ def _at_origins(study: Study) -> Iterator[tuple[str, np.ndarray]]:
     outcomes = [name for name in schema.roles.outcomes if name not in schema.events]
     for name in (*schema.roles.covariates, *schema.roles.static, *outcomes):
         if name not in schema.levels:
-            yield name, values[name]
+            yield f"{name}, before" if name in outcomes else name, values[name]
         for code, level in enumerate(schema.spellings.get(name, ())):
             yield (
                 f"{name} = {level}",

@@ -9,7 +9,7 @@ import pandas as pd
 
 from ctfast.analysis.averages import subgroups
 from ctfast.analysis.checks.assumptions import check_layout
-from ctfast.analysis.estimate.assignments import Assigner, Assignment
+from ctfast.analysis.estimate.assignments import SET, Assigner, Assignment
 from ctfast.analysis.estimate.transitions import (
     LEARNED_FROM,
     Transitions,
@@ -148,6 +148,7 @@ class Study:
             raise InputError(f"{by!r} has no value at any origin, so it makes no subgroups")
         groups = {labels[k]: np.flatnonzero(group == k) for k in np.unique(group)}
         assignments, regimes = assigner.assign(rows, check_size)
+        _check_overlap(histories, rows, assignments)
         return Study(histories, sample, rows, plans, base, assignments, regimes, by, groups)
 
     @property
@@ -209,3 +210,19 @@ def _check_endings(histories: Histories, rows: Transitions) -> None:
                 f"a 1 in the outcome {name!r} always ends its unit, so it has no mean at later "
                 f"steps; for its risk, name it in events (--events) in place of outcomes"
             )
+
+
+def _check_overlap(histories: Histories, rows: Transitions, assignments: list[Assignment]) -> None:
+    """Refuses to set a treatment that a categorical column fully decides, as a site may."""
+    schema = histories.schema
+    names = [x for x in (*schema.roles.covariates, *schema.roles.static) if x in schema.levels]
+    values = histories.snapshot(rows.unit, rows.step, whole=True).values
+    for k, treatment in enumerate(schema.roles.treatments):
+        for name in names if any((x.kinds[:, k] == SET).any() for x in assignments) else ():
+            by_level = pd.Series(rows.given[:, k]).groupby(values[name], dropna=False)
+            if (by_level.min() == by_level.max()).all() and np.ptp(rows.given[:, k]):
+                raise InputError(
+                    f"{treatment!r} never varies within a level of {name!r}, so their effects "
+                    f"cannot be told apart; if it was assigned by {name!r}, name that column only "
+                    "in cluster"
+                )

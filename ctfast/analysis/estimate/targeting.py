@@ -182,6 +182,7 @@ def _means(predictions: Predictions, factors: Factors, plan: int, origins: np.nd
     shares = study.shares(origins)
     weights = Weights.of(study, factors, plan, origins)
     known = (~np.isnan(rows.outcomes[paths]) & (paths >= 0)[..., None]).any(0)
+    known &= study.is_binary | weights.seen[:, 0].any()  # a chance has its bounds to fall back on
 
     def tidied(totals: np.ndarray) -> np.ndarray:
         values = from_totals(study, totals)

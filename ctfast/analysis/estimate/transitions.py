@@ -140,7 +140,7 @@ def find_transitions(
     step = ranges(0, lengths)
     has_next = step < lengths[unit] - 1
     usable = _usable(histories, counted)
-    seen = has_next * ~np.roll(histories.censored, -1) * histories.next_weights()
+    seen = has_next * ~np.roll(histories.censored, -1) * histories.next_weights
     survived = (seen > 0) & ~np.roll(any_is_one(panel.values, roles.events, len(unit)), -1)
     onward = survived & np.roll(usable, -1)
 

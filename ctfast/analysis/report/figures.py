@@ -255,9 +255,7 @@ def estimates(
         last.yaxis.set_major_formatter("{x:,.0f}")
         last.set(ylabel="effective followers", ylim=(0, None))
     for axes in panels[-across:]:
-        axes.set(
-            xlabel=_short(f"time ({unit})" if study.horizon > 1 else f"after {length:g} {unit}")
-        )
+        axes.set(xlabel=_short(f"time ({unit})" if study.horizon > 1 else ""))
     return _with_legend(figure, lines)
 
 

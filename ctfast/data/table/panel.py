@@ -325,20 +325,6 @@ def as_steps(panel: Panel, roles: Roles, most: np.ndarray | None = None) -> Pane
     return replace(panel, last_seen=seen)
 
 
-def last_weights(steps: Panel, roles: Roles) -> np.ndarray | None:
-    """Gives how far each unit's last step counts. A period that was survived for the share f counts
-    as the odds of an event by then, over those by its end. That is about f, and is unbiased if the
-    rate of events is constant within the period."""
-    if steps.last_seen is None or not roles.events:
-        return None
-    step = steps.timeline.lengths - 1
-    ended = any_is_one(steps.values, roles.events, step.sum() + len(step))[steps.timeline.last]
-    reaching = np.bincount(step)[::-1].cumsum()[::-1]
-    at_risk = reaching - np.bincount(step, 1 - steps.last_seen)
-    rates = (np.bincount(step, ended) / at_risk).clip(1e-9, 50)[step]
-    return np.where(ended, 1, np.expm1(rates * steps.last_seen) / np.expm1(rates))
-
-
 def censored_steps(steps: Panel, roles: Roles) -> np.ndarray:
     """Marks the steps at which a unit was no longer seen, so that its outcomes are not known."""
     censored = any_is_one(steps.values, roles.hiding, int(steps.timeline.lengths.sum()))

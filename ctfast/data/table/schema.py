@@ -19,7 +19,6 @@ from ctfast.data.table.panel import (
     as_steps,
     censored_steps,
     closing_steps,
-    last_weights,
     place,
 )
 from ctfast.data.table.periods import Known, in_periods
@@ -229,10 +228,8 @@ class Histories(Trajectories):
         given = schema.given(steps)
         before = given if schema.same_row else delayed(given, steps.timeline.starts, np.nan)
         arrays = before, steps.values, steps.static, censored, closing
-        weights = last_weights(steps, schema.roles)
-        return Histories(
-            schema, steps.timeline.lengths, *arrays, schema, steps, last_weights=weights
-        )
+        seen = steps.last_seen if schema.events else None
+        return Histories(schema, steps.timeline.lengths, *arrays, schema, steps, last_seen=seen)
 
     @staticmethod
     def whole(schema: Schema, as_given: Panel) -> "Histories":

@@ -155,7 +155,7 @@ class Clock:
     def length(self, column: str) -> tuple[float, str]:
         """Gives a step's length, in the unit that a reader would use. Numbers are the column's."""
         if self.kind == "number":
-            return self.step, f"in {column}"
+            return self.step, f"units of {column}"
         if self.kind.startswith("month") or self.kind == "year weeks":
             return self.step, "weeks" if self.kind == "year weeks" else "months"
         sizes = {

@@ -164,9 +164,9 @@ class Paper(protocol.Method):
         self.heads = layout_of(config).classifier
 
     def targets(self, data: Trajectories, kept: np.ndarray) -> Targets | WeightedTargets:
-        if data.last_weights is None:
+        if data.last_seen is None:
             return data.targets()
-        return WeightedTargets(*data.targets(), data.next_weights()[:, None].astype(np.float32))
+        return WeightedTargets(*data.targets(), data.next_weights[:, None].astype(np.float32))
 
     def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Balancer:
         reversal = settings["balancing"] == "reversal"

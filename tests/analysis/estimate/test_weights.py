@@ -8,6 +8,7 @@ from tables import panel, quick_estimate
 
 from bench.accuracy.simulators.trial import Trial
 from bench.accuracy.trials import one_trial
+from ctfast import InputError
 
 WITHIN = {"treatment_timing": "within-row"}
 OF_EVENTS = WITHIN | {"outcomes": None, "events": "e"}
@@ -74,3 +75,21 @@ def test_risks_stay_in_bounds_and_intervals_do_not_collapse_under_poor_overlap()
         assert (widths[1:] > widths[:-1] / 2).all()
         assert means["estimate"].is_monotonic_increasing
         assert 0 < means["estimate"].iloc[-1] < 1
+
+
+def test_a_trial_that_was_randomised_by_site():
+    table = panel([0], 600).assign(site=lambda x: "site " + (x["id"] % 30).astype(str))
+    table["a"] = table["id"] % 2
+    table["y"] += table["a"] + np.random.default_rng(1).normal(size=30)[table["id"] % 30]
+    options = WITHIN | {"cluster": "site", "horizon": 1}
+    with pytest.raises(InputError, match="'a' never varies within a level of 'site'"):
+        quick_estimate(table, **options, static="site")
+    means = table.groupby(["a", "site"])["y"].mean()
+    error = np.hypot(means[0].sem(), means[1].sem())
+    assert quick_estimate(table, **options).effects["se"][0] == pytest.approx(error, rel=0.2)
+
+
+def test_a_number_has_no_mean_where_no_one_begins_the_plan():
+    table = panel(range(2), 400).eval("old = id % 2").eval("a = a * old")
+    effects = quick_estimate(table, static="old", by="old", horizon=1).effects
+    assert effects["estimate"].isna().tolist() == [True, False]

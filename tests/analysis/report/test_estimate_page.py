@@ -70,8 +70,9 @@ def test_the_page_has_what_a_reviewer_asks_for(tmp_path):
     page = " ".join((tmp_path / "page.html").read_text("utf-8").split())
     found = result.effects.iloc[0]
     assert re.search(
-        "</h1> <p class=.finding.>After 7 days, the mean of y under “always” differs from that "
-        rf"under “never” by {found['estimate']:.2f} .95% confidence interval {found['low']:.2f}",
+        "</h1> <p class=.finding.>After 7 days, the mean of y under “always” is [0-9.]+, against "
+        rf"\S+ under “never”: a difference of "
+        rf"{found['estimate']:.2f} .95% confidence interval {found['low']:.2f}",
         page,
     )
     assert "missing at random" in page

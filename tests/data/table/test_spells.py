@@ -119,6 +119,16 @@ def test_an_estimate_counts_a_period_for_the_time_that_was_seen(censored):
     assert (means["se"] < 0.02).all()
 
 
+def test_a_part_counts_by_its_own_arms_rate():
+    rng = np.random.default_rng(0)
+    a = np.arange(30_000) % 2
+    event, lost = rng.exponential(np.where(a, 1 / 0.3, 1 / 1.5)), rng.uniform(0, 1.3, len(a))
+    table = pd.DataFrame({"id": range(len(a)), "start": 0, "stop": np.minimum(event, lost), "a": a})
+    roles = SPELL_ROLES | {"outcomes": None, "events": "dead", "every": 1}
+    means = quick_estimate(table.assign(dead=event < lost), **roles, horizon=1).means
+    np.testing.assert_allclose(means["estimate"], -np.expm1([-1.5, -0.3]), atol=0.01)
+
+
 @pytest.mark.parametrize("method", ["iterated", "paper", "g-computation"])
 def test_so_do_every_method_and_the_checks(method):
     table = unequal_loss(6000)

@@ -104,7 +104,7 @@ def joint_targets(data: Trajectories) -> JointTargets:
         np.roll(encoded.streams[1], -1, 0),
         np.roll(encoded.streams[2], -1, 0) if columns.covariates else joined([]),
         joined([reached]),
-        joined([data.next_weights()]),
+        joined([data.next_weights]),
     )
 
 

@@ -171,7 +171,7 @@ def plan_targets(memory: Memory, data: Trajectories, kept: np.ndarray) -> PlanTa
     weights = _row_weights(columns, memory, _chances(encoded, labels, classes, trained_on), labels)
     weights *= ~censored / weights[trained_on].mean()
     keys = np.random.default_rng(0).integers(1 << 20, size=len(weights)).astype(np.float32)
-    seen = data.next_weights().astype(np.float32)[:, None]
+    seen = data.next_weights.astype(np.float32)[:, None]
     weights = weights.astype(np.float32)[:, None] * seen
     sums = memory.at(encoded, slice(None))
     return PlanTargets(outcomes, shifts, ratios, weights, seen, keys[:, None], sums)
