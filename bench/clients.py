@@ -1,6 +1,7 @@
 """A real server in a process of its own, and a plain client for it."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -35,10 +36,19 @@ class Client:
 
 
 @contextmanager
-def served(model: Path, *options: object) -> Iterator[tuple[subprocess.Popen, int]]:
-    """The process, whose `stderr` has the rest of its log, and its port."""
+def served(
+    model: Path, *options: object, folders: list[Path] | None = None
+) -> Iterator[tuple[subprocess.Popen, int]]:
+    """The process, whose `stderr` has the rest of its log, and its port. The server is this
+    tree's, or that of a commit in those `folders`."""
     command = [sys.executable, "-m", "ctfast", "serve", model, "--port", "0", *options]
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
+    environment = dict(os.environ)
+    if folders:  # without -S, the hook of an editable install would import this tree
+        command[1:1] = ["-P", "-S"]
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, [*folders, *sys.path]))
+    with subprocess.Popen(
+        list(map(str, command)), stderr=subprocess.PIPE, text=True, env=environment
+    ) as process:
         try:
             assert process.stderr
             said = []

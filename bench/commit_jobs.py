@@ -14,6 +14,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from itertools import count
 from pathlib import Path
@@ -85,8 +86,9 @@ def serving(path: str, method: str) -> Prepared:
     return state.predict(plans, 5)["y"].tolist(), _timer(lambda: state.predict(plans, 5), repeats)
 
 
-def append_and_predict(path: str, method: str) -> Prepared:
-    """Appends a row to one of 200 units, and predicts for that unit. Each unit takes its turn."""
+def append_and_predict(path: str, method: str, prepared: bool = False) -> Prepared:
+    """Appends a row to one of 200 units, and predicts for that unit. Each unit takes its turn. The
+    question is `prepared` only in a commit that can do that."""
     state = _icu_model(path, method).start()
     last_rows = []
     for _, history in random_table(200, 48, 25, seed=1).groupby("unit"):
@@ -96,12 +98,19 @@ def append_and_predict(path: str, method: str) -> Prepared:
     stream = (row | {"time": time_} for time_ in count(48) for row in last_rows)
     plans, _ = random_plans(16, 5)
 
-    def pair() -> pd.DataFrame:
+    ask: Any = partial(state.predict, plans, 5)
+    if prepared and hasattr(state, "question"):
+        ask = state.question(plans, 5)
+
+    def pair() -> Any:
         row = next(stream)
         state.append([row])
-        return state.predict(plans, 5, units=[row["unit"]])
+        return ask(units=[row["unit"]])
 
-    return pair()["y"].tolist(), _timer(pair, 200)
+    first = pair()
+    return (first["y"] if isinstance(first, pd.DataFrame) else first.ravel()).tolist(), _timer(
+        pair, 200
+    )
 
 
 def bulk_predict(path: str, units: int) -> Prepared:

@@ -59,6 +59,7 @@ CASES = {
         ("serving", _MODEL, "g-computation"), 15, partial(_serving_flops, 100)
     ),
     "append_and_predict-iterated": Case(("append_and_predict", _MODEL, "iterated"), 15),
+    "append_and_question": Case(("append_and_predict", _MODEL, "iterated", True), 15),
     "append_and_predict-paper": Case(("append_and_predict", _MODEL, "paper"), 15),
     "bulk_predict": Case(("bulk_predict", _MODEL, 2000), 9),
     "many_futures": Case(("many_futures", _MODEL, _UNITS), 5, _futures_flops),

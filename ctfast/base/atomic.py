@@ -57,8 +57,9 @@ def _clear_abandoned(parent: Path) -> None:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike) -> Iterator[Path]:
-    """Yields a temporary path that replaces `path` if the block succeeds."""
+def replacing(path: str | os.PathLike, *, private: bool = False) -> Iterator[Path]:
+    """Yields a temporary path that replaces `path` if the block succeeds. The file keeps its
+    permissions, unless it is to be `private` to its owner."""
     target = as_path(path).resolve()
     check_writable(target)
     _clear_abandoned(target.parent)
@@ -72,8 +73,10 @@ def replacing(path: str | os.PathLike) -> Iterator[Path]:
             yield temporary
             with temporary.open("rb") as file:
                 os.fsync(file.fileno())
-            if target.exists():
-                temporary.chmod(target.stat().st_mode)
+                with suppress(AttributeError, OSError):  # macOS needs this to reach the disk itself
+                    fcntl.fcntl(file, fcntl.F_FULLFSYNC)  # type: ignore[attr-defined,unused-ignore]
+            if private or target.exists():
+                temporary.chmod(0o600 if private else target.stat().st_mode)
             temporary.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error

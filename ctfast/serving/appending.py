@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta, timezone
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from math import isnan
 from typing import Any, NamedTuple
 
@@ -247,84 +247,104 @@ class NextRows:
         logits = (y.name for y in schema.outcomes if y.encoding.logits)
         self._binary = indices({*roles.endings, *logits})
 
-    def _cells(self, row: dict) -> np.ndarray | None:
-        """Gives a row's cells as numbers and codes, or None unless they are usual."""
-        cells = list(map(row.get, self._names))
+    def _cells(self, rows: list[dict]) -> np.ndarray | None:
+        """Gives the rows' cells as numbers and codes, or None unless they are usual."""
+        cells = [row.get(name) for row in rows for name in self._names]
+        width = len(self._names)
         for k, levels in self._levels:
-            if type(cells[k]) not in _LABELS:
+            if not set(map(type, cells[k::width])) <= _LABELS:
                 return None
-            cells[k] = level_coder(levels)(cells[k])
+            cells[k::width] = map(level_coder(levels), cells[k::width])
         if not set(map(type, cells)) <= _NUMBERS:
             return None
-        x = np.array(cells, float)
+        x = np.array(cells, float).reshape(-1, width)
         if np.count_nonzero((x < self._low) | (x > self._high)):
             return None
-        return None if any(x[k] * (1 - x[k]) > 0 for k in self._binary) else x
+        return None if self._binary and (x[:, self._binary] % 1 > 0).any() else x
 
-    def _after(self, record: UnitRecord, x: np.ndarray) -> UnitRecord | None:
-        """Gives the unit after a usual row with the cells x, with its new step's inputs alone."""
+    def _after(self, records: list[UnitRecord], x: np.ndarray) -> list[UnitRecord] | None:
+        """Gives units after a usual row each, with the cells x. They have only their new inputs."""
         schema = self._schema
         roles = schema.roles
         values, pending, _, _ = self._layout.slices
-        last = record.last_row[values]
-        given = x[self._given]
-        before = given if roles.same_row else last[self._given]
+        last_rows = np.array([record.last_row for record in records])
+        last = last_rows[:, values]
+        given = x[:, self._given]
+        before = given if roles.same_row else last[:, self._given]
         fills = roles.missing_treatment != "error"
-        if isnan(sum(before.tolist())) or (fills and isnan(sum(given.tolist()))):
+        if isnan(before.sum()) or (fills and isnan(given.sum())):
             return None
-        for now, first in zip(x[self._static].tolist(), last[self._static].tolist(), strict=True):
-            if now != first and not isnan(now):
-                return None
+        static = x[:, self._static]
+        if roles.static and np.count_nonzero(
+            (static != last[:, self._static]) & (static == static)
+        ):
+            return None
         step = x
         if roles.within_row:  # the step has the results of the row before
             step = x.copy()
-            step[self._results] = record.last_row[pending]
-        for k in self._endings:
-            if 1 in (step[k], last[k]) or (k in self._events and step[k] != 0):
+            step[:, self._results] = last_rows[:, pending]
+        if self._endings:
+            ended = (step[:, self._endings] == 1) | (last[:, self._endings] == 1)
+            if ended.any() or step[:, self._events].any():
                 return None
 
         missing = np.isnan(step)
         carried = np.where(missing, last, step)
         measured = self._measured
-        streams = schema.step_inputs(before, carried[measured], missing[measured], last[measured])
-        static = record.inputs[-1, sum(map(len, streams)) :]
-        inputs = np.concatenate([*streams, static])[None]
-        last_row = self._layout.packed(carried, x, given, before)
-        return UnitRecord(
-            record.label, record.first, record.length + 1, last_row, inputs, index=record.index
+        streams = schema.step_inputs(
+            before, carried[:, measured], missing[:, measured], last[:, measured]
         )
+        inputs = np.array([record.inputs[-1:] for record in records])  # the static ones stay
+        np.concatenate(streams, 1, out=inputs[:, 0, : sum(x.shape[1] for x in streams)])
+        rows = zip(records, self._layout.packed(carried, x, given, before), inputs, strict=True)
+        return [
+            UnitRecord(x.label, x.first, x.length + 1, row.copy(), own, index=x.index)
+            for x, row, own in rows
+        ]
+
+    def _is_next(self, row: dict, calendar: Calendar, record: UnitRecord) -> bool:
+        roles = self._schema.roles
+        clock: Any = calendar.clock  # it takes single numbers too
+        tick = _tick(row.get(roles.time), calendar, roles.date_format)
+        if tick is not None and roles.every is not None:
+            tick = clock.ceiling(tick)
+        return tick is not None and tick == clock.after(record.first, record.length)
 
     def read(
         self, calendar: Calendar, records: Mapping[str, UnitRecord], rows: list
     ) -> Update | None:
-        """Gives the update that the rows make, or None unless they are all usual."""
+        """Gives the update that the rows make, or None unless they are all usual. It reads every
+        unit's first row at once, then every second row, and so on."""
         roles = self._schema.roles
-        updated: dict[str, UnitRecord] = {}
-        clock = calendar.clock
         if roles.stop or (roles.every and roles.time in roles.covariates) or not rows:
             return None
+        by_unit: dict[str, list[dict]] = {}
         for row in rows:
             if not isinstance(row, dict):
                 return None
             label = tuple(map(row.get, roles.unit_columns))
             if not (row.keys() <= self._columns or row.keys() >= self._columns) or None in label:
                 return None
-            earlier = updated.get(key := unit_key(label))
-            if (record := earlier or records.get(key)) is None:
-                return None
+            by_unit.setdefault(unit_key(label), []).append(row)
+        if not all(map(records.__contains__, by_unit)):
+            return None
+        updated: dict[str, UnitRecord] = {}
+        turn = 0
+        while by_unit:
+            now = [own[turn] for own in by_unit.values()]
+            earlier = list(map((updated if turn else records).__getitem__, by_unit))
             try:
-                tick = _tick(row.get(roles.time), calendar, roles.date_format)
-                if tick is not None and roles.every is not None:
-                    tick = clock.ceiling(tick)  # type: ignore[arg-type,assignment]
-                if tick is None or tick != clock.after(record.first, record.length):  # type: ignore[arg-type]
-                    return None
-                if (x := self._cells(row)) is None or (record := self._after(record, x)) is None:
-                    return None
+                follow = all(map(self._is_next, now, repeat(calendar), earlier))
+                x = self._cells(now) if follow else None
             except (ValueError, OverflowError):  # such as the 30th of February
                 return None
-            updated[key] = record
-            if earlier:
-                record.inputs = np.concatenate([earlier.inputs, record.inputs])
+            if x is None or (after := self._after(earlier, x)) is None:
+                return None
+            for record, before in zip(after, earlier if turn else (), strict=False):
+                record.inputs = np.concatenate([before.inputs, record.inputs])
+            updated.update(zip(by_unit, after, strict=True))
+            turn += 1
+            by_unit = {key: own for key, own in by_unit.items() if len(own) > turn}
         return Update(calendar, updated)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ctfast.data.table.panel import Timeline
 from ctfast.data.table.schema import Schema, unit_keys
 from ctfast.engine.backends.interface import CACHE_UNIT, Cache, NextSteps, Runner, Start
 from ctfast.engine.nn.batches import EncodedUnits, Windows, starts_of
@@ -134,15 +135,21 @@ class Selection:
         records = [cached.records[key] for key in keys]
         slots = [cached.slots[key] for key in keys]
         self.schema = cached.schema
-        self.timeline = cached.calendar.timeline(records)
+        self._calendar = cached.calendar
+        self._records = records
+        self.lengths = np.array([record.length for record in records])
         self._layout = cached.layout
         self._last_values = np.array([record.last_row for record in records])
         inputs: Any = [record.inputs[-1] for record in records], [record.sums for record in records]
         self._inputs = cached.memory.straighten(np.concatenate(inputs, 1, dtype=np.float32))
         self._phi = np.array([slot.phi for slot in slots])
         self._row = np.array([slot.row for slot in slots])
-        self._seen = self.timeline.lengths - np.array([slot.skipped for slot in slots])
+        self._seen = self.lengths - [slot.skipped for slot in slots]
         self._by_slab = by_slab(slots)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return self._calendar.timeline(self._records)
 
     @property
     def last_values(self) -> LastValues:
@@ -150,7 +157,7 @@ class Selection:
 
     @cached_property
     def _keys(self) -> np.ndarray:
-        return origin_keys(unit_keys(self.timeline.units), self.timeline.lengths - 1)
+        return origin_keys(unit_keys(self.timeline.units), self.lengths - 1)
 
     def _snapshot(self, units: np.ndarray, whole: bool) -> Snapshot:
         rows = self._last_values.take(units, 0)
@@ -302,6 +309,17 @@ class CachedHistories:
         for key, record in known.items():
             if len(record.inputs) > 1:  # which may have needed far more room than a context does
                 self._make_room(key, 0)
+
+    def adopt(self, other: "CachedHistories", keys: list[str]) -> None:
+        """Copies units that it does not have from another cache with the same calendar."""
+        for key in keys:
+            record = other.records[key]
+            slot = other.slots[key]
+            steps = slice(0, record.length - slot.skipped)
+            self.slots[key] = self.pool.admit(slot.slab.caches, slot.row, steps, 1, slot.skipped)
+            self.slots[key].phi = slot.phi
+            self.records[key] = record
+        self.calendar = other.calendar
 
     def remove(self, keys: list[str]) -> None:
         for key in keys:

@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,54 @@ from ctfast.base.errors import InputError
 from ctfast.data.cells import unit_key
 from ctfast.data.files import History
 from ctfast.data.plans.plans import Plans, PlanSpec, read_plans
-from ctfast.data.plans.question import Question, find_queries
+from ctfast.data.plans.question import Question, find_queries, from_last_steps
+from ctfast.data.table.panel import Timeline
 from ctfast.data.table.rows import in_order, plain_label, spell
 from ctfast.engine.rollout import Ensemble
 from ctfast.serving.appending import first_rows, later_rows, next_rows_of
 from ctfast.serving.cache import CachedHistories, Selection
 from ctfast.stored.record import Fitted
 from ctfast.stored.state_file import Update, write_state
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """Holds plans that have been read and checked, to be asked of units at their last rows."""
+
+    plans: Plans
+    ensemble: Ensemble
+
+    @staticmethod
+    def of(
+        fitted: Fitted, ensemble: Ensemble, given: PlanSpec, horizon: int, timeline: Timeline | None
+    ) -> "Prepared":
+        """Reads the plans. Only with the units' `timeline` may they differ by unit or origin."""
+        plans = read_plans(given, fitted.schema, timeline, horizon)
+        cautions.warn_of_horizon(fitted.depth, plans.horizon)
+        cautions.warn_of_doses(fitted.schema, plans)
+        cautions.warn_of_no_interval(fitted.schema, ensemble.sampling.interval)
+        return Prepared(plans, ensemble)
+
+    def about(self, selection: Selection) -> Question:
+        schema = selection.schema
+        plans = self.plans
+        if plans.unit is None and plans.origin is None:
+            queries = from_last_steps(plans, selection.lengths)
+        else:
+            timeline = selection.timeline
+            queries = find_queries(plans, None, timeline, schema.roles)
+            if len(earlier := np.flatnonzero(queries.step < selection.lengths[queries.unit] - 1)):
+                position = timeline.starts[queries.unit] + queries.step
+                raise InputError(
+                    "a state predicts from each unit's last row, but a plan starts earlier, "
+                    f"{timeline.where(int(position[earlier[0]]))}; use model.predict"
+                )
+        if schema.final:
+            last_values = selection.last_values
+            latest = last_values.pending or last_values.values
+            final = {name: latest[name][queries.unit] for name in schema.final}
+            cautions.warn_of_ended(schema, final, queries.unit)
+        return Question(selection, plans, queries)
 
 
 class State:
@@ -59,20 +102,20 @@ class State:
         with self._lock:
             return [plain_label(self._cached.records[key].label) for key in self._keys(None)]
 
-    def _keys(self, units: Any) -> list[str]:
-        """Gives the keys of these units, or of all, each once and in order."""
+    def _keys(self, units: Any, as_given: bool = False) -> list[str]:
+        """Gives the keys of these units, or of all: each once and in order, or else `as_given`."""
         records = self._cached.records
         if units is None:
             return in_order({key: record.label for key, record in records.items()})
         several = len(self._fitted.schema.roles.unit_columns) > 1
         is_one = isinstance(units, str) or (several and isinstance(units, tuple))
-        labels = {}
+        keys = []
         for unit in [units] if is_one or not hasattr(units, "__iter__") else units:
             key = unit_key(tuple(unit) if isinstance(unit, list) else unit)
             if key not in records:
                 raise InputError(f"the state has no unit {spell(unit)}")
-            labels[key] = records[key].label
-        return in_order(labels)
+            keys.append(key)
+        return keys if as_given else in_order({key: records[key].label for key in keys})
 
     def _take(self, update: Update, afresh: bool) -> None:
         self._everyone = None
@@ -119,44 +162,47 @@ class State:
         """
         write_state(path, self._fitted, self._all_units())
 
-    def _select(self, units: Any) -> Selection:
+    def _select(self, units: Any, as_given: bool = False) -> Selection:
         if units is None and self._everyone:
             return self._everyone
-        if not (keys := self._keys(units)):
+        if not (keys := self._keys(units, as_given)):
             raise InputError("the state has no units" if units is None else "units is empty")
         selection = Selection(self._cached, keys)
         if units is None:
             self._everyone = selection
         return selection
 
-    def _answer(
-        self, plans: PlanSpec | Plans, horizon: int, units: Any, ensemble: Ensemble
-    ) -> tuple[Question, np.ndarray]:
-        """Gives the question, as it was read, and its answers."""
-        schema = self._fitted.schema
-        with self._lock:
-            selection = self._select(units)
-            timeline = selection.timeline
-            if not isinstance(plans, Plans):
-                plans = read_plans(plans, schema, timeline, horizon)
-            queries = find_queries(plans, None, timeline, schema.roles)
-            question = Question(selection, plans, queries)
-            if plans.origin is not None:
-                earlier = question.positions[queries.step < timeline.lengths[queries.unit] - 1]
-                if len(earlier):
-                    raise InputError(
-                        "a state predicts from each unit's last row, but a plan starts earlier, "
-                        f"{timeline.where(int(earlier[0]))}; use model.predict"
-                    )
-            cautions.warn_of_horizon(self._fitted.depth, plans.horizon)
-            cautions.warn_of_doses(schema, plans)
-            cautions.warn_of_no_interval(schema, ensemble.sampling.interval)
-            if schema.final:
-                last_values = selection.last_values
-                latest = last_values.pending or last_values.values
-                final = {name: latest[name][queries.unit] for name in schema.final}
-                cautions.warn_of_ended(schema, final, queries.unit)
-            return question, question.answers(ensemble)
+    def question(
+        self,
+        plans: PlanSpec,
+        horizon: int,
+        *,
+        interval: float | None = None,
+        hazards: bool = False,
+        draws: int | None = None,
+        seed: int = 0,
+    ) -> Callable[..., np.ndarray]:
+        """Reads plans once, and gives a function that answers them from the latest rows.
+
+        The function takes `units`, by default all of `state.units`, and gives an array of [units,
+        plans, horizon, outcomes] in their order. An interval adds an axis of (mean, low, high).
+
+        Args:
+            plans: The same for all units.
+            horizon, interval, hazards, draws, seed: As for `Model.predict`.
+
+        Example: question = state.question({"on": {"vent": 1}}, 3); question(units=[7])
+        """
+        ensemble = self._ensemble.asked(draws, seed, interval, hazards)
+        prepared = Prepared.of(self._fitted, ensemble, plans, horizon, None)
+
+        def ask(units: Any = None) -> np.ndarray:
+            with self._lock:
+                selection = self._select(units, as_given=True)
+                answers = prepared.about(selection).answers(ensemble)
+            return answers.reshape(len(selection.lengths), -1, *answers.shape[1:])
+
+        return ask
 
     def predict(
         self,
@@ -179,5 +225,10 @@ class State:
         Example: state.predict({"on": {"vent": 1}}, 3, units=[7])
         """
         ensemble = self._ensemble.asked(draws, seed, interval, hazards)
-        question, answers = self._answer(plans, horizon, units, ensemble)
+        with self._lock:
+            selection = self._select(units)
+            question = Prepared.of(
+                self._fitted, ensemble, plans, horizon, selection.timeline
+            ).about(selection)
+            answers = question.answers(ensemble)
         return question.table(answers)

@@ -119,8 +119,7 @@ def write_state(path: str | os.PathLike, fitted: Fitted, update: Update | None) 
     }
     tensors = {name: torch.from_numpy(x) for name, x in arrays.items()}
     data = safetensors.torch.save(tensors, {_KEY: text, "sha256": checksum(text, tensors)})
-    with replacing(path) as temporary:
-        temporary.touch(0o600)  # it holds patients' values
+    with replacing(path, private=True) as temporary:  # it holds patients' values
         temporary.write_bytes(data)
 
 

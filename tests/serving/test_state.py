@@ -308,3 +308,23 @@ def test_days_keep_their_hour_across_a_clock_change():
     for row in rows[1:]:
         state.append([row])
         assert state.predict(PLANS, 4)["origin"][0].isoformat() == row["hour"]
+
+
+@pytest.mark.filterwarnings("ignore:the plan")
+def test_a_prepared_question_gives_predicts_numbers_in_the_order_asked(either, table):
+    early = table.groupby("id").head(2)
+    state = either.start(early)
+    question = state.question(PLANS, 4)
+    state.append(table.drop(early.index))
+    want = state.predict(PLANS, 4)[["bp", "size"]].to_numpy().reshape(-1, 2, 4, 2)
+    np.testing.assert_allclose(question(), want, rtol=1e-5)
+    np.testing.assert_allclose(question(units=["007", "002"]), want[[7, 2]], rtol=1e-5)
+    own = pd.DataFrame({"plan": "p", "id": "000", "step": [1], **PLANS["on"]})
+    with pytest.raises(ctfast.InputError, match="the same for all units"):
+        state.question(own, 1)
+
+
+def test_a_saved_state_is_private_even_over_another_file(model, table, tmp_path):
+    (tmp_path / "state").touch(0o644)
+    model.start(table).save(tmp_path / "state")
+    assert (tmp_path / "state").stat().st_mode & 0o777 == 0o600

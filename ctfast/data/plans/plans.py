@@ -161,7 +161,7 @@ def _check_columns(columns: cells.RawColumns, roles: Roles) -> None:
         )
 
 
-def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) -> Plans:
+def _from_table(table: Table, schema: Schema, timeline: Timeline | None, horizon: int) -> Plans:
     roles = schema.roles
     plan, step, origin = (roles.own_name(name) for name in ("plan", "step", "origin"))
     others = [name for name in roles.columns if name not in roles.treatments]
@@ -174,13 +174,16 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) 
         place = cells.by_position(int(codes.argmin()))
         raise InputError(f"the column {plan!r} is empty {place}; give every row a plan")
     keys = {"plan": codes}
-    if roles.unit_columns[0] in columns:
+    if timeline is None:
+        if roles.unit_columns[0] in columns or origin in columns:
+            raise InputError("these plans must be the same for all units and origins")
+    elif roles.unit_columns[0] in columns:
         units, unit = read_units(columns, roles)
         if ((found := timeline.find(units)) < 0).any():
             absent = spell(units[found.argmin()])
             raise InputError(f"the plans name the unit {absent}, which is not in the history")
         keys["unit"] = found[unit]
-    if origin in columns:
+    if timeline and origin in columns:
         keys["origin"] = timeline.read_ticks(columns[origin], origin, roles, cells.by_position)
 
     def where(row: int) -> str:
@@ -212,7 +215,7 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline, horizon: int) 
     return Plans(names, regimes, **{k: x[order[begins]] for k, x in keys.items()})
 
 
-def read_plans(plans: PlanSpec, schema: Schema, timeline: Timeline, horizon: int) -> Plans:
+def read_plans(plans: PlanSpec, schema: Schema, timeline: Timeline | None, horizon: int) -> Plans:
     horizon = whole("horizon", horizon, 1, limits.HORIZON)
     if isinstance(plans, Mapping):
         return _from_mapping(plans, schema, horizon)

@@ -81,7 +81,7 @@ class Queries:
     step: np.ndarray  # of the origin, from the unit's first
     regime: np.ndarray
 
-    def __getitem__(self, index: np.ndarray) -> "Queries":
+    def __getitem__(self, index: np.ndarray | slice) -> "Queries":
         return Queries(self.unit[index], self.step[index], self.regime[index])
 
 
@@ -151,14 +151,19 @@ def _dated_queries(plans: Plans, ticks: np.ndarray, timeline: Timeline) -> Queri
     return Queries(plans.unit, steps, np.arange(len(steps)))
 
 
+def from_last_steps(plans: Plans, lengths: np.ndarray) -> Queries:
+    """Pairs the last steps of units of these lengths with plans that are the same for all."""
+    count = len(lengths) * len(plans.plan)
+    check_size(count * plans.horizon)
+    unit, regimes = np.divmod(np.arange(count), len(plans.plan))
+    return Queries(unit, lengths[unit] - 1, regimes)
+
+
 def find_queries(plans: Plans, origins: Origins, timeline: Timeline, roles: Roles) -> Queries:
     """Pairs each regime with the units and origins that it applies to."""
     for_all = plans.unit is None and plans.origin is None
     if for_all and origins is None:
-        count = len(timeline.lengths) * len(plans.plan)
-        check_size(count * plans.horizon)
-        unit, regimes = np.divmod(np.arange(count), len(plans.plan))
-        return Queries(unit, timeline.lengths[unit] - 1, regimes)
+        return from_last_steps(plans, timeline.lengths)
     if plans.origin is not None:
         queries = _dated_queries(plans, plans.origin, timeline)
         if origins is not None:

@@ -17,7 +17,9 @@ _ROLES = ("treatments", "outcomes", "events", "censored", "covariates", "static"
 # Each route's method, path and summary, and the schemas of its request and its answer.
 _OPERATIONS = [
     ("post", "/v1/predict", "Predict, and keep nothing.", "HistoryAndQuestion", "Answer"),
-    ("get", "/v1/units/{id}/rows", "Get a unit's rows, as they were sent.", None, "Rows"),
+    ("post", "/v1/rows", "Append rows of many units.", "Rows", "Written"),
+    ("post", "/v1/units/predict", "Predict for many units.", "UnitsAndQuestion", "Answer"),
+    ("get", "/v1/units/{id}/rows", "Get a unit's rows, as corrected.", None, "Rows"),
     ("post", "/v1/units/{id}/rows", "Append a unit's rows.", "Rows", "Written"),
     ("put", "/v1/units/{id}/rows", "Replace a unit's history.", "Rows", "Written"),
     ("post", "/v1/units/{id}/predict", "Predict from a unit's last row.", "Question", "Answer"),
@@ -77,7 +79,7 @@ class Body(BaseModel, extra="forbid", strict=True):
 
 
 class NewRows(Body):
-    """Holds one unit's rows."""
+    """Holds rows to write."""
 
     rows: list = _ROWS
 
@@ -93,6 +95,12 @@ class Asked(Body):
     hazards: bool = Field(False, description="Must be true or false")
     draws: SkipValidation[int | None] = Field(None, ge=1)
     seed: SkipValidation[int] = Field(0, ge=0)
+
+
+class AskedOfUnits(Asked):
+    """Holds a question, and the units that it is about; by default all."""
+
+    units: list | None = Field(None, min_length=1, description="Must be a list of ids, not empty")
 
 
 class AskedOfHistory(Asked):
@@ -142,7 +150,7 @@ def _schemas(schema: Schema) -> dict[str, Any]:
     label = {"type": ["string", "number"]}
     number = {"type": ["number", "null"]}
     cells: dict[str, Any] = dict.fromkeys(roles.columns, number)
-    cells |= dict.fromkeys((*roles.unit_columns, *roles.time_columns), label)
+    cells |= dict.fromkeys((*roles.unit_columns, *roles.time_columns, roles.own_name("key")), label)
     for name, levels in schema.spellings.items():
         cells[name] = {"type": ["string", "number", "boolean", "null"], "examples": list(levels)}
     regime = {"oneOf": [label, _array(label)], "description": "One value or rule, or one a step."}
@@ -153,13 +161,14 @@ def _schemas(schema: Schema) -> dict[str, Any]:
     requests = {
         "Rows": NewRows.model_json_schema(),
         "Question": Asked.model_json_schema(),
+        "UnitsAndQuestion": AskedOfUnits.model_json_schema(),
         "HistoryAndQuestion": AskedOfHistory.model_json_schema(),
     }
     for request in requests.values():
         request["properties"] |= {x: own[x] for x in own if x in request["properties"]}
     answer = dict.fromkeys(roles.result_keys, label) | dict.fromkeys(roles.with_bounds, number)
     warnings = {"warnings": _array({"type": "string"})}
-    counts = dict.fromkeys(("added", "repeated", "steps"), {"type": "integer"})  # noqa: RUF024
+    counts = dict.fromkeys(("added", "corrected", "repeated", "steps"), {"type": "integer"})  # noqa: RUF024
     return {
         "Row": _object(cells, *roles.time_columns),
         **requests,

@@ -1,69 +1,45 @@
-"""Does what the routes ask, without HTTP and within limits on the work. Each unit has its own
-state, so that its answers are those of its rows alone, and its requests never wait for another's.
+"""Does what the routes ask, without HTTP and within limits on the work.
+
+Small requests are answered in the main thread, and those that arrived together share a kernel call
+and a commit. Others go to workers: writes, light questions and heavy ones each have their own.
 """
 
+import asyncio
+import os
 import re
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from contextvars import copy_context
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
+
+import orjson
 
 from ctfast.analysis.checks.cautions import checked_question, warn_of_no_interval
 from ctfast.base import limits
 from ctfast.base.errors import InputError, collected, listing, warn
 from ctfast.data.cells import unit_key
-from ctfast.data.plans.plans import Plans
-from ctfast.data.table.rows import named_rows
+from ctfast.data.plans.question import Question
+from ctfast.engine.methods import Ability
 from ctfast.engine.rollout import Ensemble
-from ctfast.serving.http.messages import Asked, AskedOfHistory, NewRows, TooLarge
-from ctfast.serving.http.store import Row, Store
-from ctfast.serving.state import State
+from ctfast.serving.cache import CachedHistories, Selection
+from ctfast.serving.http.ledger import sent_rows
+from ctfast.serving.http.messages import Asked, AskedOfHistory, AskedOfUnits, NewRows, TooLarge
+from ctfast.serving.http.store import Change, Row, Store
+from ctfast.serving.http.units import Units, UnknownUnit, check_length
+from ctfast.serving.state import Prepared
 from ctfast.stored.record import Fitted
-from ctfast.stored.state_file import Update
 
+QUICK_BYTES = 4096  # of a body that the main thread reads
 _STEP_COST = 100  # of all but a step's attention, in keys
 _QUICK_WORK = 50_000  # about a millisecond's
-_GAP = 50  # steps without a row, which more likely come of a wrong time
+_LIGHT_WORK = 1_000_000
+_STANDING = 256  # questions
+_PIECE = 400  # rows of an answer that are written at once, while no other thread runs
 _WHOLE = re.compile(r"0|[1-9][0-9]{0,17}")
-
-
-class NotQuick(Exception):
-    """A call that was to be `quick` would take longer, and has changed nothing."""
-
-
-def check_length(fitted: Fitted, steps: int) -> None:
-    if min(steps, fitted.config.context or steps) > limits.SERVED_KEYS:
-        raise TooLarge(
-            f"a unit of {steps:,} steps passes the limit of {limits.SERVED_KEYS:,}; send only its "
-            "latest rows, or serve a model that was fitted with a shorter context"
-        )
-
-
-class UnitState(State):
-    """Holds the state of one unit, within the server's limits."""
-
-    steps = 0
-
-    def _take(self, update: Update, afresh: bool) -> None:
-        (record,) = update.records.values()
-        check_length(self._fitted, record.length)
-        super()._take(update, afresh)
-        self.steps = record.length
-
-    def append_usual(self, rows: list[dict]) -> None:
-        calendar = self._cached.calendar
-        update = calendar and self._next_rows.read(calendar, self._cached.records, rows)
-        if not update:
-            raise NotQuick
-        self._take(update, afresh=False)
-
-    def answer(self, plans: Plans | dict, horizon: int, ensemble: Ensemble) -> tuple[Plans, list]:
-        """Gives the plans as they were read, and the rows of the answer."""
-        question, answers = self._answer(plans, horizon, None, ensemble)
-        return question.plans, question.rows(answers)
-
-
-class UnknownUnit(InputError):
-    """The server holds no rows of the unit that a request names."""
+T = TypeVar("T")
+Sent = dict[str, list[Row]]
 
 
 @lru_cache(maxsize=64)
@@ -76,140 +52,144 @@ def _label(columns: tuple[str, ...], unit: str) -> dict[str, Any]:
     return dict(zip(columns, values, strict=True))
 
 
-class _Standing:
-    """Holds a question that many units are asked, so that it is read once."""
+def _pieces(question: Question, ensemble: Ensemble) -> Iterator[bytes]:
+    """Yields an answer's rows as JSON, a few at a time and without the brackets around them."""
+    answers = question.answers(ensemble)
+    count = max(_PIECE // question.plans.horizon, 1)
+    for some in (slice(begin, begin + count) for begin in range(0, len(answers), count)):
+        rows = Question(question.histories, question.plans, question.queries[some]).rows(
+            answers[some]
+        )
+        for begin in range(0, len(rows), _PIECE):
+            yield orjson.dumps(rows[begin : begin + _PIECE], str)[1:-1]
 
-    def __init__(self, body: bytes) -> None:
-        self.asked = Asked.read(body)
-        self.plans: Plans | None = None  # once a state has read them
+
+def _answer(questions: list[Question], ensemble: Ensemble) -> dict:
+    rows = b",".join(piece for x in questions for piece in _pieces(x, ensemble))
+    return {"rows": orjson.Fragment(b"[%b]" % rows)}
+
+
+class _Batches:
+    """Gathers the items that arrive in one turn of the event loop, for one call of `together`. That
+    gives a result for each, or None if it cannot, and then each item is tried alone."""
+
+    def __init__(self, together: Callable[[Any, list], list | None]) -> None:
+        self._together = together
+        self._waiting: dict[Any, list[tuple[Any, asyncio.Future]]] = {}
+
+    def add(self, kind: Any, item: Any) -> asyncio.Future:
+        loop = asyncio.get_running_loop()
+        if kind not in self._waiting:
+            self._waiting[kind] = []
+            loop.call_soon(lambda: self._run(kind, self._waiting.pop(kind)))
+        self._waiting[kind].append((item, future := loop.create_future()))
+        return future
+
+    def _run(self, kind: Any, waiting: list[tuple[Any, asyncio.Future]]) -> None:
+        results = None
+        # What failed or warned is done again by its own request, which alone must hear of it.
+        with suppress(Exception), collected(quiet=True) as warnings:
+            results = self._together(kind, [item for item, _ in waiting])
+        results = None if warnings else results
+        for k, (_, future) in enumerate(waiting):
+            if results is None and len(waiting) > 1:
+                self._run(kind, waiting[k : k + 1])
+            elif not future.cancelled():
+                future.set_result(results and results[k])
 
 
 class UnitService:
-    """Serves units, each of whose calls must come one at a time. A state that may differ from
-    the store is dropped, and is rebuilt from the store when it is next needed."""
+    """Serves the units. All its methods are called in the main thread."""
 
     def __init__(self, fitted: Fitted, ensemble: Ensemble, store: Store) -> None:
         self._fitted = fitted
-        self._roles = fitted.schema.roles
-        self._numeric = set(self._roles.variables) - set(fitted.schema.levels)
+        self._columns = fitted.schema.roles.unit_columns
         self._ensemble = ensemble
-        self._store = store
-        self._standing = lru_cache(maxsize=64)(_Standing)
-        self._states: dict[str, UnitState] = {}
+        self.units = Units(fitted, ensemble, store)
+        self._standing: dict[tuple, tuple] = {}  # small questions that were read, by their bodies
+        self._appends = _Batches(self._append_together)
+        self._questions = _Batches(self._answer_together)
+        self._busy: dict[str, asyncio.Event] = {}  # the units that a worker is writing
+        self._writers, self._light = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
+        self._heavy = ThreadPoolExecutor(min(max((os.cpu_count() or 1) - 1, 1), 8))
 
-    def __len__(self) -> int:
-        return len(self._states)
+    async def _in(
+        self, workers: ThreadPoolExecutor | None, job: Callable[..., T], *arguments: Any
+    ) -> T:
+        """Runs a job in one of the workers or, without any, at once."""
+        if workers is None:
+            return job(*arguments)
+        run = asyncio.get_running_loop().run_in_executor
+        return await run(workers, copy_context().run, job, *arguments)
 
-    def rebuild(self) -> int:
-        """Reads the store, and returns how many of its units this model cannot read."""
-        units = self._store.units()
-        for key in units:
-            with suppress(InputError), collected(quiet=True):
-                self._state(key)
-        return len(units) - len(self)
+    def _key(self, unit: str) -> str:
+        return unit_key(tuple(_label(self._columns, unit).values()))
 
-    def _new_state(self) -> UnitState:
-        return UnitState(self._fitted, self._ensemble, None)
-
-    def _state(self, key: str, quick: bool = False) -> UnitState | None:
-        if quick and key not in self._states:
-            raise NotQuick
-        if key not in self._states and (requests := self._store.requests(key)):
-            state = self._new_state()
-            try:
-                state.append([row for rows in requests for row in rows])
-            except InputError:  # such as of a row that came again with its treatment
-                for rows in requests:
-                    state.append(rows)
-            self._states[key] = state
-        return self._states.get(key)
-
-    def key(self, unit: str) -> str:
-        return unit_key(tuple(_label(self._roles.unit_columns, unit).values()))
-
-    def _rows(self, unit: str, given: list) -> list[Row]:
-        label = _label(self._roles.unit_columns, unit)
-        rows = []
-        for number, cells in enumerate(named_rows(given, self._roles.columns, label), 1):
-            own = {name: cells.pop(name, x) for name, x in label.items()}
-            if own != label and unit_key(tuple(own.values())) != self.key(unit):
-                raise InputError(
-                    f"row {number} is of the unit {listing(own.values())}, not {unit!r}"
-                )
-            # Its mark would be guessed from the other rows, and so differently after a restart.
-            for name, cell in cells.items():
-                if type(cell) is str and "," in cell and name in self._numeric:
-                    raise InputError(
-                        f"the column {name!r} has {cell!r} in row {number}; send a number"
-                    )
-            rows.append(Row(own, cells))
-        return rows
-
-    def _keep(self, key: str, state: UnitState, rows: list[Row], afresh: bool) -> None:
-        """Stores rows that the state has taken."""
-        self._states.pop(key, None)
-        self._store.write(key, rows, afresh=afresh)
-        self._states[key] = state
-
-    def append_quickly(self, unit: str, body: bytes) -> dict:
-        """Appends one usual row for the next step, which therefore cannot be a repeat."""
-        given = NewRows.read(body).rows
-        key = self.key(unit)
-        if len(given) > 1 or self._store.is_durable or key not in self._states:
-            raise NotQuick
-        state = self._states[key]
-        (row,) = self._rows(unit, given)
-        state.append_usual([row.label | row.cells])
-        self._keep(key, state, [row], afresh=False)
-        return {"added": 1, "repeated": 0, "steps": state.steps}
-
-    def _with_rows(self, key: str, state: UnitState, rows: list[dict]) -> UnitState:
-        """Appends rows to a state. If one joins a bin that was read, it reads the unit again."""
+    @asynccontextmanager
+    async def _turn(self, keys: list[str]) -> AsyncIterator[None]:
+        """Waits until no other write has any of these units, and then keeps them all."""
+        while other := next((self._busy[key] for key in keys if key in self._busy), None):
+            await other.wait()
+        self._busy |= dict.fromkeys(keys, done := asyncio.Event())
         try:
-            state.append(rows)
-        except InputError:
-            if not state.steps or self._roles.every is None or self._roles.stop:
-                raise
-            with limits.grid_of(state.steps + limits.SERVED_STEPS):
-                state = self._new_state()
-                state.append(self._stored(key) + rows)
-        return state
+            yield
+        finally:
+            for key in keys:
+                del self._busy[key]
+            done.set()
 
-    def _stored(self, key: str) -> list[dict]:
-        return [row for rows in self._store.requests(key) for row in rows]
+    def _append_together(self, _: None, requests: list[Sent]) -> list[bool] | None:
+        """Appends usual rows, with one commit and one pass of the kernels."""
+        sent = {key: rows for request in requests for key, rows in request.items()}
+        if len(sent) < sum(map(len, requests)) or not self._busy.keys().isdisjoint(sent):
+            return None
+        if not (update := self.units.usual(sent)):
+            return None
+        self.units.store.write({key: Change(rows) for key, rows in sent.items()})
+        self.units.show(dict.fromkeys(sent, update))
+        return [True] * len(requests)
 
-    def read(self, unit: str) -> dict:
-        if not (rows := self._stored(self.key(unit))):
+    def _drafted_and_stored(self, sent: Sent, afresh: bool) -> dict:
+        drafts = {key: self.units.draft(key, rows, afresh) for key, rows in sent.items()}
+        self.units.store.write({key: x.change for key, x in drafts.items()})
+        return drafts
+
+    async def write(self, unit: str | None, body: bytes, afresh: bool = False) -> dict:
+        """Appends rows of one unit or of many or, `afresh`, replaces their histories."""
+
+        def read() -> Sent:
+            label = {} if unit is None else _label(self._columns, unit)
+            return sent_rows(self._fitted.schema, NewRows.read(body).rows, label)
+
+        sent = await self._in(None if len(body) <= QUICK_BYTES else self._writers, read)
+        added = count = sum(map(len, sent.values()))
+        corrected = 0
+        if afresh or not await self._appends.add(None, sent):
+            async with self._turn(list(sent)):
+                drafts = await self._in(self._writers, self._drafted_and_stored, sent, afresh)
+                self.units.show({key: x.history for key, x in drafts.items()})
+            added = sum(x.added for x in drafts.values())
+            corrected = sum(x.corrected for x in drafts.values())
+        counts = {"added": added, "corrected": corrected, "repeated": count - added - corrected}
+        return counts | {"steps": sum(map(self.units.steps, sent))}
+
+    async def read(self, unit: str) -> dict:
+        if not (rows := await self._in(self._writers, self.units.store.rows, self._key(unit))):
             raise UnknownUnit(f"there is no unit {unit!r}")
-        return {"rows": rows}
+        key = self._fitted.schema.roles.own_name("key")
+        return {"rows": [x.cells if x.key is None else x.cells | {key: x.key} for x in rows]}
 
-    def write(self, unit: str, given: list, afresh: bool) -> dict:
-        """Appends rows or, `afresh`, replaces the unit's history with them."""
-        key = self.key(unit)
-        rows = self._rows(unit, given)
-        new = rows if afresh else self._store.unseen(key, rows)
-        state = (None if afresh else self._state(key)) or self._new_state()
-        if new:
-            before = state.steps
-            state = self._with_rows(key, state, [row.label | row.cells for row in new])
-            self._keep(key, state, new, afresh)
-            if before and not self._roles.stop and (gap := state.steps - before - len(new)) > _GAP:
-                warn(
-                    f"these rows leave {gap:,} steps without one; if a time is wrong, get the "
-                    "unit's rows and put them back without it"
-                )
-        return {"added": len(new), "repeated": len(rows) - len(new), "steps": state.steps}
-
-    def remove(self, unit: str) -> dict:
-        key = self.key(unit)
-        self._states.pop(key, None)
-        if not self._store.write(key, [], afresh=True):
-            raise UnknownUnit(f"there is no unit {unit!r}")
+    async def remove(self, unit: str) -> dict:
+        store = self.units.store
+        async with self._turn([key := self._key(unit)]):
+            if not (removed := store.removal(key)):
+                raise UnknownUnit(f"there is no unit {unit!r}")
+            await self._in(self._writers, store.write, {key: Change([], removed)})
+            self.units.forget(key)
         return {}
 
-    def _answering(self, asked: Asked, units: int, steps: int, quick: bool = False) -> Ensemble:
-        """Gives a question's ensemble, if it is within the limits for units of up to `steps`."""
-        ensemble = self._ensemble.asked(asked.draws, asked.seed, asked.interval, asked.hazards)
+    def _work(self, asked: Asked, ensemble: Ensemble, units: int, steps: int) -> int:
+        """Gives a question's work for units of up to `steps`, if that is within the limits."""
         rows = units * len(asked.plans) * asked.horizon
         keys = min(steps + asked.horizon, self._fitted.config.context or limits.STEPS)
         work = rows * ensemble.sampling.draws * len(ensemble.runners) * (keys + _STEP_COST)
@@ -219,27 +199,91 @@ class UnitService:
                 f"{limits.SERVED_ANSWERS:,} and {limits.SERVED_WORK:,}; ask for fewer units, "
                 "plans, steps or draws at a time"
             )
-        if quick and work > _QUICK_WORK:
-            raise NotQuick
-        return ensemble
+        return work
 
-    def predict_unit(self, unit: str, body: bytes, quick: bool = False) -> dict:
-        standing = (self._standing if quick else _Standing)(body)
-        asked = standing.asked
-        if (state := self._state(self.key(unit), quick)) is None:
-            raise UnknownUnit(f"there is no unit {unit!r}; send its rows first")
-        ensemble = self._answering(asked, 1, state.steps, quick)
-        standing.plans, rows = state.answer(standing.plans or asked.plans, asked.horizon, ensemble)
-        return {"rows": rows}
+    def _read_asked(self, kind: type[Asked], body: bytes) -> tuple[Any, Ensemble]:
+        asked = kind.read(body)
+        ensemble = self._ensemble.asked(asked.draws, asked.seed, asked.interval, asked.hazards)
+        self._work(asked, ensemble, units=1, steps=1)
+        return asked, ensemble
 
-    def predict(self, body: bytes) -> dict:
+    async def _read_question(self, kind: type[Asked], body: bytes) -> tuple[Any, Prepared]:
+        """Reads a question about units that are held. A small one is read only once."""
+        if not (found := self._standing.get((kind, body))):
+            small = len(body) <= QUICK_BYTES
+            asked, ensemble = await self._in(
+                None if small else self._light, self._read_asked, kind, body
+            )
+            small &= len(asked.plans) * asked.horizon <= _PIECE
+            arguments = self._fitted, ensemble, asked.plans, asked.horizon, None
+            with collected(quiet=True) as warnings:
+                prepared = await self._in(None if small else self._light, Prepared.of, *arguments)
+            found = asked, prepared, warnings
+            if small:
+                self._standing[kind, body] = found
+            if len(self._standing) > _STANDING:
+                del self._standing[next(iter(self._standing))]
+        for warning in found[2]:
+            warn(warning)
+        return found[:2]
+
+    def _answer_together(self, prepared: Prepared, keys: list[str]) -> list[dict]:
+        question = prepared.about(Selection(self.units.cache_of(keys[0]), keys))
+        rows = question.rows(question.answers(prepared.ensemble))
+        each = len(rows) // len(keys)
+        return [{"rows": rows[begin : begin + each]} for begin in range(0, len(rows), each)]
+
+    def _selections(self, keys: list[str]) -> Iterator[Selection]:
+        """Yields the units, a cache at a time, in a form that no later write can change."""
+        by_cache: dict[CachedHistories, list[str]] = {}
+        for key in keys:
+            by_cache.setdefault(self.units.cache_of(key), []).append(key)
+        for cache, own in by_cache.items():
+            copy = cache
+            if Ability.DEPTH not in self._fitted.method.abilities:  # it reads the keys and values
+                (copy := self.units.new_cache()).adopt(cache, own)
+            yield Selection(copy, own)
+
+    async def predict_units(self, unit: str | None, body: bytes) -> dict:
+        """Answers for one unit, or for those that the body names."""
+        asked, prepared = await self._read_question(AskedOfUnits if unit is None else Asked, body)
+        keys = [self._key(unit)] if unit is not None else self._named(asked.units)
+        steps = max(self.units.cache_of(key).records[key].length for key in keys)
+        work = self._work(asked, prepared.ensemble, len(keys), steps)
+        is_quick = work <= _QUICK_WORK and len(keys) == 1
+        if is_quick and (answer := await self._questions.add(prepared, keys[0])):
+            return answer
+        selections = list(self._selections(keys))
+        workers = self._light if work <= _LIGHT_WORK else self._heavy
+        return await self._in(
+            workers, lambda: _answer(list(map(prepared.about, selections)), prepared.ensemble)
+        )
+
+    def _named(self, units: list | None) -> list[str]:
+        """Gives the keys of the units that a body names, or of all, each once."""
+        if units is None and not self.units.caches and not self.units.unread:
+            raise UnknownUnit("there are no units; send some rows first")
+        if units is None:
+            return [*self.units.caches, *self.units.unread]
+        named = (
+            unit_key(tuple(x)) if isinstance(x, list) else self._key(unit_key(x)) for x in units
+        )
+        return list(dict.fromkeys(named))
+
+    async def predict(self, body: bytes) -> dict:
         """Answers as `Model.predict` does from the history in the body, and keeps nothing."""
-        asked = AskedOfHistory.read(body)
         fitted = self._fitted
-        panel = fitted.schema.read(asked.history)
-        lengths = panel.timeline.lengths
-        check_length(fitted, int(lengths.max()))
-        ensemble = self._answering(asked, len(lengths), int(lengths.max()))
-        warn_of_no_interval(fitted.schema, asked.interval)
-        question = checked_question(fitted, panel, asked.plans, asked.horizon, None)
-        return {"rows": question.rows(question.answers(ensemble))}
+
+        def read() -> tuple[Question, Ensemble, int]:
+            asked, ensemble = self._read_asked(AskedOfHistory, body)
+            panel = fitted.schema.read(asked.history)
+            lengths = panel.timeline.lengths
+            check_length(fitted, int(lengths.max()))
+            work = self._work(asked, ensemble, len(lengths), int(lengths.max()))
+            warn_of_no_interval(fitted.schema, asked.interval)
+            question = checked_question(fitted, panel, asked.plans, asked.horizon, None)
+            return question, ensemble, work + _STEP_COST * int(lengths.sum())
+
+        question, ensemble, work = await self._in(self._light, read)
+        workers = self._light if work <= _LIGHT_WORK else self._heavy
+        return await self._in(workers, _answer, [question], ensemble)

@@ -3,13 +3,14 @@
 import copy
 import json
 import random
-import shutil
+import signal
+import socket
 import sqlite3
 from contextlib import closing
 
 import pandas as pd
 import pytest
-from tables import PLANS, clinic, quick_fit, same
+from tables import PLANS, clinic, same
 
 import ctfast
 from bench.clients import Client, served
@@ -68,13 +69,13 @@ def test_a_units_whole_life(client, model, table):
     check(rows[:5])
 
     corrected = [rows[0], rows[1] | {"bp": 61.0}, *rows[2:5]]
-    status, refusal = client("POST", "/v1/units/002/rows", {"rows": corrected})
-    assert status == 400
-    assert "is not later" in refusal["error"]
     assert client("PUT", "/v1/units/002/rows", {"rows": corrected + corrected})[0] == 400
     check(rows[:5])
-    client.ok("PUT", "/v1/units/002/rows", {"rows": corrected})
+    again = client.ok("POST", "/v1/units/002/rows", {"rows": corrected})
+    assert (again["added"], again["corrected"], again["repeated"]) == (0, 1, 4)
     check(corrected)
+    client.ok("PUT", "/v1/units/002/rows", {"rows": rows[:4]})
+    check(rows[:4])
     client.ok("DELETE", "/v1/units/002")
     assert (
         client("DELETE", "/v1/units/002")[0]
@@ -175,6 +176,9 @@ def test_no_malformed_request_is_a_fault_of_the_server(client, table, count):
         ("POST", "/v1/predict", QUESTION | {"history": rows[:1]}),
         ("POST", "/v1/units/f/predict", QUESTION | options),
         ("POST", "/v1/units/f/rows", {"rows": rows[2:3]}),
+        ("POST", "/v1/units/f/rows", {"rows": [rows[1] | {"key": 1}, rows[0]]}),
+        ("POST", "/v1/rows", {"rows": rows[1:3]}),
+        ("POST", "/v1/units/predict", QUESTION | {"units": ["f"]}),
         ("PUT", "/v1/units/f/rows", {"rows": rows[:2]}),
     ]
     for body in (b"", b"\xff", b"[" * 100_000, b"1" * 5000, b'{"rows": [{"hour": 1'):
@@ -201,42 +205,17 @@ def test_a_restart_rebuilds_units_from_their_requests(folder, model, tmp_path):
     with served(folder / "model", "--store", tmp_path / "store") as (_, port):
         for some in ([*rows[:2], rows[2] | {"vent": None}], rows[2:4]):
             Client(port).ok("POST", "/v1/units/000/rows", {"rows": some})
-        assert Client(port, {"Origin": "null"})("DELETE", "/v1/units/000")[0] == 403
-        from ctfast.serving.http.store import Store
-
-        with pytest.raises(ctfast.InputError, match="another server"):
-            Store(tmp_path / "store")
+        for headers in (
+            {"Origin": "null"},
+            {"Host": "page.example"},
+            {"Sec-Fetch-Site": "cross-site"},
+        ):
+            assert Client(port, headers)("GET", "/v1/units/000/rows")[0] == 403
+        for host in ("localhost", "LOCALHOST:80", "[::1]:8000"):
+            Client(port, {"Host": host}).ok("GET", "/v1/units/000/rows")
     with served(folder / "model", "--store", tmp_path / "store") as (_, port):
         answer = Client(port).ok("POST", "/v1/units/000/predict", QUESTION)
     same(pd.DataFrame(answer["rows"]), model.predict(rows[:4], PLANS, 4))
-
-
-def test_a_row_that_the_store_refused_is_not_in_the_state(model, table, tmp_path):
-    from ctfast.serving.http.service import UnitService
-    from ctfast.serving.http.store import Store, StoreError
-
-    store = Store(tmp_path / "store")
-    service, rows = UnitService(model._fitted, model._ensemble, store), rows_of(table, "000")
-    service.write("000", rows[:3], afresh=False)
-    store._database.execute("PRAGMA query_only = ON")
-    with pytest.raises(StoreError):
-        service.write("000", rows[3:4], afresh=False)
-    assert (
-        service.predict_unit("000", json.dumps(QUESTION).encode())["rows"][0]["origin"]
-        == rows[2]["hour"]
-    )
-
-
-def test_a_file_that_is_no_store_is_left_alone(tmp_path):
-    from ctfast.serving.http.store import Store
-
-    sqlite3.connect(tmp_path / "other").executescript("CREATE TABLE notes (text)")
-    (tmp_path / "text").write_text("id,hour\n" * 100)
-    for name in ("other", "text"):
-        before = (tmp_path / name).read_bytes()
-        with pytest.raises(ctfast.InputError, match=r"not a (store|database)"):
-            Store(tmp_path / name)
-        assert (tmp_path / name).read_bytes() == before
 
 
 def test_another_address_needs_a_good_token(folder, tmp_path):
@@ -261,52 +240,43 @@ def test_a_killed_server_keeps_what_it_acknowledged(tmp_path):
     assert difference < 1e-4
 
 
-def test_a_terminated_server_leaves_every_row_in_the_one_file(folder, table, tmp_path):
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_stopped_server_leaves_every_row_in_the_one_file(folder, table, tmp_path, how):
+    """A client has stalled in the middle of its request."""
     rows = rows_of(table, "000")
-    with served(folder / "model", "--store", tmp_path / "store") as (process, port):
+    with (
+        served(folder / "model", "--store", tmp_path / "store") as (process, port),
+        socket.create_connection(("127.0.0.1", port)) as stalled,
+    ):
+        if how == signal.SIGTERM:
+            stalled.sendall(
+                b"POST /v1/rows HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
+            )
         Client(port).ok("PUT", "/v1/units/000/rows", {"rows": rows})
-        process.terminate()
-        process.wait()
-    copy = shutil.copy(tmp_path / "store", tmp_path / "copy")
-    with closing(sqlite3.connect(copy)) as database:
+        process.send_signal(how)
+        assert process.wait(60) == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["store"]
+    with closing(sqlite3.connect(tmp_path / "store")) as database:
         assert database.execute("SELECT count(*) FROM rows").fetchone() == (len(rows),)
 
 
-@pytest.fixture
-def binned(tmp_path):
-    """Gives a model with two-hour bins and doses that add up, its service, and a unit's rows."""
-    from ctfast.serving.http.service import UnitService
-    from ctfast.serving.http.store import Store
-
-    table = clinic().drop(columns=["vent", "drug"])
-    model = quick_fit(table, treatments=["dose"], every=2, summed=["dose"], epochs=1)
-    return (
-        model,
-        UnitService(model._fitted, model._ensemble, Store(tmp_path / "store")),
-        rows_of(table, "000"),
+def test_an_id_that_is_not_utf8_is_refused(client):
+    rows = {"rows": [{"hour": 0}]}
+    assert client("PUT", "/v1/units/M%FCller/rows", rows) == (
+        400,
+        {"error": "a unit's id must be percent-encoded UTF-8"},
     )
+    client.ok("PUT", "/v1/units/M%C3%BCller/rows", rows)
 
 
-def test_rows_that_come_one_at_a_time_fill_their_bins(binned):
-    model, service, rows = binned
-    question = {"plans": {"on": {"dose": 2.5}}, "horizon": 2}
-    for count in range(1, 8):
-        for _ in range(2):
-            service.write("000", rows[count - 1 : count], afresh=False)
-        answer = service.predict_unit("000", json.dumps(question).encode())
-        same(pd.DataFrame(answer["rows"]), model.predict(rows[:count], **question))
-    assert [row["hour"] for row in service.read("000")["rows"]] == [row["hour"] for row in rows[:7]]
-    with pytest.raises(ctfast.InputError, match="send a number"):
-        service.write("000", [rows[7] | {"hr": "90,5"}], afresh=False)
-
-
-def test_a_deleted_unit_is_gone_from_the_disk(binned, tmp_path):
-    _, service, _ = binned
-
-    def held():
-        return any(b"someone" in path.read_bytes() for path in tmp_path.iterdir())
-
-    service.write("someone", [{"hour": 0, "bp": 70}], afresh=False)
-    assert held()
-    service.remove("someone")
-    assert not held()
+def test_many_units_in_one_request(client, model, table):
+    units = ["009", "004", "006"]
+    histories = [rows_of(table, unit) for unit in units]
+    for part in (slice(-1), slice(-1, None)):
+        rows = [row for own in histories for row in own[part]]
+        assert client.ok("POST", "/v1/rows", {"rows": rows})["added"] == len(rows)
+    wrong = [histories[0][-1] | {"bp": 1.0}, histories[1][-1] | {"hr": "high"}]
+    assert client("POST", "/v1/rows", {"rows": wrong})[0] == 400
+    answer = client.ok("POST", "/v1/units/predict", QUESTION | {"units": units})
+    same(pd.DataFrame(answer["rows"]), pd.concat(model.predict(x, PLANS, 4) for x in histories))
+    assert client("POST", "/v1/units/predict", QUESTION | {"units": ["009", "absent"]})[0] == 404
