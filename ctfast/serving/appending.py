@@ -202,6 +202,10 @@ def later_rows(
     return _update(whole, histories, after, known.astype(np.int64))
 
 
+def is_usual_time(time: object) -> bool:
+    return not isinstance(time, str) or bool(_ISO.fullmatch(time))
+
+
 def _tick(time: Any, calendar: Calendar, date_format: str | None) -> int | None:
     """Gives the tick of a whole number, a datetime or an ISO 8601 date. Others need pandas."""
     clock = calendar.clock
@@ -209,7 +213,7 @@ def _tick(time: Any, calendar: Calendar, date_format: str | None) -> int | None:
         return time if type(time) in (int, np.int64) and not date_format else None
     if date_format or clock.zone or clock.kind not in ("elapsed", "days"):
         return None
-    if isinstance(time, str) and _ISO.fullmatch(time):
+    if isinstance(time, str) and is_usual_time(time):
         time = datetime.fromisoformat(time)
     if not isinstance(time, datetime) or calendar.form.kind != "M":
         return None
@@ -273,6 +277,8 @@ class NextRows:
         before = given if roles.same_row else last[:, self._given]
         fills = roles.missing_treatment != "error"
         if isnan(before.sum()) or (fills and isnan(given.sum())):
+            return None
+        if np.count_nonzero(before < self._low[self._given]):  # a last row may have an unseen level
             return None
         static = x[:, self._static]
         if roles.static and np.count_nonzero(

@@ -17,41 +17,43 @@ from ctfast.data.time.times import read_times
 from ctfast.serving.http.store import Change, Row
 
 
+def _plain_number(name: str, text: str, number: int) -> object:
+    """Settles what text in a column of numbers means, where that would depend on the other rows."""
+    if "," in text:
+        raise InputError(f"the column {name!r} has {text!r} in row {number}; send a number")
+    if not isinstance(cells.value_of(text), str):
+        return text
+    return float(cells.numbers([text], name, lambda _: f"in row {number}")[0])  # such as "yes"
+
+
 def sent_rows(schema: Schema, given: list, label: dict[str, Any]) -> dict[str, list[Row]]:
     """Checks a request's rows, and gives them by unit. Any `label` is the unit that all are of."""
     roles = schema.roles
-    key = roles.own_name("key")
-    columns = (*roles.columns, key)
-    numeric = set(roles.variables) - set(schema.levels)
-    route = cells.unit_key(tuple(label.values()))
+    key_name = roles.own_name("key")
+    numeric = {*roles.variables, *roles.censored} - {*schema.levels, roles.time}
+    named = named_rows(given, (*roles.columns, key_name), (*label, key_name))
     found: dict[str, list[Row]] = {}
-    for number, (sent, own) in enumerate(
-        zip(given, named_rows(given, columns, (*label, key)), strict=True), 1
-    ):
-        dropped: Any = ()
-        if len(own) < len(sent):
-            known = set(map(cells.fold, own))
-            dropped = [
-                x for x, cell in sent.items() if cell is not None and cells.fold(x) not in known
-            ]
-        row = Row(
-            label | {name: x for name, x in own.items() if x is not None and name != key},
-            own.get(key),
-            dropped,
-        )
-        names = tuple(map(row.cells.get, roles.unit_columns))
-        if None in names:
-            raise InputError(f"row {number} lacks its unit, {listing(roles.unit_columns)}")
+    for number, (sent, own) in enumerate(zip(given, named, strict=True), 1):
+        known = set(map(cells.fold, own)) if len(own) < len(sent) else None
+        dropped = known and [x for x in sent if sent[x] is not None and cells.fold(x) not in known]
+        key = own.pop(key_name, None)
+        key = cells.unit_key(key) if key is not None and cells.level_of(key) else None
+        own = label | {name: x for name, x in own.items() if x is not None}
+        for name, cell in own.items():
+            if type(cell) is str and name in numeric:
+                own[name] = _plain_number(name, cell, number)
+        names = tuple(map(own.get, roles.unit_columns))
+        if None in names or any("," in str(x) for x in names[:-1]):
+            raise InputError(
+                f"row {number} must name its unit by {listing(roles.unit_columns)}, with no comma "
+                "but in the last"
+            )
         unit = cells.unit_key(names)
-        if label and unit != route:
+        if label and unit != cells.unit_key(tuple(label.values())):
             raise InputError(
                 f"row {number} is of the unit {listing(names)}, not {listing(label.values())}"
             )
-        # Its mark would be guessed from the other rows, and so differently after a restart.
-        for name, cell in own.items():
-            if type(cell) is str and "," in cell and name in numeric:
-                raise InputError(f"the column {name!r} has {cell!r} in row {number}; send a number")
-        found.setdefault(unit, []).append(row)
+        found.setdefault(unit, []).append(Row(own, key, dropped or ()))
     return found
 
 
@@ -62,7 +64,7 @@ def as_table(schema: Schema, rows: list[Row]) -> list[dict]:
         gone, safe = ({cells.fold(name) for name in x} for x in (dropped, kept or columns))
         if lacking := [x for x in columns if cells.fold(x) in gone or cells.fold(x) not in safe]:
             raise InputError(
-                f"this unit's stored rows lack {listing(lacking)}, which an earlier model did not "
+                f"its stored rows lack {listing(lacking)}, which an earlier model did not "
                 "read; replace its history with PUT"
             )
     return named_rows([x.cells for x in rows], columns, columns)
@@ -105,19 +107,18 @@ class _Entry(NamedTuple):
 def _is_about(entry: _Entry, new: _Entry, summed: Iterable[str]) -> bool:
     """Tells whether a row is about a stored one of the same time. Another dose is a further one."""
     if new.row.key is not None:
-        return str(new.row.key) == str(entry.row.key)
+        return new.row.key == entry.row.key
     both = (x for x in summed if x in entry.values and x in new.values)
     return all(entry.values[x] == new.values[x] for x in both)
 
 
-def _is_retry(stored: list[_Entry], about: list[int], new: _Entry, summed: Iterable[str]) -> bool:
-    """Tells whether one of those stored rows has all the new cells, and no later one differs."""
-    for index in about:
-        standing = dict(stored[index].values)
-        for later in stored[index + 1 :]:
-            standing |= {x: y for x, y in later.values.items() if x in standing and x not in summed}
-        names_known = set(new.row.dropped) <= set(stored[index].row.dropped)
-        if new.values.items() <= standing.items() and names_known:
+def _is_retry(about: list[_Entry], new: _Entry) -> bool:
+    """Tells whether one of the rows that it is about has all its cells, and none later differs."""
+    for index, (row, values) in enumerate(about):
+        standing = dict(values)
+        for later in about[index + 1 :]:
+            standing |= {name: x for name, x in later.values.items() if name in values}
+        if new.values.items() <= standing.items() and set(new.row.dropped) <= set(row.dropped):
             return True
     return False
 
@@ -157,18 +158,21 @@ def merged(schema: Schema, stored: list[Row], requests: list[list[Row]]) -> Merg
             earlier = by_time.setdefault(tick, [])
             about = [k for k, x in enumerate(earlier) if _is_about(x, entry, summed)]
             if not about:
-                further.append((tick, entry))
-            elif not _is_retry(earlier, about, entry, summed):
+                further.append((tick, _Entry(entry.row._replace(id=None), entry.values)))
+                added.append(tick[0])
+            elif not _is_retry([earlier[k] for k in about], entry):
                 old, values = earlier.pop(about[-1])
                 given = {name: x for name, x in entry.row.cells.items() if cells.level_of(x)}
                 dropped = sorted({*old.dropped, *entry.row.dropped})
                 row = old._replace(cells=old.cells | given, dropped=dropped, id=None)
-                earlier.append(_Entry(row, values | entry.values))
+                if (entry.values.keys() - values.keys()).isdisjoint(summed):
+                    earlier.append(_Entry(row, values | entry.values))
+                else:  # it brought a dose, so an equal one in this request is a further one
+                    further.append((tick, _Entry(row, values | entry.values)))
                 corrected += 1
                 columns |= {name for name, _ in entry.values.items() - values.items()}
         for tick, entry in further:
-            by_time[tick].append(entry._replace(row=entry.row._replace(id=None)))
-            added.append(tick[0])
+            by_time[tick].append(entry)
     rows = [x.row for entries in by_time.values() for x in entries]
     removed = {x.id for x in stored} - {x.id for x in rows}
     change = Change([x for x in rows if x.id is None], removed)

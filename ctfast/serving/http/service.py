@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, TypeVar
 
 import orjson
@@ -23,7 +24,7 @@ from ctfast.data.cells import unit_key
 from ctfast.data.plans.question import Question
 from ctfast.engine.methods import Ability
 from ctfast.engine.rollout import Ensemble
-from ctfast.serving.cache import CachedHistories, Selection
+from ctfast.serving.cache import Selection
 from ctfast.serving.http.ledger import sent_rows
 from ctfast.serving.http.messages import Asked, AskedOfHistory, AskedOfUnits, NewRows, TooLarge
 from ctfast.serving.http.store import Change, Row, Store
@@ -123,6 +124,8 @@ class UnitService:
         return await run(workers, copy_context().run, job, *arguments)
 
     def _key(self, unit: str) -> str:
+        if (stored := unit.replace(",", "\x1f")) in self.units.unread:  # maybe of other columns
+            return stored
         return unit_key(tuple(_label(self._columns, unit).values()))
 
     @asynccontextmanager
@@ -150,7 +153,16 @@ class UnitService:
         return [True] * len(requests)
 
     def _drafted_and_stored(self, sent: Sent, afresh: bool) -> dict:
-        drafts = {key: self.units.draft(key, rows, afresh) for key, rows in sent.items()}
+        drafts = {}
+        filled = 0
+        for key, rows in sent.items():
+            drafts[key] = draft = self.units.draft(key, rows, afresh)
+            if draft.history:
+                filled += draft.history.records[key].length - (not afresh) * self.units.steps(key)
+            if filled > limits.SERVED_STEPS:
+                raise TooLarge(
+                    f"these rows fill over {limits.SERVED_STEPS:,} steps, the limit of a request"
+                )
         self.units.store.write({key: x.change for key, x in drafts.items()})
         return drafts
 
@@ -234,11 +246,9 @@ class UnitService:
         return [{"rows": rows[begin : begin + each]} for begin in range(0, len(rows), each)]
 
     def _selections(self, keys: list[str]) -> Iterator[Selection]:
-        """Yields the units, a cache at a time, in a form that no later write can change."""
-        by_cache: dict[CachedHistories, list[str]] = {}
-        for key in keys:
-            by_cache.setdefault(self.units.cache_of(key), []).append(key)
-        for cache, own in by_cache.items():
+        """Yields the units, some at a time, in a form that no later write can change."""
+        for cache, run in groupby(keys, self.units.cache_of):
+            own = list(run)
             copy = cache
             if Ability.DEPTH not in self._fitted.method.abilities:  # it reads the keys and values
                 (copy := self.units.new_cache()).adopt(cache, own)

@@ -49,7 +49,7 @@ class Row(NamedTuple):
     """Holds a row as the store has it."""
 
     cells: dict[str, Any]
-    key: str | int | None = None  # by which a client tells equal rows apart
+    key: str | None = None  # by which a client tells equal rows apart
     dropped: Collection[str] = ()  # the further columns that it was sent with
     kept: Collection[str] | None = None  # of version 1: any column but these may have been dropped
     opens: bool = False  # of version 1, until it is merged: whether it began a request
@@ -180,9 +180,9 @@ class Store:
                 if change.removed:
                     gone = set(change.removed)
                     self._ids[unit] = [x for x in self._ids[unit] if x not in gone]
+                    self._is_stale |= len(self._ids[unit]) == len(change.added)  # none was kept
                     if not self._ids[unit]:
                         del self._ids[unit]
-                    self._is_stale |= len(gone) > 1 or unit not in self._ids
             if self._is_stale:  # while a backup reads, this is left to a later write
                 with suppress(sqlite3.Error):
                     self._is_stale = database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[

@@ -13,7 +13,7 @@ import numpy as np
 from ctfast.base import limits
 from ctfast.base.errors import InputError, collected, warn
 from ctfast.engine.rollout import Ensemble
-from ctfast.serving.appending import first_rows, later_rows, next_rows_of
+from ctfast.serving.appending import first_rows, is_usual_time, later_rows, next_rows_of
 from ctfast.serving.cache import CachedHistories
 from ctfast.serving.http.ledger import Merged, as_table, merged
 from ctfast.serving.http.messages import TooLarge
@@ -27,6 +27,10 @@ FEW_STEPS = 16  # of a unit, that the main thread decodes; with more, a worker r
 
 class UnknownUnit(InputError):
     """The server holds no rows of the unit that a request names."""
+
+
+def _id(key: str) -> str:
+    return repr(key.replace("\x1f", ","))
 
 
 def check_length(fitted: Fitted, steps: int) -> None:
@@ -58,6 +62,8 @@ class Units:
         self.store = store
         self._by_form: dict[str, CachedHistories] = {}
         self.caches: dict[str, CachedHistories] = {}  # by unit
+        # Units whose dates may have another spelling than ISO's, which must not be mixed with it.
+        self._spelled: set[str] = set()
         self.unread: dict[str, str] = {}  # by unit, why this model cannot read its stored rows
         for key in store.units():
             try:
@@ -73,18 +79,16 @@ class Units:
         if starts:
             requests = [rows[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
             rows = merged(self._schema, [], requests).rows
-        history = self._whole(rows)
+        history = self._whole(key, rows)
         if starts:
             self.store.write({key: Change(rows, self.store.removal(key))})
         self.show({key: history})
 
     def cache_of(self, key: str) -> CachedHistories:
         if key in self.unread:
-            raise InputError(self.unread[key])
+            raise InputError(f"the unit {_id(key)} cannot be read: {self.unread[key]}")
         if key not in self.caches:
-            raise UnknownUnit(
-                f"there is no unit {key.replace(chr(31), ',')!r}; send its rows first"
-            )
+            raise UnknownUnit(f"there is no unit {_id(key)}; send its rows first")
         return self.caches[key]
 
     def steps(self, key: str) -> int:
@@ -93,8 +97,13 @@ class Units:
     def new_cache(self) -> CachedHistories:
         return CachedHistories(self._schema, self._runners)
 
-    def _whole(self, rows: list[Row]) -> CachedHistories:
-        update = first_rows(self._schema, as_table(self._schema, rows))
+    def _whole(self, key: str, rows: list[Row]) -> CachedHistories:
+        table = as_table(self._schema, rows)
+        update = first_rows(self._schema, table)
+        if list(update.records) != [key]:
+            raise InputError("its stored rows name their unit by other columns; delete it")
+        if not all(is_usual_time(row[self._schema.roles.time]) for row in table):
+            self._spelled.add(key)
         check_length(self._fitted, max(x.length for x in update.records.values()))
         cache = self.new_cache()
         cache.take(update, afresh=True)
@@ -104,6 +113,8 @@ class Units:
         """Reads rows that are all known units' next steps, and so cannot be repeats."""
         cache = self.caches.get(next(iter(sent)))
         if not (cache and cache.calendar) or max(map(len, sent.values())) > FEW_STEPS:
+            return None
+        if not self._spelled.isdisjoint(sent):
             return None
         table = [row.cells for rows in sent.values() for row in rows]
         update = self._next_rows.read(cache.calendar, cache.records, table)
@@ -137,7 +148,7 @@ class Units:
     def draft(self, key: str, rows: list[Row], afresh: bool) -> Draft:
         """Checks a unit's new rows or, `afresh`, the rows that are to replace all of its own."""
         if afresh or not (key in self.caches or key in self.unread):
-            return Draft(Change(rows, self.store.removal(key)), self._whole(rows), len(rows))
+            return Draft(Change(rows, self.store.removal(key)), self._whole(key, rows), len(rows))
         cache = self.cache_of(key)
         if update := self.usual({key: rows}):
             return Draft(Change(rows), update, len(rows))
@@ -147,7 +158,7 @@ class Units:
             return Draft(change, None, 0)
         before = cache.records[key].length
         with limits.grid_of(before + limits.SERVED_STEPS):
-            history = self._further(key, found) or self._whole(after)
+            history = self._further(key, found) or self._whole(key, after)
         gap = history.records[key].length - before - added
         if gap > _GAP and not self._schema.roles.stop:
             warn(
@@ -176,7 +187,7 @@ class Units:
         except Exception:  # such as for lack of memory; no answer may come from fewer rows
             for key in histories:
                 self.forget(key)
-                self.unread[key] = "the server failed to read this unit's rows; restart it"
+                self.unread[key] = "the server failed to read its rows; restart it"
             raise
 
     def forget(self, key: str) -> None:

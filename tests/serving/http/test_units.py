@@ -5,7 +5,7 @@ import json
 import random
 import shutil
 import sqlite3
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from unittest.mock import patch
 
 import pandas as pd
@@ -100,14 +100,15 @@ def applied(table, request, summed):
         ]
         about = [k for k in at if not summed or len({table[k].get("a"), row.get("a")} - {None}) < 2]
 
-        def stands(k, name, at=at):
-            later = [table[j][name] for j in at if j >= k and name in table[j]]
-            return None if name not in table[k] else later[0 if name == "a" and summed else -1]
+        def stands(k, name, about=about):
+            later = [table[j][name] for j in about if j >= k and name in table[j]]
+            return later[-1] if name in table[k] else None
 
         if not about:
             new.append(row)
         elif not any(all(stands(k, name) == x for name, x in row.items()) for k in about):
-            table.append(table.pop(about[-1]) | row)
+            old = table.pop(about[-1])
+            (new if summed and "a" in row.keys() - old.keys() else table).append(old | row)
     return table + new
 
 
@@ -157,6 +158,8 @@ def test_when_a_dose_counts_again(models, tmp_path):
                 ([[dose, dose], [dose, dose]], 2),
                 ([[dose], [dose | {"key": "b"}], [dose | {"key": "b"}]], 2),
                 ([[dose], [dose | {"a": 2}]], 3),
+                ([[dose | {"a": None, "x": 1}], [dose, dose]], 2),
+                ([[dose | {"key": 7}], [dose | {"key": 7.0}], [dose | {"key": "", "a": 2}]], 3),
                 ([[dose | {"key": 7}], [dose | {"key": 7, "a": 2}]], 2),
             ]
         ):
@@ -184,11 +187,13 @@ def test_a_retrained_model_names_what_a_unit_lacks(models, tmp_path):
         same(server.predict(1), want)
 
 
-def test_a_store_of_version_1_opens_whole(tmp_path):
-    """Unit 000 was sent a row at a time, each first without its treatments. No row has 'x'."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_of_each_version_opens_whole(tmp_path, version):
+    """Unit 000 was sent a row at a time, each first without its treatments. No row has 'x'. The
+    second store is the first, converted."""
     model = ctfast.load(FORMATS / "v5.safetensors")
     history = pd.read_csv(FORMATS / "history.csv", dtype={"id": str})
-    path = shutil.copy(FORMATS / "v1.store", tmp_path / "store")
+    path = shutil.copy(FORMATS / f"v{version}.store", tmp_path / "store")
     with serving(panel_fit(panel().rename(columns={"t": "hour"}), time="hour"), path) as server:
         assert "lack 'a', 'y', 'x'" in server.service.units.unread["000"]
     for _ in range(2):
@@ -279,3 +284,39 @@ def test_a_units_times_keep_their_own_offset(models):
     for unit, time in enumerate(times):
         server.write(unit, ROW | {"t": time})
     assert [server.predict(unit)["origin"][0] for unit in range(3)] == times
+
+
+def test_a_row_with_another_key_corrects_nothing(models):
+    server = Server(models["bins"], stores.Store(None))
+    first, second = (ROW | {"t": "2024-03-01T08:00", "y": y, "key": y} for y in (1, 2))
+    assert [server.write(1, x)["repeated"] for x in (first, second, first)] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("rows", [{}, {"t": 1, "a": 2}, {"t": 2}]),
+        ("rows", [{}, {"t": 1, "x": "yes"}, {"t": 2}]),
+        ("bins", [{"t": "03/13/2024 08:00"}, {"t": "2024-03-13T09:00"}]),
+    ],
+)
+def test_what_was_acknowledged_can_be_read_after_a_restart(models, tmp_path, kind, changes):
+    with serving(models[kind], tmp_path / "store") as server:
+        for change in changes:
+            with suppress(InputError):
+                server.write(1, ROW | change)
+        want = server.predict(1)
+    with serving(models[kind], tmp_path / "store") as server:
+        same(server.predict(1), want)
+
+
+def test_units_of_other_columns_can_be_deleted(models, tmp_path):
+    of_sites = panel_fit(panel().assign(site="A"), unit=["site", "id"])
+    for before, after, unit in ((of_sites, models["rows"], "A,1"), (models["rows"], of_sites, "1")):
+        with serving(before, tmp_path / "store") as server:
+            server.write(unit, ROW)
+        with serving(after, tmp_path / "store") as server:
+            with pytest.raises(InputError, match=f"the unit '{unit}' cannot be read"):
+                server.predict(unit)
+            server.remove(unit)
+            assert server.store.units() == []
