@@ -7,6 +7,7 @@ is some consecutive steps of a plan, and its total is that of its last.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +84,17 @@ class Backward:
     outcomes: np.ndarray  # the one that each total is of, or -1
     left_out: Sequence[np.ndarray] = ()  # for each total, the columns that its regressions lack
 
+    def _targets(self, assignment: int, later: np.ndarray | None, totals: np.ndarray) -> np.ndarray:
+        """Gives, at each next transition, the totals of a tail that begins with an assignment.
+        `later` has the coefficients of its further steps, if it has any."""
+        step = self.steps[assignment]
+        following = self.study.rows.following
+        level = magnitudes(self.study, self.outcomes[totals[:1]])
+        if later is None:
+            return step.totals(following)[:, totals] / level
+        found = step.design.x @ later[:, :_JUDGED].astype(np.float32)
+        return (found * step.survival[:, None] * level)[following] / level
+
     def _fit(self, totals: np.ndarray) -> Iterator[np.ndarray]:
         """Fits totals that learn from the same rows. As tails grow, rows drop out of the sums."""
         transitions = self.study.rows
@@ -93,16 +105,7 @@ class Backward:
         gram = np.zeros((len(groups), len(groups)))
         links: dict[int, np.ndarray] = {}  # by assignment, the products with the next columns
         used = np.zeros(len(x), bool)
-        shorter = None
-
-        def targets(assignment: int, maps: np.ndarray | None) -> np.ndarray:
-            """Gives the totals of tails that begin with an assignment, at each next transition."""
-            step = self.steps[assignment]
-            if maps is None:
-                return step.totals(transitions.following)[:, totals] / level
-            found = step.design.x @ maps.reshape(len(maps), -1).astype(np.float32)
-            return (found * step.survival[:, None] * level)[transitions.following] / level
-
+        shorter = None  # the coefficients of the tails that are one step shorter
         for length, (first, rest, _) in enumerate(self.tails, 1):
             measured = transitions.measured_ahead(1 + length)
             weights = self.weights * (measured.any(1) if outcome < 0 else measured[:, outcome])
@@ -117,15 +120,8 @@ class Backward:
                     scale = self.steps[k].survival[after] * (level[after] / level[rows])[:, 0]
                     links[k] = links.get(k, 0) + (weighted * scale) @ self.steps[k].design.x[after]
             if length.bit_count() == 1:  # the penalties change little from one length to the next
-                judged = range(len(first) if shorter is None else min(len(first), _JUDGED))
-                y = np.hstack(
-                    [
-                        targets(
-                            first[k], None if shorter is None else shorter[:, rest[k], :_JUDGED]
-                        )
-                        for k in judged
-                    ]
-                )
+                later = repeat(None) if shorter is None else (shorter[:, k] for k in rest[:_JUDGED])
+                y = np.hstack(list(map(self._targets, first, later, repeat(totals))))
                 products = y * weights[:, None]
                 sums = NormalEquations(gram, x.T @ products, (y * products).sum(0), weights.sum())
                 penalties = sums.best_penalties(groups, without_additions(groups))
@@ -160,6 +156,7 @@ def magnitudes(
 
 
 def outcomes_of_totals(study: Study) -> np.ndarray:
+    """Tells which outcome each total is of. That of being still at risk has -1."""
     return np.array([*range(len(study.is_event)), *[-1] * int(study.is_event.any())])
 
 
@@ -195,22 +192,17 @@ class Predictions:
             return [Step.of(study, *pair) for pair in zip(designs, expected, strict=True)]
 
         held_out = np.empty((len(designs), *rows.outcomes.shape))
+        relative = rows.outcomes / rows.magnitudes
         coefficients = []
         outcomes = outcomes_of_totals(study)
         for fold in study.folds:
             learning = study.learning_weights * ~fold
-            fitted = regress(
-                first,
-                rows.outcomes / rows.magnitudes,
-                study.schema.outcome_groups,
-                learning * rows.seen,
-            )
+            fitted = regress(first, relative, study.schema.outcome_groups, learning * rows.seen)
             expected = np.stack([x[:, :own] @ fitted for x, _ in designs]) * rows.magnitudes
             expected[..., binary] = sigmoid(expected[..., binary])
             held_out[:, fold] = expected[:, fold]
-            found = Backward(
-                study, steps(expected), tails, learning * staying, outcomes
-            ).coefficients()
+            backward = Backward(study, steps(expected), tails, learning * staying, outcomes)
+            found = backward.coefficients()
             none = np.empty((len(designs[0].groups), 0, len(outcomes)))
             coefficients.append(np.concatenate([none, *found], 1, dtype=np.float32))
         after = np.zeros((*study.regimes.shape, len(tails)), np.int32)

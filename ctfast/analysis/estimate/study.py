@@ -52,9 +52,8 @@ def _check_size(assigner: Assigner, origins: int, folds: int, assignments: int) 
         )
     columns = 3 * inputs + nonlinear + min(horizon, limits.POSITIONS)
     designs = min(lengths.sum(), origins * horizon + 2 * LEARNED_FROM) * columns * assignments
-    tails = sum(
-        horizon * (horizon // 2 if len({x[:-1] for x in keys}) > 1 else 1) for keys in assigner.keys
-    )
+    varies = [len({key[:-1] for key in keys}) > 1 for keys in assigner.keys]
+    tails = horizon * np.where(varies, horizon // 2, 1).sum()
     influence = 2 * len(assigner.keys) * min(origins, len(lengths))
     for_each = tails * columns * folds + horizon * (_WORKING * origins + influence)
     if designs + for_each * (len(schema.outcomes) + 1) > limits.ESTIMATE_FLOATS:

@@ -68,6 +68,15 @@ def _below_frequent_codes(distances: np.ndarray) -> float:
     return np.inf
 
 
+def _beyond_any_tail(distances: np.ndarray) -> float:
+    """Gives a distance that no tail like this one reaches, even if mistyped values fill the gap."""
+    moved = distances[distances > 0]
+    if len(moved) < _CELLS / _SHARE:
+        return np.inf
+    middle, high = np.quantile(moved, [0.5, 1 - 2 * _SHARE])
+    return float(high * max(_GAPS[1], (2 * high / middle) ** 2))
+
+
 def _training_range(name: str, values: np.ndarray) -> TrainingRange | None:
     """Finds a column's range without its outliers: the farthest few, if a gap sets them apart."""
     count = len(values) - np.count_nonzero(np.isnan(values))
@@ -81,7 +90,8 @@ def _training_range(name: str, values: np.ndarray) -> TrainingRange | None:
         return None
     centre = float(np.median(sample))
     distances = np.abs(sample - centre)
-    ceiling = _below_frequent_codes(distances)
+    farthest = _beyond_any_tail(distances)
+    ceiling = min(_below_frequent_codes(distances), farthest)
     distances = distances[distances < ceiling]
     most = max(_CELLS, _SHARE * count)
     near = np.quantile(distances, 1 - 2 * most / count, method="lower")
@@ -98,7 +108,8 @@ def _training_range(name: str, values: np.ndarray) -> TrainingRange | None:
     ends = np.flatnonzero(parted & (reach > 0) & (cells_past <= most))
     if not len(ends):
         return None
-    return TrainingRange(name, centre, float(reach[ends[0]]), float(gap[ends[0]]))
+    own = float(reach[ends[0]])
+    return TrainingRange(name, centre, own, min(float(gap[ends[0]]), farthest / own))
 
 
 def learn_training_ranges(rows: ParsedRows) -> tuple[TrainingRange, ...]:
