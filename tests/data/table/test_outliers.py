@@ -52,7 +52,7 @@ def test_an_outlier_that_cannot_move_a_mean_is_only_warned_of():
 def test_mistyped_values_do_not_hide_each_other_by_filling_the_gap():
     table = panel(units=200).eval("y = 7.4 + y / 20")
     table.loc[[11, 20, 30, 40, 50], "y"] = 6.5, 3, 1, 94, 735
-    with pytest.raises(ctfast.InputError, match="'y' has 94 .* and 1 more"):
+    with pytest.raises(ctfast.InputError, match=r"'y' has 94 .* and 1 more"):
         read(table)
 
 
