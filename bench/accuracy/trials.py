@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import ctfast
-from bench.accuracy.runs import Job, Runner, grid
+from bench.accuracy.runs import Job, Runner, grid, show
 from bench.accuracy.simulators.trial import Trial
 
 _FOLLOWERS = 30
@@ -49,10 +49,10 @@ def trials(run: Runner) -> None:
     ample = runs[runs["ample"]]
     columns = {
         "covered": np.mean(list(runs["covered"]), 0),
-        "covered where ample": np.mean(list(ample["covered"]) or [[np.nan] * 3], 0),
-        "most standard errors apart": np.max([*ample["distance"], np.zeros(3)], 0),
+        "most standard errors apart, where ample": np.max([*ample["distance"], np.zeros(3)], 0),
         "widest, in times": np.max([*ample["width"], np.zeros(3)], 0),
     }
-    print(pd.DataFrame(columns, ["never", "always", "difference"]).round(3).to_string())
+    frame = pd.DataFrame({"of": ["never", "always", "difference"]} | columns)
+    show("95% intervals at the last step", frame, ["of"], list(columns))
     warned = ample["warnings"].map(bool).sum()
-    print(f"{len(ample)} of {len(runs)} trials have ample followers, and {warned} of those warn")
+    print(f"\n{len(ample)} of {len(runs)} trials have ample followers, and {warned} of those warn")
