@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ctfast.analysis.checks.assumptions import check_layout, warn_of_feedback
 from ctfast.analysis.checks.baselines import forecast_errors, warn_of_baselines
 from ctfast.analysis.checks.cautions import warn_of_hazards
+from ctfast.analysis.checks.feedback import warn_of_feedback
+from ctfast.analysis.checks.layout import check_layout
 from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.analysis.checks.overlap import learn_support
 from ctfast.analysis.checks.scoring import calibrate

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ctfast.analysis.checks.assumptions import correlations
 from ctfast.analysis.checks.baselines import forecast_errors
+from ctfast.analysis.checks.feedback import correlations
 from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.analysis.checks.overlap import treatment_tables
 from ctfast.analysis.checks.scoring import natural_course, score

@@ -55,10 +55,11 @@ def balance_table(analysis: Analysis) -> pd.DataFrame:
     names, columns = zip(
         *_at_origins(study), ("", np.full(len(study.rows.origins), np.nan)), strict=True
     )
+    at_origins = np.column_stack(columns)
     parts = []
     for (plan, group), means in analysis.found.items():
         origins = study.groups[group]
-        values = np.column_stack(columns)[origins]
+        values = at_origins[origins]
         known = ~np.isnan(values)
         values = np.nan_to_num(values)
         shares = study.shares(origins)

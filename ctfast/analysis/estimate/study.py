@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ctfast.analysis.averages import subgroups
-from ctfast.analysis.checks.assumptions import check_layout
+from ctfast.analysis.checks.layout import check_layout
 from ctfast.analysis.estimate.assignments import SET, Assigner, Assignment
 from ctfast.analysis.estimate.transitions import (
     LEARNED_FROM,
@@ -124,12 +124,7 @@ class Study:
     def of(histories: Histories, sample: Sample, options: dict[str, Any]) -> "Study":
         """Reads the plans, origins and subgroups from the arguments of `estimate`."""
         schema = histories.schema
-        plans = read_plans(options["plans"], schema, histories.timeline, options["horizon"])
-        if plans.unit is not None or plans.origin is not None:
-            raise InputError(
-                "an estimate needs plans that are the same for all units and origins; leave those "
-                "columns out of the plan table, and write what depends on the unit as a rule"
-            )
+        plans = read_plans(options["plans"], schema, None, options["horizon"])
         base = 0 if options["baseline"] is None else plans.index_of_baseline(options["baseline"])
         by = options["by"]
         counted = sample.weights > 0
@@ -215,6 +210,8 @@ def _check_overlap(histories: Histories, rows: Transitions, assignments: list[As
     """Refuses to set a treatment that a categorical column fully decides, as a site may."""
     schema = histories.schema
     names = [x for x in (*schema.roles.covariates, *schema.roles.static) if x in schema.levels]
+    if not names:
+        return
     values = histories.snapshot(rows.unit, rows.step, whole=True).values
     for k, treatment in enumerate(schema.roles.treatments):
         for name in names if any((x.kinds[:, k] == SET).any() for x in assignments) else ():

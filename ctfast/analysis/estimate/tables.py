@@ -200,7 +200,7 @@ def influence_table(analysis: Analysis) -> pd.DataFrame:
     columns |= {name: np.tile(x, len(units)) for name, x in keys.items()}
     parts = []
     for key, means in analysis.found.items():
-        values = np.zeros((len(units), *means.estimate.shape)) + 0 * means.estimate
+        values = np.tile(np.where(np.isnan(means.estimate), np.nan, 0), (len(units), 1, 1))
         values[np.searchsorted(units, means.units)] = len(units) * means.influence
         parts.append(keyed(study, *key, columns | {"influence": values.swapaxes(1, 2).ravel()}))
     return pd.concat(parts, ignore_index=True)

@@ -176,7 +176,10 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline | None, horizon
     keys = {"plan": codes}
     if timeline is None:
         if roles.unit_columns[0] in columns or origin in columns:
-            raise InputError("these plans must be the same for all units and origins")
+            raise InputError(
+                "these plans must be the same for all units and origins; leave those columns out "
+                "of the plan table, and write what depends on the unit as a rule"
+            )
     elif roles.unit_columns[0] in columns:
         units, unit = read_units(columns, roles)
         if ((found := timeline.find(units)) < 0).any():
@@ -216,6 +219,7 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline | None, horizon
 
 
 def read_plans(plans: PlanSpec, schema: Schema, timeline: Timeline | None, horizon: int) -> Plans:
+    """Reads plans. Only with a history's `timeline` may they differ by unit or origin."""
     horizon = whole("horizon", horizon, 1, limits.HORIZON)
     if isinstance(plans, Mapping):
         return _from_mapping(plans, schema, horizon)

@@ -84,9 +84,8 @@ def _merged(column: np.ndarray, bins: np.ndarray, name: str, roles: Roles) -> np
     grouped = pd.Series(column).groupby(bins)
     if name in roles.summed:
         return grouped.sum(min_count=1).to_numpy(copy=True)
-    return (
-        grouped.max() if name in (*roles.endings, *roles.recurrent) else grouped.last()
-    ).to_numpy(copy=True)
+    stays = name in roles.endings or name in roles.recurrent
+    return (grouped.max() if stays else grouped.last()).to_numpy(copy=True)
 
 
 def _binned(rows: ParsedRows, clock: Clock) -> ParsedRows:

@@ -6,7 +6,7 @@ lastly shown in the cache, which only the server's main thread touches.
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from ctfast.stored.record import Fitted
 from ctfast.stored.state_file import Update
 
 _GAP = 50  # steps without a row, which more likely come of a wrong time
-FEW_STEPS = 16  # of a unit, that the main thread decodes; with more, a worker reads it afresh
+_FEW_STEPS = 16  # of a unit, that the main thread decodes; with more, a worker reads it afresh
 
 
 class UnknownUnit(InputError):
@@ -112,7 +112,7 @@ class Units:
     def usual(self, sent: Mapping[str, list[Row]]) -> Update | None:
         """Reads rows that are all known units' next steps, and so cannot be repeats."""
         cache = self.caches.get(next(iter(sent)))
-        if not (cache and cache.calendar) or max(map(len, sent.values())) > FEW_STEPS:
+        if not (cache and cache.calendar) or max(map(len, sent.values())) > _FEW_STEPS:
             return None
         if not self._spelled.isdisjoint(sent):
             return None
@@ -128,8 +128,8 @@ class Units:
         cache = self.caches[key]
         record = cache.records[key]
         roles = self._schema.roles
-        clock: Any = self._schema.clock  # it takes single numbers too
-        last = clock.after(np.array([record.first]), record.length - 1)[0] + clock.slack
+        clock = self._schema.clock
+        last = clock.after(np.array([record.first]), np.array([record.length - 1]))[0] + clock.slack
         awaited = () if roles.every else cache.layout.awaited
         if roles.stop or found.earliest <= last or not found.columns <= set(awaited):
             return None
@@ -139,7 +139,7 @@ class Units:
             update = later_rows(self._schema, cache.calendar, {key: record}, table)
             if (
                 update.calendar == cache.calendar
-                and update.records[key].length <= record.length + FEW_STEPS
+                and update.records[key].length <= record.length + _FEW_STEPS
             ):
                 check_length(self._fitted, update.records[key].length)
                 return update
@@ -176,7 +176,7 @@ class Units:
                     own = steps.setdefault(self.caches[key], Update(history.calendar, {}))
                     own.records[key] = history.records[key]
                 elif history and history.calendar:
-                    self.forget(key)
+                    self._uncache(key)
                     form = str(history.calendar.form)
                     if form not in self._by_form:
                         self._by_form[form] = self.new_cache()
@@ -186,12 +186,16 @@ class Units:
                 cache.take(update, afresh=False)
         except Exception:  # such as for lack of memory; no answer may come from fewer rows
             for key in histories:
-                self.forget(key)
+                self._uncache(key)
                 self.unread[key] = "the server failed to read its rows; restart it"
             raise
 
     def forget(self, key: str) -> None:
-        """Drops a unit from the caches."""
+        """Drops all that is held in memory of a unit that was deleted."""
+        self._spelled.discard(key)
+        self._uncache(key)
+
+    def _uncache(self, key: str) -> None:
         self.unread.pop(key, None)
         if cache := self.caches.pop(key, None):
             cache.remove([key])

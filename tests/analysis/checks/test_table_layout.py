@@ -10,7 +10,7 @@ from tables import followed, followed_fit, panel, panel_fit, quick_estimate, tra
 from bench.accuracy.simulators import cohort
 from bench.accuracy.simulators.feedback import SYSTEMS
 from ctfast import InputError
-from ctfast.analysis.checks.assumptions import check_layout
+from ctfast.analysis.checks.layout import check_layout
 from ctfast.data.table.roles import read_roles
 
 
