@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 
 from ctfast.base.errors import InputError, warn
 from ctfast.data.table.rows import ParsedRows
@@ -119,10 +120,7 @@ def learn_training_ranges(rows: ParsedRows) -> tuple[TrainingRange, ...]:
     for name in numeric:
         values = rows.values[name]
         if name in rows.roles.static:  # each unit counts once
-            of_units = np.full(len(rows.units), np.nan)
-            known = ~np.isnan(values)
-            of_units[rows.unit[known]] = values[known]
-            values = of_units
+            values = pd.Series(values).groupby(rows.unit).last().to_numpy()
         ranges.append(_training_range(name, values))
     return tuple(filter(None, ranges))
 

@@ -148,13 +148,11 @@ class Roles:
     def check(self) -> None:
         if not self.treatments or not self.outcomes:
             raise InputError("name at least one column in treatments and one in outcomes or events")
+        by_role = {"unit": self.unit_columns, "time": self.time_columns}
+        by_role |= {role: getattr(self, role) for role in _ROLES}
         named_in: dict[str, list[str]] = {}
-        for name in self.unit_columns:
-            named_in.setdefault(name, []).append("unit")
-        for name in self.time_columns:
-            named_in.setdefault(name, []).append("time")
-        for role in _ROLES:
-            for name in getattr(self, role):
+        for role, names in by_role.items():
+            for name in names:
                 is_event = role == "outcomes" and name in self.events
                 named_in.setdefault(name, []).append("events" if is_event else role)
         for name, roles in named_in.items():

@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
-from types import NoneType
 from typing import Any
 from uuid import UUID
 
@@ -20,19 +19,7 @@ from ctfast.data.time.times import Times, as_numbers, read_times, typed_times
 
 Label = tuple  # a unit's value in each of the columns that name it
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
-_CELLS = (
-    float,
-    str,
-    bytes,
-    NoneType,
-    date,
-    timedelta,
-    Decimal,
-    UUID,
-    np.generic,
-    pd.Period,
-    type(pd.NA),
-)
+_Cell = float | str | bytes | date | timedelta | Decimal | UUID | np.generic | pd.Period | None
 Levels = Mapping[str, tuple[str, ...]]  # of the columns that are categorical
 
 
@@ -155,18 +142,12 @@ def named_rows(rows: list, columns: tuple[str, ...], optional: Collection[str] =
             if isinstance(cell, int):
                 if not -(2**63) <= cell < 2**63:
                     raise InputError(f"the column {name!r} has too long a number in row {number}")
-            elif not isinstance(cell, _CELLS):
+            elif not isinstance(cell, _Cell) and cell is not pd.NA:
                 raise InputError(
                     f"the column {name!r} must hold single values, but has {type(cell).__name__} "
                     f"in row {number}"
                 )
     return named
-
-
-def frame_of(rows: list, roles: Roles) -> pd.DataFrame:
-    """Makes a frame from a list of rows. A column that a row leaves out was not measured there."""
-    named = named_rows(rows, roles.columns)
-    return pd.DataFrame({name: [row.get(name) for row in named] for name in roles.columns})
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from ctfast.data.table.panel import (
 )
 from ctfast.data.table.periods import Known, in_periods
 from ctfast.data.table.roles import Roles
-from ctfast.data.table.rows import Levels, ParsedRows, frame_of, parse_rows, read_table, spell
+from ctfast.data.table.rows import Levels, ParsedRows, named_rows, parse_rows, read_table, spell
 from ctfast.data.time.clock import Clock
 from ctfast.engine.nn.batches import carried_forward, delayed
 from ctfast.engine.nn.columns import Columns, Treatment
@@ -149,8 +149,8 @@ class Schema(Columns):
 
     def rows(self, table: History, known: Known | None = None) -> ParsedRows:
         """Reads, checks and bins a table's rows. `known` finds any histories that they continue."""
-        if isinstance(table, list):
-            table = frame_of(table, self.roles)
+        if isinstance(table, list):  # a column that a row leaves out was not measured there
+            table = pd.DataFrame(named_rows(table, self.roles.columns), columns=self.roles.columns)
         columns = read_table(table, self.roles, self.levels, set(self.dotted))
         rows = parse_rows(columns, self.roles, self.levels)
         for treatment in self.treatments:

@@ -25,12 +25,9 @@ def _attendance(slot: np.ndarray, unit: np.ndarray) -> tuple[np.ndarray, np.ndar
     """Counts, for each slot from the first, its rows and the units that had begun and not ended."""
     slot = slot - slot.min()
     present = np.bincount(slot)
-    first = np.full(unit.max() + 1, len(present))
-    last = np.full(unit.max() + 1, -1)
-    np.minimum.at(first, unit, slot)
-    np.maximum.at(last, unit, slot)
-    begun = np.bincount(first[last >= 0], minlength=len(present) + 1)
-    ended = np.bincount(last[last >= 0] + 1, minlength=len(present) + 1)
+    by_unit = pd.Series(slot).groupby(unit)
+    begun = np.bincount(by_unit.min(), minlength=len(present) + 1)
+    ended = np.bincount(by_unit.max() + 1, minlength=len(present) + 1)
     return present, np.cumsum(begun - ended)[:-1]
 
 
