@@ -34,7 +34,7 @@ endif()
 # NO_EXTRAS: link-time optimisation must not move code between instruction sets.
 pybind11_add_module(_native NO_EXTRAS
   csrc/bindings.cpp csrc/bucketing.cpp csrc/buffers.cpp csrc/future_bindings.cpp
-  csrc/layout.cpp csrc/prefixes.cpp csrc/variants.cpp)
+  csrc/layout.cpp csrc/next_row.cpp csrc/prefixes.cpp csrc/variants.cpp)
 
 # Add variants from the oldest instruction set to the newest. Where objects share an inline
 # function the linker keeps the first copy, so no caller gets instructions newer than its own.

@@ -9,6 +9,7 @@
 #include "checks.h"
 #include "future_bindings.h"
 #include "head_checks.h"
+#include "next_row.h"
 #include "variants.h"
 
 namespace py = pybind11;
@@ -89,21 +90,6 @@ std::unique_ptr<Tape> stack_forward(const Variant& variant, const Batch& batch, 
   }
   variant.stack_forward(call, batch.inputs, io);
   return tape;
-}
-
-void unroll(const Variant& variant, const PlanHeadArrays& head, const Array& phi,
-            const Array& values, const Array& plans, const Array& out, int threads) {
-  UnrollCall call{};
-  call.plans = input("plans", plans, {kAny, kAny, kAny});
-  call.rows = plans.shape(0);
-  call.horizon = plans.shape(1);
-  call.phi = input("phi", phi, {call.rows, kAny});
-  call.values = input("values", values, {call.rows, kAny});
-  call.head = checked_plan_head(head, phi.shape(1), values.shape(1), plans.shape(2));
-  call.out = output("out", out, {call.rows, call.horizon, call.head.outcomes()});
-  call.threads = checked_threads(threads);
-  const py::gil_scoped_release unlocked;
-  variant.unroll(call);
 }
 
 void regress(const Variant& variant, const Array& phi, const RegressionArrays& regression,
@@ -279,11 +265,11 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Tape>(module, "Tape").def("backward", ctfast::stack_backward);
   py::class_<Variant> variant(module, "Variant");
   bind_futures(module, variant);
+  bind_next_row(module);
   variant.def_readonly("name", &Variant::name)
       .def("stack", ctfast::stack_forward)
       .def("objective", ctfast::objective)
       .def("regress", ctfast::regress)
-      .def("unroll", ctfast::unroll)
       .def("attention", ctfast::attention)
       .def("adam_ema", ctfast::adam_ema);
   module.def("variants", supported_variants, py::return_value_policy::reference);

@@ -27,6 +27,12 @@ struct Grid {
 struct Treatment {
   Index classes() const { return levels ? levels : std::ssize(values); }
 
+  // Its `width` inputs.
+  void write(float* to, double value) const {
+    if (width == 1) *to = levels ? value : (value - centre) / scale;
+    for (Index k = 0; width > 1 && k < width; ++k) to[k] = value == k;
+  }
+
   Index width;   // above 1, each level has an input
   Index levels;  // 0 for a dose
   double centre, scale;
@@ -76,6 +82,17 @@ struct Covariate {
   Index classes() const { return levels ? levels : std::ssize(grid.values); }
   Index remembered() const { return std::max<Index>(levels, 1); }
   Index width() const { return remembered() + flagged; }
+
+  // Its `width()` inputs, for the value last measured.
+  void write(float* to, double value, bool unmeasured) const {
+    const float z = std::clamp((value - centre) / (kKnee * scale), -kLargest, kLargest);
+    if (!levels) *to = std::isnan(value) ? 0 : kKnee * std::asinh(z);
+    for (Index k = 0; k < levels; ++k) to[k] = value == k;
+    if (flagged) to[remembered()] = unmeasured;
+  }
+
+  static constexpr float kKnee = 3;
+  static constexpr double kLargest = 10;
 
   Index levels;  // 0 for a number
   bool flagged;

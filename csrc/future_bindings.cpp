@@ -57,6 +57,70 @@ void decode_step(const Variant& variant, const OriginArrays& origins, const Arra
   variant.decode_step(call);
 }
 
+void extend(const Variant& variant, const OriginArrays& origins, const Array& inputs,
+            const Array& phi, int threads) {
+  const auto& [layout, weights, memory, statics, unit, seen] = origins;
+  Index width = layout.embed_static.inputs;
+  for (Index a = 0; a < layout.streams; ++a) width += layout.embed[a].inputs;
+  const float* steps = input("inputs", inputs, {kAny, width});
+  const Index futures = inputs.shape(0);
+  const ExtendCall call{.origins = checked_origins(origins, futures, 1),
+                        .memory = output("memory", memory, {kAny, kAny, kAny}),
+                        .inputs = steps,
+                        .width = width,
+                        .phi = output("phi", phi, {futures, layout.phi.outputs}),
+                        .threads = checked_threads(threads)};
+  counts("seen", seen, futures, call.origins.capacity - 1);
+  const py::gil_scoped_release unlocked;
+  variant.extend(call);
+}
+
+// The call, but for its results.
+UnrollCall checked_unroll(const PlanHeadArrays& head, const Array& phi, const Array& values,
+                          const Array& plans, int threads) {
+  UnrollCall call{};
+  call.phi = input("phi", phi, {kAny, kAny});
+  call.origins = phi.shape(0);
+  call.values = input("values", values, {call.origins, kAny});
+  call.shared = plans.ndim() && plans.shape(0) == 1;
+  call.plans = input("plans", plans, {call.shared ? 1 : call.origins, kAny, kAny, kAny});
+  call.regimes = plans.shape(1);
+  call.horizon = plans.shape(2);
+  call.head = checked_plan_head(head, phi.shape(1), values.shape(1), plans.shape(3));
+  call.threads = checked_threads(threads);
+  return call;
+}
+
+void unroll(const Variant& variant, const PlanHeadArrays& head, const Array& phi,
+            const Array& values, const Array& plans, const Array& out, int threads) {
+  UnrollCall call = checked_unroll(head, phi, values, plans, threads);
+  call.out = output("out", out, {call.origins, call.regimes, call.horizon, call.head.outcomes()});
+  const py::gil_scoped_release unlocked;
+  variant.unroll(call);
+}
+
+// Unrolls, and decodes the results from the outcomes' levels at the origins.
+void forecast(const Variant& variant, const PlanHeadArrays& head, const Columns& columns,
+              const Array& phi, const Array& values, const Array& level, const Array& plans,
+              const Array& out, int threads) {
+  UnrollCall call = checked_unroll(head, phi, values, plans, threads);
+  const Index count = call.head.outcomes(), steps = call.regimes * call.horizon;
+  require(std::ssize(columns.outcomes) == count, "the plan head must have the columns' outcomes");
+  const double* origin = input<double>("level", level, {call.origins, count});
+  double* to = output<double>("out", out, {call.origins, call.regimes, call.horizon, count});
+  const py::gil_scoped_release unlocked;
+  std::vector<float> results(call.origins * steps * count);
+  call.out = results.data();
+  variant.unroll(call);
+  for (Index i = 0, cell = 0; i < call.origins; ++i, origin += count) {
+    for (Index step = 0; step < steps; ++step) {
+      for (Index k = 0; k < count; ++k, ++cell) {
+        to[cell] = columns.outcomes[k].decode(results[cell], origin[k]);
+      }
+    }
+  }
+}
+
 Term outcome_head(const Layout& layout, const Array& weights, Index hidden,
                   const std::vector<Outcome>& outcomes) {
   Index width = 0;
@@ -225,6 +289,9 @@ void bind_futures(py::module_& module, py::class_<Variant>& variant) {
   py::class_<Chain>(module, "Chain")
       .def(py::init<Index, const std::vector<std::tuple<Index, Index, bool, bool>>&>());
   variant.def("decode_step", decode_step)
+      .def("extend", extend)
+      .def("unroll", unroll)
+      .def("forecast", forecast)
       .def("roll_out", roll_out)
       .def("simulate", simulate)
       .def("chain_losses", chain_losses);

@@ -88,10 +88,11 @@ struct PlanHead {
 
 struct UnrollCall {
   PlanHead head;
-  Index rows, horizon;
-  const float *phi, *values;  // [rows, width]
-  const float* plans;         // [rows, horizon, treatments]
-  float* out;                 // [rows, horizon, outcomes]
+  Index origins, regimes, horizon;
+  const float *phi, *values;  // [origins, width]
+  const float* plans;  // [origins, regimes, horizon, treatments], or one origin's if `shared`
+  bool shared;
+  float* out;  // [origins, regimes, horizon, outcomes]
   int threads;
 };
 
@@ -145,6 +146,16 @@ struct DecodeStepCall {
   Index room, taken;                             // this step is written to own[:, taken]
   std::array<const float*, kMaxStreams> inputs;  // [futures, width]; covariates may be null
   float* phi;                                    // [futures, representation]
+  int threads;
+};
+
+// One step of each future, with all its streams, which joins the future's row of the memory.
+struct ExtendCall {
+  Origins origins;
+  float* memory;        // that of the origins
+  const float* inputs;  // [futures, width], which begins with each stream's inputs in turn
+  Index width;
+  float* phi;  // [futures, representation]
   int threads;
 };
 
@@ -229,6 +240,7 @@ struct Variant {
   void (*regress)(const RegressCall&);
   void (*unroll)(const UnrollCall&);
   void (*decode_step)(const DecodeStepCall&);
+  void (*extend)(const ExtendCall&);
   void (*roll_out)(const RolloutCall&);
   void (*simulate)(const SimulateCall&);
   void (*chain_losses)(const ChainCall&);

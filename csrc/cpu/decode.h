@@ -2,8 +2,6 @@
 // and origin read it together. For a branch that is alone in that, its keys fill the lanes instead.
 #pragma once
 
-#include <span>
-
 #include "attention.h"
 #include "own_steps.h"
 
@@ -42,6 +40,7 @@ struct Tile {
 
   const std::int64_t *unit, *seen, *split;
   Index count, taken;
+  bool alone = false;  // whether the whole call has one branch
 };
 
 // One worker's scratch memory, and attention for one vector of branches at a time.
@@ -105,9 +104,14 @@ class alignas(64) Decoder {
       total_ = Vec{};
       clear(out_, width_, kLanes);
       for (Index f = 0; f < width_; ++f) store(q_[f], load(q[f] + t) * scale);
-      for (const auto& [history, first, lanes] : std::span(reach.run, reach.runs)) {
+      const Index row = cached_row(layout_, site);
+      for (Index r = 0; r < reach.runs; ++r) {
+        const auto& [history, first, lanes] = reach.run[r];
         if (history.begin >= history.end) continue;
-        if (!placed || *placed != history) place(history, cached_row(layout_, site));
+        // After the last history, the next head most likely reads the first.
+        const float* next = r + 1 < reach.runs ? cached(reach.run[r + 1].history, row)
+                                               : cached(reach.run[0].history, row + width_);
+        if (!placed || *placed != history) place(history, cached(history, row), next);
         placed = &history;
         if (lanes > 1) {
           read_together(history, within(-first, lanes));
@@ -137,14 +141,20 @@ class alignas(64) Decoder {
     Index most;
   };
 
+  const float* cached(const History& history, Index row) const {
+    return origins_.memory + (history.unit * layout_.cached() + row) * origins_.capacity;
+  }
+
   // Adds the tables to a history's keys and values. Those around it in its vectors are finite.
-  CTFAST_KERNEL void place(const History history, Index row) const {
+  // It also starts to fetch the `next` ones, since a serving state's are seldom in any cache.
+  CTFAST_KERNEL void place(const History history, const float* cached, const float* next) const {
     const Index stride = origins_.capacity, to_values = layout_.hidden * stride;
-    const float* cached = origins_.memory + (history.unit * layout_.cached() + row) * stride;
     for (Index j = history.begin / kLanes * kLanes; j < history.end; j += kLanes) {
       const Rows key_table = key_table_->at(history.now - j),
                  value_table = value_table_->at(history.now - j);
       for (Index f = 0; f < width_; ++f) {
+        __builtin_prefetch(next + f * stride + j);
+        __builtin_prefetch(next + to_values + f * stride + j);
         store(keys_.far[f] + j, load(cached + f * stride + j) + load(key_table[f]));
         store(values_.far[f] + j, load(cached + to_values + f * stride + j) + load(value_table[f]));
       }

@@ -30,8 +30,9 @@ struct Stepper {
   void decode_step(Tables& tables, const Tile& tile, bool covariates, const Own& own) {
     const Layout& layout = origins.layout;
     const Index count = tile.count;
-    const Pass pass{layout, origins.weights, saved, {count, count, covariates ? count : 0}, {},
-                    0,      Team{1}};
+    Pass pass{layout, origins.weights, saved, {count, count, covariates ? count : 0}, {},
+              0,      Team{1}};
+    pass.alone = tile.alone;
     for (Index i = 0; i < kTile; ++i) saved.has_covariates[i] = i < count && tile.has_covariates(i);
     const Index statics = layout.embed_static.inputs;
     to_columns(saved.statics, statics, count,
@@ -86,6 +87,36 @@ inline void decode_step(const DecodeStepCall& call) {
     };
     const OwnRecords<decltype(record)> own{layout, call.taken, record};
     steppers[slot].decode_step(tables, tile, call.inputs[kCovariates], own);
+    to_records(call.phi + first * layout.phi.outputs, layout.phi.outputs, count, saved.phi);
+  });
+}
+
+// Does the same for one step with all its streams, whose keys and values join the memory.
+inline void extend(const ExtendCall& call) {
+  const Origins& origins = call.origins;
+  const Layout& layout = origins.layout;
+  const bool covariates = layout.streams > kCovariates;
+  const Index group = tile_for(origins.futures, call.threads);
+  const Index tiles = round_up(origins.futures, group) / group;
+  const Schedule schedule(tiles, 1, tiles > 1 ? call.threads : 1);
+  Tables tables(origins);
+  Scratch<Stepper> steppers(schedule.slots(), origins);
+
+  schedule.run([&](Index task, int slot, Team) {
+    const Activations& saved = steppers[slot].saved;
+    const Index first = task * group, count = std::min(group, origins.futures - first);
+    std::int64_t split[kTile];
+    for (Index i = 0; i < count; ++i) split[i] = origins.seen[first + i] + covariates;
+    const Tile tile{origins.unit + first, origins.seen + first, split, count, 0,
+                    origins.futures == 1};
+    const float* inputs = call.inputs + first * call.width;
+    for (Index a = 0; a < layout.streams; ++a) {
+      to_columns(saved.inputs[a], layout.embed[a].inputs, count,
+                 [&](Index i) { return inputs + i * call.width; });
+      inputs += layout.embed[a].inputs;
+    }
+    const OwnMemory own{layout, call.memory, origins.capacity, tile.unit, tile.seen};
+    steppers[slot].decode_step(tables, tile, covariates, own);
     to_records(call.phi + first * layout.phi.outputs, layout.phi.outputs, count, saved.phi);
   });
 }

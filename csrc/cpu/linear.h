@@ -78,6 +78,30 @@ void linear_forward(const float* weights, const Linear& map, Rows x, Rows y, Ind
           [=](Index m, Index t, Vec sum) { store(y[m] + t, then(m, t, sum + bias[m])); });
 }
 
+// The same for a single column, whose features fill the lanes. Each lane of y gets the result.
+template <class Then = Unchanged>
+CTFAST_KERNEL void linear_alone(const float* weights, const Linear& map, Rows x, Rows y,
+                                Then then = {}) {
+  constexpr Index kMostInputs = 1024;
+  // A row's last vector reaches into the next row, or at most into the biases, and meets zeros.
+  if (map.inputs > kMostInputs || map.outputs < kLanes) {
+    return linear_forward(weights, map, x, y, 1, then);
+  }
+  const Index inputs = map.inputs, padded = round_up(inputs, kLanes);
+  alignas(64) float column[kMostInputs];
+  for (Index k = 0; k < padded; ++k) column[k] = k < inputs ? x[k][0] : 0.0f;
+  const float *weight = weights + map.weight, *bias = weights + map.bias;
+  in_groups<4>(map.outputs, [&]<int Height>(Index m) {
+    Vec sum[Height] = {};
+    for (Index k = 0; k < padded; k += kLanes) {
+      for (int i = 0; i < Height; ++i)
+        sum[i] += load(weight + (m + i) * inputs + k) * load(column + k);
+    }
+    const Quad total = sums(sum[0], sum[1 % Height], sum[2 % Height], sum[3 % Height]);
+    for (int i = 0; i < Height; ++i) store(y[m + i], then(m + i, 0, splat(total[i] + bias[m + i])));
+  });
+}
+
 // dW += dy x^T and db += the sums of dy's rows.  x: [inputs][columns], dy: [outputs][columns].
 inline void linear_weights_backward(float* grads, const Linear& map, Rows x, Rows dy,
                                     Index columns) {

@@ -1,4 +1,4 @@
-// Two ways to keep the keys and values of the steps that branches have taken themselves.
+// Three ways to keep the keys and values of the steps that branches have taken themselves.
 //
 // Each keeps the newest step of a stream with keep(), and gives one head's step for a vector of
 // branches with read(): its keys and then its values, as rows of kLanes floats.
@@ -57,6 +57,33 @@ struct OwnRecords {
   const Layout& layout;
   Index taken;
   Record record;
+};
+
+// The histories' own memory, for branches that take one step and each have a row of it. A head's
+// step is written as it is read, while that part of the memory is in cache.
+struct OwnMemory {
+  void keep(Index, Index, Rows, Index) const {}
+
+  const float* read(const Newest& newest, Index, Ints have, float* spare) const {
+    const Index width = layout.head_width(), row = cached_row(layout, newest.site);
+    const Rows k{spare, kLanes}, v = k.from_row(width);
+    copy(k, newest.k, width, kLanes);
+    copy(v, newest.v, width, kLanes);
+    for (Index lane = 0, i = newest.first; lane < kLanes; ++lane, ++i) {
+      if (!have[lane]) continue;
+      const Rows to{memory + (unit[i] * layout.cached() + row) * capacity + seen[i], capacity};
+      for (Index f = 0; f < width; ++f) {
+        *to[f] = k[f][lane];
+        *to[layout.hidden + f] = v[f][lane];
+      }
+    }
+    return spare;
+  }
+
+  const Layout& layout;
+  float* memory;
+  Index capacity;
+  const std::int64_t *unit, *seen;
 };
 
 // Whole vectors of branches, as [vectors, heads of all attentions, room, k or v, width, lanes].

@@ -121,11 +121,12 @@ class Unroller {
   const Rows cells_[2], readings_, results_;
 };
 
-// Runs PlanStepper::step, which has the formula, along plans of [rows, horizon, treatments], from
-// phi and values of [rows, width]. `out` takes the results, [rows, horizon, outcomes].
+// Runs PlanStepper::step, which has the formula, from each origin along each of its regimes. Each
+// such pair is a row.
 inline void unroll(const UnrollCall& call) {
   const PlanHead& head = call.head;
-  const Index tiles = round_up(call.rows, kPlanRows) / kPlanRows;
+  const Index rows = call.origins * call.regimes;
+  const Index tiles = round_up(rows, kPlanRows) / kPlanRows;
   const Index values = head.values();
   const Index treatments = head.treatments(), outcomes = head.outcomes();
   const Schedule schedule(tiles, 1, tiles > 1 ? call.threads : 1);
@@ -133,20 +134,25 @@ inline void unroll(const UnrollCall& call) {
 
   schedule.run([&](Index tile, int slot, Team) {
     const Unroller& unroller = unrollers[slot];
-    const Index first = tile * kPlanRows, count = std::min(kPlanRows, call.rows - first);
+    const Index first = tile * kPlanRows, count = std::min(kPlanRows, rows - first);
+    Index origin[kPlanRows], regime[kPlanRows];
+    for (Index t = 0; t < count; ++t) {
+      origin[t] = (first + t) / call.regimes;
+      regime[t] = call.shared ? (first + t) % call.regimes : first + t;
+    }
     to_columns(unroller.summary, head.phi_width, count,
-               [&](Index t) { return call.phi + (first + t) * head.phi_width; });
+               [&](Index t) { return call.phi + origin[t] * head.phi_width; });
     to_columns(unroller.summary.from_row(head.phi_width), values, count,
-               [&](Index t) { return call.values + (first + t) * values; });
-    auto place = [&](Index t, Index step) { return (first + t) * call.horizon + step; };
+               [&](Index t) { return call.values + origin[t] * values; });
     auto plan = [&](Index step, Rows to) {
-      to_columns(to, treatments, count,
-                 [&](Index t) { return call.plans + place(t, step) * treatments; });
+      to_columns(to, treatments, count, [&](Index t) {
+        return call.plans + (regime[t] * call.horizon + step) * treatments;
+      });
     };
     auto emit = [&](Index step, Rows results) {
       for (Index t = 0; t < count; ++t) {
         for (Index k = 0; k < outcomes; ++k)
-          call.out[place(t, step) * outcomes + k] = results[k][t];
+          call.out[((first + t) * call.horizon + step) * outcomes + k] = results[k][t];
       }
     };
     unroller.run(head.weights, count, call.horizon, plan, emit);

@@ -105,7 +105,15 @@ struct Pass {
   Index sequence;
   Team team;
   const Folded* folded = nullptr;
-  Index slices = 1;  // of each head
+  Index slices = 1;    // of each head
+  bool alone = false;  // whether the whole call has one column
+
+  // Applies one of the trunk's linear maps.
+  template <class Then = Unchanged>
+  void linear(const Linear& map, Rows x, Rows y, Index count, Then then = {}) const {
+    if (alone) return linear_alone(weights, map, x, y, then);
+    linear_forward(weights, map, x, y, count, then);
+  }
 
   bool is_folded(Index layer, Index a) const { return layer == 0 && folded && folded->has(a); }
 
@@ -167,10 +175,9 @@ inline void feed_forward(const Pass& pass, Index layer, Index a, Index t, Index 
                  stream.out(b).from_column(t), w, count, Plus{sum});
     sum = w;
   }
-  linear_forward(pass.weights, block.up, w, wide, count,
-                 [](Index, Index, Vec x) { return max(Vec{}, x); });
+  pass.linear(block.up, w, wide, count, [](Index, Index, Vec x) { return max(Vec{}, x); });
   drop(pass.wide_dropout(layer, a), wide, 4 * d, t, count);
-  linear_forward(pass.weights, block.down, wide, fed, count);
+  pass.linear(block.down, wide, fed, count);
   drop(pass.fed_dropout(layer, a), fed, d, t, count);
   norm_forward(pass.weights, block.out, d, w, fed, pass.saved.x(layer + 1, a).from_column(t),
                count);
@@ -191,7 +198,7 @@ inline void represent(const Pass& pass, Index t, Index count) {
     return sum * pass.share(i);
   });
   drop(pass.mean_dropout(), mean, layout.hidden, t, count);
-  linear_forward(pass.weights, layout.phi, mean, saved.phi.from_column(t), count, Elu{});
+  pass.linear(layout.phi, mean, saved.phi.from_column(t), count, Elu{});
 }
 
 // Fills saved.phi from saved.inputs, saved.statics and saved.has_covariates. It starts from
@@ -205,18 +212,17 @@ template <class Attend, class Projected>
 void trunk_forward(const Pass& pass, Attend attend, Projected projected) {
   const Layout& layout = pass.layout;
   const Activations& saved = pass.saved;
-  linear_forward(pass.weights, layout.embed_static, saved.statics, saved.embedded_statics,
-                 pass.columns[0]);
+  pass.linear(layout.embed_static, saved.statics, saved.embedded_statics, pass.columns[0]);
   for (Index layer = 0; layer < layout.layers; ++layer) {
     pass.each_stream([&](Index a, Index t, Index count) {
       const Rows x = saved.x(layer, a).from_column(t);
       const Rows inputs = saved.inputs[a].from_column(t),
                  own = saved.stream(layer, a).own.from_column(t);
-      if (layer == 0) linear_forward(pass.weights, layout.embed[a], inputs, x, count);
+      if (layer == 0) pass.linear(layout.embed[a], inputs, x, count);
       if (pass.is_folded(layer, a)) {
         linear_forward(pass.folded->weights(a), pass.folded->map(a), inputs, own, count);
       } else {
-        linear_forward(pass.weights, layout.block(layer, a).project, x, own, count);
+        pass.linear(layout.block(layer, a).project, x, own, count);
       }
     });
     for (Index a = 0; a < layout.streams; ++a) projected(layer, a);
@@ -227,7 +233,7 @@ void trunk_forward(const Pass& pass, Attend attend, Projected projected) {
       const Rows u = stream.u.from_column(t);
       norm_forward(pass.weights, block.reads[a], layout.hidden, saved.x(layer, a).from_column(t),
                    stream.out(a).from_column(t), u, count);
-      linear_forward(pass.weights, block.cross, u, stream.cross.from_column(t), count);
+      pass.linear(block.cross, u, stream.cross.from_column(t), count);
     });
     pass.each_head(layer, true, attend);
     pass.each_stream(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from ctfast.base import limits
 from ctfast.base.errors import InputError, real, whole
 from ctfast.engine.backends.interface import Backend, Runner
 from ctfast.engine.methods import Ability, Method, Sampling, require
-from ctfast.engine.methods.protocol import Answers, Predictor, Trained
+from ctfast.engine.methods.protocol import Across, Answers, Predictor, Trained
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import layout_of
 from ctfast.engine.nn.regimes import Regimes
@@ -186,9 +187,20 @@ class Ensemble:
     def answer(self, chunk: Chunk, regimes: Regimes) -> np.ndarray:
         """Gives the answers as [queries, horizon, outcomes], or with an interval as [..., outcomes,
         3]. An outcome that is 0 or 1 has NaN for its bounds."""
+        return self.combined(self.follow(chunk, regimes))
+
+    def across(self, regimes: Regimes) -> list[Across]:
+        """Gives each network's way to answer these regimes from a summary of each origin, or none
+        if the method needs more."""
+        if regimes.rules or Ability.SUMMARY not in self.method.abilities:
+            return []
+        predictors: list[Any] = self.predictors
+        return [x.across(regimes) for x in predictors]
+
+    def combined(self, networks: list[Answers]) -> np.ndarray:
+        """Turns each network's answers into the ensemble's, with any bounds and risks."""
         columns = self.method.columns
         sampling = self.sampling
-        networks = self.follow(chunk, regimes)
         means = [x.mean for x in networks]
         answers = means[0] if len(means) == 1 else np.mean(means, 0)
         if sampling.interval and self.draws:

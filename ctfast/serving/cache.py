@@ -4,11 +4,10 @@ Units of like length share a slab, however they arrived, so that they are decode
 has no holes, so that memory follows the units that are present.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -57,7 +56,7 @@ class Slot:
     slab: Slab
     row: int
     skipped: int  # the unit's first steps, which the context has left behind
-    phi: list[np.ndarray] = field(default_factory=list)  # at its last step, by each network
+    phi: Sequence[np.ndarray] = ()  # at its last step, by each network
 
 
 class KVCachePool:
@@ -118,77 +117,63 @@ class KVCachePool:
             last.resize(2 * len(last.slots))
 
 
-def by_slab(slots: list[Slot]) -> dict[Slab, list[int]]:
-    """Groups the indices of slots by their slab."""
-    groups: dict[Slab, list[int]] = {}
-    for index, slot in enumerate(slots):
-        groups.setdefault(slot.slab, []).append(index)
-    return groups
-
-
 class Selection:
     """Holds some units of a state as a `prefill.Source`, until that state next changes. Only a
     unit's last step can be an origin."""
 
     def __init__(self, cached: "CachedHistories", keys: list[str]) -> None:
         assert cached.calendar
-        records = [cached.records[key] for key in keys]
-        slots = [cached.slots[key] for key in keys]
         self.schema = cached.schema
+        self.records = records = [cached.records[key] for key in keys]
+        self._slots = [cached.slots[key] for key in keys]
         self._calendar = cached.calendar
-        self._records = records
-        self.lengths = np.array([record.length for record in records])
         self._layout = cached.layout
-        self._last_values = np.array([record.last_row for record in records])
-        inputs: Any = [record.inputs[-1] for record in records], [record.sums for record in records]
-        self._inputs = cached.memory.straighten(np.concatenate(inputs, 1, dtype=np.float32))
-        self._phi = np.array([slot.phi for slot in slots])
-        self._row = np.array([slot.row for slot in slots])
-        self._seen = self.lengths - [slot.skipped for slot in slots]
-        self._by_slab = by_slab(slots)
+        self._last_rows = np.array([record.last_row for record in records])
+        self.phi = list(
+            map(np.array, zip(*[x.phi for x in self._slots], strict=True))
+        )  # by network
+        self.values = np.array([record.values for record in records])
+        self.levels = self._last_rows[:, cached.layout.outcomes]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array([record.length for record in self.records])
 
     @cached_property
     def timeline(self) -> Timeline:
-        return self._calendar.timeline(self._records)
+        return self._calendar.timeline(self.records)
 
     @property
     def last_values(self) -> LastValues:
-        return self._layout.unpacked(self._last_values)
+        return self._layout.unpacked(self._last_rows)
 
     @cached_property
     def _keys(self) -> np.ndarray:
         return origin_keys(unit_keys(self.timeline.units), self.lengths - 1)
 
     def _snapshot(self, units: np.ndarray, whole: bool) -> Snapshot:
-        rows = self._last_values.take(units, 0)
         if whole:
-            last_values = self._layout.unpacked(rows)
+            last_values = self._layout.unpacked(self._last_rows[units])
             return Snapshot(last_values.values | last_values.before, self._keys[units])
-        roles = self.schema.roles
-        levels = {name: rows[:, k] for k, name in enumerate(roles.outcomes, len(roles.treatments))}
-        return Snapshot(levels, inputs=self._inputs.take(units, 0))
-
-    def _queries_by_slab(self, unit: np.ndarray) -> list[np.ndarray]:
-        if len(self._by_slab) == 1:
-            return [np.arange(len(unit))]
-        number = np.empty(len(self._row), np.int64)
-        for index, units in enumerate(self._by_slab.values()):
-            number[units] = index
-        counts = np.bincount(number[unit], minlength=len(self._by_slab))
-        return np.split(np.argsort(number[unit], kind="stable"), np.cumsum(counts)[:-1])
+        levels = dict(zip(self.schema.outcome_names, self.levels[units].T, strict=True))
+        return Snapshot(levels, inputs=self.values[units])
 
     def chunks(
         self, runners: list[Runner], unit: np.ndarray, step: np.ndarray, floats: int, whole: bool
     ) -> Iterator[Chunk]:
-        for slab, mine in zip(self._by_slab, self._queries_by_slab(unit), strict=True):
-            for part in chunk_slices(runners[0], len(mine), floats):
-                which = mine[part]
+        slabs: dict[Slab, int] = {}
+        places = [(slabs.setdefault(x.slab, len(slabs)), x.row, x.skipped) for x in self._slots]
+        number, row, skipped = np.array(places).T.take(unit, 1)
+        seen = step + 1 - skipped
+        order = np.argsort(number, kind="stable")
+        edges = np.searchsorted(number[order], np.arange(len(slabs) + 1)).tolist()
+        for slab, (begin, end) in zip(slabs, pairwise(edges), strict=True):
+            for part in chunk_slices(runners[0], end - begin, floats):
+                which = order[begin:end][part]
                 units = unit[which]
-                row = self._row[units]
-                seen = self._seen[units]
                 starts = {
-                    runner: Start(slab.caches[k], row, seen, runner.tensor(self._phi[units, k]))
-                    for k, runner in enumerate(runners)
+                    runner: Start(cache, row[which], seen[which], runner.tensor(phi[units]))
+                    for runner, cache, phi in zip(runners, slab.caches, self.phi, strict=True)
                 }
                 yield Chunk(which, starts, self._snapshot(units, whole))
 
@@ -205,7 +190,7 @@ class CachedHistories:
         self.pool = KVCachePool(runners)
         self._runners = runners
         self._config = runners[0].config
-        self.memory = memory_of(schema, self._config)
+        self._memory = memory_of(schema, self._config)
         edges = np.cumsum([0, *self._config.widths]).tolist()
         self._streams = [slice(a, b) for a, b in pairwise(edges)]
 
@@ -233,56 +218,56 @@ class CachedHistories:
                 slot.phi = list(phi[row].copy())
                 into[keys[unit]] = slot
 
-    def _make_room(self, key: str, more: int) -> None:
-        """Moves a unit whose row is too short for that many more steps, or far too long."""
+    def _make_room(self, key: str, more: int) -> Slot:
+        """Gives a unit's slot. One too short for that many more steps, or far too long, moves."""
         slot = self.slots[key]
         length = self.records[key].length
         held = length - slot.skipped
         kept = min(held, self._config.context or held)
         room = more + kept // 4  # or a full context would have to move at every step
         if held + more <= slot.slab.capacity < 4 * capacity_for(kept + room):
-            return
+            return slot
         steps = slice(held - kept, held)
         moved = self.pool.admit(slot.slab.caches, slot.row, steps, room, length - kept)
         moved.phi = slot.phi
         self.slots[key] = moved
         self.pool.free(slot)
+        return moved
 
-    def _extend(self, records: dict[str, UnitRecord]) -> dict[Slot, list[np.ndarray]]:
+    def _extend(self, records: dict[str, UnitRecord]) -> dict[Slot, Sequence[np.ndarray]]:
         """Decodes known units' new steps and gives their last Φ. Nothing held is overwritten."""
-        going = [key for key, record in records.items() if len(record.inputs)]
-        for key in going:
-            self._make_room(key, len(records[key].inputs))
-        last_phi = {}
-        step = 0
-        while going:
-            slots = [self.slots[key] for key in going]
-            for slab, which in by_slab(slots).items():
-                row = np.array([slots[i].row for i in which])
-                seen = [self.records[going[i]].length + step - slots[i].skipped for i in which]
-                inputs = np.array([records[going[i]].inputs[step] for i in which])
-                steps = NextSteps(row, np.array(seen), [inputs[:, x].copy() for x in self._streams])
-                found = [
-                    runner.backend.extend(runner, cache, steps)
-                    for runner, cache in zip(self._runners, slab.caches, strict=True)
-                ]
-                for k, i in enumerate(which):
-                    last_phi[slots[i]] = [phi[k].copy() for phi in found]
-            step += 1
-            going = [key for key in going if len(records[key].inputs) > step]
+        slots = [self._make_room(key, len(x.inputs)) for key, x in records.items()]
+        calls: dict[tuple[int, Slab], list[tuple]] = {}  # each slab's steps come in their order
+        for slot, record in zip(slots, records.values(), strict=True):
+            seen = record.length - len(record.inputs) - slot.skipped
+            for k in range(len(record.inputs)):
+                step = slot, slot.row, seen + k, record.inputs[k]
+                calls.setdefault((k, slot.slab), []).append(step)
+        last_phi: dict[Slot, Sequence[np.ndarray]] = {}
+        for (_, slab), steps in calls.items():
+            own, *fields = zip(*steps, strict=True)
+            arrays = NextSteps._make(map(np.array, fields))
+            found = [
+                map(np.ndarray.copy, runner.backend.extend(runner, cache, arrays))
+                for runner, cache in zip(self._runners, slab.caches, strict=True)
+            ]
+            last_phi.update(zip(own, zip(*found, strict=True), strict=True))
         return last_phi
 
     def _kept(self, record: UnitRecord, earlier: UnitRecord | None) -> UnitRecord:
         """Copies a record, with its sums and all the inputs that can reach its last step."""
         sums = record.sums  # a restored unit has them, and may lack the steps that they came from
         if sums is None:
-            sums = self.memory.after(earlier.sums if earlier else None, record.inputs)
+            sums = self._memory.after(earlier.sums if earlier else None, record.inputs)
         inputs = np.concatenate([earlier.inputs, record.inputs] if earlier else [record.inputs])
         if (lookback := self._config.lookback) is not None and len(inputs) > lookback + 1:
             inputs = inputs[-lookback - 1 :].copy()
+        values = record.values
+        if values is None:
+            values = self._memory.straighten(np.concatenate([inputs[-1], sums], dtype=np.float32))
         named = earlier or record
-        rows = record.last_row, inputs, record.shift
-        return UnitRecord(named.label, record.first, record.length, *rows, named.index, sums)
+        rows = record.last_row, inputs, record.shift, named.index, sums, values
+        return UnitRecord(named.label, record.first, record.length, *rows)
 
     def take(self, update: Update, afresh: bool) -> None:
         """Applies an update. Known units go on from their last step or, `afresh`, start again."""

@@ -17,11 +17,15 @@ from ctfast.data.plans.plans import Plans, PlanSpec, read_plans
 from ctfast.data.plans.question import Question, find_queries, from_last_steps
 from ctfast.data.table.panel import Timeline
 from ctfast.data.table.rows import in_order, plain_label, spell
+from ctfast.engine.methods.protocol import Across, Answers
 from ctfast.engine.rollout import Ensemble
-from ctfast.serving.appending import first_rows, later_rows, next_rows_of
+from ctfast.serving.appending import first_rows, later_rows
 from ctfast.serving.cache import CachedHistories, Selection
+from ctfast.serving.next_rows import NextRows
 from ctfast.stored.record import Fitted
 from ctfast.stored.state_file import Update, write_state
+
+_AT_ONCE = 1 << 20  # planned treatments of all units; more are answered in chunks
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,7 @@ class Prepared:
 
     plans: Plans
     ensemble: Ensemble
+    across: list[Across]  # for each network, if it answers from a summary of each unit
 
     @staticmethod
     def of(
@@ -40,7 +45,8 @@ class Prepared:
         cautions.warn_of_horizon(fitted.depth, plans.horizon)
         cautions.warn_of_doses(fitted.schema, plans)
         cautions.warn_of_no_interval(fitted.schema, ensemble.sampling.interval)
-        return Prepared(plans, ensemble)
+        is_for_all = plans.unit is None and plans.origin is None
+        return Prepared(plans, ensemble, ensemble.across(plans.regimes) if is_for_all else [])
 
     def about(self, selection: Selection) -> Question:
         schema = selection.schema
@@ -56,12 +62,24 @@ class Prepared:
                     "a state predicts from each unit's last row, but a plan starts earlier, "
                     f"{timeline.where(int(position[earlier[0]]))}; use model.predict"
                 )
+        return Question(selection, plans, queries)
+
+    def answers(self, selection: Selection, question: Question | None = None) -> np.ndarray:
+        """Answers as Question.answers does. A `question` saves making it again."""
+        schema = selection.schema
+        units = len(selection.records)
         if schema.final:
+            unit = question.queries.unit if question else np.arange(units)
             last_values = selection.last_values
             latest = last_values.pending or last_values.values
-            final = {name: latest[name][queries.unit] for name in schema.final}
-            cautions.warn_of_ended(schema, final, queries.unit)
-        return Question(selection, plans, queries)
+            cautions.warn_of_ended(schema, {x: latest[x][unit] for x in schema.final}, unit)
+        if not self.across or units * self.plans.regimes.values.size > _AT_ONCE:
+            return (question or self.about(selection)).answers(self.ensemble)
+        networks = []
+        for answer, phi in zip(self.across, selection.phi, strict=True):
+            levels = answer(phi, selection.values, selection.levels)
+            networks.append(Answers(levels.reshape(-1, *levels.shape[2:])))
+        return self.ensemble.combined(networks)
 
 
 class State:
@@ -73,7 +91,7 @@ class State:
     def __init__(self, fitted: Fitted, ensemble: Ensemble, update: Update | None) -> None:
         self._fitted = fitted
         self._ensemble = ensemble
-        self._next_rows = next_rows_of(fitted.schema)
+        self._next_rows = NextRows(fitted.schema, ensemble.runners[0])
         self._lock = threading.RLock()
         self._cached = CachedHistories(fitted.schema, ensemble.runners)
         self._everyone: Selection | None = None  # until the next change
@@ -198,9 +216,8 @@ class State:
 
         def ask(units: Any = None) -> np.ndarray:
             with self._lock:
-                selection = self._select(units, as_given=True)
-                answers = prepared.about(selection).answers(ensemble)
-            return answers.reshape(len(selection.lengths), -1, *answers.shape[1:])
+                answers = prepared.answers(self._select(units, as_given=True))
+            return answers.reshape(-1, len(prepared.plans.plan), *answers.shape[1:])
 
         return ask
 
@@ -227,8 +244,7 @@ class State:
         ensemble = self._ensemble.asked(draws, seed, interval, hazards)
         with self._lock:
             selection = self._select(units)
-            question = Prepared.of(
-                self._fitted, ensemble, plans, horizon, selection.timeline
-            ).about(selection)
-            answers = question.answers(ensemble)
+            prepared = Prepared.of(self._fitted, ensemble, plans, horizon, selection.timeline)
+            question = prepared.about(selection)
+            answers = prepared.answers(selection, question)
         return question.table(answers)

@@ -38,6 +38,7 @@ class UnitRecord:
     shift: int = 0  # of its last row, as Timeline has it
     index: pd.Index | None = field(default=None, repr=False)  # of its label, once it was needed
     sums: np.ndarray | None = None  # the fading sums, once a state has taken the rows
+    values: np.ndarray | None = None  # and then its last step's values, as a Forecast has them
 
 
 class Calendar(NamedTuple):

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import repeat
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -19,6 +18,7 @@ from ctfast.data.table.periods import in_periods
 from ctfast.data.table.roles import Roles
 from ctfast.data.table.rows import is_binary, parse_rows, read_table, spell, unit_parts
 from ctfast.data.table.schema import Histories, Schema
+from ctfast.data.time.times import Times
 from ctfast.engine.nn.batches import ranges, starts_of
 from ctfast.engine.prefill import Source
 from ctfast.engine.rollout import Ensemble
@@ -230,10 +230,19 @@ def _blocks(columns: list) -> list[tuple[Any, np.ndarray]]:
     return blocks + [(np.array([columns[i] for i in x]), np.array(x)) for x in alike.values()]
 
 
-def _plain(column: Any) -> list:
-    if isinstance(column, np.ndarray):
-        return column.tolist()
-    return [str(x) if isinstance(x, pd.Period) else x.isoformat() for x in column]
+def dates_of(
+    timeline: Timeline, roles: Roles, unit: np.ndarray, origin: np.ndarray, horizon: int
+) -> tuple[Times, np.ndarray, Times]:
+    """Gives the origin, the step and the time of each answer from these units' `origin` steps."""
+    query, step = np.divmod(np.arange(len(unit) * horizon), horizon)
+    each, start = unit[query], origin[query]
+    origins = timeline.times(each, start)
+    times = timeline.times(each, start + step + (not roles.within_row))
+    if timeline.shifts is not None:  # after a clock change, later times stay moved too
+        shifts = timeline.shift(unit, origin)[query].astype("m8[us]")
+        origins = origins + shifts
+        times = times if timeline.clock.within else times + shifts
+    return origins, step + 1, times
 
 
 class Dated(Source, Protocol):
@@ -273,45 +282,24 @@ class Question(Generic[Read]):
             answers[chunk.which] = ensemble.answer(chunk, regimes)
         return answers
 
-    def _columns(self, answers: np.ndarray) -> tuple[tuple, np.ndarray, np.ndarray, list]:
-        """Gives all the names, the number of each row's unit and plan, and the other columns."""
+    def table(self, answers: np.ndarray) -> pd.DataFrame:
+        """Makes a frame of [queries, horizon, outcomes] answers; one more axis holds any bounds."""
         queries = self.queries
         roles = self.histories.schema.roles
         timeline = self.histories.timeline
         horizon = self.plans.horizon
-        query, step = np.divmod(np.arange(len(queries.unit) * horizon), horizon)
-        unit = queries.unit[query]
-        origin = queries.step[query]
-        later = origin + step
-        step += 1
-        times = timeline.times(unit, later if roles.within_row else later + 1)
-        origins = timeline.times(unit, origin)
-        if timeline.shifts is not None:  # after a clock change, later times stay moved too
-            shifts = timeline.shift(queries.unit, queries.step)[query].astype("m8[us]")
-            origins = origins + shifts
-            times = times if timeline.clock.within else times + shifts
-        rest = [origins, step, times, *answers.reshape(len(step), -1).T]
+        unit = queries.unit.repeat(horizon)
+        columns = [
+            *(_take(part, unit) for part in unit_parts(timeline.units)),
+            _names(self.plans.names, self.plans.plan[queries.regime].repeat(horizon)),
+            *dates_of(timeline, roles, queries.unit, queries.step, horizon),
+            *answers.reshape(len(unit), -1).T,
+        ]
         names = *roles.result_keys, *(roles.with_bounds if answers.ndim == 4 else roles.outcomes)
-        return names, unit, self.plans.plan[queries.regime][query], rest
-
-    def table(self, answers: np.ndarray) -> pd.DataFrame:
-        """Makes a frame of [queries, horizon, outcomes] answers; one more axis holds any bounds."""
-        names, unit, plan, rest = self._columns(answers)
-        units = [_take(part, unit) for part in unit_parts(self.histories.timeline.units)]
-        columns = [*units, _names(self.plans.names, plan), *rest]
         if create_dataframe_from_blocks is None:
             return pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
         rows = _range(len(unit)).view()
         return create_dataframe_from_blocks(_blocks(columns), rows, _index(*names).view())
-
-    def rows(self, answers: np.ndarray) -> list[dict]:
-        """Gives the table as dicts, with times in ISO 8601."""
-        names, unit, plan, rest = self._columns(answers)
-        parts = unit_parts(self.histories.timeline.units)
-        units = [map(part.tolist().__getitem__, unit.tolist()) for part in parts]
-        plans = map(self.plans.names.__getitem__, plan.tolist())
-        rows = zip(*units, plans, *map(_plain, rest), strict=True)
-        return list(map(dict, map(zip, repeat(names), rows)))
 
     @property
     def positions(self) -> np.ndarray:

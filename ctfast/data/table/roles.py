@@ -72,7 +72,7 @@ class Roles:
     stop: str | None = None  # with one, `time` is each row's start
     recurrent: tuple[str, ...] = ()  # the 0/1 outcomes of spells that training saw go on after a 1
 
-    @property
+    @cached_property
     def unit_columns(self) -> tuple[str, ...]:
         return (self.unit,) if isinstance(self.unit, str) else self.unit
 
@@ -113,7 +113,7 @@ class Roles:
     def within_row(self) -> bool:
         return self.treatment_timing == "within-row"
 
-    @property
+    @cached_property
     def columns(self) -> tuple[str, ...]:
         named = (*self.unit_columns, *self.time_columns, *self.variables, *self.censored)
         return tuple(dict.fromkeys(named))

@@ -139,6 +139,8 @@ def named_rows(rows: list, columns: tuple[str, ...], optional: Collection[str] =
             known[keys] = _spellings(keys, columns, optional, number)
         named.append({name: row[key] for name, key in known[keys].items()})
         for name, cell in named[-1].items():
+            if type(cell) is float:
+                continue
             if isinstance(cell, int):
                 if not -(2**63) <= cell < 2**63:
                     raise InputError(f"the column {name!r} has too long a number in row {number}")

@@ -17,7 +17,7 @@ from ctfast.engine.nn import joint
 from ctfast.engine.nn.batches import Streams
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config
-from ctfast.engine.nn.encodings import Outcome, decode
+from ctfast.engine.nn.encodings import Outcome, decode, decode_from
 from ctfast.engine.nn.heads import Head, group_loss
 from ctfast.engine.nn.joint import covariate_inputs, draw_covariate, draw_outcome, treatment_inputs
 from ctfast.engine.nn.plan_head import PlanHead, unroll
@@ -105,11 +105,26 @@ def roll_out(runner: Runner, rollout: interface.Rollout) -> np.ndarray:
 def extend(runner: Runner, cache: interface.Cache, steps: interface.NextSteps) -> np.ndarray:
     """Defines Backend.extend."""
     config = runner.config
-    row, seen, *inputs = map(runner.tensor, (steps.row, steps.seen, *steps.inputs))
+    streams = np.split(steps.inputs, np.cumsum(config.widths), 1)[:-1]
+    row, seen, *inputs = (runner.tensor(x.copy()) for x in (steps.row, steps.seen, *streams))
     branches = Branches.at(cache, row, seen, room=1).with_covariates(bool(config.covariates))
     phi = runner.backend.decode_step(config, runner.trunk, branches, tuple(inputs))
     cache.memory[row, :, seen] = branches.own[:, 0]
     return phi.cpu().numpy()
+
+
+def forecast(
+    backend: Backend, head: PlanHead, columns: Columns, asked: interface.Forecast
+) -> np.ndarray:
+    """Defines Backend.forecast."""
+    phi, values, level, plans = asked
+    regimes = plans.shape[1]
+    each = np.broadcast_to(plans, (len(phi), *plans.shape[1:])).copy().reshape(-1, *plans.shape[2:])
+    results = backend.unroll(
+        head, phi.repeat_interleave(regimes, 0), values.repeat(regimes, 0), each
+    )
+    levels = decode_from(columns.outcomes, results, level.repeat(regimes, 0))
+    return levels.reshape(len(phi), regimes, *levels.shape[1:])
 
 
 def _rows(x: Tensor, scored: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Says what the network asks of a backend, and which arrays and records pass to it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ctfast.engine.nn.batches import Streams
+from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Outcome
 from ctfast.engine.nn.heads import Head
@@ -109,6 +111,11 @@ class Cache:
     static: Tensor  # [units, width]
     lasting: bool = False  # whether many questions will read it, as those to a serving state do
 
+    @cached_property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """Views the tensors of a cache on the CPU, once for all of a serving state's steps."""
+        return self.memory.numpy(), self.static.numpy()
+
     @staticmethod
     def capacity(steps: int) -> int:
         return -(-steps // CACHE_UNIT) * CACHE_UNIT
@@ -149,7 +156,16 @@ class NextSteps(NamedTuple):
 
     row: np.ndarray  # of the cache
     seen: np.ndarray  # the steps that it holds so far
-    inputs: list[np.ndarray]  # of each stream
+    inputs: np.ndarray  # as EncodedUnits.inputs has them
+
+
+class Forecast(NamedTuple):
+    """Holds what the plan head needs to follow some regimes from some origins."""
+
+    phi: Tensor  # [origins, width]
+    values: np.ndarray  # [origins, width]: a step's inputs, straightened, and then any fading sums
+    level: np.ndarray  # [origins, outcomes]
+    plans: np.ndarray  # [origins, or 1 for them all, regimes, horizon, width]
 
 
 @dataclass(frozen=True)
@@ -270,6 +286,9 @@ class Backend(Protocol):
         self, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
     ) -> np.ndarray:
         """Gives the plan head's results, [futures, horizon, outcomes], as plan_head.unroll does."""
+
+    def forecast(self, head: PlanHead, columns: Columns, asked: Forecast) -> np.ndarray:
+        """Unrolls, and decodes the results to outcomes: [origins, regimes, horizon, outcomes]."""
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask) -> Tensor:
         """Attends over q, k and v, each [batch, heads, steps, width]. `tables` stacks RK and RV."""

@@ -40,6 +40,7 @@ class Ability(Enum):
     FEEDBACK = auto()  # is right where a covariate drives both treatment and outcome
     GRADIENTS = auto()  # its answers are a differentiable function of its inputs
     LINEAR = auto()  # adds to a linear model with memory, which its initial heads leave as it is
+    SUMMARY = auto()  # reads no keys and values after the origin; its predictor has `across`
 
 
 class Sampling(NamedTuple):
@@ -84,6 +85,11 @@ class Futures(Protocol):
 
     def after(self, treatments: np.ndarray) -> "Futures":
         """Gives all the futures one step on."""
+
+
+# Answers some regimes from each of some origins, as [origins, regimes, horizon, outcomes]. It takes
+# their Φ, values and levels, as a Forecast has them.
+Across = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
 class Predictor(Protocol):

@@ -149,28 +149,17 @@ def decompressed(inputs: Array) -> Array:
     return KNEE * library_of(inputs).sinh(inputs / KNEE)
 
 
-class _FeatureInputs:
-    """Encodes many features at once, so that a single step takes few calls of NumPy."""
-
-    def __init__(self, features: tuple[Feature, ...]) -> None:
-        scales: Any = np.array([(x.centre, x.scale) for x in features]).reshape(-1, 2).T
-        self._all = Feature("", False, None, *scales)
-        self._levels = [(k, len(x.levels)) for k, x in enumerate(features) if x.levels is not None]
-        # The numbers, the flags and the levels are computed side by side, and then put in order.
-        count = len(features)
-        order: list[int] = []
-        following = 2 * count
-        for k, x in enumerate(features):
-            order += [k] if x.levels is None else range(following, following + len(x.levels))
-            order += [count + k] if x.flagged else []
-            following += len(x.levels or ())
-        self._order = np.array(order, np.int64)
-
-    def __call__(self, carried: np.ndarray, missing: np.ndarray) -> np.ndarray:
-        """Encodes [..., features]. Before its first measurement, a feature has only its flag."""
-        numbers = np.where(np.isnan(carried), 0, self._all.compressed(carried))
-        levels = (np.equal.outer(np.arange(count), carried.T[k]) for k, count in self._levels)
-        return np.concatenate([numbers.T, missing.T, *levels]).take(self._order, 0).T
+def _feature_inputs(
+    features: tuple[Feature, ...], carried: np.ndarray, missing: np.ndarray
+) -> np.ndarray:
+    """Encodes [rows, features]. Before its first measurement, a feature has only its flag."""
+    inputs: list[np.ndarray] = []
+    for x, values, flags in zip(features, carried.T, missing.T, strict=True):
+        if x.levels is None:
+            inputs.append(np.where(np.isnan(values), 0, x.compressed(values)))
+        inputs += [values == code for code in range(len(x.levels or ()))]
+        inputs += [flags] if x.flagged else []
+    return np.array(inputs, np.float32).reshape(-1, len(carried)).T
 
 
 @dataclass(frozen=True, eq=False)
@@ -274,17 +263,13 @@ class Columns:
         inputs = [treatment.inputs(values[..., k]) for k, treatment in enumerate(self.treatments)]
         return np.concatenate(inputs, -1, dtype=np.float32)
 
-    @cached_property
-    def _covariate_inputs(self) -> _FeatureInputs:
-        return _FeatureInputs(self.covariates)
-
     def static_inputs(self, values: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(_FeatureInputs(self.static)(values, np.isnan(values)))
+        return np.ascontiguousarray(_feature_inputs(self.static, values, np.isnan(values)))
 
     def step_inputs(
         self, before: np.ndarray, carried: np.ndarray, missing: np.ndarray, previous: np.ndarray
     ) -> list[np.ndarray]:
-        """Gives the three streams' inputs, for one step or many. Columns are on the last axis.
+        """Gives the three streams' inputs, from arrays of [steps, columns].
 
         `before` holds the treatments just before the step. `carried` holds the outcomes and then
         the covariates, as last measured, and `missing` says which the step did not measure.
@@ -294,5 +279,5 @@ class Columns:
         outcomes = [
             y.inputs(carried.T[k], previous.T[k], missing.T[k]) for k, y in enumerate(self.outcomes)
         ]
-        covariates = self._covariate_inputs(carried[..., count:], missing[..., count:])
+        covariates = _feature_inputs(self.covariates, carried[:, count:], missing[:, count:])
         return [self.treatment_inputs(before), np.concatenate(outcomes, -1), covariates]

@@ -250,6 +250,14 @@ def decode(outcomes: tuple[Outcome, ...], prediction: Array, level: Array) -> tu
     return _joined(levels), _joined(inputs)
 
 
+def decode_from(
+    outcomes: tuple[Outcome, ...], results: np.ndarray, origin: np.ndarray
+) -> np.ndarray:
+    """Decodes [futures, steps, outcomes] results into levels, given the levels at the origins."""
+    levels = [y.decode(results[..., k], origin[:, k, None]) for k, y in enumerate(outcomes)]
+    return np.stack(levels, -1)
+
+
 def few_values(values: np.ndarray) -> tuple[float, ...]:
     few = len(np.unique(values[:1000])) <= FEW and len(found := np.unique(values)) <= FEW
     return tuple(found.tolist()) if few else ()

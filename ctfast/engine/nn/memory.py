@@ -81,22 +81,14 @@ class Memory:
         inputs[..., self.covariates] = clipped(deviations, FARTHEST)
         return inputs
 
-    @cached_property
-    def _picked(self) -> tuple[np.ndarray, slice]:
-        """Gives the input behind each signal, and says which of the signals are covariates."""
-        inputs = [*range(self.treatments), *self.doses * len(_CURVES), *self.others, 0]
-        covariates = sum(k >= self.covariates.start for k in self.others)
-        return np.array(inputs), slice(-1 - covariates, -1)
-
     def signals(self, inputs: Array) -> Array:
         """Picks the signals from [..., width] inputs, in the order of EncodedUnits.inputs."""
-        picked, covariates = self._picked
-        signals = inputs[..., picked]
-        if self.doses:
-            signals[..., : self.plan_width] = self.with_curves(inputs[..., : self.treatments])
-        signals[..., covariates] = clipped(decompressed(signals[..., covariates]), FARTHEST)
-        signals[..., -1] = 1
-        return signals
+        library = library_of(inputs)
+        outcomes = [k for k in self.others if k < self.covariates.start]
+        covariates = clipped(decompressed(inputs[..., self.others[len(outcomes) :]]), FARTHEST)
+        treatments = self.with_curves(inputs[..., : self.treatments])
+        constant = library.ones_like(inputs[..., :1])
+        return library.concat([treatments, inputs[..., outcomes], covariates, constant], axis=-1)
 
     def at(self, encoded: EncodedUnits, rows: np.ndarray | slice) -> np.ndarray:
         """Gives the sums at some rows of the encoded units, as float32 [rows, width]."""
@@ -128,8 +120,6 @@ class Memory:
         rates = self.rates[:, None]
         signals = self.signals(inputs)
         before = 0 if sums is None else sums.reshape(len(rates), -1)
-        if len(inputs) == 1:  # as in serving, where each operation counts
-            return (signals + rates * (before - signals)).ravel()
         shares = (1 - rates) * rates ** np.arange(len(inputs))[::-1]
         return (rates ** len(inputs) * before + shares @ signals).ravel()
 

@@ -5,6 +5,7 @@ docs/serving.md states the rule. A unit's stored rows are always the table that 
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -26,11 +27,16 @@ def _plain_number(name: str, text: str, number: int) -> object:
     return float(cells.numbers([text], name, lambda _: f"in row {number}")[0])  # such as "yes"
 
 
+@lru_cache(maxsize=4)
+def _numeric(schema: Schema) -> set[str]:
+    roles = schema.roles
+    return {*roles.variables, *roles.censored} - {*schema.levels, roles.time}
+
+
 def sent_rows(schema: Schema, given: list, label: dict[str, Any]) -> dict[str, list[Row]]:
     """Checks a request's rows, and gives them by unit. Any `label` is the unit that all are of."""
     roles = schema.roles
     key_name = roles.own_name("key")
-    numeric = {*roles.variables, *roles.censored} - {*schema.levels, roles.time}
     named = named_rows(given, (*roles.columns, key_name), (*label, key_name))
     found: dict[str, list[Row]] = {}
     for number, (sent, own) in enumerate(zip(given, named, strict=True), 1):
@@ -38,10 +44,12 @@ def sent_rows(schema: Schema, given: list, label: dict[str, Any]) -> dict[str, l
         dropped = known and [x for x in sent if sent[x] is not None and cells.fold(x) not in known]
         key = own.pop(key_name, None)
         key = cells.unit_key(key) if key is not None and cells.level_of(key) else None
-        own = label | {name: x for name, x in own.items() if x is not None}
-        for name, cell in own.items():
-            if type(cell) is str and name in numeric:
+        for name, cell in [x for x in own.items() if type(x[1]) is not float]:
+            if cell is None:
+                del own[name]
+            elif type(cell) is str and name in _numeric(schema):
                 own[name] = _plain_number(name, cell, number)
+        own = label | own
         names = tuple(map(own.get, roles.unit_columns))
         if None in names or any("," in str(x) for x in names[:-1]):
             raise InputError(

@@ -1,10 +1,11 @@
 """Declares what requests and answers hold, for both the checks of a body and the OpenAPI page."""
 
-import json
 import reprlib
+from codecs import BOM_UTF8
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, SkipValidation, ValidationError
+from pydantic_core import from_json
 
 from ctfast.base import __version__, limits
 from ctfast.base.errors import InputError, listing
@@ -34,23 +35,14 @@ class TooLarge(InputError):
     """A request is past one of the server's limits."""
 
 
-def _whole_number(digits: str) -> int:
-    if not -(2**63) <= (number := int(digits)) < 2**63:
-        raise ValueError("it has a whole number of more than 64 bits")
-    return number
-
-
 class Body(BaseModel, extra="forbid", strict=True):
     """Checks a request's body. A field's description says what it must be, and words a refusal."""
 
     @classmethod
     def read(cls, body: bytes) -> Self:
         try:
-            text = body.decode("utf-8-sig")
-            found = json.loads(text, parse_int=_whole_number)
-            if "\\u" in text:  # half of a surrogate pair is no letter, and no library takes it
-                json.dumps(found, ensure_ascii=False).encode()
-        except (ValueError, RecursionError) as error:
+            found = from_json(body.removeprefix(BOM_UTF8))
+        except ValueError as error:
             raise InputError(f"the body cannot be read as JSON in UTF-8: {error}") from error
         try:
             return cls.model_validate(found)

@@ -7,12 +7,13 @@ and a commit. Others go to workers: writes, light questions and heavy ones each 
 import asyncio
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
+from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, TypeVar
 
 import orjson
@@ -21,10 +22,12 @@ from ctfast.analysis.checks.cautions import checked_question, warn_of_no_interva
 from ctfast.base import limits
 from ctfast.base.errors import InputError, collected, listing, warn
 from ctfast.data.cells import unit_key
+from ctfast.data.plans.plans import Plans
 from ctfast.data.plans.question import Question
 from ctfast.engine.methods import Ability
 from ctfast.engine.rollout import Ensemble
 from ctfast.serving.cache import Selection
+from ctfast.serving.http.answers import AnswerWriter
 from ctfast.serving.http.ledger import sent_rows
 from ctfast.serving.http.messages import Asked, AskedOfHistory, AskedOfUnits, NewRows, TooLarge
 from ctfast.serving.http.store import Change, Row, Store
@@ -37,13 +40,13 @@ _STEP_COST = 100  # of all but a step's attention, in keys
 _QUICK_WORK = 50_000  # about a millisecond's
 _LIGHT_WORK = 1_000_000
 _STANDING = 256  # questions
-_PIECE = 400  # rows of an answer that are written at once, while no other thread runs
+_QUICK_STEPS = 400  # of all the plans of a question that the main thread reads
 _WHOLE = re.compile(r"0|[1-9][0-9]{0,17}")
 T = TypeVar("T")
 Sent = dict[str, list[Row]]
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=4096)
 def _label(columns: tuple[str, ...], unit: str) -> dict[str, Any]:
     """Gives a unit's cells from a route's id, in which commas join several columns."""
     parts = unit.split(",", len(columns) - 1)
@@ -53,21 +56,21 @@ def _label(columns: tuple[str, ...], unit: str) -> dict[str, Any]:
     return dict(zip(columns, values, strict=True))
 
 
-def _pieces(question: Question, ensemble: Ensemble) -> Iterator[bytes]:
-    """Yields an answer's rows as JSON, a few at a time and without the brackets around them."""
-    answers = question.answers(ensemble)
-    count = max(_PIECE // question.plans.horizon, 1)
-    for some in (slice(begin, begin + count) for begin in range(0, len(answers), count)):
-        rows = Question(question.histories, question.plans, question.queries[some]).rows(
-            answers[some]
-        )
-        for begin in range(0, len(rows), _PIECE):
-            yield orjson.dumps(rows[begin : begin + _PIECE], str)[1:-1]
+def _answer(units: Iterable[list[bytes]]) -> dict:
+    return {"rows": orjson.Fragment(b"[%b]" % b",".join(chain.from_iterable(units)))}
 
 
-def _answer(questions: list[Question], ensemble: Ensemble) -> dict:
-    rows = b",".join(piece for x in questions for piece in _pieces(x, ensemble))
-    return {"rows": orjson.Fragment(b"[%b]" % rows)}
+@dataclass(frozen=True, eq=False)
+class _Standing:
+    """Holds a question about units that are held, as it was read from a request's body."""
+
+    asked: Any
+    prepared: Prepared
+    writer: AnswerWriter
+    warnings: list[str]
+
+    def rows(self, selection: Selection) -> Iterator[list[bytes]]:
+        return self.writer.rows(selection.timeline, self.prepared.answers(selection))
 
 
 class _Batches:
@@ -107,7 +110,7 @@ class UnitService:
         self._columns = fitted.schema.roles.unit_columns
         self._ensemble = ensemble
         self.units = Units(fitted, ensemble, store)
-        self._standing: dict[tuple, tuple] = {}  # small questions that were read, by their bodies
+        self._standing: dict[tuple, _Standing] = {}  # the small questions, by their bodies
         self._appends = _Batches(self._append_together)
         self._questions = _Batches(self._answer_together)
         self._busy: dict[str, asyncio.Event] = {}  # the units that a worker is writing
@@ -219,55 +222,53 @@ class UnitService:
         self._work(asked, ensemble, units=1, steps=1)
         return asked, ensemble
 
-    async def _read_question(self, kind: type[Asked], body: bytes) -> tuple[Any, Prepared]:
-        """Reads a question about units that are held. A small one is read only once."""
-        if not (found := self._standing.get((kind, body))):
-            small = len(body) <= QUICK_BYTES
-            asked, ensemble = await self._in(
-                None if small else self._light, self._read_asked, kind, body
-            )
-            small &= len(asked.plans) * asked.horizon <= _PIECE
-            arguments = self._fitted, ensemble, asked.plans, asked.horizon, None
-            with collected(quiet=True) as warnings:
-                prepared = await self._in(None if small else self._light, Prepared.of, *arguments)
-            found = asked, prepared, warnings
-            if small:
-                self._standing[kind, body] = found
-            if len(self._standing) > _STANDING:
-                del self._standing[next(iter(self._standing))]
-        for warning in found[2]:
-            warn(warning)
-        return found[:2]
+    async def _read_question(self, kind: type[Asked], body: bytes) -> _Standing:
+        """Reads a question about units that are held, and keeps it if it is small."""
+        small = len(body) <= QUICK_BYTES
+        asked, ensemble = await self._in(
+            None if small else self._light, self._read_asked, kind, body
+        )
+        small &= len(asked.plans) * asked.horizon <= _QUICK_STEPS
+        arguments = self._fitted, ensemble, asked.plans, asked.horizon, None
+        with collected(quiet=True) as warnings:
+            prepared = await self._in(None if small else self._light, Prepared.of, *arguments)
+        found = _Standing(asked, prepared, self._writer(prepared.plans, ensemble), warnings)
+        if small:
+            self._standing[kind, body] = found
+        if len(self._standing) > _STANDING:
+            del self._standing[next(iter(self._standing))]
+        return found
 
-    def _answer_together(self, prepared: Prepared, keys: list[str]) -> list[dict]:
-        question = prepared.about(Selection(self.units.cache_of(keys[0]), keys))
-        rows = question.rows(question.answers(prepared.ensemble))
-        each = len(rows) // len(keys)
-        return [{"rows": rows[begin : begin + each]} for begin in range(0, len(rows), each)]
+    def _writer(self, plans: Plans, ensemble: Ensemble) -> AnswerWriter:
+        return AnswerWriter(self._fitted.schema.roles, plans, bool(ensemble.sampling.interval))
+
+    def _answer_together(self, question: _Standing, keys: list[str]) -> list[dict]:
+        selection = Selection(self.units.cache_of(keys[0]), keys)
+        return [_answer([rows]) for rows in question.rows(selection)]
 
     def _selections(self, keys: list[str]) -> Iterator[Selection]:
         """Yields the units, some at a time, in a form that no later write can change."""
         for cache, run in groupby(keys, self.units.cache_of):
             own = list(run)
             copy = cache
-            if Ability.DEPTH not in self._fitted.method.abilities:  # it reads the keys and values
+            if Ability.SUMMARY not in self._fitted.method.abilities:  # it reads the keys and values
                 (copy := self.units.new_cache()).adopt(cache, own)
             yield Selection(copy, own)
 
     async def predict_units(self, unit: str | None, body: bytes) -> dict:
         """Answers for one unit, or for those that the body names."""
-        asked, prepared = await self._read_question(AskedOfUnits if unit is None else Asked, body)
-        keys = [self._key(unit)] if unit is not None else self._named(asked.units)
+        kind = AskedOfUnits if unit is None else Asked
+        question = self._standing.get((kind, body)) or await self._read_question(kind, body)
+        for warning in question.warnings:
+            warn(warning)
+        keys = [self._key(unit)] if unit is not None else self._named(question.asked.units)
         steps = max(self.units.cache_of(key).records[key].length for key in keys)
-        work = self._work(asked, prepared.ensemble, len(keys), steps)
+        work = self._work(question.asked, question.prepared.ensemble, len(keys), steps)
         is_quick = work <= _QUICK_WORK and len(keys) == 1
-        if is_quick and (answer := await self._questions.add(prepared, keys[0])):
+        if is_quick and (answer := await self._questions.add(question, keys[0])):
             return answer
-        selections = list(self._selections(keys))
-        workers = self._light if work <= _LIGHT_WORK else self._heavy
-        return await self._in(
-            workers, lambda: _answer(list(map(prepared.about, selections)), prepared.ensemble)
-        )
+        rows = chain.from_iterable(map(question.rows, list(self._selections(keys))))
+        return await self._in(self._light if work <= _LIGHT_WORK else self._heavy, _answer, rows)
 
     def _named(self, units: list | None) -> list[str]:
         """Gives the keys of the units that a body names, or of all, each once."""
@@ -294,6 +295,9 @@ class UnitService:
             question = checked_question(fitted, panel, asked.plans, asked.horizon, None)
             return question, ensemble, work + _STEP_COST * int(lengths.sum())
 
+        def answer() -> dict:
+            writer = self._writer(question.plans, ensemble)
+            return _answer(writer.rows(question.histories.timeline, question.answers(ensemble)))
+
         question, ensemble, work = await self._in(self._light, read)
-        workers = self._light if work <= _LIGHT_WORK else self._heavy
-        return await self._in(workers, _answer, [question], ensemble)
+        return await self._in(self._light if work <= _LIGHT_WORK else self._heavy, answer)

@@ -55,6 +55,10 @@ class Row(NamedTuple):
     opens: bool = False  # of version 1, until it is merged: whether it began a request
     id: int | None = None  # None until it is stored
 
+    def as_json(self) -> str:
+        fields = zip(("cells", "key", "dropped", "kept"), self, strict=False)
+        return orjson.dumps({name: x for name, x in fields if x not in (None, ())}).decode()
+
 
 class Change(NamedTuple):
     """Says what a write does to one unit's stored rows."""
@@ -152,22 +156,11 @@ class Store:
     def write(self, changes: Mapping[str, Change]) -> None:
         """Makes the changes to some units, all or none."""
         with self._held() as database:
-            added: list[tuple] = []
-            for unit, change in changes.items():
-                for row in change.added:
-                    fields = {
-                        name: x
-                        for name, x in zip(Row._fields, row[:4], strict=False)
-                        if x not in (None, ())
-                    }
-                    added.append(
-                        (
-                            self._last_id + len(added) + 1,
-                            self._padding,
-                            unit,
-                            orjson.dumps(fields).decode(),
-                        )
-                    )
+            new = [(unit, row) for unit, change in changes.items() for row in change.added]
+            added = [
+                (number, self._padding, unit, row.as_json())
+                for number, (unit, row) in enumerate(new, self._last_id + 1)
+            ]
             removed = [(number,) for change in changes.values() for number in change.removed]
             with database:
                 database.execute("BEGIN")
@@ -185,9 +178,8 @@ class Store:
                         del self._ids[unit]
             if self._is_stale:  # while a backup reads, this is left to a later write
                 with suppress(sqlite3.Error):
-                    self._is_stale = database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[
-                        0
-                    ]
+                    checkpoint = database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                    self._is_stale = checkpoint.fetchone()[0]
 
     def close(self) -> None:
         """Moves every row into the one file, and lets go of it."""

@@ -13,11 +13,12 @@ import numpy as np
 from ctfast.base import limits
 from ctfast.base.errors import InputError, collected, warn
 from ctfast.engine.rollout import Ensemble
-from ctfast.serving.appending import first_rows, is_usual_time, later_rows, next_rows_of
+from ctfast.serving.appending import first_rows, later_rows
 from ctfast.serving.cache import CachedHistories
 from ctfast.serving.http.ledger import Merged, as_table, merged
 from ctfast.serving.http.messages import TooLarge
 from ctfast.serving.http.store import Change, Row, Store
+from ctfast.serving.next_rows import NextRows, is_usual_time
 from ctfast.stored.record import Fitted
 from ctfast.stored.state_file import Update
 
@@ -58,7 +59,7 @@ class Units:
         self._fitted = fitted
         self._schema = fitted.schema
         self._runners = ensemble.runners
-        self._next_rows = next_rows_of(fitted.schema)
+        self._next_rows = NextRows(fitted.schema, ensemble.runners[0])
         self.store = store
         self._by_form: dict[str, CachedHistories] = {}
         self.caches: dict[str, CachedHistories] = {}  # by unit

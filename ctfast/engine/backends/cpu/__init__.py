@@ -50,7 +50,7 @@ def _native_outcomes(described: tuple[Outcome, ...]) -> list:
 
 
 @lru_cache(maxsize=64)
-def _native_columns(described: Columns) -> Any:
+def native_columns(described: Columns) -> Any:
     treatments = [_treatment(x) for x in described.treatments]
     covariates = [_covariate(x) for x in described.covariates]
     static = len(described.static)
@@ -120,6 +120,11 @@ def _plan_head(head: PlanHead) -> tuple:
 _lasting_plan_head = lru_cache(maxsize=16)(_plan_head)
 
 
+@lru_cache(maxsize=16)
+def _lasting_trunk(runner: Runner) -> tuple:
+    return _layout(runner.config), _array(runner.trunk)
+
+
 def _regression(regression: interface.Regression, grad: np.ndarray | None) -> tuple:
     """Lists a regression's fields in their order, then the head's gradient."""
     head, *tensors = vars(regression).values()
@@ -142,7 +147,7 @@ def _from_start(runner: Runner, start: interface.Start) -> tuple:
 def _joint(head: JointHead) -> tuple:
     regressions = (_array(x.weights) if x else None for x in (head.linear, head.logistic))
     chain = _native_chain(head.chain)
-    return _native_columns(head.columns), chain, _array(head.weights), *regressions
+    return native_columns(head.columns), chain, _array(head.weights), *regressions
 
 
 class _ChainLosses(torch.autograd.Function):
@@ -283,16 +288,9 @@ class Cpu(Native):
         return torch.from_numpy(phi)
 
     def extend(self, runner: Runner, cache: Cache, steps: NextSteps) -> np.ndarray:
-        """Stays in NumPy, since a server's single row would spend as long on making tensors."""
-        config = runner.config
-        row, seen, inputs = steps
-        phi = np.empty((len(row), config.representation), np.float32)
-        own = np.empty((len(row), 1, config.cached), np.float32)
-        memory = cache.memory.numpy()
-        origins = _layout(config), _array(runner.trunk), memory, _array(cache.static), row, seen
-        split = seen + 1 if config.covariates else seen
-        self._kernels.decode_step(origins, split, own, 0, inputs, phi, get_num_threads())
-        memory[row, :, seen] = own[:, 0]
+        phi = np.empty((len(steps.row), runner.config.representation), np.float32)
+        origins = *_lasting_trunk(runner), *cache.arrays, steps.row, steps.seen
+        self._kernels.extend(origins, steps.inputs, phi, get_num_threads())
         return phi
 
     def roll_out(self, runner: Runner, rollout: interface.Rollout) -> np.ndarray:
@@ -332,9 +330,17 @@ class Cpu(Native):
         self, head: PlanHead, phi: Tensor, values: np.ndarray, plans: np.ndarray
     ) -> np.ndarray:
         results = np.empty((*plans.shape[:2], head.sizes.outcomes), np.float32)
-        inputs = _array(phi), values, np.ascontiguousarray(plans)
-        self._kernels.unroll(_lasting_plan_head(head), *inputs, results, get_num_threads())
+        arrays = _array(phi), values, np.ascontiguousarray(plans)[:, None], results[:, None]
+        self._kernels.unroll(_lasting_plan_head(head), *arrays, get_num_threads())
         return results
+
+    def forecast(self, head: PlanHead, columns: Columns, asked: interface.Forecast) -> np.ndarray:
+        phi, values, level, plans = asked
+        levels = np.empty((len(level), *plans.shape[1:3], head.sizes.outcomes))
+        arrays = _array(phi), values, *map(np.ascontiguousarray, (level, plans)), levels
+        fixed = _lasting_plan_head(head), native_columns(columns)
+        self._kernels.forecast(*fixed, *arrays, get_num_threads())
+        return levels
 
     def attention_forward(self, inputs: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, Tensor]:
         *qkv, tables = inputs

@@ -83,6 +83,7 @@ class Reference:
 
     differentiate = definitions.differentiate
     extend = staticmethod(definitions.extend)
+    forecast = definitions.forecast
     roll_out = staticmethod(definitions.roll_out)
     simulate = staticmethod(definitions.simulate)
 

@@ -155,6 +155,7 @@ class Triton(Native):
     recompute: bool = False
     name = "triton"
     extend = staticmethod(definitions.extend)
+    forecast = definitions.forecast
     roll_out = staticmethod(futures.roll_out)
     simulate = staticmethod(futures.simulate)
     unroll = staticmethod(futures.unroll)

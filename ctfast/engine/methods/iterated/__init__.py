@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.engine.backends.interface import Runner
+from ctfast.engine.backends.interface import Forecast, Runner
 from ctfast.engine.methods import protocol
 from ctfast.engine.methods.iterated.cell import Parametrisation
 from ctfast.engine.methods.iterated.linear import fit_linear
@@ -21,19 +21,12 @@ from ctfast.engine.nn import plan_head
 from ctfast.engine.nn.batches import Batch, at_last
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config
+from ctfast.engine.nn.encodings import decode_from
 from ctfast.engine.nn.memory import Memory, memory_of
 from ctfast.engine.nn.plan_head import Cell, CellState, PlanHead, Sizes, linear_part, plan_part
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.prefill import Chunk
 from ctfast.engine.trajectories import Trajectories
-
-
-def _levels(columns: Columns, results: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """Decodes [futures, steps, outcomes] results into levels, given the levels at the origins."""
-    levels = np.empty(results.shape)
-    for k, outcome in enumerate(columns.outcomes):
-        levels[..., k] = outcome.decode(results[..., k], origin[:, k, None])
-    return levels
 
 
 @dataclass(frozen=True)
@@ -53,7 +46,7 @@ class CellFutures:
     def expected(self, index: np.ndarray, treatments: np.ndarray) -> np.ndarray:
         moved = self.select(index).after(treatments)
         results = moved.now.results.numpy(force=True)
-        return _levels(self.columns, results[:, None], moved.origin)[:, 0]
+        return decode_from(self.columns.outcomes, results[:, None], moved.origin)[:, 0]
 
     def after(self, treatments: np.ndarray) -> "CellFutures":
         inputs = self.memory.with_curves(self.columns.treatment_inputs(treatments))
@@ -75,19 +68,38 @@ class Planner:
         origin = chunk.snapshot.matrix(self.columns.outcome_names)
         return CellFutures(self.columns, self.memory, cell, now, origin)
 
+    def _encoded(self, regimes: Regimes) -> np.ndarray:
+        return self.memory.with_curves(self.columns.treatment_inputs(regimes.values))
+
     def follow(self, chunk: Chunk, regimes: Regimes, sampling: Sampling) -> Answers:
-        plans = self.memory.with_curves(self.columns.treatment_inputs(regimes.values))
-        snapshot = chunk.snapshot
         phi = chunk.starts[self.runner].phi
-        results = self.runner.backend.unroll(self.head, phi, snapshot.inputs, plans)
-        return Answers(_levels(self.columns, results, snapshot.matrix(self.columns.outcome_names)))
+        level = chunk.snapshot.matrix(self.columns.outcome_names)
+        asked = Forecast(phi, chunk.snapshot.inputs, level, self._encoded(regimes)[:, None])
+        return Answers(self.runner.backend.forecast(self.head, self.columns, asked)[:, 0])
+
+    def across(self, regimes: Regimes) -> protocol.Across:
+        plans = self._encoded(regimes)[None]
+        runner = self.runner
+
+        def answer(phi: np.ndarray, values: np.ndarray, level: np.ndarray) -> np.ndarray:
+            asked = Forecast(runner.tensor(phi), values, level, plans)
+            return runner.backend.forecast(self.head, self.columns, asked)
+
+        return answer
 
 
 class Iterated(protocol.Method):
     name = "iterated"
     title = "iterated regression"
     abilities = frozenset(
-        {Ability.CALIBRATION, Ability.DEPTH, Ability.FEEDBACK, Ability.GRADIENTS, Ability.LINEAR}
+        {
+            Ability.CALIBRATION,
+            Ability.DEPTH,
+            Ability.FEEDBACK,
+            Ability.GRADIENTS,
+            Ability.LINEAR,
+            Ability.SUMMARY,
+        }
     )
     defaults: ClassVar[dict[str, Any]] = {"horizon": 12, "alpha": 0.0, "crop": 0.0}
     event_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 0.004}
