@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.base.errors import listing, warn
@@ -15,24 +14,27 @@ _SIGMAS = 4.5  # ... and this far beyond chance
 _LINKS = ["covariate", "drives_treatment", "drives_outcome", "follows_treatment", "confounds"]
 
 
-def partial_correlations(x: Tensor, y: Tensor, given: Tensor) -> tuple[Tensor, float]:
-    """Gives the size of the partial correlation of each column of x with each of y, and the
-    standard error that chance gives it. With too few rows the sizes are 0."""
-    given = torch.cat([given, torch.ones_like(y[:, :1])], 1)
-    spare = len(y) - given.shape[1]
+def partial_correlations(
+    first: np.ndarray, second: np.ndarray, *given: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Gives the size of the partial correlation of each column of `first` with each of `second`,
+    and the standard error that chance gives it. With too few rows the sizes are 0."""
+    with_constant = np.column_stack([*given, np.ones(len(first))])
+    x, y, known = (torch.from_numpy(z).double() for z in (first, second, with_constant))
+    spare = len(y) - known.shape[1]
     if spare < _SPARE_ROWS:
-        return x.new_zeros(x.shape[1], y.shape[1]), 1.0
-    gram = given.T @ given + 1e-6 * torch.eye(given.shape[1])
-    x, y = (z - given @ torch.linalg.solve(gram, given.T @ z) for z in (x, y))
+        return np.zeros((x.shape[1], y.shape[1])), 1.0
+    gram = known.T @ known + 1e-6 * torch.eye(known.shape[1])
+    x, y = (z - known @ torch.linalg.solve(gram, known.T @ z) for z in (x, y))
     # The floor leaves a column that is fully explained with no correlation, not with 0 / 0.
     x, y = (z / z.square().sum(0).clamp(min=1e-6 * len(z)).sqrt() for z in (x, y))
-    return (x.T @ y).abs(), spare**-0.5
+    return (x.T @ y).abs().numpy(), spare**-0.5
 
 
-def _strongest(x: Tensor, y: Tensor, given: Tensor) -> Tensor:
+def _strongest(x: np.ndarray, y: np.ndarray, *given: np.ndarray) -> np.ndarray:
     """Gives each x column's strongest partial correlation with y, or 0 if that is within chance."""
-    sizes, error = partial_correlations(x, y, given)
-    strongest = sizes.amax(1)
+    sizes, error = partial_correlations(x, y, *given)
+    strongest = sizes.max(1)
     return strongest * (strongest > max(_WEAKEST, _SIGMAS * error))
 
 
@@ -44,31 +46,29 @@ def correlations(origins: ObservedOrigins) -> pd.DataFrame:
     encoded = histories.encoded
     if not schema.covariates:
         return pd.DataFrame(columns=_LINKS)
-    *past, seen = (torch.from_numpy(x).double() for x in origins.summaries)
+    *past, seen = origins.summaries
     rows = origins.rows
-    known = torch.cat(past, 1)
-    treatments, following = (
-        torch.from_numpy(encoded.streams[k][rows + 1]).double() for k in (0, 2)
-    )
+    treatments, following = (encoded.streams[k][rows + 1] for k in (0, 2))
     width = following.shape[1]
-    x = torch.cat([seen, seen[:, :width].abs()], 1)  # so that "either extreme" counts too
+    x = np.hstack([seen, np.abs(seen[:, :width])])  # so that "either extreme" counts too
 
-    treated = torch.cat([known, treatments], 1)
+    treated = np.hstack([*past, treatments])
     outcomes = []
     for k, outcome in enumerate(schema.outcomes):
         measured = histories.measured[outcome.name][rows + 1]
         y = outcome.encoding.target(measured, encoded.levels[rows, k])
-        ok = np.flatnonzero(~np.isnan(y))
-        outcomes.append(_strongest(x[ok], torch.from_numpy(y[ok, None]), treated[ok]))
+        ok = ~np.isnan(y)
+        outcomes.append(_strongest(x[ok], y[ok, None], treated[ok]))
     strengths = (
-        _strongest(x, treatments, known).view(3, width).amax(0),
-        torch.stack(outcomes).view(-1, width).amax(0),
-        _strongest(following, treatments, torch.cat([known, seen], 1)),
+        _strongest(x, treatments, *past).reshape(3, width).max(0),
+        np.reshape(outcomes, (-1, width)).max(0),
+        _strongest(following, treatments, *past, seen),
     )
-    columns = torch.stack(strengths).split([feature.width for feature in schema.covariates], 1)
+    ends = np.cumsum([feature.width for feature in schema.covariates])
+    columns = np.split(np.stack(strengths), ends[:-1], 1)
     links = []
     for feature, own in zip(schema.covariates, columns, strict=True):
-        treatment, result, follows = own.amax(1).tolist()
+        treatment, result, follows = own.max(1).tolist()
         links.append((feature.name, treatment, result, follows, bool(treatment and result)))
     return pd.DataFrame(links, columns=_LINKS)
 

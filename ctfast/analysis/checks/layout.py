@@ -8,8 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ctfast.analysis.checks.feedback import partial_correlations
 from ctfast.analysis.checks.observed import ObservedOrigins
@@ -52,22 +50,19 @@ def _tied_to_own_row(
     if len(rows) < _FEWEST_STEPS:
         return None
 
-    def joined(*parts: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(np.column_stack(parts)).double()
-
     past = np.column_stack([*origins.summaries, origins.step == 0])
     last = encoded.streams[0][rows + 1]
     covariates = [x[rows + 1] for x in encoded.streams[2:]]
-    own = joined(schema.treatment_inputs(given[rows + 1]))
-    target = joined(outcome.encoding.target(values[rows + 1], encoded.levels[rows, k]))
-    to_own, error = partial_correlations(own, target, joined(past, last, *covariates))
-    to_last, _ = partial_correlations(joined(last), target, joined(past))
+    own = schema.treatment_inputs(given[rows + 1])
+    target = outcome.encoding.target(values[rows + 1], encoded.levels[rows, k])[:, None]
+    to_own, error = partial_correlations(own, target, past, last, *covariates)
+    to_last, _ = partial_correlations(last, target, past)
 
     # A treatment that reacts to its row's outcome is tied to the outcome before only through it.
     before, now = (outcome.inputs(x, x)[:, :1] for x in (encoded.levels[rows, k], values[rows + 1]))
-    overall, _ = partial_correlations(own, joined(before), joined(last))
-    directly, _ = partial_correlations(own, joined(before), joined(last, now))
-    reacts = (overall > _CLEAR * error) & (directly < (overall / 4).clamp(min=_TIE_SIGMAS * error))
+    overall, _ = partial_correlations(own, before, last)
+    directly, _ = partial_correlations(own, before, last, now)
+    reacts = (overall > _CLEAR * error) & (directly < np.maximum(overall / 4, _TIE_SIGMAS * error))
 
     sigmas = math.sqrt(_TIE_SIGMAS**2 + 2 * math.log(own.shape[1] * len(schema.outcomes)))
     tied = (to_own > max(_WEAKEST_TIE, sigmas * error)) & (to_own > _CLOSER * to_last) & ~reacts
@@ -77,25 +72,18 @@ def _tied_to_own_row(
     # It is plain if nothing shows that a treatment acts on the next row, or follows the outcome
     # before. If the outcome has memory, a reaction to its level or change must be ruled out too.
     column = int((to_own * tied).argmax())
+    known = [last, *covariates, *(x[rows] for x in encoded.streams[2:])]
+    known.append(encoded.static[origins.unit])
 
-    known = [
-        last,
-        *covariates,
-        *(x[rows] for x in encoded.streams[2:]),
-        encoded.static[origins.unit],
-    ]
-
-    def tie(x: Tensor, *beside: np.ndarray) -> float:
+    def tie(x: np.ndarray, *beside: np.ndarray) -> float:
         """Gives x's tie to the outcome before, in standard errors."""
-        return float(partial_correlations(x, joined(before), joined(*known, *beside))[0] / error)
+        return partial_correlations(x, before, *known, *beside)[0].item() / error
 
-    acts, _ = partial_correlations(joined(last), target, joined(past, own.numpy(), *covariates))
+    acts, _ = partial_correlations(last, target, past, own, *covariates)
     own = own[:, column, None]
-    no_reaction = (
-        min(tie(own, now), tie(own, now - before)) > _RULED_OUT or tie(joined(now)) < _QUIET
-    )
+    no_reaction = min(tie(own, now), tie(own, now - before)) > _RULED_OUT or tie(now) < _QUIET
     is_quiet = max(float(acts.max() / error), tie(own)) < _QUIET
-    is_plain = bool(to_own[column] > _PLAIN * error) and is_quiet and no_reaction
+    is_plain = to_own[column].item() > _PLAIN * error and is_quiet and no_reaction
     owners = [treatment.name for treatment in schema.treatments for _ in range(treatment.width)]
     return owners[column], is_plain
 
@@ -107,9 +95,9 @@ def _timing_signs(histories: Histories) -> Iterator[tuple[str, bool]]:
     going_on = encoded.starts[encoded.lengths > 1]
     for name in schema.final:
         values = histories.measured[name]
-        if count := np.count_nonzero(values[encoded.starts] == 1):
+        firsts = encoded.starts[values[encoded.starts] == 1]
+        if count := len(firsts):
             # A few may have ended before any treatment. These were treated, and end as others do.
-            firsts = encoded.starts[values[encoded.starts] == 1]
             treated = np.count_nonzero(~np.isnan(histories.panel.values[schema.names[0]][firsts]))
             yield (
                 f"{count:,} units have {name!r} on their first row. Under this timing a first row "
@@ -169,16 +157,12 @@ def _check_censoring(histories: Histories) -> None:
     by the calendar. Those who are seen there would all have an event."""
     timeline = histories.timeline
     censored = histories.censored[timeline.last]
-    ended = any_is_one(histories.measured, histories.schema.final, len(histories.before))[
-        timeline.last
-    ]
+    endings = any_is_one(histories.measured, histories.schema.final, len(histories.before))
+    ended = endings[timeline.last]
     for ends in (timeline.lengths, timeline.clock.after(timeline.first, timeline.lengths - 1)):
         last = ends == ends.max()
-        if (
-            censored[last].sum() >= _FEWEST_UNITS
-            and ended[last].any()
-            and (censored | ended)[last].all()
-        ):
+        none_go_on = (censored | ended)[last].all()
+        if none_go_on and ended[last].any() and censored[last].sum() >= _FEWEST_UNITS:
             raise InputError(
                 "every unit that reaches the last period has an event or is censored there, which "
                 "makes an event look certain. If a unit came through that period, its events must "
@@ -192,11 +176,8 @@ def _check_changes(histories: Histories) -> None:
         values = histories.measured[name]
         lowest, highest = (x.reduceat(values, histories.starts) for x in (np.fmin, np.fmax))
         several = np.add.reduceat(~np.isnan(values), histories.starts) > 1
-        if (
-            several.sum() >= _FEWEST_UNITS
-            and not (lowest < highest).any()
-            and np.ptp(lowest[several])
-        ):
+        changes = (lowest < highest).any()
+        if not changes and several.sum() >= _FEWEST_UNITS and np.ptp(lowest[several]):
             raise InputError(
                 f"the outcome {name!r} never changes within a unit, so its first row gives it away "
                 "and no treatment can have an effect; keep it only on the row at which it was "
