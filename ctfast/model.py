@@ -13,8 +13,7 @@ from ctfast.analysis.checks import cautions
 from ctfast.analysis.checks.diagnosis import Diagnosis, diagnose
 from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.analysis.checks.scoring import calibrate, natural_course, score
-from ctfast.analysis.search.goal import Goal, Options
-from ctfast.analysis.search.tree import Search, usual_beam
+from ctfast.analysis.search import Goal, Options, Search, usual_beam
 from ctfast.base import limits
 from ctfast.base.atomic import as_path, check_writable
 from ctfast.base.errors import InputError, whole

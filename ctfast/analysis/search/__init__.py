@@ -1,1 +1,0 @@
-"""Searches for each history's best plans."""
