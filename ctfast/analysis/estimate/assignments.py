@@ -23,9 +23,8 @@ _FEWEST = 10  # steps, for a dose to be called common
 _RARER = 20  # times, at most, may a dose be than those that a policy sets to it
 _CLOSE = 0.25  # standard deviations, within which a dose is the neighbour of another
 _DECIMALS = 9
-_TRIED = np.linspace(
-    0, 1, 17
-)  # quantiles of the natural doses, to learn whether a history can take a branch
+# Quantiles of the natural doses, to learn whether a history can take a branch.
+_TRIED = np.linspace(0, 1, 17)
 
 
 def equal(given: np.ndarray, planned: np.ndarray | float) -> np.ndarray:
@@ -127,9 +126,8 @@ class Assignment(NamedTuple):
     def treats_like(self, row: int) -> tuple[np.ndarray, np.ndarray]:
         """Marks the transitions that it treats in the same way as this one. It also marks those
         whose given treatments could have come of that way, but for any that it sets."""
-        same = (self.kinds == self.kinds[row]) & (
-            (self.kinds != SET) | (self.values == self.values[row])
-        )
+        same_value = (self.kinds != SET) | (self.values == self.values[row])
+        same = (self.kinds == self.kinds[row]) & same_value
         possible = same.copy()
         for k, policy in self.policies.items():
             if self.kinds[row, k] == SET:

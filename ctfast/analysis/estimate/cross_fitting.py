@@ -1,14 +1,13 @@
-"""Reads an estimate's study, and trains a network for each fold on the other folds."""
+"""Reads an estimate's study, and answers each fold by a network that trained on the others."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from ctfast.analysis.estimate.regressors import DEPTH, network_answers
 from ctfast.analysis.estimate.study import Sample, Study
 from ctfast.base import limits
 from ctfast.base.errors import whole
@@ -18,6 +17,7 @@ from ctfast.data.table.learning import TrainingTable, read_clusters, read_traini
 from ctfast.data.table.roles import Roles, column_names
 from ctfast.engine.backends import find_backend, find_device
 from ctfast.engine.methods import Ability, method_with
+from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.rollout import Ensemble
 from ctfast.engine.train.job import Job
 from ctfast.engine.train.settings import Settings
@@ -28,10 +28,14 @@ _SETTINGS = {"method": method_with(Ability.LINEAR).name, "validation": 0.0, "dro
 _EPOCHS = 3
 _FEWEST_UPDATES = 96
 _MOST_UPDATES = 2000
+_DEPTH = 12  # the most steps ahead that the networks answer
+_FARTHEST = 30.0  # of an answer, in standard deviations
+_AGREEING = 0.01  # of an answer's variance; a smaller component is shrunk away
+_RAREST = 1e-4  # chance that a network's answer may have
 
 
 def _settings(options: dict[str, Any], data: TrainingTable | None = None) -> Settings:
-    horizon = min(whole("horizon", options["horizon"], 1, limits.DEPTH), DEPTH)
+    horizon = min(whole("horizon", options["horizon"], 1, limits.DEPTH), _DEPTH)
     layers = 1 if options["layers"] is None else options["layers"]
     own = _SETTINGS | {"horizon": horizon, "layers": layers}
     return Settings.of({}, options | own, data.histories if data else None)
@@ -53,28 +57,54 @@ def read_study(table: Table, roles: Roles, options: dict[str, Any]) -> tuple[Stu
     return Study.of(data.histories, sample, options | {"origins": origins}), data
 
 
-def _networks(job: Job, folds: np.ndarray, epochs: int | None) -> Iterator[Ensemble]:
-    """Yields, for each fold, a network that did not train on it. `folds` gives each unit's fold."""
+def _network(job: Job, trained_on: np.ndarray, epochs: int | None) -> Ensemble:
+    """Trains a network on the units that are marked."""
     windows = job.training.windows
-    for fold in range(folds.max() + 1):
-        training = replace(job.training, windows=windows[folds[windows.unit] != fold])
-        batches = training.epoch(0).count
-        updates = min(max(_EPOCHS * batches, _FEWEST_UPDATES), _MOST_UPDATES)
-        settings = replace(job.settings, epochs=epochs or min(math.ceil(updates / batches), 20))
-        network = replace(job, settings=settings, training=training).begin().finish()
-        yield Ensemble.of(job.method, [network], training.packer.backend, training.packer.device)
+    training = replace(job.training, windows=windows[trained_on[windows.unit]])
+    batches = training.epoch(0).count
+    updates = min(max(_EPOCHS * batches, _FEWEST_UPDATES), _MOST_UPDATES)
+    settings = replace(job.settings, epochs=epochs or min(math.ceil(updates / batches), 20))
+    network = replace(job, settings=settings, training=training).begin().finish()
+    return Ensemble.of(job.method, [network], training.packer.backend, training.packer.device)
+
+
+def _answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
+    """Predicts the outcomes after one, some and many steps of the same treatments, as [assignments,
+    rows, columns]. `ensembles` has one for each fold."""
+    rows = study.rows
+    depth = min(study.horizon, _DEPTH)
+    depths = np.unique([0, depth // 3, depth - 1])
+    held = [x.values for x in study.assignments]
+    answers = np.zeros((len(held), len(rows.unit), len(depths), len(rows.scales)), np.float32)
+    for ensemble, fold in zip(ensembles, study.folds, strict=True):
+        mine = np.flatnonzero(fold)
+        if not len(mine):
+            continue
+        for chunk in ensemble.chunks(study.histories, rows.unit[mine], rows.step[mine], depth):
+            which = mine[chunk.which]
+            for found, values in zip(answers, held, strict=True):
+                regimes = Regimes(values[which, None].repeat(depth, 1))
+                outcomes = ensemble.answer(chunk, regimes)[:, depths]
+                standard = (outcomes - rows.centres) / rows.scales / rows.magnitudes[which, None]
+                found[which] = standard.clip(-_FARTHEST, _FARTHEST)
+    binary = np.flatnonzero(study.is_binary)
+    chances = answers[:, :, 0, binary].clip(_RAREST, 1 - _RAREST)
+    columns = np.dstack([answers.reshape(*answers.shape[:2], -1), np.log(chances / (1 - chances))])
+    # The networks agree in their answers, but not in the small differences between those. At this
+    # scale the ridge penalty keeps a regression from leaning on such a difference.
+    scale = np.maximum(columns[0].std(0), 0.01) * max(_AGREEING * len(rows.unit), 1) ** 0.5
+    return (columns - columns[0].mean(0)) / scale
 
 
 def fold_answers(study: Study, data: TrainingTable, options: dict[str, Any]) -> np.ndarray:
-    """Trains a network for each fold, and gives their answers as `network_answers` does."""
+    """Trains a network for each fold on the other folds, and gives their answers."""
     device = find_device(options["device"])
     backend = find_backend(options["backend"], device)
     settings = _settings(options, data)
     try:
         job = Job.of(settings, data.histories, data.kept, backend, device, data.weights)
-        networks = _networks(job, study.sample.folds, settings.epochs)
-        hidden = not options["progress"]
-        bar = tqdm(networks, "folds", len(study.folds), unit="fold", disable=hidden)
-        return network_answers(study, bar)
+        folds = tqdm(range(len(study.folds)), "folds", unit="fold", disable=not options["progress"])
+        networks = (_network(job, study.sample.folds != k, settings.epochs) for k in folds)
+        return _answers(study, networks)
     finally:
         backend.release()

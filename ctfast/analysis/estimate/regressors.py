@@ -5,7 +5,7 @@ curve, interact and remember. One holds the answers of a network that did not tr
 one lets the steps within the horizon differ from each other, and from the rest of the table.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -15,43 +15,9 @@ from ctfast.analysis.estimate.study import Study, widths
 from ctfast.base import limits
 from ctfast.data.table.schema import Schema
 from ctfast.engine.nn.memory import memory_of
-from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.nn.regression import NETWORK, NONLINEAR, PLAIN, TIMES, Design
-from ctfast.engine.rollout import Ensemble
 
-DEPTH = 12  # the most steps ahead that the networks answer
 _STEEPNESS = 1.5  # of a soft step, so that neighbours overlap
-_FARTHEST = 30.0  # of an answer, in standard deviations
-_AGREEING = 0.01  # of an answer's variance; a smaller component is shrunk away
-_RAREST = 1e-4  # chance that a network's answer may have
-
-
-def network_answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
-    """Predicts the outcomes after one, some and many steps of the same treatments, as [assignments,
-    rows, columns]. `ensembles` has one for each fold."""
-    rows = study.rows
-    depth = min(study.horizon, DEPTH)
-    depths = np.unique([0, depth // 3, depth - 1])
-    held = [x.values for x in study.assignments]
-    answers = np.zeros((len(held), len(rows.unit), len(depths), len(rows.scales)), np.float32)
-    for ensemble, fold in zip(ensembles, study.folds, strict=True):
-        mine = np.flatnonzero(fold)
-        if not len(mine):
-            continue
-        for chunk in ensemble.chunks(study.histories, rows.unit[mine], rows.step[mine], depth):
-            which = mine[chunk.which]
-            for found, values in zip(answers, held, strict=True):
-                regimes = Regimes(values[which, None].repeat(depth, 1))
-                outcomes = ensemble.answer(chunk, regimes)[:, depths]
-                standard = (outcomes - rows.centres) / rows.scales / rows.magnitudes[which, None]
-                found[which] = standard.clip(-_FARTHEST, _FARTHEST)
-    binary = np.flatnonzero(study.is_binary)
-    chances = answers[:, :, 0, binary].clip(_RAREST, 1 - _RAREST)
-    columns = np.dstack([answers.reshape(*answers.shape[:2], -1), np.log(chances / (1 - chances))])
-    # The networks agree in their answers, but not in the small differences between those. At this
-    # scale the ridge penalty keeps a regression from leaning on such a difference.
-    scale = np.maximum(columns[0].std(0), 0.01) * max(_AGREEING * len(rows.unit), 1) ** 0.5
-    return (columns - columns[0].mean(0)) / scale
 
 
 def _owners(schema: Schema) -> np.ndarray:

@@ -40,15 +40,10 @@ def _plug_in_totals(study: Study, names: list[str], exposed: list[int]) -> np.nd
     left_out = [nothing, *(np.flatnonzero(owners == name) for name in names)]
     kept = np.random.default_rng(0).random(len(rows.unit)) < _LEARNED_FROM / rows.learned.sum()
     learning = study.learning_weights * kept
-    fitted = [
-        linear(
-            designs[0],
-            np.tile(y[:, None], len(left_out)),
-            learning * rows.seen * ~np.isnan(y),
-            left_out,
-        )
-        for y in (rows.outcomes / rows.magnitudes).T
-    ]
+    fitted = []
+    for y in (rows.outcomes / rows.magnitudes).T:
+        targets = np.tile(y[:, None], len(left_out))
+        fitted.append(linear(designs[0], targets, learning * rows.seen * ~np.isnan(y), left_out))
     outcomes = np.arange(len(fitted)).repeat(len(left_out))
     is_event = study.is_event[outcomes]
     steps = []

@@ -140,9 +140,8 @@ class Backward:
         measured = self.study.rows.ever_measured[2:]
         measured = np.column_stack([measured, measured.any(1)])[:, self.outcomes]
         grows = np.append((self.study.rows.magnitudes != 1).any(0), False)[self.outcomes]
-        _, kind = np.unique(
-            np.vstack([measured, grows * (self.outcomes + 1)]), axis=1, return_inverse=True
-        )
+        traits = np.vstack([measured, grows * (self.outcomes + 1)])
+        _, kind = np.unique(traits, axis=1, return_inverse=True)
         alike = [np.flatnonzero(kind.ravel() == k) for k in range(kind.max() + 1)]
         for parts in zip(*map(self._fit, alike), strict=True):
             yield np.concatenate(parts, -1)[..., np.argsort(np.concatenate(alike))]

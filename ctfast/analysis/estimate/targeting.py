@@ -68,12 +68,10 @@ class _Expected:
         chances = self.given[..., bounded]
         goal = (shares[..., bounded] * chances).sum(0) + gap[:, bounded]
         change = _logit_change(chances, shares[..., bounded], goal.clip(0, 1))
-        level = (shares * self.levels[self.follows]).sum(0)
+        of_followers = self.levels[self.follows]
+        level = (shares * of_followers).sum(0)
         added = gap / np.maximum(level, 1e-300) * ~bounded
-        for values, levels in (
-            (self.planned, self.levels),
-            (self.given, self.levels[self.follows]),
-        ):
+        for values, levels in ((self.planned, self.levels), (self.given, of_followers)):
             values[..., bounded] = _with_odds(values[..., bounded], change)
             values += added * levels
         return weights * (observed - self.given)
@@ -86,6 +84,7 @@ def _targeted(
     Each step is targeted twice: first for those who survive it, and then for its events."""
     study = predictions.study
     rows = study.rows
+    steps = predictions.steps
     shares = study.shares(origins)[:, None, None]
     outcomes = outcomes_of_totals(study)
     count = len(study.is_event)
@@ -119,16 +118,12 @@ def _targeted(
             happened = observed[:, 0] * is_event
             observed = expected.given * rows.survived[at[follows], None, None]
             observed[:, 0] += happened
-            like = predictions.steps[sides[0][0]].hazards[at]
+            like = steps[sides[0][0]].hazards[at]
             for values, (assignment, some) in zip(later, sides, strict=True):
-                hazards = (
-                    _off_the_bounds(predictions.steps[assignment].hazards[some], like) * is_event
-                )
+                hazards = _off_the_bounds(steps[assignment].hazards[some], like) * is_event
                 values *= (1 - hazards.sum(1)).clip(1e-6)[:, None, None]
                 values[:, 0] += hazards
-            each = np.broadcast_to(
-                weights.seen[followers, step, None, None] * shares[followers], observed.shape
-            )
+            each[:] = weights.seen[followers, step, None, None] * shares[followers]
             residuals[followers, step:] += expected.target(observed, each, weights.at_risk[step])
         totals[here, step:] = expected.planned
     return totals, residuals
@@ -167,9 +162,8 @@ def _of_followers(
 ) -> np.ndarray:
     """Gives the followers' weighted means, and for events the risks from their weighted hazards."""
     rows = study.rows
-    each = (
-        np.where(study.is_event, seen[..., None], measured) * study.shares(origins)[:, None, None]
-    )
+    shares = study.shares(origins)[:, None, None]
+    each = np.where(study.is_event, seen[..., None], measured) * shares
     means = divided((each * np.nan_to_num(rows.outcomes[rows.paths[origins]])).sum(0), each.sum(0))
     means[:, study.is_event] = risks_of(means[:, study.is_event])
     return rows.centres + rows.scales * means
@@ -186,9 +180,8 @@ def _means(predictions: Predictions, factors: Factors, plan: int, origins: np.nd
 
     def tidied(totals: np.ndarray) -> np.ndarray:
         values = from_totals(study, totals)
-        return np.where(
-            known, np.where(study.is_binary, values.clip(0, 1).round(8), values), np.nan
-        )
+        values = np.where(study.is_binary, values.clip(0, 1).round(8), values)
+        return np.where(known, values, np.nan)
 
     first = predictions.steps[study.regimes[plan, 0]]
     later = predictions.later(study.regimes[plan, 0], paths[:, 0], plan, 0)
@@ -203,16 +196,14 @@ def _means(predictions: Predictions, factors: Factors, plan: int, origins: np.nd
     influence = errors[..., : len(study.is_event)]
     if study.is_event.any():
         surviving = totals[:, -1:]
-        of_means = divided(
-            influence - divided(totals[:, :-1], surviving) * errors[..., -1:], surviving
-        )
+        means = divided(totals[:, :-1], surviving)
+        of_means = divided(influence - means * errors[..., -1:], surviving)
         influence = np.where(study.is_event, influence.cumsum(1), of_means)
     estimate = tidied(totals)
     influence = np.where(np.isnan(estimate), np.nan, influence * rows.scales)
     ipw = _of_followers(study, origins, weights.seen, weights.measured)
-    crude = _of_followers(
-        study, origins, (weights.seen > 0) * rows.seen[paths], weights.measured > 0
-    )
+    unweighted = (weights.seen > 0) * rows.seen[paths]
+    crude = _of_followers(study, origins, unweighted, weights.measured > 0)
     if any(study.assignments[k].policies for k in study.regimes[plan]):  # no one plainly follows it
         crude[:] = np.nan
     followers = PlanFollowers(study, weights, origins)

@@ -100,9 +100,8 @@ def _ratios(regressors: Regressors, assignment: Assignment, known: dict) -> np.n
         free = np.flatnonzero(kinds != SET).tolist()
         part = possible.astype(float)
         if kinds.max() >= 0:
-            before, after = (
-                regressors.with_treatments(x, free) for x in (given, assignment.values)
-            )
+            before = regressors.with_treatments(given, free)
+            after = regressors.with_treatments(assignment.values, free)
             part *= _odds(study, before, after, [possible, treated])
         elif (treated != possible).any():
             part *= _chance(study, regressors.with_treatments(given, free), treated, possible)
@@ -134,17 +133,15 @@ class Factors(NamedTuple):
         seen = rows.seen / _chance(study, design, rows.seen, np.ones_like(rows.seen))
         survived = rows.seen * rows.survived
         # A unit may leave because of the outcomes that it has just had.
-        informed = design.beside(
-            Design.of(PLAIN, np.nan_to_num(rows.outcomes).clip(-_FARTHEST, _FARTHEST))
-        )
+        outcomes = np.nan_to_num(rows.outcomes).clip(-_FARTHEST, _FARTHEST)
+        informed = design.beside(Design.of(PLAIN, outcomes))
         may_go_on = survived * (rows.step + 2 < len(rows.ever_measured))
         onward = rows.onward / _chance(study, informed, rows.onward, may_go_on)
         measured = np.zeros(rows.outcomes.shape)
         for k in np.flatnonzero(~study.is_event):
             has = ~np.isnan(rows.outcomes[:, k])
-            measured[:, k] = has / _chance(
-                study, design, has, survived * rows.measured_ahead(1)[:, k]
-            )
+            may_have = survived * rows.measured_ahead(1)[:, k]
+            measured[:, k] = has / _chance(study, design, has, may_have)
         known: dict = {}
         ratios = [_ratios(regressors, x, known) for x in study.assignments]
         chances = [x for (_, _, *others), (_, x) in known.items() if not others][:_SCORES]
@@ -188,9 +185,8 @@ class Weights:
         product = np.ones(len(paths))
         ended = 0.0
         for step, (assignment, rows) in enumerate(zip(study.regimes[plan], paths.T, strict=True)):
-            product = np.minimum(
-                product * factors.ratios[assignment][rows] * factors.seen[rows], 1e100
-            )
+            product = product * factors.ratios[assignment][rows] * factors.seen[rows]
+            product = np.minimum(product, 1e100)
             survived = study.rows.survived[rows]
             plain = shares * np.minimum(product, _cap(product))
             represented[step] = plain.sum() + ended
@@ -199,9 +195,8 @@ class Weights:
             surviving = np.average(survived, weights=shares * own) if own.any() else 1
             at_risk[step + 1] = left = at_risk[step] * surviving
             for k in np.flatnonzero(~study.is_event):
-                measured[:, step, k] = _calibrated(
-                    product * factors.measured[rows, k], shares, left
-                )
+                of_outcome = product * factors.measured[rows, k]
+                measured[:, step, k] = _calibrated(of_outcome, shares, left)
             product = product * factors.onward[rows]
             onward[:, step] = _calibrated(product, shares, left)
         return Weights(seen, onward, measured, at_risk, represented)

@@ -18,8 +18,7 @@ from ctfast.analysis.checks.baselines import problems
 from ctfast.analysis.checks.cautions import checked_question
 from ctfast.analysis.checks.diagnosis import INTERVAL, Diagnosis
 from ctfast.analysis.checks.observed import ObservedOrigins
-from ctfast.analysis.estimate.arms import arms_table, balance_table
-from ctfast.analysis.estimate.tables import group_column, with_crude
+from ctfast.analysis.estimate.tables import arms_table, balance_table, group_column, with_crude
 from ctfast.analysis.estimate.targeting import Analysis
 from ctfast.analysis.report import figures, model_facts, render, table_facts
 from ctfast.base import __version__, limits
