@@ -261,9 +261,8 @@ class Model:
         beam = whole("beam", usual if beam is None else beam, 1, limits.BEAM)
         ensemble = self._ensemble.asked(draws, seed, progress=progress)
         panel = schema.read(history)
-        unit, step = find_origins(
-            with_marks(schema, history, origins), panel.timeline, schema.roles
-        )
+        marked = with_marks(schema, history, origins)
+        unit, step = find_origins(marked, panel.timeline, schema.roles)
         check_size(len(unit) * best * horizon)
         histories = Histories.through(schema, panel, unit, step)
         cautions.warn_of_horizon(self._fitted.depth, horizon)

@@ -73,11 +73,6 @@ class ObservedOrigins:
         return self.histories.starts[self.unit] + self.step
 
     @property
-    def given(self) -> np.ndarray:
-        """Gives the classes of the treatments that came next, [origins, treatments]."""
-        return self.histories.classes[self.rows + 1]
-
-    @property
     def summaries(self) -> list[np.ndarray]:
         return self.histories.encoded.summaries(self.unit, self.step)
 
@@ -89,10 +84,8 @@ class ObservedOrigins:
         happened = np.array([histories.measured[name][last] == 1 for name in events])
         seen = np.maximum(last - self.rows - histories.censored[last], 0)
         event = np.where(happened.any(0) & (seen > 0), happened.argmax(0), -1)
-        last_weight = histories.next_weights[last - 1]
-        return EventTimes(
-            seen, event, len(events), np.where(histories.censored[last], 1, last_weight)
-        )
+        last_weight = np.where(histories.censored[last], 1, histories.next_weights[last - 1])
+        return EventTimes(seen, event, len(events), last_weight)
 
     def factual(self, ensemble: Ensemble, horizon: int) -> Iterator[tuple[np.ndarray, ...]]:
         """Yields chunks: which origins, their answers, the measured outcomes, and the levels at the

@@ -56,10 +56,10 @@ def _switches_and_pairs(histories: Histories) -> tuple[np.ndarray, np.ndarray]:
 def _chosen(origins: ObservedOrigins, switches: np.ndarray) -> np.ndarray:
     """Gives the classes that came next, with -1 after a lasting one, which leaves no choice. A
     treatment that is chosen at none of the origins keeps all its classes."""
-    earlier = origins.histories.classes[origins.rows]
+    earlier, given = (origins.histories.classes[origins.rows + k] for k in (0, 1))
     offsets = starts_of(np.array(origins.histories.schema.classes))
     settled = lasting(switches)[earlier + offsets] & (earlier >= 0)
-    return np.where(settled & ~settled.all(0), -1, origins.given)
+    return np.where(settled & ~settled.all(0), -1, given)
 
 
 def learn_support(origins: ObservedOrigins, updates: int) -> Support:
