@@ -316,7 +316,7 @@ class Draws:
         columns = self.head.columns
         values = dict(self.values)
         latest = latest_inputs(columns, values)
-        context = torch.hstack([self.decoding.phi, latest[0], latest[2][:, columns.remembered]])
+        context = self.head.last_step.context(self.decoding.phi, latest)
         keys = absorb(self.keys, self.decoding.branches.taken)
         draw = joint.Draw(self.head.chain, self.head.weights, context, keys)
 

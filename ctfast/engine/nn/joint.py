@@ -252,10 +252,11 @@ def draw_covariate(
 
 
 class LastStepInputs:
-    """Gathers the regressors: the planned treatments, the last step's values, and a 1."""
+    """Picks what the joint head reads from the streams at the last step, or at every step."""
 
     def __init__(self, columns: Columns, on: torch.device) -> None:
         self.levels = torch.tensor(first_inputs(columns.outcomes), dtype=torch.int64, device=on)
+        self.firsts = torch.tensor(first_inputs(columns.covariates), dtype=torch.int64, device=on)
         self.remembered = torch.tensor(columns.remembered, dtype=torch.int64, device=on)
 
     @staticmethod
@@ -263,7 +264,12 @@ class LastStepInputs:
         treatments = sum(t.width for t in columns.treatments)
         return 2 * treatments + len(columns.outcomes) + len(columns.remembered) + 1
 
-    def __call__(self, planned: Tensor, streams: tuple[Tensor, ...]) -> Tensor:
+    def context(self, phi: Tensor, streams: tuple[Tensor, ...]) -> Tensor:
+        """Gives what the chain's first link sees."""
+        return torch.cat([phi, streams[0], streams[-1].index_select(-1, self.remembered)], -1)
+
+    def regressors(self, planned: Tensor, streams: tuple[Tensor, ...]) -> Tensor:
+        """Gives the planned treatments, the step's values, and a 1."""
         levels = streams[1].index_select(-1, self.levels)
         seen = decompressed(streams[-1].index_select(-1, self.remembered))
         x = torch.cat([planned, streams[0], levels, seen], -1).clamp(-FARTHEST, FARTHEST)
@@ -274,14 +280,12 @@ class LinearTerm:
     """Regresses each outcome's target, then each covariate's change, on the last step. `weights`
     has a row for each of those, which is 0 for a column that has no linear term."""
 
-    def __init__(self, columns: Columns, weights: Tensor) -> None:
-        on = weights.device
+    def __init__(self, last_step: LastStepInputs, weights: Tensor) -> None:
+        self.last_step = last_step
         self.weights = weights
-        self.firsts = torch.tensor(first_inputs(columns.covariates), dtype=torch.int64, device=on)
-        self._last_step = LastStepInputs(columns, on)
-        self._outcomes = len(columns.outcomes)
-        seen = self._last_step.remembered
-        own = torch.searchsorted(seen, self.firsts) - len(seen) - 1
+        self._outcomes = len(last_step.levels)
+        seen = last_step.remembered
+        own = torch.searchsorted(seen, last_step.firsts) - len(seen) - 1
         self._own = weights[self._outcomes :, own].diagonal()  # each covariate's, on itself
 
     @staticmethod
@@ -290,8 +294,8 @@ class LinearTerm:
 
     def inputs(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """Gives the regressors, and the last value of each covariate."""
-        last = decompressed(streams[-1].index_select(-1, self.firsts))
-        return self._last_step(planned, streams), last
+        last = decompressed(streams[-1].index_select(-1, self.last_step.firsts))
+        return self.last_step.regressors(planned, streams), last
 
     def __call__(self, planned: Tensor, streams: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """Gives what to add to the outcome head's results, and the covariates' anchors."""
@@ -302,12 +306,12 @@ class LinearTerm:
         return outcomes, KNEE * ((last + changes) / KNEE).asinh()
 
 
+@dataclass(frozen=True, eq=False)
 class LogisticTerm:
     """Adds to the outcomes' logits. `weights` has a row for each outcome, 0 for a number."""
 
-    def __init__(self, columns: Columns, weights: Tensor) -> None:
-        self.weights = weights
-        self._last_step = LastStepInputs(columns, weights.device)
+    last_step: LastStepInputs
+    weights: Tensor
 
     @staticmethod
     def shape(columns: Columns) -> tuple[int, int]:
@@ -316,7 +320,7 @@ class LogisticTerm:
 
     def inputs(self, planned: Tensor, streams: tuple[Tensor, ...], static: Tensor) -> Tensor:
         """Gives the regressors. `static` is [units, width]; the others may have steps too."""
-        x = self._last_step(planned, streams)
+        x = self.last_step.regressors(planned, streams)
         static = static if x.ndim == 2 else static[:, None].expand(-1, x.shape[1], -1)
         return torch.cat([x, static], -1)
 
@@ -330,6 +334,7 @@ class JointHead:
     columns: Columns
     chain: Chain
     weights: Tensor  # the chain's, flat
+    last_step: LastStepInputs
     linear: LinearTerm | None
     logistic: LogisticTerm | None
 
@@ -340,7 +345,6 @@ class JointHead:
         if self.logistic:
             means = means + self.logistic(planned, streams, static)
         if not self.linear:
-            firsts = [streams[2][:, k, None] for k in first_inputs(self.columns.covariates)]
-            return means, torch.hstack([means[:, :0], *firsts])
+            return means, streams[-1].index_select(-1, self.last_step.firsts)
         added, anchors = self.linear(planned, streams)
         return means + added, anchors

@@ -102,9 +102,6 @@ class _Futures:
         config = self.decoding.runner.config
         return self.inputs.split([config.treatments, config.outcomes, config.covariates], 1)
 
-    def _indices(self, numbers: list[int]) -> Tensor:
-        return constants(tuple(numbers), self.keys.device, torch.int64)
-
     def planned(self, plans: Tensor, rule: Tensor) -> Tensor:
         """Gives this step's treatments, with what the rules choose."""
         columns = self.simulation.head.columns
@@ -121,8 +118,7 @@ class _Futures:
         head = self.simulation.head
         phi = self.decoding.phi
         latest = self._streams()
-        remembered = latest[2][:, self._indices(head.columns.remembered)]
-        context = torch.hstack([phi, latest[0], remembered])
+        context = head.last_step.context(phi, latest)
         drawing = Drawing(head, context, self.values, self.keys, self.decoding.branches.taken)
         treatments = drawing.treatments(planned, latest[0])
         means = self.decoding.runner.predict(phi, treatments)
@@ -137,11 +133,11 @@ class _Futures:
         columns = self.simulation.head.columns
         step = self.decoding.branches.taken
         self.decoding = self.decoding.advanced(*(x for x in self._streams() if x.shape[1]))
-        final = [k for k, y in enumerate(columns.outcomes) if y.final]
+        final = tuple(k for k, y in enumerate(columns.outcomes) if y.final)
         if not final:
             return
         count = self.simulation.keys.shape[1]
-        hazard, ended = outcomes[:, :, self._indices(final)].sum(2).T
+        hazard, ended = outcomes[:, :, constants(final, outcomes.device, torch.int64)].sum(2).T
         replaced = (ended != 0) & ~spared(hazard, absorb(self.keys, step), step, count)
         sources = survivors(replaced.view(-1, count))
         own = self.decoding.branches.own[:, : step + 1]

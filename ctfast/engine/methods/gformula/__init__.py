@@ -18,7 +18,7 @@ from ctfast.engine.methods.step import Learner, Total
 from ctfast.engine.nn.batches import Batch
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import Config
-from ctfast.engine.nn.joint import Chain, JointHead, LinearTerm, LogisticTerm
+from ctfast.engine.nn.joint import Chain, JointHead, LastStepInputs, LinearTerm, LogisticTerm
 from ctfast.engine.nn.regimes import Regimes, TextRule
 from ctfast.engine.prefill import Chunk
 from ctfast.engine.trajectories import Trajectories
@@ -115,9 +115,10 @@ class GComputation(Method):
     def fit_constants(
         self, batches: Iterable[Batch], on: torch.device, total: Total, first: Constants | None
     ) -> Constants:
-        fitted = {"odds": fit_logistic_term(self.columns, batches, on, total)}
+        last_step = LastStepInputs(self.columns, on)
+        fitted = {"odds": fit_logistic_term(self.columns, last_step, batches, total)}
         if first is None or "lines" in first:  # later networks follow the first one's choice
-            flat = LinearTerm(self.columns, torch.zeros(self.constants["lines"], device=on))
+            flat = LinearTerm(last_step, torch.zeros(self.constants["lines"], device=on))
             like = first["lines"] if first else None
             fitted["lines"] = fit_linear_term(flat, self.chain, batches, total, like)
         return {name: weights for name, weights in fitted.items() if weights is not None}
@@ -130,9 +131,10 @@ class GComputation(Method):
     def _head(self, weights: Tensor, constants: Constants) -> JointHead:
         """Puts the chain's weights and the fitted terms together, on the device of the weights."""
         fitted = {name: x.to(weights.device) for name, x in constants.items()}
-        linear = LinearTerm(self.columns, fitted["lines"]) if "lines" in fitted else None
-        logistic = LogisticTerm(self.columns, fitted["odds"]) if "odds" in fitted else None
-        return JointHead(self.columns, self.chain, weights, linear, logistic)
+        last_step = LastStepInputs(self.columns, weights.device)
+        linear = LinearTerm(last_step, fitted["lines"]) if "lines" in fitted else None
+        logistic = LogisticTerm(last_step, fitted["odds"]) if "odds" in fitted else None
+        return JointHead(self.columns, self.chain, weights, last_step, linear, logistic)
 
     def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Learner:
         unlearned = self._head(torch.zeros(self.heads.size, device=on), constants)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ctfast.engine.methods.gformula.terms import logistic_term_decays
 from ctfast.engine.methods.protocol import weight_power
 from ctfast.engine.methods.step import Learner, Scalars, Trainer
-from ctfast.engine.nn.batches import Batch, carried_forward
+from ctfast.engine.nn.batches import Batch
 from ctfast.engine.nn.columns import Feature, Treatment
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Outcome, cell_of, nearest
@@ -35,13 +35,12 @@ def _ends(column: Outcome | Feature, x: np.ndarray) -> tuple[np.ndarray, ...]:
 
 class JointTargets(NamedTuple):
     """Holds what step t is trained to predict. An anchor is the number that a link's draws start
-    from; an outcome's is the outcome head's result, and so is not known yet."""
+    from; those of the outcomes and covariates come from JointHead.anchors."""
 
     outcomes: np.ndarray  # Y(t + 1), encoded
     values: np.ndarray  # of each link; NaN where it is absent
     tops: np.ndarray  # of the cell of each rounded link, whose bottom is its value
     dose_anchors: np.ndarray  # for each treatment, the last dose
-    covariate_anchors: np.ndarray  # for each covariate, its last value
     next_outcomes: np.ndarray  # the outcome stream at t + 1
     next_covariates: np.ndarray  # the covariate stream at t + 1
     reached: np.ndarray  # how many of the links are scored
@@ -69,7 +68,6 @@ def joint_targets(data: Trajectories) -> JointTargets:
     values = []
     tops = []
     dose_anchors = []
-    covariate_anchors = []
     for treatment, before in zip(columns.treatments, data.before.T, strict=True):
         given = np.roll(before, -1)
         counted = bool(class_count(treatment))
@@ -89,8 +87,6 @@ def joint_targets(data: Trajectories) -> JointTargets:
         value, *top = (_class_of(feature, e) if counted else feature.compressed(e) for e in ends)
         values.append(value)
         tops += top
-        carried = carried_forward(x, encoded.starts)
-        covariate_anchors.append(nothing if counted else np.nan_to_num(feature.compressed(carried)))
 
     def joined(parts: list[np.ndarray]) -> np.ndarray:
         return np.array(parts, np.float32).reshape(len(parts), rows).T.copy()
@@ -100,7 +96,6 @@ def joint_targets(data: Trajectories) -> JointTargets:
         joined(values),
         joined(tops),
         joined(dose_anchors),
-        joined(covariate_anchors),
         np.roll(encoded.streams[1], -1, 0),
         np.roll(encoded.streams[2], -1, 0) if columns.covariates else joined([]),
         joined([reached]),
@@ -128,10 +123,8 @@ class JointLearner(Learner):
 
     def __init__(self, config: Config, head: JointHead) -> None:
         """Takes the head's columns, chain and fixed terms. The weights are the trainer's."""
-        on = head.weights.device
         self._head = head
-        self._decays = logistic_term_decays(head.columns, config).to(on)
-        self._remembered = torch.tensor(head.columns.remembered, dtype=torch.int64, device=on)
+        self._decays = logistic_term_decays(head.columns, config).to(head.weights.device)
 
     def _losses(
         self, trainer: Trainer, weights: tuple[Tensor, ...], batch: Batch, scalars: Scalars | None
@@ -147,18 +140,13 @@ class JointLearner(Learner):
         # The outcome head gives each outcome's mean, on which its link is then centred.
         trunk, head = open_backbone(trainer.config, backbone)
         phi = trainer.backend.represent(trainer.config, trunk, batch.streams, dropout)
-        means = head(phi, batch.treatments)
-        covariate_anchors = targets.covariate_anchors
-        if self._head.linear:
-            added, covariate_anchors = self._head.linear(batch.treatments, streams)
-            means = means + added
-        if self._head.logistic:
-            means = means + self._head.logistic(batch.treatments, streams, batch.streams.static)
+        means, covariate_anchors = self._head.anchors(
+            head(phi, batch.treatments), batch.treatments, streams, batch.streams.static
+        )
 
         # Every link is scored on the records' value, given the records' values of those before it.
-        covariates = [x.index_select(-1, self._remembered) for x in streams[2:]]
         examples = Examples(
-            context=_as_rows(phi, streams[0], *covariates),
+            context=_as_rows(self._head.last_step.context(phi, streams)),
             inputs=_as_rows(batch.treatments, targets.next_outcomes, targets.next_covariates),
             values=_as_rows(targets.values),
             anchors=_as_rows(targets.dose_anchors, means.detach(), covariate_anchors),

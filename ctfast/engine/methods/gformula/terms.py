@@ -15,7 +15,7 @@ from ctfast.engine.methods.step import Total
 from ctfast.engine.nn.batches import Batch
 from ctfast.engine.nn.columns import FARTHEST, Columns, decompressed
 from ctfast.engine.nn.config import Config, layout_of
-from ctfast.engine.nn.joint import Chain, LinearTerm, LogisticTerm
+from ctfast.engine.nn.joint import Chain, LastStepInputs, LinearTerm, LogisticTerm
 from ctfast.engine.nn.regression import NormalEquations
 
 _FEWEST_STEPS = 20  # for each weight of a linear term, at least
@@ -41,7 +41,7 @@ def _examples(linear: LinearTerm, batch: Batch) -> tuple[Tensor, Tensor]:
     x, last = linear.inputs(batch.treatments[batch.scored], streams)
     first_covariate = targets.values.shape[1] - last.shape[1]
     unmeasured = targets.values[:, first_covariate:].isnan()
-    following = decompressed(targets.next_covariates[:, linear.firsts])
+    following = decompressed(targets.next_covariates[:, linear.last_step.firsts])
     changes = (following - last).masked_fill(unmeasured | (following.abs() > FARTHEST), torch.nan)
     hinged = [x, (x - 1).relu(), (x + 1).clamp(max=0)]
     usual = (x.abs() < FARTHEST).all(1)
@@ -81,11 +81,11 @@ def fit_linear_term(
 
 
 def fit_logistic_term(
-    columns: Columns, batches: Iterable[Batch], on: torch.device, total: Total
+    columns: Columns, last_step: LastStepInputs, batches: Iterable[Batch], total: Total
 ) -> Tensor | None:
     """Fits ridge regressions from the 0/1 outcomes' usual logits, or gives None if it cannot."""
     binary = [k for k, logits in enumerate(columns.outcome_groups) if logits]
-    logistic = LogisticTerm(columns, torch.zeros(LogisticTerm.shape(columns), device=on))
+    logistic = LogisticTerm(last_step, torch.zeros(LogisticTerm.shape(columns)))
     count = logistic.weights.shape[1]
     if not binary or count > _MOST_LOGISTIC:
         return None
