@@ -115,7 +115,7 @@ class Settings:
         or the default. Without `data`, the defaults that depend on it are provisional."""
         names = [field.name for field in fields(Settings)]
         options = dict.fromkeys(names) | _UNSPECIFIED | options
-        chosen: dict[str, Any] = {}
+        chosen: dict[str, Any] = dict.fromkeys(_UNSPECIFIED)  # a None that stays is refused
         if options["preset"] is not None:
             one_of("preset", options["preset"], ["paper"])
             chosen |= _PAPER

@@ -190,6 +190,8 @@ def test_a_static_value_is_not_filled_backward(model, table):
         (None, {"hidden": 9}, r"hidden \(9\) must be a multiple of heads \(2\)"),
         (None, {"epochs": 0}, "epochs must be"),
         (None, {"dropout": 1}, "dropout must be"),
+        (None, {"seed": None}, "seed must be a whole number"),
+        (None, {"precision": None}, "precision must be one of"),
         (None, {"backend": "fast"}, "backend must be one of"),
         (("hour", 2), {}, "more than one row for unit '000' at time 2"),
         (("hour", None), {}, "'hour' is empty for unit '000' in data row 4"),
