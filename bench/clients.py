@@ -1,5 +1,6 @@
 """A real server in a process of its own, and a plain client for it."""
 
+import asyncio
 import json
 import os
 import re
@@ -33,6 +34,29 @@ class Client:
         if status != 200:
             raise AssertionError(f"{method} {path} gave {status}: {answer}")
         return answer
+
+
+async def _post_in_turn(port: int, requests: list[tuple[str, bytes]]) -> None:
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    for path, body in requests:
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        writer.write(head.encode() + body)
+        answer = await reader.readuntil(b"\r\n\r\n")
+        length = re.search(rb"content-length: (\d+)", answer, re.IGNORECASE)
+        if not (length and answer.startswith(b"HTTP/1.1 200")):
+            raise AssertionError(f"POST {path} gave {answer!r}")
+        await reader.readexactly(int(length[1]))
+    writer.close()
+
+
+def load(port: int, clients: list[list[tuple[str, bytes]]]) -> None:
+    """Posts each client's (path, body) requests in turn, on a connection of its own. One process
+    does it all and parses no JSON, as a load generator does, to leave the machine to the server."""
+
+    async def together() -> None:
+        await asyncio.gather(*(_post_in_turn(port, requests) for requests in clients))
+
+    asyncio.run(together())
 
 
 @contextmanager

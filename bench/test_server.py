@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from bench.clients import Client, served
+from bench.clients import Client, load, served
 from bench.commits import build, worker
 from bench.tables import fit_icu_shape, random_plans, random_table
 from bench.test_serving import PLANS, STEPS, histories, interleaved, next_rows
@@ -67,8 +67,25 @@ def _one_of_many_clients(port: int, units: range, start: float) -> float:
     return time.time() - start
 
 
+def _shares(first: int) -> list[range]:
+    return [range(first + 10 * k, first + 10 * k + 10) for k in range(_CLIENTS)]
+
+
+def _generated_pairs_a_second(port: int, first: int) -> float:
+    """The clients are connections of one light process."""
+    question = json.dumps(_QUESTION).encode()
+    clients: list[list[tuple[str, bytes]]] = []
+    for units in _shares(first):
+        clients.append([])
+        for unit, rows in islice(next_rows(units), _PAIRS):
+            clients[-1].append((f"/v1/units/{unit}/rows", json.dumps({"rows": rows}).encode()))
+            clients[-1].append((f"/v1/units/{unit}/predict", question))
+    return _CLIENTS * _PAIRS / seconds(partial(load, port, clients))
+
+
 def _pairs_a_second(port: int, first: int) -> float:
-    shares = [range(first + 10 * k, first + 10 * k + 10) for k in range(_CLIENTS)]
+    """Each client is a Python process, which shares the machine with the server."""
+    shares = _shares(first)
     with ProcessPoolExecutor(_CLIENTS, _FORK) as pool:
         taken = pool.map(
             _one_of_many_clients, [port] * _CLIENTS, shares, [time.time() + 2] * _CLIENTS
@@ -90,21 +107,24 @@ def test_clients(
     with ExitStack() as stack:
         ports = [
             stack.enter_context(
-                _ward(path, tmp_path / name if stored else None, 100 + _ROUNDS * each, folders)
+                _ward(path, tmp_path / name if stored else None, 100 + 2 * _ROUNDS * each, folders)
             )
             for name, (path, folders) in sides.items()
         ]
         alone = interleaved([_pair(port, range(100)) for port in ports], 10, 100)
-        rates = np.median(
-            [[_pairs_a_second(x, 100 + k * each) for x in ports] for k in range(_ROUNDS)], 0
+        firsts = count(100, each)
+        rates, generated = (
+            np.median([[rate(x, first) for x in ports] for first in islice(firsts, _ROUNDS)], 0)
+            for rate in (_pairs_a_second, _generated_pairs_a_second)
         )
-    for name, times, rate in zip(sides, alone, rates, strict=True):
+    for k, (name, times) in enumerate(zip(sides, alone, strict=True)):
         races.append(
             f"HTTP{', stored' * stored}, {name}: a pair {np.median(times):.2f} ms, 99th percentile "
-            f"{np.quantile(times, 0.99):.2f}; {_CLIENTS} clients {rate:,.0f} pairs a second"
+            f"{np.quantile(times, 0.99):.2f}; pairs a second for {_CLIENTS} Python clients "
+            f"{rates[k]:,.0f}, and for a load generator's {generated[k]:,.0f}"
         )
     assert np.median(alone[0]) <= np.median(alone[-1])
-    assert not commit or rates[0] >= target * rates[1]
+    assert not commit or min(rates[0] / rates[1], generated[0] / generated[1]) >= target
 
 
 def test_a_thousand_units_in_one_request(model: Path, races: list) -> None:

@@ -135,7 +135,8 @@ def recorded_calls():
     for owner, names in {
         native: "Layout Noise Batch Chain bucket pack",
         native.Variant: "stack objective unroll decode_step roll_out simulate chain_losses "
-        "attention adam_ema regress",
+        "attention adam_ema regress extend forecast",
+        native.NextRow: "after",
         native.Tape: "backward",
     }.items():
         for name in names.split():
@@ -157,6 +158,11 @@ def recorded_calls():
     ctfast.attention(q, q, q, torch.randn(3, 4), torch.randn(3, 4)).sum().backward()
     backend.adam_ema(Optimiser.of(torch.zeros(3)), torch.zeros(3), torch.ones(3))
     ctfast.load(FORMATS / "v1.safetensors").predict(history(), PLANS, 4)
+    model = ctfast.load(FORMATS / "v5.safetensors")
+    rows = history().query("id == id.iloc[0]").to_dict("records")
+    state = model.start(rows[:2])
+    state.append(rows[2:3])
+    state.predict(PLANS, 4)
     sampler = ctfast.load(FORMATS / "v2-sampling.safetensors")
     plans = {"rule": PLANS["on"] | {"vent": "1 if bp < 70 else natural"}}
     sampler.predict(history(), plans, 3, draws=2)
@@ -165,7 +171,7 @@ def recorded_calls():
     examples = Examples(*(torch.ones(3, width) for width in (1, 3, 2, 2, 1)))
     losses, _ = backend.chain_losses(chain, chain.initial(None).requires_grad_(), examples)
     losses.sum().backward()
-    assert len({id(function) for function, _ in calls}) == 17
+    assert len({id(function) for function, _ in calls}) == 20
     return calls[:]
 
 

@@ -50,15 +50,15 @@ def serve(
     backend: options.Backend = "auto",
 ) -> None:
     """Answer plans over HTTP, and keep each unit's rows as they come."""
-    if not all(map(find_spec, ("orjson", "prometheus_client", "pydantic", "starlette", "uvicorn"))):
+    if not all(map(find_spec, ("httptools", "orjson", "prometheus_client", "pydantic", "uvicorn"))):
         raise InputError('the server needs more packages: pip install "ctfast[serve]"')
     check_out(store, model, token_file)
     import torch
 
-    from ctfast.serving.http import app
+    from ctfast.serving.http import running
 
     torch.set_num_threads(threads)
-    app.serve(model, (host, port), app.read_token(host, token_file), store, device, backend)
+    running.serve(model, (host, port), running.read_token(host, token_file), store, device, backend)
 
 
 def _demo(  # not `demo`, which importing that module would replace

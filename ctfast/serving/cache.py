@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ from ctfast.serving.appending import LastValues, LastValuesLayout
 from ctfast.stored.state_file import Calendar, UnitRecord, Update
 
 _SLAB_FLOATS = 1 << 23  # the most that is ever copied at once
+_AT_THE_END = attrgetter("last_row", "values")
+_PHI = attrgetter("phi")
 
 
 def capacity_for(steps: int) -> int:
@@ -124,15 +127,14 @@ class Selection:
     def __init__(self, cached: "CachedHistories", keys: list[str]) -> None:
         assert cached.calendar
         self.schema = cached.schema
-        self.records = records = [cached.records[key] for key in keys]
-        self._slots = [cached.slots[key] for key in keys]
+        self.records = list(map(cached.records.__getitem__, keys))
+        self._slots = list(map(cached.slots.__getitem__, keys))
         self._calendar = cached.calendar
         self._layout = cached.layout
-        self._last_rows = np.array([record.last_row for record in records])
-        self.phi = list(
-            map(np.array, zip(*[x.phi for x in self._slots], strict=True))
-        )  # by network
-        self.values = np.array([record.values for record in records])
+        last_rows, values = zip(*map(_AT_THE_END, self.records), strict=True)
+        self._last_rows, self.values = np.array(last_rows), np.array(values)
+        phi = zip(*map(_PHI, self._slots), strict=True)
+        self.phi = list(map(np.array, phi))  # for each network
         self.levels = self._last_rows[:, cached.layout.outcomes]
 
     @property
@@ -224,6 +226,8 @@ class CachedHistories:
         length = self.records[key].length
         held = length - slot.skipped
         kept = min(held, self._config.context or held)
+        if held + more <= slot.slab.capacity < 4 * kept:  # the usual case, which implies the next
+            return slot
         room = more + kept // 4  # or a full context would have to move at every step
         if held + more <= slot.slab.capacity < 4 * capacity_for(kept + room):
             return slot
@@ -272,13 +276,18 @@ class CachedHistories:
     def take(self, update: Update, afresh: bool) -> None:
         """Applies an update. Known units go on from their last step or, `afresh`, start again."""
         before = {} if afresh else self.records
-        known = {key: x for key, x in update.records.items() if key in before}
-        records = {key: self._kept(x, before.get(key)) for key, x in update.records.items()}
+        records, known, new = {}, {}, {}
+        for key, record in update.records.items():
+            records[key] = self._kept(record, before.get(key))
+            if key in before:
+                known[key] = record
+            else:
+                new[key] = records[key]
         extended = self._extend(known)
         admitted: dict[str, Slot] = {}
         try:
-            if len(known) < len(records):
-                self._admit({key: x for key, x in records.items() if key not in known}, admitted)
+            if new:
+                self._admit(new, admitted)
         except BaseException:
             for slot in admitted.values():
                 self.pool.free(slot)

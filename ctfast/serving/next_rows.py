@@ -106,7 +106,7 @@ class NextRows:
         for row in rows:
             if not isinstance(row, dict) or None in (label := tuple(map(row.get, self._units))):
                 return None
-            key = unit_key(label)
+            key = unit_key(label if len(label) > 1 else label[0])
             record = updated.get(key) or records.get(key)
             try:
                 after = record and self._after(record, row, calendar)

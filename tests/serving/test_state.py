@@ -12,7 +12,8 @@ from tables import FORMATS, PLANS, clinic, followed, followed_fit, quick_fit, sa
 import ctfast
 from ctfast.base.errors import collected
 from ctfast.engine.backends.cpu import Cpu
-from ctfast.serving.appending import later_rows, next_rows_of
+from ctfast.serving.appending import later_rows
+from ctfast.serving.next_rows import NextRows
 
 
 @pytest.mark.parametrize(
@@ -204,7 +205,29 @@ def test_a_usual_dict_is_read_as_a_frame_would_be_and_any_other_is_left_to_one(c
     table, fit, options = USUAL[case]()
     model = fit(table, epochs=1, **options)
     schema, rng = model._fitted.schema, np.random.default_rng(0)
-    oddities = [None, np.nan, 0, 1, 1.0, 0.5, 2, True, "1", "low", "WEST", "new", 9999, 1e200, [1]]
+    oddities = [
+        2**70,
+        np.float32(0.1),
+        np.int32(1),
+        np.ones(1),
+        b"1",
+        None,
+        np.nan,
+        0,
+        1,
+        1.0,
+        0.5,
+        2,
+        True,
+        "1",
+        "low",
+        "WEST",
+        "new",
+        9999,
+        1e200,
+        [1],
+    ]
+    reader = NextRows(schema, model._ensemble.runners[0])
     taken = 0
     for _, rows in list(table.groupby("id"))[:14]:
         rows = rows.to_dict("records")
@@ -215,9 +238,7 @@ def test_a_usual_dict_is_read_as_a_frame_would_be_and_any_other_is_left_to_one(c
                 given = [row | {name: oddities[rng.integers(len(oddities))]} if spoiled else row]
                 if isinstance(given[0][schema.roles.time], pd.Timestamp) and rng.random() < 0.5:
                     given = [given[0] | {"hour": given[0]["hour"].isoformat()}]
-                if quick := next_rows_of(model._schema).read(
-                    cached.calendar, cached.records, given
-                ):
+                if quick := reader.read(cached.calendar, cached.records, given):
                     taken += not spoiled
                     with collected() as warnings:
                         slow = later_rows(schema, cached.calendar, cached.records, given)
@@ -227,6 +248,9 @@ def test_a_usual_dict_is_read_as_a_frame_would_be_and_any_other_is_left_to_one(c
                     assert (got.first, got.length) == (want.first, want.length)
                     np.testing.assert_array_equal(got.last_row, want.last_row)
                     np.testing.assert_allclose(got.inputs, want.inputs, rtol=1e-6, atol=1e-7)
+                    want = cached._kept(want, *cached.records.values())
+                    np.testing.assert_allclose(got.sums, want.sums, rtol=1e-5, atol=1e-6)
+                    np.testing.assert_allclose(got.values, want.values, rtol=1e-5, atol=1e-6)
             cached.take(later_rows(schema, cached.calendar, cached.records, [row]), False)
     assert taken >= 25
 
@@ -291,9 +315,9 @@ def test_units_that_came_one_at_a_time_advance_together(model, table):
     state = model.start()
     for _, rows in table[table["hour"] < 9].groupby("id"):
         state.append(rows)
-    with patch.object(Cpu, "unroll", autospec=True, side_effect=Cpu.unroll) as unroll:
+    with patch.object(Cpu, "forecast", autospec=True, side_effect=Cpu.forecast) as forecast:
         state.predict(PLANS, 4)
-    assert unroll.call_count == 1
+    assert forecast.call_count == 1
 
 
 def test_days_keep_their_hour_across_a_clock_change():

@@ -108,11 +108,11 @@ def in_order(labels: dict[str, Label]) -> list[str]:
     return [key for *_, key in sorted(zip(*parts, labels, strict=True))]
 
 
-def _spellings(keys: tuple, columns: tuple, optional: Collection, number: int) -> dict:
-    """Finds each column's key in a row. A row may leave columns out, but not if it also has a key
-    that the model does not know, since that may be a misspelling."""
-    if set(keys) <= set(columns):
-        return {name: name for name in keys}
+def _spellings(keys: tuple, columns: tuple, optional: Collection, number: int) -> dict | None:
+    """Finds each column's key in a row, or gives None if all its keys are exact. A row may leave
+    columns out, but not if it has a key that the model does not know, which may be misspelled."""
+    if set(columns).issuperset(keys):
+        return None
     found = locate(keys, (), f"row {number}", columns)
     unknown = [key for place, key in enumerate(keys) if place not in found.values()]
     lacking = [name for name in columns if name not in found and name not in optional]
@@ -128,7 +128,7 @@ def named_rows(rows: list, columns: tuple[str, ...], optional: Collection[str] =
     """Checks a list of rows, and gives each with only these `columns`, under their exact names."""
     if not rows:
         raise InputError("the table has no rows")
-    known: dict[tuple, dict] = {}
+    known: dict[tuple, dict | None] = {}
     named = []
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict | Mapping):
@@ -137,7 +137,10 @@ def named_rows(rows: list, columns: tuple[str, ...], optional: Collection[str] =
             )
         if (keys := tuple(row)) not in known:
             known[keys] = _spellings(keys, columns, optional, number)
-        named.append({name: row[key] for name, key in known[keys].items()})
+        if (spellings := known[keys]) is None:
+            named.append(dict(row))
+        else:
+            named.append({name: row[key] for name, key in spellings.items()})
         for name, cell in named[-1].items():
             if type(cell) is float:
                 continue

@@ -117,7 +117,8 @@ def forecast(
     backend: Backend, head: PlanHead, columns: Columns, asked: interface.Forecast
 ) -> np.ndarray:
     """Defines Backend.forecast."""
-    phi, values, level, plans = asked
+    _, values, level, plans = asked
+    phi = torch.as_tensor(asked.phi, device=head.weights.device)
     regimes = plans.shape[1]
     each = np.broadcast_to(plans, (len(phi), *plans.shape[1:])).copy().reshape(-1, *plans.shape[2:])
     results = backend.unroll(

@@ -162,7 +162,7 @@ class NextSteps(NamedTuple):
 class Forecast(NamedTuple):
     """Holds what the plan head needs to follow some regimes from some origins."""
 
-    phi: Tensor  # [origins, width]
+    phi: Tensor | np.ndarray  # [origins, width]; a state has it as an array
     values: np.ndarray  # [origins, width]: a step's inputs, straightened, and then any fading sums
     level: np.ndarray  # [origins, outcomes]
     plans: np.ndarray  # [origins, or 1 for them all, regimes, horizon, width]

@@ -49,9 +49,9 @@ def sent_rows(schema: Schema, given: list, label: dict[str, Any]) -> dict[str, l
                 del own[name]
             elif type(cell) is str and name in _numeric(schema):
                 own[name] = _plain_number(name, cell, number)
-        own = label | own
+        own = label | own if label else own
         names = tuple(map(own.get, roles.unit_columns))
-        if None in names or any("," in str(x) for x in names[:-1]):
+        if None in names or "," in "".join(map(str, names[:-1])):
             raise InputError(
                 f"row {number} must name its unit by {listing(roles.unit_columns)}, with no comma "
                 "but in the last"

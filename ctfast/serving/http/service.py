@@ -46,7 +46,7 @@ T = TypeVar("T")
 Sent = dict[str, list[Row]]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=64)
 def _label(columns: tuple[str, ...], unit: str) -> dict[str, Any]:
     """Gives a unit's cells from a route's id, in which commas join several columns."""
     parts = unit.split(",", len(columns) - 1)
@@ -176,7 +176,7 @@ class UnitService:
             label = {} if unit is None else _label(self._columns, unit)
             return sent_rows(self._fitted.schema, NewRows.read(body).rows, label)
 
-        sent = await self._in(None if len(body) <= QUICK_BYTES else self._writers, read)
+        sent = read() if len(body) <= QUICK_BYTES else await self._in(self._writers, read)
         added = count = sum(map(len, sent.values()))
         corrected = 0
         if afresh or not await self._appends.add(None, sent):

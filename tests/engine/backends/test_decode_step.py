@@ -1,12 +1,14 @@
 """Tests the step kernel against the reference reading each branch's whole sequence again."""
 
 import random
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from cases import assert_close, random_case
 
-from ctfast.engine.backends.interface import Branches
+from ctfast.engine.backends.interface import Branches, NextSteps, Runner
 from ctfast.engine.backends.reference import Reference
 from ctfast.engine.nn.batches import Streams
 
@@ -77,3 +79,22 @@ def test_every_backend_writes_the_same_cache(kernels, seed):
     case = random_case(seed + 7)
     caches = [b.prefill(case.config, case.trunk, case.streams)[1] for b in (kernels, Reference())]
     assert_close(caches[0].memory, caches[1].memory)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_extending_some_histories_equals_the_reference(backend, seed):
+    """One history alone takes other kernels than several do."""
+    case = random_case(seed, steps=20, batch=[1, 3, 60][seed % 3], dropout=0)
+    config, streams = case.config, replace(case.streams, splits=case.streams.lengths)
+    streams = replace(streams, values=tuple(x.nan_to_num(0, 0, 0) for x in streams.values))
+    rng = np.random.default_rng(seed)
+    row = rng.permutation(len(streams.lengths))
+    inputs = rng.normal(size=(len(row), sum(config.widths) + config.static)).astype(np.float32)
+    steps = NextSteps(row, streams.lengths.numpy()[row], inputs)
+    found = []
+    for each in (backend, Reference()):
+        _, cache = each.prefill(config, case.trunk, streams)
+        phi = each.extend(Runner(config, each, case.trunk, None), cache, steps)
+        found.append((torch.tensor(phi), cache.memory))
+    for got, want in zip(*found, strict=True):
+        assert_close(got, want)

@@ -15,8 +15,10 @@ from cases import (
 )
 from devices import triton_backend
 
-from ctfast.engine.backends.interface import Objective
+from ctfast.engine.backends.interface import Forecast, Objective
 from ctfast.engine.backends.reference import Reference
+from ctfast.engine.nn.columns import Columns
+from ctfast.engine.nn.encodings import Binary, Change, Level, Outcome, Relative, decode_from
 from ctfast.engine.nn.plan_head import RESULT_BOUND, linear_part, plan_part
 
 
@@ -188,3 +190,18 @@ def test_the_bits_do_not_depend_on_the_threads(kernels, set_threads):
         found.append([*kernels.differentiate(*training), torch.tensor(kernels.unroll(*rollout))])
         found[-1] += kernels.regress(*alone)
     assert all(map(torch.equal, *found))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_forecast_decodes_each_origin_under_each_regime(any_backend, shared):
+    head, phi, values, _ = rollout_call(0, 20, 1)
+    kinds = [Level(3, 2), Change(3, 2, 0.5), Relative(3, 2, 0.1, 1, 0, 1), Binary(0.5, 0.5, False)]
+    outcomes = tuple(Outcome(str(k), kinds[k % 4], False, False, k == 1) for k in range(len(FORMS)))
+    rng = np.random.default_rng(0)
+    level = np.where(rng.random((20, len(FORMS))) < 0.2, np.nan, rng.random((20, len(FORMS))))
+    plans = rng.normal(size=(1 if shared else 20, 7, 3, head.sizes.treatments)).astype(np.float32)
+    got = any_backend.forecast(head, Columns((), outcomes), Forecast(phi, values, level, plans))
+    for regime in range(7):
+        own = np.broadcast_to(plans[:, regime], (20, *plans.shape[2:])).copy()
+        want = decode_from(outcomes, Reference().unroll(head, phi, values, own), level)
+        assert_close(torch.tensor(got[:, regime]), torch.tensor(want))

@@ -16,7 +16,7 @@ import ctfast
 from bench.clients import Client, served
 from bench.crashes import survive
 
-pytest.importorskip("starlette")
+pytest.importorskip("uvicorn")
 QUESTION = {"plans": PLANS, "horizon": 4}
 TOKEN = "a-long-enough-secret"
 
@@ -219,7 +219,7 @@ def test_a_restart_rebuilds_units_from_their_requests(folder, model, tmp_path):
 
 
 def test_another_address_needs_a_good_token(folder, tmp_path):
-    from ctfast.serving.http.app import read_token
+    from ctfast.serving.http.running import read_token
 
     assert read_token("::1", None) is read_token("localhost", None) is None
     (tmp_path / "short").write_text("\n")

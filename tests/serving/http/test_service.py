@@ -269,13 +269,13 @@ def test_requests_that_arrive_together_share_a_kernel_call_and_a_commit(models):
     with (
         counted(stores.Store, "write") as commit,
         counted(Cpu, "extend") as extend,
-        counted(Cpu, "unroll") as unroll,
+        counted(Cpu, "forecast") as forecast,
     ):
         asyncio.run(together(server.service.write, row))
         answers = asyncio.run(together(server.service.predict_units, question))
-    assert (commit.call_count, extend.call_count, unroll.call_count) == (1, 1, 1)
+    assert (commit.call_count, extend.call_count, forecast.call_count) == (1, 1, 1)
     for unit, answer in enumerate(answers):
-        same(pd.DataFrame(answer["rows"]), server.predict(unit))
+        same(pd.DataFrame(json.loads(stores.orjson.dumps(answer))["rows"]), server.predict(unit))
 
 
 def test_a_units_times_keep_their_own_offset(models):

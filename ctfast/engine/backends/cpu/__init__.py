@@ -337,7 +337,8 @@ class Cpu(Native):
     def forecast(self, head: PlanHead, columns: Columns, asked: interface.Forecast) -> np.ndarray:
         phi, values, level, plans = asked
         levels = np.empty((len(level), *plans.shape[1:3], head.sizes.outcomes))
-        arrays = _array(phi), values, *map(np.ascontiguousarray, (level, plans)), levels
+        phi = _array(phi) if isinstance(phi, Tensor) else phi
+        arrays = phi, values, np.ascontiguousarray(level), np.ascontiguousarray(plans), levels
         fixed = _lasting_plan_head(head), native_columns(columns)
         self._kernels.forecast(*fixed, *arrays, get_num_threads())
         return levels

@@ -3,6 +3,7 @@ Its answers need no attention after the origin, and no draws."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -79,13 +80,8 @@ class Planner:
 
     def across(self, regimes: Regimes) -> protocol.Across:
         plans = self._encoded(regimes)[None]
-        runner = self.runner
-
-        def answer(phi: np.ndarray, values: np.ndarray, level: np.ndarray) -> np.ndarray:
-            asked = Forecast(runner.tensor(phi), values, level, plans)
-            return runner.backend.forecast(self.head, self.columns, asked)
-
-        return answer
+        forecast = partial(self.runner.backend.forecast, self.head, self.columns)
+        return lambda phi, values, level: forecast(Forecast(phi, values, level, plans))
 
 
 class Iterated(protocol.Method):
