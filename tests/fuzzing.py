@@ -158,7 +158,7 @@ def recorded_calls():
     ctfast.attention(q, q, q, torch.randn(3, 4), torch.randn(3, 4)).sum().backward()
     backend.adam_ema(Optimiser.of(torch.zeros(3)), torch.zeros(3), torch.ones(3))
     ctfast.load(FORMATS / "v1.safetensors").predict(history(), PLANS, 4)
-    model = ctfast.load(FORMATS / "v5.safetensors")
+    model = ctfast.load(FORMATS / "v6.safetensors")
     rows = history().query("id == id.iloc[0]").to_dict("records")
     state = model.start(rows[:2])
     state.append(rows[2:3])
@@ -171,7 +171,7 @@ def recorded_calls():
     examples = Examples(*(torch.ones(3, width) for width in (1, 3, 2, 2, 1)))
     losses, _ = backend.chain_losses(chain, chain.initial(None).requires_grad_(), examples)
     losses.sum().backward()
-    assert len({id(function) for function, _ in calls}) == 20
+    assert len({id(function) for function, _ in calls}) == 20, {x.__name__ for x, _ in calls}
     return calls[:]
 
 

@@ -90,7 +90,7 @@ def level_of(cell: object) -> str | None:
 def is_numeric(column: Column) -> bool:
     """Tells whether the types alone show that every cell is a number."""
     if isinstance(column, list):
-        return set(map(type, column)) <= {int, float}
+        return {type(cell) for cell in column} <= {int, float}
     return column.dtype.kind in "biuf"
 
 
@@ -188,7 +188,7 @@ def level_codes(column: Column, name: str, levels: tuple[str, ...]) -> np.ndarra
         with suppress(TypeError):  # `distinct` names the fault
             code_of = level_coder(levels)
             known = {cell: code_of(cell) for cell in set(column)}
-            return np.fromiter(map(known.__getitem__, column), np.float64, len(column))
+            return np.fromiter((known[cell] for cell in column), np.float64, len(column))
     codes, cells = distinct(column, name)
     return np.array([*map(level_coder(levels), cells), np.nan])[codes]
 

@@ -18,7 +18,7 @@ Fields = dict[str, Any]
 # The names of the columns of every such frame. A subgroup's column must differ from them.
 _OURS = re.compile(
     "plan|outcome|scale|step|estimate|se|low|high|plug_in|ipw|followers|largest_weight|capped|"
-    "effective|represented|influence|(e_value|adjusted|without_|(interval_)?vanishes_at).*"
+    "effective|represented|crude|influence|(e_value|adjusted|without_|(interval_)?vanishes_at).*"
 )
 _FEWEST_FOLLOWERS = 20  # effective followers
 _FEWEST_CLUSTERS = 10

@@ -36,6 +36,7 @@ from ctfast.serving.state import Prepared
 from ctfast.stored.record import Fitted
 
 QUICK_BYTES = 4096  # of a body that the main thread reads
+_LIGHT_BYTES = 1 << 16
 _STEP_COST = 100  # of all but a step's attention, in keys
 _QUICK_WORK = 50_000  # about a millisecond's
 _LIGHT_WORK = 1_000_000
@@ -57,7 +58,8 @@ def _label(columns: tuple[str, ...], unit: str) -> dict[str, Any]:
 
 
 def _answer(units: Iterable[list[bytes]]) -> dict:
-    return {"rows": orjson.Fragment(b"[%b]" % b",".join(chain.from_iterable(units)))}
+    rows = b",".join(chain.from_iterable(units))
+    return {"rows": orjson.Fragment(b"".join([b"[", rows, b"]"]))}  # a join lets other threads run
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,12 +119,8 @@ class UnitService:
         self._writers, self._light = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
         self._heavy = ThreadPoolExecutor(min(max((os.cpu_count() or 1) - 1, 1), 8))
 
-    async def _in(
-        self, workers: ThreadPoolExecutor | None, job: Callable[..., T], *arguments: Any
-    ) -> T:
-        """Runs a job in one of the workers or, without any, at once."""
-        if workers is None:
-            return job(*arguments)
+    async def _in(self, workers: ThreadPoolExecutor, job: Callable[..., T], *arguments: Any) -> T:
+        """Runs a job in one of the workers."""
         run = asyncio.get_running_loop().run_in_executor
         return await run(workers, copy_context().run, job, *arguments)
 
@@ -222,19 +220,21 @@ class UnitService:
         self._work(asked, ensemble, units=1, steps=1)
         return asked, ensemble
 
+    def _prepare(self, asked: Asked, ensemble: Ensemble) -> _Standing:
+        with collected(quiet=True) as warnings:
+            prepared = Prepared.of(self._fitted, ensemble, asked.plans, asked.horizon, None)
+        return _Standing(asked, prepared, self._writer(prepared.plans, ensemble), warnings)
+
     async def _read_question(self, kind: type[Asked], body: bytes) -> _Standing:
         """Reads a question about units that are held, and keeps it if it is small."""
-        small = len(body) <= QUICK_BYTES
-        asked, ensemble = await self._in(
-            None if small else self._light, self._read_asked, kind, body
-        )
-        small &= len(asked.plans) * asked.horizon <= _QUICK_STEPS
-        arguments = self._fitted, ensemble, asked.plans, asked.horizon, None
-        with collected(quiet=True) as warnings:
-            prepared = await self._in(None if small else self._light, Prepared.of, *arguments)
-        found = _Standing(asked, prepared, self._writer(prepared.plans, ensemble), warnings)
-        if small:
-            self._standing[kind, body] = found
+        if len(body) > QUICK_BYTES:
+            # As one job. No other thread runs while JSON is parsed, so parses must not queue up.
+            workers = self._light if len(body) <= _LIGHT_BYTES else self._heavy
+            return await self._in(workers, lambda: self._prepare(*self._read_asked(kind, body)))
+        asked, ensemble = self._read_asked(kind, body)
+        if len(asked.plans) * asked.horizon > _QUICK_STEPS:
+            return await self._in(self._light, self._prepare, asked, ensemble)
+        self._standing[kind, body] = found = self._prepare(asked, ensemble)
         if len(self._standing) > _STANDING:
             del self._standing[next(iter(self._standing))]
         return found

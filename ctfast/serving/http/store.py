@@ -163,8 +163,9 @@ class Store:
             ]
             removed = [(number,) for change in changes.values() for number in change.removed]
             with database:
-                database.execute("BEGIN")
-                database.executemany("DELETE FROM rows WHERE id = ?", removed)
+                if removed or len(added) > 1:  # a lone statement is a transaction of its own
+                    database.execute("BEGIN")
+                    database.executemany("DELETE FROM rows WHERE id = ?", removed)
                 database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", added)
             self._last_id += len(added)
             for number, _, unit, _ in added:
