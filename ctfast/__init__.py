@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from ctfast.analysis.checks.diagnosis import Diagnosis as Diagnosis
     from ctfast.api import estimate as estimate
     from ctfast.api import fit as fit
+    from ctfast.api import prepare as prepare
     from ctfast.base.errors import BackendError as BackendError
     from ctfast.base.errors import InputError as InputError
+    from ctfast.dataset import Dataset as Dataset
     from ctfast.engine.nn.config import Config as Config
     from ctfast.model import Model as Model
     from ctfast.model import load as load
@@ -30,6 +32,7 @@ add_old_modules()
 _HOMES = {
     "BackendError": "base.errors",
     "Config": "engine.nn.config",
+    "Dataset": "dataset",
     "Diagnosis": "analysis.checks.diagnosis",
     "Estimate": "result",
     "InputError": "base.errors",
@@ -40,6 +43,7 @@ _HOMES = {
     "estimate": "api",
     "fit": "api",
     "load": "model",
+    "prepare": "api",
 }
 __all__ = list(_HOMES)
 

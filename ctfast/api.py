@@ -1,4 +1,4 @@
-"""Declares `fit` and `estimate`. It imports nothing heavy, since commands take flags from it."""
+"""Declares `prepare`, `fit` and `estimate`. It imports nothing heavy, as commands read it."""
 
 import os
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,11 +12,44 @@ if TYPE_CHECKING:
     from ctfast.data.files import Table
     from ctfast.data.plans.plans import PlanSpec
     from ctfast.data.plans.question import Origins
+    from ctfast.dataset import Dataset
     from ctfast.model import Model
     from ctfast.result import Estimate
 
 
 @passes_on_to(read_roles)
+def prepare(
+    table: "Table",
+    folder: str | os.PathLike,
+    *,
+    weights: str | None = None,
+    distributed: bool | None = None,
+    progress: bool = True,
+    **roles: Any,
+) -> "Dataset":
+    """Turns a table of any size into a folder that `fit`, `predict` and `evaluate` read in parts.
+
+    The same call goes on after a kill, and returns at once if the folder is finished.
+
+    Args:
+        table: A folder of Parquet or CSV files with their rows in any order, or any table of `fit`.
+        folder: The folder to write. It must be new or empty.
+        **roles: unit, time, treatments, outcomes and the other options of `read_roles`.
+        weights: The column of each unit's survey weight.
+        distributed: Whether to share the work with the other processes; by default, under torchrun.
+        progress: Shows progress on standard error.
+
+    Example:
+        roles = {"unit": "id", "time": "hour", "treatments": "vent", "outcomes": "dbp"}
+        model = ctfast.fit(ctfast.prepare("stays/", "stays.ctfast", **roles))
+    """
+    options = dict(locals())  # the arguments, by name
+    from ctfast.preparing import prepare_folder
+
+    return prepare_folder(table, read_roles(**roles), options)
+
+
+@passes_on_to(read_roles, optional=True)
 def fit(
     table: "Table",
     *,
@@ -62,7 +95,8 @@ def fit(
     from the preset, or is chosen to suit the table.
 
     Args:
-        table: A data frame, or the path of a CSV, Parquet, Excel, Stata, SPSS, SAS or R file.
+        table: A data frame, or the path of a CSV, Parquet, Excel, Stata, SPSS, SAS or R file. A
+            Dataset, or the path of a prepared folder, brings its own roles.
         **roles: unit, time, treatments, outcomes and the other options of `read_roles`.
         weights: The column of each unit's survey weight.
         method: auto, iterated, paper, or g-computation, which also takes rules as plans.
@@ -105,7 +139,7 @@ def fit(
     options = dict(locals())  # the arguments, by name
     from ctfast.training import train
 
-    return train(table, read_roles(**roles), options)
+    return train(table, options)
 
 
 @passes_on_to(read_roles)

@@ -1,7 +1,7 @@
 """Defines a fitted model, and all that can be asked of it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from ctfast.analysis.averages import average_table
 from ctfast.analysis.checks import cautions
 from ctfast.analysis.checks.diagnosis import Diagnosis, diagnose
 from ctfast.analysis.checks.observed import ObservedOrigins
-from ctfast.analysis.checks.scoring import calibrate, natural_course, score
+from ctfast.analysis.checks.scoring import calibrate, natural_course, pooled, score
 from ctfast.analysis.search import Goal, Options, Search, usual_beam
 from ctfast.base import limits
 from ctfast.base.atomic import as_path, check_writable
@@ -23,6 +23,7 @@ from ctfast.data.plans.question import Origins, Question, check_size, find_origi
 from ctfast.data.table.learning import read_weights
 from ctfast.data.table.roles import Ranges
 from ctfast.data.table.schema import Histories
+from ctfast.dataset import each_part, is_folder
 from ctfast.engine.backends import find_backend, find_device
 from ctfast.engine.methods import Ability, require
 from ctfast.engine.rollout import Ensemble, checked_interval
@@ -99,7 +100,7 @@ class Model:
         """Predicts the mean outcomes, with a row for each unit, plan, origin and step.
 
         Args:
-            history: The rows so far: a frame, a file, or a list of dicts.
+            history: The rows so far: a frame, a file, a list of dicts, or a Dataset or its folder.
             plans: {name: {treatment: a value, one for each step, or a rule}}, or a table of plans.
             horizon: How many steps are predicted.
             origins: The last rows to read: "last" (or a plan table's), "first", "all", some times,
@@ -116,11 +117,32 @@ class Model:
             raise InputError("an interval is that of the whole ensemble; leave members or it out")
         ensemble = self._ensemble.asked(draws, seed, interval, hazards, progress)
         cautions.warn_of_no_interval(self._schema, interval)
-        question = self._question(history, plans, horizon, origins)
-        if members:  # a member takes its share of the draws, and a refit takes them all
-            refits = [x.asked(draws, seed, interval, hazards, progress) for x in self._refits()]
-            return self._by_member(question, ensemble.members() + refits)
-        return question.table(question.answers(ensemble))
+
+        def answer(part: History) -> pd.DataFrame:
+            question = self._question(part, plans, horizon, origins)
+            if members:  # a member takes its share of the draws, and a refit takes them all
+                refits = [x.asked(draws, seed, interval, hazards, progress) for x in self._refits()]
+                return self._by_member(question, ensemble.members() + refits)
+            return question.table(question.answers(ensemble))
+
+        return self._in_one_frame(answer, history, progress)
+
+    def _in_one_frame(
+        self, answer: Callable[[History], pd.DataFrame], history: History, progress: bool
+    ) -> pd.DataFrame:
+        """Answers for a table, or for each part of a prepared folder in turn."""
+        if not is_folder(history):
+            return answer(history)
+        sizes = []
+
+        def job(_: int, part: History) -> pd.DataFrame:
+            sizes.append(len(frame := answer(part)))
+            check_size(sum(sizes))
+            return frame
+
+        return pd.concat(
+            each_part(history, self._schema, job, progress=progress), ignore_index=True
+        )
 
     def _by_member(self, question: Question, networks: list[Ensemble]) -> pd.DataFrame:
         """Gives each network's own table: the members', and then the refits'."""
@@ -157,11 +179,15 @@ class Model:
         """
         ensemble = self._ensemble.asked(draws, seed, hazards=hazards, progress=progress)
         cautions.warn_of_hazards(self._schema, hazards)
-        question = self._question(history, plans, horizon, origins)
-        others, base = question.against(baseline)
-        answers = question.answers(ensemble)
-        compared = replace(question, queries=question.queries[others])
-        return compared.table(answers[others] - answers[base])
+
+        def answer(part: History) -> pd.DataFrame:
+            question = self._question(part, plans, horizon, origins)
+            others, base = question.against(baseline)
+            answers = question.answers(ensemble)
+            compared = replace(question, queries=question.queries[others])
+            return compared.table(answers[others] - answers[base])
+
+        return self._in_one_frame(answer, history, progress)
 
     def average_effect(
         self,
@@ -294,8 +320,14 @@ class Model:
         """
         ensemble = self._ensemble.asked(draws, seed, interval, progress=progress)
         origins = "all" if origins is None else origins
-        observed = ObservedOrigins.read(self._schema, table, origins, horizon)
-        return score(ensemble, observed, int(horizon))
+
+        def scores(_: int, part: Any) -> pd.DataFrame:
+            observed = ObservedOrigins.read(self._schema, part, origins, horizon)
+            return score(ensemble, observed, int(horizon))
+
+        if is_folder(table):
+            return pooled(each_part(table, self._schema, scores, progress=progress))
+        return scores(0, table)
 
     def natural_course(
         self,

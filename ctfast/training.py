@@ -17,10 +17,11 @@ from ctfast.analysis.checks.layout import check_layout
 from ctfast.analysis.checks.observed import ObservedOrigins
 from ctfast.analysis.checks.overlap import learn_support
 from ctfast.analysis.checks.scoring import calibrate
-from ctfast.base.errors import collected
+from ctfast.base.errors import InputError, collected, listing
 from ctfast.data.files import Table
 from ctfast.data.table.learning import TrainingTable, read_training_table
-from ctfast.data.table.roles import TIMINGS, Roles
+from ctfast.data.table.roles import TIMINGS, read_roles
+from ctfast.dataset import Dataset, opened
 from ctfast.engine.backends import find_backend, find_device
 from ctfast.engine.methods import Ability
 from ctfast.engine.train.job import Job
@@ -28,14 +29,35 @@ from ctfast.engine.train.processes import joined, launched_by_torchrun, own_devi
 from ctfast.engine.train.settings import Settings
 from ctfast.model import Model
 from ctfast.stored.checkpoint import Checkpoint, Saved, open_checkpoints, table_digest
+from ctfast.stored.folder import Folder
 from ctfast.stored.record import Fitted, HeldOut
+from ctfast.stored.sampling import read_folder
 
 _CHECKED = 5000  # steps
 _CALIBRATED = 24  # steps ahead
 
 
-def train(table: Table, roles: Roles, options: dict[str, Any]) -> Model:
+def _check_prepared(folder: Folder, given: dict[str, Any], weights: str | None) -> None:
+    """Refuses roles for a prepared folder, since its own have been applied to its rows."""
+    if given or weights not in (None, folder.described.weights):
+        raise InputError(
+            f"{folder.path} has its roles from prepare; leave {listing(given or ['weights'])} out, "
+            "or prepare the table again"
+        )
+
+
+def train(table: Table, options: dict[str, Any]) -> Model:
     """Fits a model. `options` holds the keyword arguments of `ctfast.fit`."""
+    named = options["roles"]
+    source: Any = opened(table)
+    if isinstance(source, Dataset):
+        source, named = source.source, source.roles | named
+    if isinstance(source, Folder):
+        _check_prepared(source, named, options["weights"])
+        named = asdict(source.reading.roles) if source.described.names_timing else {}
+    elif lacking := [x for x in ("unit", "time", "treatments") if x not in named]:
+        raise TypeError(f"fit() missing a required argument: {lacking[0]!r}")
+    roles = source.reading.roles if isinstance(source, Folder) else read_roles(**named)
     saved, target = open_checkpoints(options["checkpoint"], options["resume"])
     resumed = saved.fitted.settings if saved else {}
     settings = Settings.of(resumed, options)  # so that a bad option is refused before any reading
@@ -43,14 +65,27 @@ def train(table: Table, roles: Roles, options: dict[str, Any]) -> Model:
     device = find_device(own_device(find_device(options["device"]), together))
     backend = find_backend(options["backend"], device, options["precision"], options["recompute"])
     with joined(device, together) as processes:
-        clock = saved.fitted.schema.clock if saved else None
-        data = read_training_table(table, roles, settings, clock, options["weights"])
+        if isinstance(source, Folder):
+            data, pieces = read_folder(source, settings)
+        else:
+            clock = saved.fitted.schema.clock if saved else None
+            data, pieces = (
+                read_training_table(source, roles, settings, clock, options["weights"]),
+                None,
+            )
         with collected(quiet=True) if processes.rank else nullcontext():  # all must refuse alike
-            check_layout(data.histories, options["roles"], for_estimate=False)
+            check_layout(data.histories, named, for_estimate=False)
         settings = Settings.of(resumed, options, data.histories)
         try:
             job = Job.of(
-                settings, data.histories, data.kept, backend, device, data.weights, processes
+                settings,
+                data.histories,
+                data.kept,
+                backend,
+                device,
+                data.weights,
+                processes,
+                pieces,
             )
             fitted = _networks(job, data, saved, target, options["progress"] and not processes.rank)
             fitted = _with_checks(job, data, fitted)
@@ -128,6 +163,10 @@ def _summary(job: Job, fitted: Fitted) -> str:
         f"{(x.lengths - x.lead).sum():,} steps of {len(np.unique(x.unit)):,} units"
         for x in (job.training.windows, job.validation.windows)
     )
+    if stream := job.stream:
+        times = f"{stream.epochs} times (the log's epochs)"
+        training = f"{stream.pieces.steps:,} rows from disk, in {stream.passes} passes"
+        validation = f"{validation}, {times}"
     facts = [f"method {job.method.name}"]
     facts += [f"training on {training}, validating on {validation}"]
     facts += [f"a step is {schema.clock}"]

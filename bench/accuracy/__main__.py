@@ -12,6 +12,7 @@ from bench.accuracy import (
     icu,
     risks,
     search,
+    sizes,
     trials,
 )
 from bench.accuracy.runs import Runner
@@ -31,6 +32,7 @@ EXPERIMENTS = {
         effects.confidence,
         delayed.delayed,
         search.search,
+        sizes.sizes,
         risks.cohort,
         risks.natural,
         estimates.coverage,

@@ -32,7 +32,7 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
+def locked(folder: Path) -> Iterator[bool]:
     """Tries to lock a folder, and yields whether it could. A lock never outlives its process."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     got = False
@@ -51,7 +51,7 @@ def _clear_abandoned(parent: Path) -> None:
         with suppress(OSError):
             begun = any(folder.iterdir()) or time.time() - folder.stat().st_mtime > _JUST_MADE
             if begun:
-                with _locked(folder) as abandoned:
+                with locked(folder) as abandoned:
                     if abandoned:
                         shutil.rmtree(folder)
 
@@ -67,7 +67,7 @@ def replacing(path: str | os.PathLike, *, private: bool = False) -> Iterator[Pat
         # A folder, so that the file has its final name, which compressed formats record.
         with (
             tempfile.TemporaryDirectory(prefix=_PREFIX, dir=target.parent) as folder,
-            _locked(Path(folder)),
+            locked(Path(folder)),
         ):
             temporary = Path(folder, target.name)
             yield temporary

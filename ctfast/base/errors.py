@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,11 +11,16 @@ from itertools import islice
 from numbers import Integral, Real
 
 _COLLECTED: ContextVar[tuple[list[str], bool]] = ContextVar("collected")
+_ALIKE = 60  # warnings that begin with this many equal letters, numbers aside, are of one kind
 _INTERNAL = ("ctfast.", "torch.")  # torch's decorators stand between the user and some methods
 
 
 class InputError(ValueError):
     """A table, plan, option or file cannot be used. The message names the cause and the remedy."""
+
+
+class EmptyInput(InputError):
+    """There is no row or no origin to work on. In one part of a large table, that is no fault."""
 
 
 class BackendError(RuntimeError):
@@ -70,3 +76,15 @@ def collected(quiet: bool = False) -> Iterator[list[str]]:
         yield messages
     finally:
         _COLLECTED.reset(token)
+
+
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """Holds back the warnings of a table's many parts, and then gives the first of each kind."""
+    with collected(quiet=True) as messages:
+        yield
+    kinds: dict[str, str] = {}
+    for message in messages:
+        kinds.setdefault(re.sub(r"\b\d[\d,.]*", "", message)[:_ALIKE], message)
+    for message in kinds.values():
+        warn(message)

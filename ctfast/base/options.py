@@ -30,14 +30,20 @@ def show_options(options: Iterable[inspect.Parameter], function: Function) -> Fu
     return function
 
 
-def passes_on_to(declaration: Callable) -> Callable[[Function], Function]:
-    """Marks a function whose **roles go to another, so that its signature and help have them."""
+def passes_on_to(
+    declaration: Callable, *, optional: bool = False
+) -> Callable[[Function], Function]:
+    """Marks a function whose **roles go to another, so that its signature and help have them. If
+    they are `optional`, even those may be left out which the other needs."""
+    roles = options_of(declaration)
+    if optional:
+        roles = [x.replace(default=None) if x.default is x.empty else x for x in roles]
 
     def decorate(function: Function) -> Function:
         described = "".join(f"    {x}: {text}\n" for x, text in descriptions(declaration).items())
         doc = inspect.getdoc(function) or ""
         function.__doc__ = re.sub(r" {4}\*\*roles: .*\n", lambda _: described, doc)
-        signature = inspect.signature(show_options(options_of(declaration), function))
+        signature = inspect.signature(show_options(roles, function))
 
         @wraps(function)
         def checked(*arguments: Any, **options: Any) -> Any:

@@ -15,7 +15,7 @@ from typer import Option
 import ctfast
 from ctfast.base.errors import BackendError, InputError
 from ctfast.cli import options
-from ctfast.cli.commands import estimate, evaluate, fit, predict, report, search
+from ctfast.cli.commands import estimate, evaluate, fit, predict, prepare, report, search
 from ctfast.cli.options import check_out, option
 
 _HELP = """What would happen to this patient under this treatment plan?
@@ -107,7 +107,7 @@ def main() -> None:
         rich_markup_mode=None,
     )
     app.command("demo")(_demo)
-    for command in (fit, estimate, report, predict, search, evaluate, serve, info):
+    for command in (fit, estimate, report, predict, search, evaluate, prepare, serve, info):
         app.command()(command)
     try:
         app(prog_name="ctfast")

@@ -15,7 +15,7 @@ from ctfast.base.errors import InputError
 from ctfast.base.options import Function, descriptions, options_of, show_options
 from ctfast.cli import options
 from ctfast.cli.options import FORMATS, ORIGINS, Repeated, check_out, option, table_writer
-from ctfast.data.table.roles import Names
+from ctfast.data.table.roles import Names, read_roles
 
 Table = Annotated[Path, Argument(help=f"One row for each unit and time: {FORMATS}.")]
 _LISTS = [x.name for x in options_of(api.estimate) if x.annotation == Names]
@@ -48,6 +48,12 @@ def _named_columns(table: Path, given: list[str]) -> list[str]:
     return options.parse_names(given)
 
 
+def _is_first_rank() -> bool:
+    import torch.distributed as dist
+
+    return not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+
+
 def _with_roles_parsed(table: Path, flags: dict[str, Any]) -> dict[str, Any]:
     parsed: dict[str, Any] = {
         role: options.parse_names(flags[role]) for role in _LISTS if role in flags
@@ -57,6 +63,19 @@ def _with_roles_parsed(table: Path, flags: dict[str, Any]) -> dict[str, Any]:
     parsed["time"] = times if len(times) > 1 else flags["time"]
     parsed["valid"] = options.parse_ranges("--valid", flags["valid"])
     return flags | parsed
+
+
+@_with_flags_of(api.prepare)
+def prepare(
+    table: Annotated[Path, Argument(help=f"A folder of Parquet or CSV files, or {FORMATS}.")],
+    *,
+    out: Annotated[Path, option("The folder to write, such as stays.ctfast.")],
+    **flags: Any,
+) -> None:
+    """Turn a table of any size into a folder that fit, predict and evaluate read in parts."""
+    data = api.prepare(table, out, **_with_roles_parsed(table, flags))
+    if flags["progress"] and _is_first_rank():
+        print(f"prepared {len(data):,} rows in {out}", file=sys.stderr)
 
 
 @_with_flags_of(api.fit)
@@ -69,10 +88,17 @@ def fit(
     """Train a model on a table, and save it."""
     check_out(out, table)
     flags["context"] = options.parse_context(flags["context"])
-    model = api.fit(table, **_with_roles_parsed(table, flags))
-    import torch.distributed as dist
+    from ctfast.data.files import is_prepared
 
-    if dist.is_available() and dist.is_initialized() and dist.get_rank():
+    if is_prepared(table):
+        unset = (x.name for x in options_of(read_roles) if flags[x.name] in (None, x.default))
+        flags = {name: flags[name] for name in flags.keys() - unset}
+    elif lacking := [x for x in ("unit", "time", "treatments") if flags[x] is None]:
+        raise InputError(f"the option --{lacking[0]} is missing; only a prepared folder needs none")
+    else:
+        flags = _with_roles_parsed(table, flags)
+    model = api.fit(table, **flags)
+    if not _is_first_rank():
         return
     model.save(out)
     if flags["progress"]:
@@ -169,12 +195,15 @@ def predict(
     draws: options.Draws = None,
     seed: options.Seed = 0,
     out: options.Out = None,
+    parts: Annotated[
+        Path | None, option("Read a table of any size in parts, and write Parquet to this folder.")
+    ] = None,
     device: options.Device = "cpu",
     backend: options.Backend = "auto",
     progress: options.Progress = True,
 ) -> None:
     """Predict each unit's outcomes under treatment plans, or their effects."""
-    question = history, options.given_plans(plan, plans), horizon
+    question: dict[str, Any] = {"plans": options.given_plans(plan, plans), "horizon": horizon}
     average = average or by is not None or weights is not None
     if average and baseline is None:
         raise InputError(
@@ -184,19 +213,30 @@ def predict(
         raise InputError(
             "one unit's effect has no interval; add --average, or leave --baseline out"
         )
+    if parts and (out or average):
+        raise InputError(
+            "--parts writes each unit's answers to a folder; leave --out and --average out"
+        )
     write = table_writer(out, model, history, plans, calibrate)
     shared: dict[str, Any] = {"draws": draws, "seed": seed, "progress": progress}
     shared |= {"origins": options.parse_origins(origins), "hazards": hazards}
-    loaded = ctfast.load(model, backend=backend, device=device)
+    from ctfast.cli import streaming
+
+    loaded = ctfast.load(model, backend=backend, device=streaming.own(device) if parts else device)
     if calibrate:
         loaded = loaded.calibrate(calibrate, horizon)
+    answer: partial
     if baseline is None:
-        write(loaded.predict(*question, interval=interval, **shared))
+        answer = partial(loaded.predict, **question, interval=interval, **shared)
     elif average:
         shared |= {"by": by, "weights": weights, "interval": interval}
-        write(loaded.average_effect(*question, baseline=baseline, **shared))
+        answer = partial(loaded.average_effect, **question, baseline=baseline, **shared)
     else:
-        write(loaded.effect(*question, baseline=baseline, **shared))
+        answer = partial(loaded.effect, **question, baseline=baseline, **shared)
+    if parts:
+        streaming.write_parts(loaded, history, answer, parts)
+    else:
+        write(answer(history))
 
 
 def search(
@@ -264,8 +304,14 @@ def evaluate(
 ) -> None:
     """Score forecasts under the treatments really given, beside carrying the last value forward."""
     write = table_writer(out, model, table)
-    loaded = ctfast.load(model, backend=backend, device=device)
-    write(loaded.evaluate(table, **_passed_on(context, "table")))
+    from ctfast.cli import streaming
+
+    loaded = ctfast.load(model, backend=backend, device=streaming.own(device))
+    scores = streaming.evaluate(
+        loaded, table, partial(loaded.evaluate, **_passed_on(context, "table"))
+    )
+    if _is_first_rank():
+        write(scores)
 
 
 def report(

@@ -74,7 +74,7 @@ class Saved(NamedTuple):
 
     def restore(self, run: Run) -> None:
         """Puts a new run where the checkpoint left off, whatever the number of processes."""
-        processes = run.training.processes
+        processes = run.validation.processes
         losses = self.buffers.get("losses", torch.empty(0))
         own = run.trainer.buffers()
         fits = all(x in self.buffers and self.buffers[x].shape == own[x].shape for x in own)
@@ -146,6 +146,7 @@ def table_digest(data: TrainingTable) -> str:
         digest.update(np.where(np.isnan(values), np.inf, values).data)
     if data.weights is not None:
         digest.update(data.weights.astype(np.float32).data)
+    digest.update(data.sample_of.encode())
     return digest.hexdigest()
 
 

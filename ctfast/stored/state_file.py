@@ -97,7 +97,7 @@ def _plain(part: object) -> object:
     return part if isinstance(part, str | int | float) else str(part)
 
 
-def _form_name(form: Any) -> str:
+def form_name(form: Any) -> str:
     try:
         pd.api.types.pandas_dtype(str(form))
     except TypeError as error:
@@ -109,7 +109,7 @@ def write_state(path: str | os.PathLike, fitted: Fitted, update: Update | None) 
     calendar = update.calendar if update else None
     records = update.records.values() if update else ()
     labels: Any = [tuple(map(_plain, record.label)) for record in records]
-    times = (calendar.clock, _form_name(calendar.form)) if calendar else ()
+    times = (calendar.clock, form_name(calendar.form)) if calendar else ()
     text = json.dumps(asdict(_Description(_VERSION, fingerprint(fitted), labels, *times)))
     arrays = {
         "steps": np.array([(x.first, x.length, len(x.inputs)) for x in records], np.int64),

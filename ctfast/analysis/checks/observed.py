@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctfast.base import limits
-from ctfast.base.errors import InputError, whole
+from ctfast.base.errors import EmptyInput, whole
 from ctfast.data.files import Table
 from ctfast.data.plans.question import Origins, find_origins, with_marks
 from ctfast.data.table.panel import step_counts
@@ -30,7 +30,7 @@ class ObservedOrigins:
         unit, step = find_origins(with_marks(schema, table, origins), panel.timeline, schema.roles)
         has_later = step < step_counts(panel, schema.roles)[unit] - 1
         if not has_later.any():
-            raise InputError("no origin has a later row to be scored on; choose earlier origins")
+            raise EmptyInput("no origin has a later row to be scored on; choose earlier origins")
         unit = unit[has_later]
         step = step[has_later]
         return ObservedOrigins(Histories.through(schema, panel, unit, step + horizon), unit, step)

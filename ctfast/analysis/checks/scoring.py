@@ -108,6 +108,21 @@ def score(ensemble: Ensemble, origins: ObservedOrigins, horizon: int) -> pd.Data
     return table
 
 
+def pooled(parts: list[pd.DataFrame]) -> pd.DataFrame:
+    """Pools the scores of a table's parts, by their numbers of origins. For an event, each part has
+    allowed for its own censoring."""
+    if len(parts) == 1:
+        return parts[0]
+    table = parts[0].copy()
+    counts = np.array([x["n"] for x in parts])
+    for name in table.columns.drop(["outcome", "step", "n"]):
+        power = 2 if name.endswith("rmse") else 1
+        scores = np.array([x[name] for x in parts], float) ** power
+        known = counts * ~np.isnan(scores)
+        table[name] = divided((known * np.nan_to_num(scores)).sum(0), known.sum(0)) ** (1 / power)
+    return table.assign(n=counts.sum(0))
+
+
 def _variables(schema: Schema) -> list[tuple[str, str, int | None]]:
     """Lists each variable but the events: its label, its column, and any level that it counts."""
     variables: list[tuple[str, str, int | None]] = []

@@ -7,6 +7,8 @@ import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
@@ -14,7 +16,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ctfast.base.errors import InputError
+from ctfast.base.errors import EmptyInput, InputError
 from ctfast.data.cells import RawColumns, Wanted
 from ctfast.data.files import frames
 from ctfast.data.files.numerals import with_plain_numbers
@@ -30,17 +32,30 @@ class ArrowFrame(Protocol):
 Table: TypeAlias = pd.DataFrame | ArrowFrame | str | os.PathLike
 History: TypeAlias = Table | list  # for a fitted model, also a list of dicts
 
+SOURCE = "ctfast-source.json"  # the first file of a prepared folder
+
 # What the readers raise for a damaged file. A SyntaxError is that of a workbook's XML.
 _BAD_FILE = (OSError, EOFError, ValueError, KeyError, OverflowError, SyntaxError, csv.Error)
 _BAD_ARCHIVE = (struct.error, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+
+
+def is_prepared(table: object) -> bool:
+    """Tells whether this is the path of a folder that `prepare` has begun."""
+    return isinstance(table, str | os.PathLike) and (Path(table).expanduser() / SOURCE).is_file()
 
 
 def _read_typed(path: Path, wanted: Wanted) -> RawColumns | None:
     """Chooses the reader by the file's ending, or gives None for text. A new format is a case."""
     name = re.sub(r"(?<=\.parquet)\.(gzip|snappy|zstd)$", "", path.name.lower())  # within it
     match Path(name).suffix:
+        case _ if is_prepared(path):
+            raise InputError(
+                f"{path} is a prepared folder, which only fit, predict and evaluate take by its "
+                "path; give the table itself or, in Python, ctfast.Dataset.open(path)"
+            )
         case _ if path.is_dir():
-            return frames.read_parquet_folder(path, wanted)
+            folder, read = frames.open_parquet_folder(path, wanted)
+            return read(folder)
         case ".parquet" | ".pq":
             with path.open("rb") as file:
                 return frames.from_pandas(pd.read_parquet(file), wanted, str(path))
@@ -59,15 +74,22 @@ def _read_typed(path: Path, wanted: Wanted) -> RawColumns | None:
     return None
 
 
-def _read_file(path: Path, wanted: Wanted) -> RawColumns:
+@contextmanager
+def naming_faults(path: object) -> Iterator[None]:
+    """Words what the readers raise for a damaged file."""
     try:
-        if (columns := _read_typed(path, wanted)) is None:
-            return read_delimited(path, wanted)
+        yield
     except (InputError, MemoryError):
         raise
     except (*_BAD_FILE, *_BAD_ARCHIVE, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read the table {path}: {cause}") from error
+
+
+def _read_file(path: Path, wanted: Wanted) -> RawColumns:
+    with naming_faults(path):
+        if (columns := _read_typed(path, wanted)) is None:
+            return read_delimited(path, wanted)
     return with_plain_numbers(columns, wanted, str(path))
 
 
@@ -77,14 +99,17 @@ def read_columns(table: Table, wanted: Wanted) -> RawColumns:
         columns = _read_file(Path(table).expanduser(), wanted)
     else:
         columns = with_plain_numbers(frames.from_frame(table, wanted), wanted, "the table")
+    return without_empty_rows(columns, wanted)
 
+
+def without_empty_rows(columns: RawColumns, wanted: Wanted) -> RawColumns:
     empty = _blank(columns[wanted.names[0]])
     if empty.any():
         for column in columns.values():
             empty &= _blank(column)
         columns = {name: column[~empty] for name, column in columns.items()}
     if not len(columns[wanted.names[0]]):
-        raise InputError("the table has no rows")
+        raise EmptyInput("the table has no rows")
     return columns
 
 

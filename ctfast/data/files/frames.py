@@ -5,7 +5,7 @@ never categorical keeps its codes if they are evenly spaced, and do not stand fo
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -61,8 +61,9 @@ def from_frame(frame: object, wanted: Wanted) -> RawColumns:
         raise InputError(f"cannot read this {type(frame).__name__}: {error}") from error
 
 
-def read_parquet_folder(path: Path, wanted: Wanted) -> RawColumns:
-    """Reads a folder of Parquet files. A value in a name such as site=007 is read as in a CSV."""
+def open_parquet_folder(path: Path, wanted: Wanted) -> tuple[Any, Callable[[Any], RawColumns]]:
+    """Gives a folder of Parquet files as an Arrow dataset, and a function that reads it or any
+    fragment of it. A value in a name such as site=007 is read as in a CSV."""
     from pyarrow import dataset
 
     plain = dataset.dataset(path)
@@ -80,9 +81,14 @@ def read_parquet_folder(path: Path, wanted: Wanted) -> RawColumns:
     for file, columns in own.items():
         if lacking := set(stored.values()) - {*columns.names, *keys}:
             raise InputError(f"{file} lacks {listing(sorted(lacking))}, which other files have")
-    table = dataset.dataset(path, schema, partitioning=partitioning).to_table([*stored.values()])
-    from_names = {name: as_given(table[x]) for name, x in stored.items() if x in keys}
-    return _from_arrow(table, wanted, str(path)) | from_names
+
+    def read(source: Any) -> RawColumns:
+        own_schema = {"schema": schema} if isinstance(source, dataset.Fragment) else {}
+        table = source.to_table(columns=[*stored.values()], **own_schema)
+        from_names = {name: as_given(table[x]) for name, x in stored.items() if x in keys}
+        return _from_arrow(table, wanted, str(path)) | from_names
+
+    return dataset.dataset(path, schema, partitioning=partitioning), read
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import csv
 import gzip
+import io
 import lzma
 import re
 import zipfile
@@ -18,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
-from ctfast.base.errors import InputError, listing, warn
+from ctfast.base.errors import EmptyInput, InputError, listing, warn
 from ctfast.data.cells import HEADER_ROWS, RawColumns, Wanted, header_scores, locate
 from ctfast.data.files.numerals import (
     matching,
@@ -52,16 +53,22 @@ _OPENERS: dict[str, Callable[[Path, str], Any]] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zip": _open_zip,
-    ".zst": lambda path, mode: pa.input_stream(path, compression="zstd"),
+    ".zst": lambda path, mode: io.BufferedReader(pa.input_stream(path, compression="zstd")),
 }
 
 
-def _decoded(path: Path) -> tuple[bytes, bool]:
+def opened(path: Path) -> IO[bytes]:
+    return _OPENERS.get(path.suffix.lower(), Path.open)(path, "rb")
+
+
+def _decoded(path: Path, data: bytes | None) -> tuple[bytes, bool]:
     """Gives the file's text in UTF-8, and tells whether it was taken for Windows-1252."""
     from charset_normalizer import from_bytes  # here, since only text files need it
 
-    with _OPENERS.get(path.suffix.lower(), Path.open)(path, "rb") as file:
-        data = file.read().removeprefix(codecs.BOM_UTF8)
+    if data is None:
+        with opened(path) as file:
+            data = file.read()
+    data = data.removeprefix(codecs.BOM_UTF8)
     # A table is not prose, so the library gets no chunk to judge and heeds no "charset=" in a cell.
     # It then takes the first that fits every byte: a byte-order mark's, UTF-8, or Windows-1252.
     match = from_bytes(
@@ -163,7 +170,7 @@ def _cells_at(data: bytes, layout: _Layout, wanted: Wanted, path: Path) -> dict[
     kept = [*map(str, found.values()), *unnamed]
     types = dict.fromkeys(kept, pa.string())
     if layout.start >= len(data):  # Arrow's threads could outlive its error, and abort the exit
-        raise InputError("the table has no rows")
+        raise EmptyInput("the table has no rows")
     table = read_csv(
         pa.BufferReader(memoryview(data)[layout.start :]),
         ReadOptions(column_names=positions, block_size=1 << 22),
@@ -207,9 +214,15 @@ def _warn_of_encoding(columns: dict[str, Any], path: Path) -> None:
             return
 
 
-def read_delimited(path: Path, wanted: Wanted) -> RawColumns:
-    """Reads the wanted columns: labels as they are written, and others as numbers if possible."""
-    data, guessed = _decoded(path)
+def header_of(data: bytes, wanted: Wanted) -> bytes:
+    """Gives the lines above a text's first row."""
+    return data[: _find_layout(data, wanted.names, _SEPARATORS + " ").start]
+
+
+def read_delimited(path: Path, wanted: Wanted, block: bytes | None = None) -> RawColumns:
+    """Reads the wanted columns: labels as they are written, and others as numbers if possible.
+    A `block` of the file's rows, below its header, is read in the file's place."""
+    data, guessed = _decoded(path, block)
     try:
         separator, cells = _read_cells(data, wanted, path)
     except InputError as error:

@@ -1,6 +1,8 @@
 """Reads treatment plans, from a mapping or a table, into doses, level codes and rules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -20,6 +22,7 @@ from ctfast.engine.nn.columns import Treatment
 from ctfast.engine.nn.regimes import Regimes, Rule
 
 PlanSpec: TypeAlias = Mapping[Any, Mapping[str, Any] | str] | Table
+IN_PARTS = ContextVar("in parts", default=False)
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,16 @@ def _encode(
         return Regimes(values)
     rule = np.array([np.full(len(x), -1) if index is None else index for x, index in parts])
     return Regimes(values, rule.T[order].reshape(values.shape), tuple(rules))
+
+
+@contextmanager
+def in_parts(is_part: bool) -> Iterator[None]:
+    """Says whether the histories within the block are only one part of a table."""
+    token = IN_PARTS.set(is_part)
+    try:
+        yield
+    finally:
+        IN_PARTS.reset(token)
 
 
 def _checked_plan(name: object, plan: object, treatments: tuple[str, ...]) -> Mapping:
@@ -181,6 +194,11 @@ def _from_table(table: Table, schema: Schema, timeline: Timeline | None, horizon
                 "of the plan table, and write what depends on the unit as a rule"
             )
     elif roles.unit_columns[0] in columns:
+        if IN_PARTS.get():
+            raise InputError(
+                "plans that name units need all the histories in memory, and this table is read in "
+                "parts; give the same plans for all units, or ask about fewer at a time"
+            )
         units, unit = read_units(columns, roles)
         if ((found := timeline.find(units)) < 0).any():
             absent = spell(units[found.argmin()])

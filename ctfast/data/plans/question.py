@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from ctfast.base import limits
-from ctfast.base.errors import InputError
+from ctfast.base.errors import EmptyInput, InputError
 from ctfast.data.files import History
-from ctfast.data.plans.plans import Plans, PlanSpec, read_plans
+from ctfast.data.plans.plans import IN_PARTS, Plans, PlanSpec, read_plans
 from ctfast.data.plans.rules import Modification
 from ctfast.data.table.panel import Panel, Timeline, place
 from ctfast.data.table.periods import in_periods
@@ -66,8 +66,10 @@ def with_marks(schema: Schema, table: History, origins: Origins) -> Origins:
         raise InputError(
             f"origins must be {_ORIGINS}, or name a 0/1 column, but {error}"
         ) from error
-    if not is_binary(rows.values[origins]) or not (rows.values[origins] == 1).any():
-        raise InputError(f"origins names {origins!r}, which must hold 0 and 1, with at least one 1")
+    if not (binary := is_binary(rows.values[origins])) or not (rows.values[origins] == 1).any():
+        raise (EmptyInput if binary else InputError)(
+            f"origins names {origins!r}, which must hold 0 and 1, with at least one 1"
+        )
     panel = place(in_periods(rows, schema.clock), schema.clock)
     unit, step = find_origins("all", panel.timeline, roles)
     return Marked(unit[panel.values[origins] == 1], step[panel.values[origins] == 1])
@@ -89,7 +91,7 @@ def check_size(rows: float) -> None:
     if rows > limits.RESULT_ROWS:
         raise InputError(
             f"this asks for {rows:,.0f} predictions and the limit is {limits.RESULT_ROWS:,}; ask "
-            "for fewer units, origins, plans or steps at a time"
+            "for fewer units, origins, plans or steps at a time, or use ctfast predict --parts"
         )
 
 
@@ -104,9 +106,10 @@ def _units_at(
     unit = np.repeat(np.arange(len(counts)), counts)
     index = ranges(begin, counts)
     steps, found = timeline.steps_at(unit, ticks[index])
-    if not (used := np.bincount(index[found], minlength=len(ticks))).all():
+    used = np.bincount(index[found], minlength=len(ticks))
+    if not (used.any() if IN_PARTS.get() else used.all()):
         time = timeline.clock.times(ticks, timeline.form)[used.argmin()]
-        raise InputError(f"{name} has the time {time}, at which no unit's history has a step")
+        raise EmptyInput(f"{name} has the time {time}, at which no unit's history has a step")
     return unit[found], steps[found], index[found]
 
 
@@ -183,7 +186,7 @@ def find_queries(plans: Plans, origins: Origins, timeline: Timeline, roles: Role
         picks = ranges(starts_of(counts)[owner], counts[owner])
         queries = Queries(unit[picks], step[picks], np.repeat(regimes, counts[owner]))
     if not len(queries.unit):
-        raise InputError("none of the plans applies at any of these origins")
+        raise EmptyInput("none of the plans applies at any of these origins")
     if for_all:
         return queries
     return queries[np.lexsort((queries.step, plans.plan[queries.regime], queries.unit))]

@@ -7,27 +7,21 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from ctfast.base import limits
-from ctfast.base.errors import InputError, listing, warn
+from ctfast.base.errors import InputError, warn
 from ctfast.data import cells
 from ctfast.data.files import Table, read_columns
-from ctfast.data.table.outliers import check_outliers, learn_training_ranges
-from ctfast.data.table.panel import Panel, Timeline, as_steps, closing_steps, place
-from ctfast.data.table.periods import bin_clock, in_periods, learn_spells
+from ctfast.data.table.panel import Panel, Timeline, as_steps, closing_steps
+from ctfast.data.table.reading import Reading, Spellings, read_panel, trained_treatments
 from ctfast.data.table.roles import Roles
 from ctfast.data.table.rows import (
     Levels,
-    ParsedRows,
     is_binary,
-    parse_rows,
     read_table,
     read_units,
     spell,
 )
-from ctfast.data.table.schema import Histories, Schema, filled_treatment
-from ctfast.data.time.calendars import infer_clock, with_holidays
+from ctfast.data.table.schema import Histories, Schema
 from ctfast.data.time.clock import Clock
-from ctfast.data.time.times import training_date_format
 from ctfast.engine.nn import encodings
 from ctfast.engine.nn.batches import carried_forward, delayed
 from ctfast.engine.nn.columns import Feature, Treatment
@@ -36,7 +30,6 @@ from ctfast.engine.train.settings import Settings
 
 _FEW_UNITS = 50
 _LONG_UNIT = 100  # steps
-Spellings = dict[str, str]  # by level, in the order of their codes, how the table writes it
 
 
 def _columns(
@@ -63,8 +56,8 @@ def _of_units(values: np.ndarray, unit: np.ndarray, timeline: Timeline, what: st
     return low
 
 
-def read_weights(table: Table, roles: Roles, timeline: Timeline, name: str) -> np.ndarray:
-    """Reads each unit's survey weight. They are scaled to sum to the effective number of units."""
+def given_weights(table: Table, roles: Roles, timeline: Timeline, name: str) -> np.ndarray:
+    """Reads each unit's survey weight."""
     if not isinstance(name, str):
         raise InputError(f"weights must name one column as text, not {type(name).__name__}")
     columns, unit = _columns(table, roles, timeline, (name,), numeric=True)
@@ -75,11 +68,19 @@ def read_weights(table: Table, roles: Roles, timeline: Timeline, name: str) -> n
             f"the weight {name!r} is {values[row]:g} {cells.by_position(row)}; a weight must be a "
             "number of at least 0"
         )
-    weights = _of_units(values, unit, timeline, f"the weight {name!r}")
+    return _of_units(values, unit, timeline, f"the weight {name!r}")
+
+
+def scaled_weights(weights: np.ndarray, name: str) -> np.ndarray:
+    """Scales survey weights to sum to the effective number of units."""
     if not weights.any():
         raise InputError(f"the weight {name!r} is 0 for every unit; give some a weight above 0")
     weights = weights / weights.max()
     return weights * weights.sum() / np.square(weights).sum()
+
+
+def read_weights(table: Table, roles: Roles, timeline: Timeline, name: str) -> np.ndarray:
+    return scaled_weights(given_weights(table, roles, timeline, name), name)
 
 
 def read_clusters(
@@ -153,37 +154,11 @@ class TrainingTable:
     panel: Panel  # as steps
     kept: np.ndarray  # per unit, how many of its first steps are for training; the rest validate
     weights: np.ndarray | None = None  # per unit, from a survey
+    sample_of: str = ""  # the checksum of a prepared folder, if this is only a sample of that
 
     @cached_property
     def histories(self) -> Histories:
         return Histories.of(self.schema, self.panel)
-
-
-def _find_levels(columns: cells.RawColumns, roles: Roles) -> dict[str, Spellings]:
-    """Finds each categorical column's levels, and their spellings."""
-    levels = {}
-    for name in roles.inputs:
-        if name in roles.categorical or (
-            name != roles.time and cells.holds_levels(columns[name], name)
-        ):
-            found = cells.levels_in(columns[name], name)
-            if name in roles.treatments and roles.missing_treatment == "zero":
-                found.setdefault(zero := cells.zero_level(found), zero)
-            if len(found) > limits.LEVELS:
-                raise InputError(
-                    f"the column {name!r} has {len(found):,} levels, such as {min(found)!r}, and "
-                    f"the limit is {limits.LEVELS:,}; merge rare levels, or make it a column of "
-                    "numbers"
-                )
-            if name in roles.valid:
-                raise InputError(f"valid gives a range for {name!r}, which is categorical")
-            if name not in roles.categorical and (strays := cells.stray_words(columns[name], name)):
-                warn(
-                    f"the column {name!r} is read as categorical for the sake of a few cells "
-                    f"({listing(strays, 5)}); correct or empty them, or name it in categorical"
-                )
-            levels[name] = dict(sorted(found.items()))
-    return levels
 
 
 @dataclass(frozen=True)
@@ -272,67 +247,31 @@ class _ColumnLearner:
         return Outcome(name, learned, gaps, late, nonnegative, few, tick, negative)
 
 
-def _check_blank_events(rows: ParsedRows) -> None:
-    """Refuses an event that is never 0, whose blank on a last row could be a 0 or a censoring."""
-    for name in rows.roles.events:
-        values = rows.values[name]
-        if np.isnan(values).any() and not (values == 0).any():
-            raise InputError(
-                f"the event {name!r} is never 0; write 0 where it did not happen, since a blank on "
-                "a unit's last row means that it is not known"
-            )
-
-
-def _learn_clock(rows: ParsedRows) -> Clock:
-    """Finds the grid. A calendar of all days has holidays only if absent rows cannot be filled."""
-    if rows.roles.every is not None:
-        return bin_clock(rows)
-    clock = infer_clock(rows.times, rows.unit)
-    if clock.kind != "days" or clock.closed or rows.roles.missing_treatment != "error":
-        return clock
-    return with_holidays(clock, clock.ticks(rows.times, ""), rows.unit)
-
-
 def read_training_table(
     table: Table, roles: Roles, settings: Settings, clock: Clock | None, weights: str | None
 ) -> TrainingTable:
     """Reads, splits and learns from a table. `clock` is that of a checkpoint, which goes on with
     the grid that it began with. `weights` names a column of survey weights."""
     dotted: set[str] = set()
-    columns = read_table(table, roles, None, dotted)
-    date_format = training_date_format(columns[roles.time], roles.time, roles.date_format)
-    roles = replace(roles, date_format=date_format)
-    written = _find_levels(columns, roles)
-    levels = {name: tuple(found) for name, found in written.items()}
-    rows = parse_rows(columns, roles, levels)
-    training_ranges = learn_training_ranges(rows)
-    check_outliers(rows, training_ranges)
-    clock = clock or _learn_clock(rows)
-    _check_blank_events(rows)
-    roles = learn_spells(rows, clock) if roles.stop else roles
-    rows = in_periods(replace(rows, roles=roles), clock)
-    panel = place(rows, clock)
-    if panel.timeline.lengths.max() == 1 and not roles.within_row:
-        raise InputError(
-            "no unit has rows at two times, so there is nothing to learn from; if a row's outcomes "
-            'came after its treatment, give treatment_timing="within-row"'
-        )
-    if 2 * len(rows.unit) < (steps := panel.timeline.lengths.sum()):
-        warn(
-            f"with a step of {clock}, only {len(rows.unit):,} of {steps:,} steps have a row; if "
-            "the times are codes such as 202053, write them as dates, and otherwise consider every"
-        )
-    del columns, rows
-    panel = as_steps(panel, roles)
+    reading, panel = read_panel(read_table(table, roles, None, dotted), roles, dotted, clock)
+    panel = as_steps(panel, reading.roles)
+    data = learn_table(reading, panel, settings)
+    if weights is None:
+        return data
+    return replace(data, weights=read_weights(table, roles, panel.timeline, weights))
+
+
+def learn_table(
+    reading: Reading, panel: Panel, settings: Settings, kept: np.ndarray | None = None
+) -> TrainingTable:
+    """Learns a schema from a table's steps. It holds some out, unless `kept` says which."""
+    roles = reading.roles
     timeline = panel.timeline
     closing = closing_steps(panel, roles, roles.events)
-
-    given = {}
-    for name in roles.treatments:
-        filled = filled_treatment(panel, name, roles, levels)
-        given[name] = delayed(np.roll(filled, -roles.same_row), timeline.starts, np.nan)
-    needed = _needed_labels(panel, given, closing, roles, levels)
-    kept = _hold_out(timeline, needed, settings.validation, settings.seed)
+    given = trained_treatments(panel, reading)
+    if kept is None:
+        needed = _needed_labels(panel, given, closing, roles, reading.levels)
+        kept = _hold_out(timeline, needed, settings.validation, settings.seed)
     training = _first_steps(timeline, kept)
     scored = ~training & ~_first_steps(timeline, np.ones_like(kept))
     unmeasured = all(np.isnan(panel.values[name][scored]).all() for name in roles.outcomes)
@@ -344,16 +283,15 @@ def read_training_table(
         kept = timeline.lengths
         training[:] = True
 
-    learn = _ColumnLearner(panel, roles, written, training)
+    learn = _ColumnLearner(panel, roles, reading.written, training)
     schema = Schema(
         tuple(learn.treatment(name, given[name]) for name in roles.treatments),
         tuple(learn.outcome(name, settings.encoding) for name in roles.outcomes),
         tuple(learn.feature(name, panel.values, training & ~closing) for name in roles.covariates),
         tuple(learn.feature(name, panel.static, kept > 0) for name in roles.static),
         roles=roles,
-        clock=clock,
-        spreads=training_ranges,
-        dotted=tuple(sorted(dotted)),
+        clock=reading.clock,
+        spreads=reading.ranges,
+        dotted=reading.dotted,
     )
-    survey = None if weights is None else read_weights(table, roles, timeline, weights)
-    return TrainingTable(schema, panel, kept, survey)
+    return TrainingTable(schema, panel, kept)

@@ -18,6 +18,7 @@ from ctfast.data.table.roles import Roles
 from ctfast.data.time.times import Times, as_numbers, read_times, typed_times
 
 Label = tuple  # a unit's value in each of the columns that name it
+FILE = "\x1ffile"  # the column that names each row's file, in a table that is read in parts
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 _Cell = float | str | bytes | date | timedelta | Decimal | UUID | np.generic | pd.Period | None
 Levels = Mapping[str, tuple[str, ...]]  # of the columns that are categorical
@@ -155,6 +156,10 @@ def named_rows(rows: list, columns: tuple[str, ...], optional: Collection[str] =
     return named
 
 
+def _place(columns: RawColumns, row: int) -> str:
+    return f"in {columns[FILE].iloc[row]}" if FILE in columns else cells.by_position(row)
+
+
 @dataclass(frozen=True)
 class ParsedRows:
     roles: Roles
@@ -167,7 +172,9 @@ class ParsedRows:
     last_seen: np.ndarray | None = None  # per unit of spells, the share seen of its last period
 
     def where(self, row: int) -> str:
-        return f"for unit {spell(self.units[self.unit[row]])} at time {self.times[row]}"
+        unit = spell(self.units[self.unit[row]])
+        file = f" {_place(self.columns, row)}" if FILE in self.columns else ""
+        return f"for unit {unit} at time {self.times[row]}{file}"
 
     def set_aside_unseen(self) -> None:
         """Counts covariate and static levels that training never saw as not measured, and warns."""
@@ -191,14 +198,18 @@ def spell(cell: object) -> str:
     return repr(cell.item() if isinstance(cell, np.generic) else cell)
 
 
-def read_table(table: Table, roles: Roles, levels: Levels | None, dotted: set[str]) -> RawColumns:
-    """Reads the columns that have a role. `levels` is None in training, which has yet to find
-    them. Reading adds to `dotted` the columns that have points between thousands."""
+def wanted_columns(roles: Roles, levels: Levels | None, dotted: set[str]) -> Wanted:
+    """Says how to read the columns that have a role. `levels` is None in training, which has yet to
+    find them. Reading adds to `dotted` the columns that have points between thousands."""
     categorical = roles.categorical if levels is None else levels
     undecided = roles.inputs if levels is None else ()
     labels = (*roles.unit_columns, *roles.time_columns, *categorical)
     numeric = (*roles.time_columns, *roles.results)
-    columns = read_columns(table, Wanted(roles.columns, labels, (), numeric, undecided, dotted))
+    return Wanted(roles.columns, labels, (), numeric, undecided, dotted)
+
+
+def read_table(table: Table, roles: Roles, levels: Levels | None, dotted: set[str]) -> RawColumns:
+    columns = read_columns(table, wanted_columns(roles, levels, dotted))
     return columns | {roles.time: typed_times(columns[roles.time])}
 
 
@@ -240,7 +251,7 @@ def parse_rows(columns: RawColumns, roles: Roles, levels: Levels) -> ParsedRows:
         columns[roles.time],
         roles.time,
         roles.date_format,
-        lambda row: f"for unit {spell(units[unit[row]])} {cells.by_position(row)}",
+        lambda row: f"for unit {spell(units[unit[row]])} {_place(columns, row)}",
         rounded_up=roles.every is not None,
     )
     rows = ParsedRows(roles, levels, units, unit, times, {}, columns)

@@ -141,6 +141,10 @@ class Method(ABC):
         """Gives `Batch.targets` as a named tuple of float32 [steps, width] arrays. Anything that it
         learns must come from each unit's first `kept` rows, since the rest are held out."""
 
+    def targeter(self, data: Trajectories, kept: np.ndarray) -> Callable[[Trajectories], Any]:
+        """Gives the function that makes further units' targets, by what it learns from a sample."""
+        return lambda units: self.targets(units, units.lengths)
+
     def fit_constants(
         self, batches: Iterable[Batch], on: torch.device, total: Total, first: Constants | None
     ) -> Constants:

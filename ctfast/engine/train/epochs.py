@@ -15,6 +15,7 @@ from ctfast.engine.methods.protocol import Constants, Trained
 from ctfast.engine.methods.step import Trainer
 from ctfast.engine.train.loader import Epoch, Loader
 from ctfast.engine.train.settings import Settings, alpha_ramp
+from ctfast.engine.train.stream import Stream
 
 _FORM = "{desc}: {percentage:3.0f}%|{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
 _bar = partial(tqdm, mininterval=0.5, bar_format=_FORM)
@@ -46,7 +47,7 @@ class Run:
 
     trainer: Trainer
     constants: Constants
-    training: Loader
+    training: Loader | Stream
     validation: Loader
     settings: Settings
     batches: int = 0  # done in the unfinished epoch
@@ -147,7 +148,7 @@ class Run:
             )
         self.setbacks += 1
         self.trainer.restart(self.best or self.initial)
-        if self.training.processes.rank == 0:
+        if self.validation.processes.rank == 0:
             rate = self.settings.learning_rate * _SLOWING**self.setbacks
             warn(
                 f"the loss blew up in epoch {number}, so training went back to its best weights, "
@@ -166,7 +167,7 @@ class Run:
         score = _score(judged)
         lowest = min(map(_score, self.log), default=math.inf)
         self.log.append({"epoch": len(self.log) + 1, **losses, **judged})
-        is_good = score < lowest + self.training.method.slack * abs(lowest)
+        is_good = score < lowest + self.validation.method.slack * abs(lowest)
         if not score or not self.best or (is_good and (score < self.to_beat or self.stays_linear)):
             self.best_epoch = len(self.log)
             self.best = tuple(x.clone() for x in self.trainer.averages())
@@ -217,7 +218,7 @@ class Run:
                 pause()
         if self.stays_linear:
             return replace(self.trained(), heads=self.initial[1].cpu(), best_epoch=0)
-        if not self.settled and self.training.processes.rank == 0:
+        if not self.settled and self.validation.processes.rank == 0:
             warn(
                 f"the model has learned little of the later steps: after {len(self.log)} epochs, "
                 "held-out rows still show errors that build up past the first step. More epochs "

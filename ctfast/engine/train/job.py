@@ -19,6 +19,7 @@ from ctfast.engine.train.epochs import Run
 from ctfast.engine.train.loader import Loader, cut_windows
 from ctfast.engine.train.processes import ALONE, Processes
 from ctfast.engine.train.settings import NO_LIMIT, Settings
+from ctfast.engine.train.stream import Pieces, Stream
 from ctfast.engine.trajectories import Trajectories
 
 _TREATMENT_WEIGHT = 3.0  # well into the curve of ELU
@@ -32,6 +33,7 @@ class Job:
     settings: Settings
     training: Loader
     validation: Loader
+    stream: Stream | None = None  # of a large table, of which `training` is then a sample
 
     @staticmethod
     def of(
@@ -42,8 +44,10 @@ class Job:
         device: torch.device,
         weights: np.ndarray | None = None,
         processes: Processes = ALONE,
+        pieces: Pieces | None = None,
     ) -> "Job":
-        """Prepares to train on each unit's first `kept` steps, and to validate on the rest."""
+        """Prepares to train on each unit's first `kept` steps, and to validate on the rest. With
+        `pieces`, the networks train on those, and `data` is the sample for all else."""
         sizes = settings.sizes(int(data.lengths.max()))
         config = data.columns.config(**sizes)
         method = METHODS[settings.method](data.columns, config)
@@ -63,7 +67,12 @@ class Job:
         if not batches:
             raise InputError("no unit with a weight above 0 has two rows to train on")
         validation = replace(training, windows=held_out)
-        return Job(method, settings.with_duration(batches), training, validation)
+        if pieces is None:
+            return Job(method, settings.with_duration(batches), training, validation)
+        stream = Stream.of(training, pieces, method.targeter(data, kept), settings)
+        patience = replace(settings, epochs=stream.epochs).with_duration(batches).patience
+        settings = replace(settings, epochs=stream.passes, patience=patience)
+        return Job(method, settings, training, validation, stream)
 
     def _initial(self, seed: int) -> tuple[Tensor, Tensor]:
         """Treatments start with large weights in the outcome head, so that each switches different
@@ -100,7 +109,7 @@ class Job:
         processes = self.training.processes
         seed = absorb(settings.seed, 0, len(earlier)) if earlier else settings.seed
         training = replace(self.training, seed=seed)
-        if len(earlier) >= settings.ensemble:
+        if is_refit := len(earlier) >= settings.ensemble:
             training = training.resampled()
         if constants is None:
             constants = self._constants(training, earlier[0].constants if earlier else None)
@@ -118,7 +127,9 @@ class Job:
             scale_loss=settings.precision == "float16",
             all_reduce=processes.total if processes.size > 1 else None,
         )
-        run = Run(trainer, constants, training, self.validation, settings)
+        stream = self.stream and replace(self.stream, sample=training, resampled=is_refit)
+        settings = replace(settings, epochs=stream.epochs) if stream else settings
+        run = Run(trainer, constants, stream or training, self.validation, settings)
         if settings.rounds > 1 and trainer.learner.can_stay_linear:
             run.try_alone()
         return run

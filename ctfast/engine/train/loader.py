@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from ctfast.engine.backends.packing import Packer
 from ctfast.engine.methods import Method
@@ -41,6 +40,21 @@ class Epoch:
     batches: Iterator[Batch]  # this rank's share of each
     count: int
     mean_steps: float  # scored steps in a whole batch, on average
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Says which sequences share each batch of an epoch."""
+
+    windows: Windows
+    batches: list[np.ndarray]  # of indices into the windows
+    splits: list[np.ndarray]  # each sequence comes once for each of these
+    cropped: np.ndarray  # whether it has lost its first steps
+
+    @property
+    def steps(self) -> int:
+        """Counts the scored steps."""
+        return len(self.splits) * int((self.windows.lengths - self.windows.lead).sum())
 
 
 @dataclass(frozen=True)
@@ -94,10 +108,10 @@ class Loader:
             return lengths
         return np.maximum(lengths, int(np.quantile(lengths, _MIXED, method="higher")))
 
-    def epoch(self, number: int, skip: int = 0, crop: float = 0.0) -> Epoch:
-        """Gives an epoch's batches. A share `crop` of the longer units begin at a random step."""
+    def buckets(self, number: int, crop: float) -> Buckets:
+        """Draws an epoch's batches. A share `crop` of the longer units begin at a random step."""
         if self.weights is not None:
-            return self._drawn(number).epoch(number, skip, crop)
+            return self._drawn(number).buckets(number, crop)
         cut = self._cuts(number, crop) if crop else np.zeros_like(self.windows.lengths)
         lengths = self.windows.lengths - cut
         windows = replace(self.windows, starts=self.windows.starts + cut, lengths=lengths)
@@ -107,21 +121,25 @@ class Loader:
         splits = [lengths]
         if self.method.masks_covariates and len(self.packer.encoded.streams) == 3:
             splits.append(self._splits(number, windows))
+        return Buckets(windows, buckets, splits, cut > 0)
 
-        def batch(bucket: np.ndarray) -> Batch:
-            mine = self.processes.share(bucket, lengths)
-            rows = np.tile(mine, len(splits))
-            own_splits = np.concatenate([x[mine] for x in splits])
-            packed = self.packer.batch(windows[rows], self.targets, own_splits)
-            if crop:
-                fresh = torch.from_numpy(cut[rows]).nonzero()
-                looking_back = self.method.columns.looking_back  # they are 0 at a first step
-                for values, columns in zip(packed.streams.values, looking_back, strict=False):
-                    values[fresh, 0, torch.tensor(columns, dtype=torch.int64)] = 0
-            return self.packer.sent(packed)
+    def batch(self, buckets: Buckets, mine: np.ndarray) -> Batch:
+        """Packs some of the sequences, and sends them to the device."""
+        rows = np.tile(mine, len(buckets.splits))
+        splits = np.concatenate([x[mine] for x in buckets.splits])
+        packed = self.packer.batch(buckets.windows[rows], self.targets, splits)
+        if len(fresh := np.flatnonzero(buckets.cropped[rows])):
+            looking_back = self.method.columns.looking_back  # they are 0 at a first step
+            for values, columns in zip(packed.streams.values, looking_back, strict=False):
+                values.numpy()[fresh[:, None], 0, columns] = 0
+        return self.packer.sent(packed)
 
-        steps = len(splits) * int((lengths - windows.lead).sum())
-        return Epoch(map(batch, buckets[skip:]), len(buckets), steps / max(len(buckets), 1))
+    def epoch(self, number: int, skip: int = 0, crop: float = 0.0) -> Epoch:
+        """Gives an epoch's batches, but for the first `skip`."""
+        buckets = self.buckets(number, crop)
+        count = len(buckets.batches)
+        shares = (self.processes.share(x, buckets.windows.lengths) for x in buckets.batches[skip:])
+        return Epoch((self.batch(buckets, x) for x in shares), count, buckets.steps / max(count, 1))
 
     def __iter__(self) -> Iterator[Batch]:
         """Yields the first epoch's batches, with no sequence cropped."""

@@ -1,4 +1,4 @@
-"""Trains in several processes on torch.distributed. Each holds the table and cuts its batches."""
+"""Trains in several processes on torch.distributed. Each takes a share of every batch."""
 
 import atexit
 import os
@@ -41,6 +41,22 @@ class Processes:
 
     def any(self, flag: bool) -> bool:
         return flag if self.size == 1 else bool(self.total(torch.tensor([int(flag)])))
+
+    def wait(self) -> None:
+        """Returns once every rank has come this far."""
+        self.any(False)
+
+    def owns(self, number: Any) -> Any:
+        """Deals numbered pieces of work out in turn."""
+        return number % self.size == self.rank
+
+    def gathered(self, items: list) -> list:
+        """Gives every rank's items, in the order of the ranks."""
+        if self.size == 1:
+            return items
+        each: list = [None] * self.size
+        dist.all_gather_object(each, items, self.groups["cpu"])
+        return [item for own in each for item in own]
 
     def check_same(self, fingerprint: str) -> None:
         mine = torch.tensor(list(fingerprint.encode()))

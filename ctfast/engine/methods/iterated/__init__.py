@@ -1,7 +1,7 @@
 """Implements iterated regression: a plan head learns the g-formula for all plans and horizons.
 Its answers need no attention after the origin, and no draws."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -15,7 +15,13 @@ from ctfast.engine.methods import protocol
 from ctfast.engine.methods.iterated.cell import Parametrisation
 from ctfast.engine.methods.iterated.linear import fit_linear
 from ctfast.engine.methods.iterated.objective import PlanHeadLearner
-from ctfast.engine.methods.iterated.targets import PlanTargets, habits, inputs_of, plan_targets
+from ctfast.engine.methods.iterated.targets import (
+    PlanTargets,
+    habits,
+    inputs_of,
+    learn_row_weights,
+    plan_targets,
+)
 from ctfast.engine.methods.protocol import Ability, Answers, Constants, Sampling, TensorQuestion
 from ctfast.engine.methods.step import Learner, Total
 from ctfast.engine.nn import plan_head
@@ -123,7 +129,11 @@ class Iterated(protocol.Method):
         return self.parametrisation.initial(generator)
 
     def targets(self, data: Trajectories, kept: np.ndarray) -> PlanTargets:
-        return plan_targets(self.memory, data, kept)
+        return plan_targets(self.memory, data, learn_row_weights(self.memory, data, kept)[0])
+
+    def targeter(self, data: Trajectories, kept: np.ndarray) -> Callable[[Trajectories], Any]:
+        _, weigh = learn_row_weights(self.memory, data, kept)
+        return lambda units: plan_targets(self.memory, units, weigh(units))
 
     def fit_constants(
         self, batches: Iterable[Batch], on: torch.device, total: Total, first: Constants | None

@@ -3,7 +3,7 @@
 The regimes cover what users ask: constant, switching and sparse ones, and all doses given.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from ctfast.engine.methods.protocol import Constants, weight_power
 from ctfast.engine.nn.batches import Batch, EncodedUnits, Streams, ranges
 from ctfast.engine.nn.columns import Columns, Treatment
 from ctfast.engine.nn.encodings import Array
-from ctfast.engine.nn.heads import fit_propensity
+from ctfast.engine.nn.heads import PropensityModel, fit_propensity
 from ctfast.engine.nn.memory import Memory
 from ctfast.engine.trajectories import Trajectories
 
@@ -108,70 +108,76 @@ class PlanTargets(NamedTuple):
     sums: Array  # the fading sums
 
 
-def _chances(
-    encoded: EncodedUnits, labels: np.ndarray, classes: tuple[int, ...], trained_on: np.ndarray
-) -> np.ndarray:
-    """Gives P(labels | H(t)) at each row, from a propensity model that learns on some of them."""
-    unit = np.repeat(np.arange(len(encoded.lengths)), encoded.lengths)
-    step = ranges(0, encoded.lengths)
+def _summaries(encoded: EncodedUnits, rows: np.ndarray) -> np.ndarray:
+    unit = np.searchsorted(encoded.starts, rows, side="right") - 1
+    return np.hstack(encoded.summaries(unit, rows - encoded.starts[unit]))
 
-    def summaries(some: np.ndarray) -> np.ndarray:
-        return np.hstack(encoded.summaries(unit[some], step[some]))
 
-    sample = np.random.default_rng(0).permutation(trained_on)[:_SAMPLED]
-    updates = int(np.clip(len(sample) // 50, 40, 400))
-    model = fit_propensity(summaries(sample), labels[sample], classes, updates)
-    rows = np.flatnonzero(step < encoded.lengths[unit] - 1)
-    chances = np.full(len(unit), np.inf)  # a unit's last row has no labels, and gets no weight
+def _labels(data: Trajectories, censoring: bool) -> np.ndarray:
+    """Gives the classes of what follows each row. A plan also keeps units in view, so with
+    `censoring` that is one more."""
+    labels = np.nan_to_num(data.targets().labels).astype(int)
+    return np.column_stack([labels, np.roll(data.censored, -1)]) if censoring else labels
+
+
+def _chances(model: PropensityModel, encoded: EncodedUnits, labels: np.ndarray) -> np.ndarray:
+    """Gives P(labels | H(t)) at each row."""
+    rows = ranges(encoded.starts, encoded.lengths - 1)
+    chances = np.full(len(labels), np.inf)  # a unit's last row has no labels, and gets no weight
     for some in np.array_split(rows, len(rows) // _SAMPLED + 1):
-        pairs = zip(model.chances(summaries(some)), labels[some].T, strict=True)
+        pairs = zip(model.chances(_summaries(encoded, some)), labels[some].T, strict=True)
         each = [x[np.arange(len(some)), given] for x, given in pairs]
         chances[some] = np.prod(each, 0, dtype=float)
     return chances
 
 
-def _row_weights(
-    columns: Columns, memory: Memory, chances: np.ndarray, labels: np.ndarray
-) -> np.ndarray:
-    """Gives capped inverse propensities. Any weight is unbiased in the limit, and this one spends
-    the network where plans lead and the records seldom go.
+def learn_row_weights(
+    memory: Memory, data: Trajectories, kept: np.ndarray
+) -> tuple[np.ndarray, Callable[[Trajectories], np.ndarray]]:
+    """Gives each row's capped inverse propensity, and a function that weighs further units.
+    Any weight is unbiased in the limit, and this one spends the network where plans lead and the
+    records seldom go.
 
     On long units every dose may be so rare that it reaches the cap, which would then hide the
     histories in which a dose is unusual. So there a chance is held against the dose's overall
     share. The share itself counts by its root, since a slow effect shows on the rows after a dose.
     """
-    power = weight_power(columns)
-    if not memory.is_long:
-        return np.maximum(chances, 1 / _LARGEST_WEIGHT) ** -power
-    codes = (np.unique(x, return_inverse=True)[1] for x in labels.T)
-    shares = np.prod([np.bincount(x)[x] / len(x) for x in codes], 0).clip(1e-30)
-    relative = np.maximum(chances / shares, 1 / _LARGEST_RELATIVE)
-    return relative**-power * np.maximum(shares, 1 / _LARGEST_WEIGHT) ** -0.5
+    censoring = bool(data.censored.any())
+    classes = data.columns.classes + (2,) * censoring
+    labels = _labels(data, censoring)
+    trained_on = ranges(data.starts, np.maximum(kept - 1, 0))
+    sample = np.random.default_rng(0).permutation(trained_on)[:_SAMPLED]
+    updates = int(np.clip(len(sample) // 50, 40, 400))
+    model = fit_propensity(_summaries(data.encoded, sample), labels[sample], classes, updates)
+    overall = [np.bincount(x, minlength=max(classes)) / len(x) for x in labels.T]
+    power = weight_power(data.columns)
+
+    def unscaled(units: Trajectories) -> np.ndarray:
+        own = _labels(units, censoring)
+        chances = _chances(model, units.encoded, own)
+        if not memory.is_long:
+            return np.maximum(chances, 1 / _LARGEST_WEIGHT) ** -power
+        shares = np.prod([x[given] for x, given in zip(overall, own.T, strict=True)], 0).clip(1e-30)
+        relative = np.maximum(chances / shares, 1 / _LARGEST_RELATIVE)
+        return relative**-power * np.maximum(shares, 1 / _LARGEST_WEIGHT) ** -0.5
+
+    weights = unscaled(data)
+    scale = 1 / weights[trained_on].mean()
+    return weights * scale, lambda units: unscaled(units) * scale
 
 
-def plan_targets(memory: Memory, data: Trajectories, kept: np.ndarray) -> PlanTargets:
-    columns = data.columns
+def plan_targets(memory: Memory, data: Trajectories, weights: np.ndarray) -> PlanTargets:
     encoded = data.encoded
-    labels, outcomes = data.targets()
+    outcomes = data.targets().outcomes
     shifts = np.empty_like(outcomes)
     ratios = np.empty_like(outcomes)
-    for k, outcome in enumerate(columns.outcomes):
+    for k, outcome in enumerate(data.columns.outcomes):
         base, unit = outcome.encoding.frame(encoded.levels[:, k])
         shifts[:, k] = (np.roll(base, -1) - base) / unit
         ratios[:, k] = np.roll(unit, -1) / unit
     shifts[np.roll(data.closing, -1)] = np.nan
-
-    censored = np.roll(data.censored, -1)
-    classes = columns.classes
-    if censored.any():  # a plan also keeps units in view
-        labels = np.column_stack([labels, censored])
-        classes += (2,)
-    trained_on = ranges(encoded.starts, np.maximum(kept - 1, 0))
-    labels = np.nan_to_num(labels).astype(int)
-    weights = _row_weights(columns, memory, _chances(encoded, labels, classes, trained_on), labels)
-    weights *= ~censored / weights[trained_on].mean()
     keys = np.random.default_rng(0).integers(1 << 20, size=len(weights)).astype(np.float32)
     seen = data.next_weights.astype(np.float32)[:, None]
-    weights = weights.astype(np.float32)[:, None] * seen
+    weights = (weights * ~np.roll(data.censored, -1)).astype(np.float32)[:, None] * seen
     sums = memory.at(encoded, slice(None))
     return PlanTargets(outcomes, shifts, ratios, weights, seen, keys[:, None], sums)

@@ -1,0 +1,219 @@
+"""Defines a dataset, which is a prepared folder or some arrays, and cuts a table into parts."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from tqdm.auto import tqdm
+
+from ctfast.base.errors import EmptyInput, InputError, each_warning_once
+from ctfast.data.files import History, is_prepared
+from ctfast.data.plans.plans import in_parts
+from ctfast.data.table.grouping import Grouping
+from ctfast.data.table.rows import FILE, wanted_columns
+from ctfast.data.table.schema import Schema
+from ctfast.data.table.stretches import as_frame
+from ctfast.engine.nn.batches import ranges
+from ctfast.engine.train.processes import ALONE, Processes
+from ctfast.stored.folder import SHIFT, Folder
+
+PART_CELLS = 1 << 21  # that a model is asked about at a time
+# The roles that have already changed a prepared folder's rows or cells.
+_APPLIED = ("every", "stop", "summed", "recurrent", "valid")
+T = TypeVar("T")
+
+
+def _array(role: str, given: Any) -> np.ndarray:
+    if isinstance(given, torch.Tensor):
+        given = given.detach().cpu().to(torch.promote_types(given.dtype, torch.float32))
+    try:
+        return np.ma.filled(np.ma.asarray(given, float), np.nan)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{role} must be an array or a tensor of numbers ({error})") from error
+
+
+def _columns(role: str, given: Any, shape: tuple[int, ...] | None) -> dict[str, np.ndarray]:
+    """Splits one role's [units, steps, width] into columns, or takes them by name. A static column
+    has no steps. `shape` is that of the columns so far."""
+    axes = ("units",) if role == "static" else ("units", "steps")
+    if isinstance(given, Mapping):
+        columns = {name: _array(role, x) for name, x in given.items()}
+    else:
+        array = _array(role, given)
+        each = np.moveaxis(array, -1, 0) if array.ndim > len(axes) else [array]
+        columns = {f"{role.removesuffix('s')}{k}": x for k, x in enumerate(each)}
+    for x in columns.values():
+        shape = shape or x.shape
+        if x.ndim != len(axes) or x.shape != shape[: len(axes)] or not x.size:
+            raise InputError(
+                f"{role} must be [{', '.join(axes)}, width], with as many {' and '.join(axes)} as "
+                f"the other arrays and at least one; a column of it is {list(x.shape)}"
+            )
+    return columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Stands for a table and the roles of its columns. `ctfast.prepare`, `Dataset.open` and
+    `Dataset.from_arrays` make one, and whatever takes a table takes it."""
+
+    source: Folder | pd.DataFrame
+    roles: dict[str, Any]  # of arrays, as `fit` takes them
+
+    @staticmethod
+    def open(path: str | os.PathLike) -> "Dataset":
+        """Opens the folder at `path`, which `ctfast.prepare` wrote.
+
+        Example: data = ctfast.Dataset.open("stays.ctfast")
+        """
+        return Dataset(Folder(path), {})
+
+    @staticmethod
+    def from_arrays(
+        *,
+        treatments: Any,
+        outcomes: Any = None,
+        events: Any = None,
+        covariates: Any = None,
+        static: Any = None,
+        lengths: Any = None,
+    ) -> "Dataset":
+        """Takes NumPy arrays or tensors, with NaN for what was not measured. The columns are called
+        treatment0, outcome0 and so on, and units and times count from 0.
+
+        Args:
+            treatments, outcomes, events, covariates: Each is [units, steps, width], or
+                [units, steps] for one column, or maps names to such columns.
+            static: The same without the steps.
+            lengths: Each unit's number of steps; by default all. What lies past it is not read.
+
+        Example: data = ctfast.Dataset.from_arrays(treatments=a, outcomes=y, lengths=lengths)
+        """
+        given = {"treatments": treatments, "outcomes": outcomes, "events": events}
+        given |= {"covariates": covariates, "static": static}
+        by_role: dict[str, dict[str, np.ndarray]] = {}
+        shape: Any = None
+        for role, arrays in given.items():
+            by_role[role] = {} if arrays is None else _columns(role, arrays, shape)
+            if not by_role["treatments"]:
+                raise InputError("treatments must have at least one column")
+            shape = next(iter(by_role["treatments"].values())).shape
+        counts = np.full(shape[0], shape[1]) if lengths is None else _array("lengths", lengths)
+        if counts.shape != shape[:1] or not np.isin(counts, np.arange(1, shape[1] + 1)).all():
+            raise InputError(f"lengths must hold {shape[0]:,} whole numbers from 1 to {shape[1]:,}")
+        counts = counts.astype(np.int64)
+        unit, step = np.arange(shape[0]).repeat(counts), ranges(0, counts)
+        frame = {"unit": unit, "time": step}
+        for name, x in (column for columns in by_role.values() for column in columns.items()):
+            if name in frame:
+                raise InputError(f"two columns are called {name!r}; unit and time are taken")
+            frame[name] = x[unit, step] if x.ndim == 2 else x[unit]
+        roles = {role: list(columns) for role, columns in by_role.items()}
+        return Dataset(pd.DataFrame(frame, copy=False), {"unit": "unit", "time": "time"} | roles)
+
+    def __len__(self) -> int:
+        """Counts the rows; of a prepared folder, those on the time grid."""
+        source = self.source
+        return int(source.pieces.rows.sum()) if isinstance(source, Folder) else len(source)
+
+    def __repr__(self) -> str:
+        place = self.source.path if isinstance(self.source, Folder) else "memory"
+        return f"<ctfast.Dataset of {len(self):,} rows, in {place}>"
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Gives all the rows, to whatever reads a whole table."""
+        frame = self.source
+        if isinstance(frame, Folder):
+            frame = _frame(frame, range(len(frame.pieces.rows)))
+        return pa.Table.from_pandas(frame, preserve_index=False).__arrow_c_stream__(
+            requested_schema
+        )
+
+
+def opened(table: T) -> T | Dataset:
+    """Opens the path of a prepared folder. Any other table stays as it is."""
+    return Dataset(Folder(table), {}) if is_prepared(table) else table
+
+
+def _frame(folder: Folder, pieces: range) -> pd.DataFrame:
+    panel, weights = folder.whole_units(pieces)
+    values = dict(panel.values)
+    shifts = values.pop(SHIFT)
+    static = panel.static | ({name: weights} if (name := folder.described.weights) else {})
+    panel = replace(panel, values=values, static=static)
+    return as_frame(panel, folder.reading, shifts.astype(np.int64) if shifts.any() else None)
+
+
+def _folder_parts(folder: Folder, schema: Schema) -> list[Callable[[], History | None]]:
+    own = folder.reading
+    pairs = {name: (getattr(own.roles, name), getattr(schema.roles, name)) for name in _APPLIED}
+    if schema.roles.every is not None:
+        pairs["bins"] = own.clock, schema.clock
+    for name, (prepared, fitted) in pairs.items():
+        if prepared != fitted:
+            raise InputError(
+                f"{folder.path} was prepared with {name}={prepared!r}, and the model was fitted "
+                f"with {fitted!r}; prepare it with the model's roles, or give the table itself"
+            )
+    runs = folder.runs(max(PART_CELLS // len(own.roles.columns), 1))
+    return [partial(_frame, folder, x) for x in runs]
+
+
+def _table_parts(table: Any, schema: Schema, marks: object, work: Path, progress: bool) -> list:
+    """Groups a table's rows in the folder `work`. `marks` may name a column of origins."""
+    wanted = wanted_columns(schema.roles, schema.levels, set(schema.dotted))
+    if isinstance(marks, str) and marks not in ("last", "first", "all", *wanted.names):
+        wanted = wanted._replace(names=(*wanted.names, marks))
+    grouping = Grouping(table, wanted, schema.roles, work)
+    count = -(-grouping.write(ALONE, progress) * len(wanted.names) // PART_CELLS)
+
+    def part(number: int) -> pd.DataFrame | None:
+        columns = grouping.part(number, count)
+        return columns and pd.DataFrame(columns).drop(columns=FILE)
+
+    return [partial(part, x) for x in range(count)]
+
+
+def each_part(
+    table: History,
+    schema: Schema,
+    job: Callable[[int, History], T],
+    *,
+    progress: bool,
+    origins: object = None,
+    processes: Processes = ALONE,
+) -> list[T]:
+    """Runs a job on each numbered part of a table, and gives all the ranks' results. A part holds
+    whole units. One in which nothing is asked is passed over, unless they all are."""
+    table = opened(table)
+    results = []
+    empty = EmptyInput("the table has no rows")
+    with TemporaryDirectory(prefix="ctfast-") as work, each_warning_once():
+        if isinstance(table, Dataset) and isinstance(table.source, Folder):
+            parts = _folder_parts(table.source, schema)
+        else:
+            parts = _table_parts(table, schema, origins, Path(work), progress)
+        own = [x for x in range(len(parts)) if processes.owns(x)]
+        for number in tqdm(own, "parts", disable=not progress, delay=1, leave=False):
+            try:
+                with in_parts(len(parts) > 1):
+                    if (part := parts[number]()) is not None:
+                        results.append(job(number, part))
+            except EmptyInput as error:
+                empty = error
+    if not (results := processes.gathered(results)):
+        raise empty
+    return results
+
+
+def is_folder(table: object) -> bool:
+    """Tells whether a table is a prepared folder, by its path or as a Dataset."""
+    return is_prepared(table) or (isinstance(table, Dataset) and isinstance(table.source, Folder))
