@@ -24,7 +24,9 @@ struct Cell {
     if (PyErr_Occurred()) throw py::error_already_set();
     if (!found || found == Py_None) return kMissing;
     py::object cell = py::reinterpret_borrow<py::object>(found);
-    const bool is_number = PyFloat_Check(found) || PyIndex_Check(found);
+    const bool is_number =
+        PyFloat_Check(found) ||
+        (PyIndex_Check(found) && !PySequence_Check(found) && !PyMapping_Check(found));
     if (!coder.is_none() && (is_number || PyUnicode_Check(found))) {
       cell = coder(cell);
     } else if (!is_number) {

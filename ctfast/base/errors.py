@@ -3,12 +3,14 @@
 import inspect
 import math
 import re
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import islice
 from numbers import Integral, Real
+from typing import Any
 
 _COLLECTED: ContextVar[tuple[list[str], bool]] = ContextVar("collected")
 _ALIKE = 60  # warnings that begin with this many equal letters, numbers aside, are of one kind
@@ -39,8 +41,9 @@ def whole(name: str, value: object, least: int, most: int) -> int:
     raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
 
 
-def real(name: str, value: object, least: float, below: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < below:
+def real(name: str, value: Any, least: float, below: float = math.inf) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and least <= value < min(below, sys.float_info.max)):
         upper = "" if below == math.inf else f" and below {below}"
         raise InputError(f"{name} must be a number of at least {least}{upper}, not {value!r}")
     return float(value)

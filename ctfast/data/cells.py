@@ -1,6 +1,7 @@
 """Reads a table's header and its cells, as names, numbers and levels, however they are spelled."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
@@ -68,7 +69,9 @@ def _text(cell: object) -> str:
 
 def value_of(cell: object) -> float | str:
     """Reads a cell as a number, as NaN if missing, or else as text without case or outer spaces."""
-    if isinstance(cell, int | float | np.number | np.bool_):
+    if isinstance(cell, int):  # which may be too large for a float
+        return float(min(max(cell, -sys.float_info.max), sys.float_info.max))
+    if isinstance(cell, float | np.number | np.bool_):
         return float(cell)
     if cell is None or cell is pd.NA or cell is pd.NaT or (text := _text(cell)) in MISSING:
         return np.nan
@@ -126,7 +129,9 @@ def numbers(column: Column, name: str, where: Where, remedy: str = "") -> np.nda
     """Reads the cells as float64, with NaN for missing ones. A word is an error."""
     if is_numeric(column):
         if isinstance(column, list):
-            return np.array(column, np.float64)
+            with suppress(OverflowError):
+                return np.array(column, np.float64)
+            return np.array(list(map(value_of, column)))
         return column.to_numpy(np.float64, na_value=np.nan, copy=True)
     codes, cells = distinct(column, name)
     values = [value_of(cell) for cell in cells]

@@ -210,6 +210,7 @@ def test_a_usual_dict_is_read_as_a_frame_would_be_and_any_other_is_left_to_one(c
         np.float32(0.1),
         np.int32(1),
         np.ones(1),
+        np.array(1),
         b"1",
         None,
         np.nan,

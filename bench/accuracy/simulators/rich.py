@@ -58,7 +58,7 @@ class Rich:
         return folder
 
     def truth(self, table: pd.DataFrame, a: int, horizon: int, draws: int = 1000) -> np.ndarray:
-        """Gives the mean outcomes after each unit's last row under one treatment, [units, steps]."""
+        """Gives the mean outcomes after the last rows under one treatment, [units, steps]."""
         rng = np.random.default_rng([self._seed, 2])
         state, before = (
             table.loc[table["t"] == STEPS - k, _COLUMNS].to_numpy().repeat(draws, 0) for k in (1, 2)

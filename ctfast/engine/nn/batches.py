@@ -57,10 +57,11 @@ class EncodedUnits:
         """Sums up histories without a network: the static inputs, then for each stream its inputs
         at the step beside their recent mean."""
         first = self.starts[unit]
-        parts = [self.static[unit]]
+        rows = [first + np.maximum(step - lag, 0) for lag in range(_RECENT)]
+        parts = [self.static.take(unit, 0)]
         for stream in self.streams:
-            recent = sum(stream[first + np.maximum(step - lag, 0)] for lag in range(_RECENT))
-            parts.append(np.hstack([stream[first + step], recent / _RECENT]))
+            recent = sum(stream.take(x, 0) for x in rows)
+            parts.append(np.hstack([stream.take(rows[0], 0), recent / _RECENT]))
         return parts
 
 

@@ -6,9 +6,10 @@ lengths alone. It then reads only its own pieces, so a batch is the same for any
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -50,17 +51,26 @@ class Pieces(Protocol):
 
 
 class _Group(NamedTuple):
-    pieces: np.ndarray
-    owned: np.ndarray  # for each of their units, whether this rank reads it
+    number: int
+    owned: np.ndarray  # for each of its units, whether this rank reads it
     starts: np.ndarray  # of those units, if all were laid end to end
     buckets: Buckets
 
 
-def _end_to_end(parts: list[EncodedUnits]) -> EncodedUnits:
+def _end_to_end(parts: tuple[EncodedUnits, ...]) -> EncodedUnits:
     lengths = np.concatenate([x.lengths for x in parts])
     streams = tuple(map(np.concatenate, zip(*(x.streams for x in parts), strict=True)))
     static = np.concatenate([x.static for x in parts])
     return EncodedUnits(starts_of(lengths), lengths, streams, static, np.empty(0))
+
+
+def _packed_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Packs each batch while the one before it runs."""
+    with ThreadPoolExecutor(1) as packer:
+        following = packer.submit(next, batches, None)
+        while batch := following.result():
+            following = packer.submit(next, batches, None)
+            yield batch
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,8 @@ class Stream:
     groups: int  # in a pass
     passes: int
     resampled: bool = False  # whether units come a Poisson number of times, for a refit
+    _reader: ThreadPoolExecutor = field(init=False, default_factory=lambda: ThreadPoolExecutor(1))
+    _ahead: dict[int, Future] = field(init=False, default_factory=dict)  # by group
 
     @staticmethod
     def of(sample: Loader, pieces: Pieces, targeter: Callable, settings: Settings) -> "Stream":
@@ -89,12 +101,16 @@ class Stream:
         total = self.groups * self.passes
         return min(max(math.ceil(total / _GROUPS), _VALIDATIONS), total)
 
+    def _pieces(self, group: int) -> np.ndarray:
+        """Gives the pieces of a group. The groups' numbers go on from pass to pass."""
+        done, place = divmod(group, self.groups)
+        order = np.random.default_rng([self.sample.seed, done, 3]).permutation(self.pieces.numbers)
+        return np.sort(order[place :: self.groups])
+
     def _group(self, number: int, crop: float) -> _Group:
-        """Cuts the batches of one group. Their numbers go on from pass to pass."""
+        """Cuts the batches of one group."""
         sample = self.sample
-        done, place = divmod(number, self.groups)
-        order = np.random.default_rng([sample.seed, done, 3]).permutation(self.pieces.numbers)
-        pieces = np.sort(order[place :: self.groups])
+        pieces = self._pieces(number)
         outlines = [self.pieces.outline(x) for x in pieces]
         lengths, lead, weights, keys = map(np.concatenate, zip(*outlines, strict=True))
         if self.resampled:
@@ -110,46 +126,53 @@ class Stream:
         )
         owns = sample.processes.owns(np.arange(len(pieces)))
         owned = owns.repeat([len(x.lengths) for x in outlines])
-        return _Group(pieces[owns], owned, outline.starts, loader.buckets(number, crop))
+        return _Group(number, owned, outline.starts, loader.buckets(number, crop))
 
-    def _batches(self, group: _Group, skip: int) -> Iterable[Batch]:
-        """Reads this rank's pieces of a group, and gives its share of the batches."""
-        loader = self.sample
+    def _read(self, group: int) -> Loader | None:
+        """Gives a loader of this rank's pieces of a group, if it has any."""
+        sample = self.sample
+        own = self._pieces(group)[sample.processes.rank :: sample.processes.size]
+        if not len(own):
+            return None
+        read = map(self.pieces.read, own)
+        parts, targets = zip(*((x.encoded, self.targeter(x)) for x in read), strict=True)
+        joined = targets[0]._make(map(np.concatenate, zip(*targets, strict=True)))
+        return replace(
+            sample, packer=replace(sample.packer, encoded=_end_to_end(parts)), targets=joined
+        )
+
+    def _batches(self, group: _Group, skip: int) -> Iterator[Batch]:
+        """Yields this rank's share of a group's batches, while the next group is read."""
+        if skip >= len(group.buckets.batches):
+            return
+        reading = self._ahead.pop(group.number, None) or self._reader.submit(
+            self._read, group.number
+        )
+        self._ahead.clear()
+        loader = reading.result()
+        self._ahead[group.number + 1] = self._reader.submit(self._read, group.number + 1)
         buckets = group.buckets
         windows = buckets.windows
-        if len(group.pieces):
-            read = map(self.pieces.read, group.pieces)
-            parts, targets = zip(*((x.encoded, self.targeter(x)) for x in read), strict=True)
-            encoded = _end_to_end(list(parts))
-            joined = targets[0]._make(map(np.concatenate, zip(*targets, strict=True)))
-            loader = replace(loader, packer=replace(loader.packer, encoded=encoded), targets=joined)
+        if loader:
             unit = np.cumsum(group.owned)[windows.unit] - 1
-            starts = encoded.starts[unit] + windows.starts - group.starts[windows.unit]
+            starts = (
+                loader.packer.encoded.starts[unit] + windows.starts - group.starts[windows.unit]
+            )
             buckets = replace(buckets, windows=replace(windows, unit=unit, starts=starts))
-        shares = (x[group.owned[windows.unit[x]]] for x in buckets.batches[skip:])
-        batches = (loader.batch(buckets, x) for x in shares)
-        # A GPU's step returns at once, so its next batch is packed meanwhile in any case. And no
-        # other thread may use the card while a graph is captured.
-        return list(batches) if loader.packer.device.type == "cpu" else batches
+        for batch in buckets.batches[skip:]:
+            yield (loader or self.sample).batch(buckets, batch[group.owned[windows.unit[batch]]])
 
     def epoch(self, number: int, skip: int = 0, crop: float = 0.0) -> Epoch:
-        """Gives the batches up to a validation. Each group is read while the one before trains."""
+        """Gives the batches up to a validation, but for the first `skip`."""
         total = self.groups * self.passes
         numbers = range(number * total // self.epochs, (number + 1) * total // self.epochs)
         groups = [self._group(x, crop) for x in numbers]
         counts = np.array([len(x.buckets.batches) for x in groups])
         skips = np.maximum(skip - starts_of(counts), 0)
-        left = [
-            (x, done) for x, done, count in zip(groups, skips, counts, strict=True) if done < count
-        ]
-
-        def batches() -> Iterator[Batch]:
-            with ThreadPoolExecutor(1) as reader:
-                ahead = [reader.submit(self._batches, *x) for x in left[:1]]
-                for k in range(len(left)):
-                    current = ahead.pop().result()
-                    ahead = [reader.submit(self._batches, *x) for x in left[k + 1 : k + 2]]
-                    yield from current
-
+        batches: Iterator[Batch] = chain.from_iterable(map(self._batches, groups, skips))
+        # A GPU's step returns at once, so its next batch is packed meanwhile in any case. And no
+        # other thread may use the card while a graph is captured.
+        if self.sample.packer.device.type == "cpu":
+            batches = _packed_ahead(batches)
         count = int(counts.sum())
-        return Epoch(batches(), count, sum(x.buckets.steps for x in groups) / max(count, 1))
+        return Epoch(batches, count, sum(x.buckets.steps for x in groups) / max(count, 1))

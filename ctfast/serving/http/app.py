@@ -170,7 +170,11 @@ class Application:
         self._token = token
 
     def _methods(self, path: str) -> str:
-        return ", ".join(x.method for x in self._routes if x.pattern.fullmatch(path))
+        """Lists the methods of the most specific route that has this path."""
+        found = [x for x in self._routes if x.pattern.fullmatch(path)]
+        most = max((x.path.count("/") for x in found), default=0)
+        methods = ", ".join(x.method for x in found if x.path.count("/") == most)
+        return methods.replace("GET", "GET, HEAD")
 
     def _find(self, method: str, path: str) -> tuple[_Route, str | None]:
         """Gives a request's route, and any unit's id in its path."""

@@ -42,16 +42,16 @@ class _Joining:
 
     def write(self, data: bytes) -> None:
         if not self._held:
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self.flush)
         self._held.append(data)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         held, self._held = self._held, []
         if not self._transport.is_closing():
             self._transport.writelines(held)
 
     def close(self) -> None:
-        self._flush()
+        self.flush()
         self._transport.close()
 
 
@@ -59,6 +59,10 @@ class _Protocol(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         joining: Any = _Joining(transport, self.loop)
         super().connection_made(joining)
+
+    def eof_received(self) -> None:
+        joining: Any = self.transport
+        joining.flush()  # to a client that only shut its sending side
 
 
 def read_token(host: str, path: Path | None) -> str | None:

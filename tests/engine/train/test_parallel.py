@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from cases import random_case
-from tables import FIT, PLANS, TESTS, quick_fit
+from tables import FIT, PLANS, TESTS, panel, quick_fit
 
 import ctfast
 from ctfast.engine.backends import cpu
@@ -172,3 +172,37 @@ def test_a_long_call_releases_the_gil(monkeypatch):
     finally:
         sys.setswitchinterval(interval)
     assert order == ["other thread runs", "kernel ends"]
+
+
+def test_two_ranks_prepare_train_and_predict_as_one_process_does(tmp_path):
+    code = """
+from ctfast import dataset, preparing
+from ctfast.cli import main
+from ctfast.stored import folder
+preparing.PART_CELLS, dataset.PART_CELLS, folder.PIECE_CELLS = 4000, 3000, 300
+os.chdir(sys.argv[1])
+for line in sys.argv[2:]:
+    sys.argv = ["ctfast", *line.split()]
+    try:
+        main()
+    except SystemExit as stop:
+        assert not stop.code
+"""
+    lines = [
+        "prepare ../table.csv --out data --unit id --time t --treatments a --outcomes y "
+        "--covariates x",
+        "fit data --epochs 1 --dropout 0 --layers 1 --out model",
+        "evaluate ../one/model data --horizon 2 --out scores.csv",
+        "predict ../one/model data --horizon 2 --plan on:a=1 --parts answers",
+    ]
+    panel(range(10), 400).to_csv(tmp_path / "table.csv", index=False)
+    (one := tmp_path / "one").mkdir()
+    (two := tmp_path / "two").mkdir()
+    subprocess.run([sys.executable, "-c", f"import os, sys\n{code}", one, *lines], check=True)
+    for said, status in two_ranks(code, two, *lines):
+        assert status == 0, said
+    assert len({ctfast.Dataset.open(x / "data").source.checksum for x in (one, two)}) == 1
+    logs = (ctfast.load(x / "model").training_log for x in (one, two))
+    pd.testing.assert_frame_equal(*logs, rtol=1e-4)
+    pd.testing.assert_frame_equal(*(pd.read_csv(x / "scores.csv") for x in (one, two)))
+    pd.testing.assert_frame_equal(*(pd.read_parquet(x / "answers") for x in (one, two)))

@@ -280,3 +280,18 @@ def test_many_units_in_one_request(client, model, table):
     answer = client.ok("POST", "/v1/units/predict", QUESTION | {"units": units})
     same(pd.DataFrame(answer["rows"]), pd.concat(model.predict(x, PLANS, 4) for x in histories))
     assert client("POST", "/v1/units/predict", QUESTION | {"units": ["009", "absent"]})[0] == 404
+
+
+def test_a_client_that_shuts_its_sending_side_is_answered(port):
+    with socket.create_connection(("127.0.0.1", port)) as probe:
+        probe.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        probe.shutdown(socket.SHUT_WR)
+        assert probe.makefile("rb").read().endswith(b'{"status":"ok"}')
+
+
+@pytest.mark.parametrize("name", ["vent", "drug", "dose", "interval"])
+def test_a_number_too_large_for_a_float_is_refused(client, table, name):
+    body = {"history": rows_of(table, "000"), "plans": {"on": dict(PLANS["on"])}, "horizon": 2}
+    (body if name == "interval" else body["plans"]["on"])[name] = 10**400
+    status, answer = client("POST", "/v1/predict", body)
+    assert status == 400 and name in answer["error"]
