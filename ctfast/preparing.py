@@ -46,7 +46,7 @@ def _claimed(folder: Path, source: str) -> Iterator[None]:
     try:
         folder.mkdir(0o700, exist_ok=True)
         with locked(folder) as is_ours:
-            if not is_ours:
+            if is_ours is False:
                 raise InputError(f"another prepare is writing {folder}; wait for it")
             if not is_prepared(folder) and any(
                 not x.name.startswith(".ctfast-") for x in folder.iterdir()

@@ -32,13 +32,15 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[bool]:
-    """Tries to lock a folder, and yields whether it could. A lock never outlives its process."""
+def locked(folder: Path) -> Iterator[bool | None]:
+    """Tries to lock a folder. It yields whether it could, or None if the file system has no locks.
+    A lock never outlives its process."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    got = False
-    with suppress(OSError):  # another holds it, or this file system has no locks
+    got: bool | None = True
+    try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        got = True
+    except OSError as error:
+        got = False if isinstance(error, BlockingIOError) else None
     try:
         yield got
     finally:
