@@ -32,11 +32,14 @@ T = TypeVar("T")
 
 
 def _array(role: str, given: Any) -> np.ndarray:
+    """Gives an array of floats. One of float32 stays so, since a table reads its 0.1 as 0.1."""
     if isinstance(given, torch.Tensor):
         given = given.detach().cpu().to(torch.promote_types(given.dtype, torch.float32))
     try:
-        return np.ma.filled(np.ma.asarray(given, float), np.nan)
-    except (TypeError, ValueError) as error:
+        array: np.ndarray = np.ma.asarray(given)
+        kind = np.float32 if array.dtype == np.float32 else np.float64
+        return np.ma.filled(array.astype(kind, casting="same_kind", copy=False), np.nan)
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{role} must be an array or a tensor of numbers ({error})") from error
 
 
@@ -82,6 +85,7 @@ class Dataset:
         treatments: Any,
         outcomes: Any = None,
         events: Any = None,
+        censored: Any = None,
         covariates: Any = None,
         static: Any = None,
         lengths: Any = None,
@@ -90,7 +94,7 @@ class Dataset:
         treatment0, outcome0 and so on, and units and times count from 0.
 
         Args:
-            treatments, outcomes, events, covariates: Each is [units, steps, width], or
+            treatments, outcomes, events, censored, covariates: Each is [units, steps, width], or
                 [units, steps] for one column, or maps names to such columns.
             static: The same without the steps.
             lengths: Each unit's number of steps; by default all. What lies past it is not read.
@@ -98,7 +102,7 @@ class Dataset:
         Example: data = ctfast.Dataset.from_arrays(treatments=a, outcomes=y, lengths=lengths)
         """
         given = {"treatments": treatments, "outcomes": outcomes, "events": events}
-        given |= {"covariates": covariates, "static": static}
+        given |= {"censored": censored, "covariates": covariates, "static": static}
         by_role: dict[str, dict[str, np.ndarray]] = {}
         shape: Any = None
         for role, arrays in given.items():
@@ -157,6 +161,9 @@ def _folder_parts(folder: Folder, schema: Schema) -> list[Callable[[], History |
     pairs = {name: (getattr(own.roles, name), getattr(schema.roles, name)) for name in _APPLIED}
     if schema.roles.every is not None:
         pairs["bins"] = own.clock, schema.clock
+    for name, levels in schema.levels.items():
+        if name not in own.written and not all(x.isdigit() and x == str(int(x)) for x in levels):
+            pairs["categorical"] = own.roles.categorical, (*own.roles.categorical, name)
     for name, (prepared, fitted) in pairs.items():
         if prepared != fitted:
             raise InputError(

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -83,15 +83,22 @@ class _Shards:
     def _summary(self, number: int) -> Path:
         return self._grouping.folder / f"shard-{number}.json"
 
+    def _read_summary(self, number: int) -> dict | None:
+        path = self._summary(number)
+        return json.loads(path.read_text()) if path.exists() else None
+
     def write(self, number: int, first: Reading | None) -> tuple[Reading | None, int]:
-        """Reads a part, and writes it unless that was done. Gives its reading and its rows."""
+        """Reads a part and writes its shard. Gives its reading and its rows."""
         grouping = self._grouping
         if (columns := grouping.part(number, self.count)) is None:
             return None, 0
         try:
-            own, panel = read_panel(
-                columns, grouping.roles, grouping.wanted.dotted or set(), first=first
-            )
+            own, panel = read_panel(columns, grouping.roles, grouping.seen.dotted, first=first)
+            for name in own.written.keys() & grouping.seen.numbers - set(own.roles.categorical):
+                raise InputError(
+                    f"the column {name!r} has only numbers in some rows and words in others; name "
+                    "it in categorical, so that its codes keep their spelling"
+                )
             weights = np.ones(len(panel.timeline.lengths))
             if self._weights:
                 weights = given_weights(
@@ -105,7 +112,9 @@ class _Shards:
                 raise
             raise InputError(f"in {grouping.table}: {error}") from error
         with replacing(self._summary(number)) as temporary:
-            temporary.write_text(json.dumps(summary | {"rows": rows}))
+            temporary.write_text(
+                json.dumps(summary | {"rows": rows, "recurrent": own.roles.recurrent})
+            )
         return own, rows
 
     def write_all(self, processes: Processes, title: str | None, rows: int) -> tuple[Reading, list]:
@@ -113,22 +122,30 @@ class _Shards:
         begun = 0
         found: list[Reading] = []
         while not processes.rank and not found:  # a part of a few long units may be empty
-            first, rows_done = self.write(begun, None)
-            found += [first] if first else []
+            reading, rows_done = self.write(begun, None)
+            found += [reading] if reading else []
             rows -= rows_done
             begun += 1
         ((first, begun),) = processes.gathered([(x, begun) for x in found])
 
         def job(number: int) -> int:
-            if (summary := self._summary(number)).exists():
-                return json.loads(summary.read_text())["rows"]
+            summary = self._read_summary(number)
+            if summary and set(summary["recurrent"]) >= set(first.roles.recurrent):
+                return summary["rows"]
             return self.write(number, first)[1]
 
-        own = (partial(job, x) for x in range(begun, self.count) if processes.owns(x))
-        run_all(own, title, rows // processes.size)
-        processes.wait()
-        summaries = (self._summary(x) for x in range(self.count if not processes.rank else 0))
-        return first, [json.loads(x.read_text()) for x in summaries if x.exists()]
+        while True:
+            own = (partial(job, x) for x in range(begun, self.count) if processes.owns(x))
+            run_all(own, title, rows // processes.size)
+            processes.wait()
+            summaries = list(filter(None, map(self._read_summary, range(self.count))))
+            processes.wait()
+            recurrent = {name for x in summaries for name in x["recurrent"]}
+            if recurrent == set(first.roles.recurrent):
+                return first, summaries
+            # A later part has shown that an outcome recurs, which changes how the others are read.
+            in_order = tuple(x for x in first.roles.outcomes if x in recurrent)
+            first, begun = replace(first, roles=replace(first.roles, recurrent=in_order)), 0
 
 
 def prepare_folder(table: Table, roles: Roles, options: dict[str, Any]) -> Dataset:

@@ -359,3 +359,61 @@ def test_the_commands_stream_a_table_or_its_folder(small_parts, tmp_path, monkey
         assert not run(f"evaluate model {source} --horizon 2 --out scores.parquet")
         same(pd.read_parquet("scores.parquet"), model.evaluate(table, 2))
     assert run("predict model data --horizon 2 --plan on:a=1 --origins 77 --parts answers") == 2
+
+
+def test_codes_that_some_chunks_read_as_numbers_need_their_role(small_parts, tmp_path):
+    table = panel(range(8), 300)
+    table["x"] = np.where(table.id < 150, "038.1", "V" + (table.id % 5).astype(str))
+    table.to_csv(path := tmp_path / "codes.csv", index=False)
+    with pytest.raises(ctfast.InputError, match="name it in categorical"):
+        prepare(path, tmp_path, PANEL)
+    assert "038.1" in prepare(path, tmp_path, PANEL, categorical="x").source.reading.levels["x"]
+
+
+def test_a_folder_of_numbers_is_refused_by_a_model_of_their_codes(tmp_path):
+    table = panel().assign(x=lambda x: np.where(x.id % 2, "038.1", "38.10"))
+    table.to_csv(path := tmp_path / "codes.csv", index=False)
+    model = ctfast.fit(path, **PANEL, categorical="x", **SIZES)
+    with pytest.raises(ctfast.InputError, match="categorical"):
+        model.predict(prepare(path, tmp_path, PANEL), ON, 1)
+
+
+def test_a_decimal_mark_that_differs_between_chunks_is_refused(small_parts, tmp_path):
+    table = panel(range(8), 300).assign(y=lambda x: x.y.round().astype(int))
+    table["x"] = np.where(table.id < 150, "1.500", "2.250,25")
+    table.to_csv(path := tmp_path / "marks.tsv", sep="\t", index=False)
+    with pytest.raises(ctfast.InputError, match="decimal commas in some"):
+        prepare(path, tmp_path, PANEL)
+
+
+@pytest.mark.parametrize("step", ["D", "h"])
+def test_one_odd_offset_and_one_odd_id_hold_for_every_part(step, small_parts, tmp_path):
+    table = panel(pd.date_range("2024-01-01", periods=8, freq=step), 300)
+    summer = table["t"] + pd.to_timedelta(180 * (table.id == 7), "D")
+    table = table.assign(t=summer.dt.tz_localize("Europe/Berlin"), id=table.id.astype(str))
+    table.replace({"id": {"299": "x7"}}).to_csv(path := tmp_path / "times.csv", index=False)
+    model = ctfast.fit(path, **PANEL, **SIZES)
+    got = model.predict(prepare(path, tmp_path, PANEL), ON, 2)
+    same(in_order(got), in_order(model.predict(path, ON, 2)))
+
+
+def test_a_linked_folder_is_read(tmp_path):
+    files = scattered(panel()[:80], tmp_path / "files", ".csv")
+    (files / "more").symlink_to(scattered(panel()[80:], tmp_path / "others", ".csv"))
+    assert len(prepare(files, tmp_path, PANEL)) == 160
+
+
+def test_one_row_decides_the_level_of_no_treatment(small_parts, tmp_path):
+    table = panel(range(8), 300).assign(a=lambda x: x.a.map({1: "drug"}))
+    table.loc[1234, "a"] = "none"
+    data = prepare(table, tmp_path, PANEL, missing_treatment="zero")
+    assert ctfast.fit(data, **SIZES)._schema.levels["a"] == ("drug", "none")
+
+
+@pytest.mark.parametrize("unit", [0, 1, 2])
+def test_one_unit_shows_that_an_outcome_recurs(unit, small_parts, tmp_path):
+    table = panel(range(0, 8, 2), 100).assign(stop=lambda x: x.t + 2)
+    table["y"] = ((table.t == 6) & (table.id % 2 == 0)) | ((table.t == 0) & (table.id == unit))
+    data = prepare(table, tmp_path, PANEL | {"time": ("t", "stop")}, every=1)
+    assert data.source.reading.roles.recurrent == ("y",) and not data.source.is_small
+    assert pa.table(data)["y"].null_count == 0

@@ -262,6 +262,7 @@ class Wanted(NamedTuple):
     numeric: Sequence[str] = ()  # those that are never categorical
     undecided: Sequence[str] = ()  # those that training may yet find to be categorical
     dotted: set[str] | None = None  # those known to have points between thousands; reading adds
+    commas: set[str] | None = None  # reading adds those that it finds to have decimal commas
 
     def may_be_numbers(self, name: str) -> bool:
         return name in self.numeric or name not in self.labels

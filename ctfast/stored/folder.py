@@ -20,6 +20,7 @@ import torch
 
 from ctfast.base.atomic import as_path, replacing
 from ctfast.base.errors import InputError
+from ctfast.data.cells import zero_level
 from ctfast.data.files import is_prepared
 from ctfast.data.table.grouping import as_arrow, unit_hashes
 from ctfast.data.table.panel import Panel, Timeline, as_steps
@@ -133,7 +134,11 @@ def write_shard(folder: Path, number: int, own: Reading, panel: Panel, weights: 
     facts = [(*x, float(score), around(at, _AROUND)) for *x, score, at in witnesses(steps, own)]
     longest = around(steps.timeline.starts[lengths.argmax()], STRETCH)
     facts.append(("", "longest", float(lengths.max()), longest))
-    return {"entries": entries, "facts": facts, "written": own.written}
+    written = {}  # without a level for "no treatment" that no cell has, which the index chooses
+    for name, found in own.written.items():
+        codes = set(pd.unique((panel.values | panel.static)[name]))
+        written[name] = dict(x for code, x in enumerate(found.items()) if code in codes)
+    return {"entries": entries, "facts": facts, "written": written}
 
 
 def write_index(
@@ -153,6 +158,10 @@ def write_index(
         for name, found in shard["written"].items():
             written[name] = dict(sorted((found | written[name]).items()))
             check_level_count(name, written[name])
+    for name in written.keys() & first.roles.treatments:
+        if first.roles.missing_treatment == "zero":
+            zero = zero_level(written[name])
+            written[name] = dict(sorted(({zero: zero} | written[name]).items()))
     described = Description(_VERSION, replace(first, written=written), weights, names_timing)
     text = json.dumps(asdict(described))
     places = sorted({place for kinds in best.values() for _, place in kinds.values()})

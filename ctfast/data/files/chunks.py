@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from ctfast.base.errors import InputError
 from ctfast.data.cells import RawColumns, Wanted
-from ctfast.data.files import Table, naming_faults, read_columns, without_empty_rows
+from ctfast.data.files import Table, is_prepared, naming_faults, read_columns, without_empty_rows
 from ctfast.data.files.frames import open_parquet_folder
 from ctfast.data.files.numerals import with_plain_numbers
 from ctfast.data.files.text import header_of, opened, read_delimited
 
 CHUNK_BYTES = 1 << 25  # of text, or of cells at 8 bytes each
+_SMALL_FILE = 1 << 20  # bytes
 _TEXT = re.compile(r".*\.(csv|tsv|txt)(\.(gz|bz2|xz|zip|zst))?", re.IGNORECASE)
 _QUOTED_LINES = 1000  # a quote that stays open for longer is taken for a stray one
 
@@ -27,7 +28,7 @@ class Block(NamedTuple):
     file: str
     skipped: int  # the file's rows before it; in text, its lines
     size: int  # in bytes
-    read: Callable[[], RawColumns]
+    read: Callable[[Wanted], RawColumns]
 
 
 def files_of(table: Table) -> list[Path]:
@@ -36,14 +37,15 @@ def files_of(table: Table) -> list[Path]:
         return []
     if not (path := Path(table).expanduser()).is_dir():
         return [path]
-    found = (x.relative_to(path) for x in sorted(path.rglob("*")) if x.is_file())
+    walk = os.walk(path, followlinks=True)
+    found = sorted(Path(folder, x).relative_to(path) for folder, _, names in walk for x in names)
     return [path / x for x in found if not any(part[0] in "._" for part in x.parts)]
 
 
 def _text_blocks(path: Path, wanted: Wanted) -> Iterator[Block]:
     """Cuts text at the ends of rows, and gives each block the header."""
 
-    def read(data: bytes) -> RawColumns:
+    def read(data: bytes, wanted: Wanted) -> RawColumns:
         with naming_faults(path):
             return without_empty_rows(read_delimited(path, wanted, data), wanted)
 
@@ -67,7 +69,7 @@ def _text_blocks(path: Path, wanted: Wanted) -> Iterator[Block]:
 def _parquet_blocks(path: Path, wanted: Wanted) -> Iterator[Block]:
     """Cuts a Parquet file, or a folder of them, into row groups."""
 
-    def read(fragment: Any) -> RawColumns:
+    def read(fragment: Any, wanted: Wanted) -> RawColumns:
         with naming_faults(fragment.path):
             columns = with_plain_numbers(read_fragment(fragment), wanted, fragment.path)
         return without_empty_rows(columns, wanted)
@@ -82,6 +84,13 @@ def _parquet_blocks(path: Path, wanted: Wanted) -> Iterator[Block]:
                 skipped += rows
 
 
+def _has_row_groups(path: Path) -> bool:
+    """Tells whether this is Parquet that is worth cutting."""
+    if path.is_file():
+        return path.suffix.lower() in (".parquet", ".pq") and path.stat().st_size > _SMALL_FILE
+    return path.is_dir() and not is_prepared(path)
+
+
 def _blocks(table: Table, wanted: Wanted) -> Iterator[Block]:
     files = files_of(table)
     texts = [x for x in files if _TEXT.fullmatch(x.name)]
@@ -91,10 +100,10 @@ def _blocks(table: Table, wanted: Wanted) -> Iterator[Block]:
     if texts:
         for file in texts:
             yield from _text_blocks(file, wanted)
-    elif path and (path.is_dir() or path.suffix.lower() in (".parquet", ".pq")):
+    elif path and _has_row_groups(path):
         yield from _parquet_blocks(path, wanted)
     else:
-        yield Block(str(path or "the table"), 0, 0, partial(read_columns, table, wanted))
+        yield Block(str(path or "the table"), 0, 0, partial(read_columns, table))
 
 
 def chunks_of(table: Table, wanted: Wanted) -> Iterator[list[Block]]:

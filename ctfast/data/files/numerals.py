@@ -132,6 +132,8 @@ def plain_numbers(
         suspect |= may_have_thousands(column.cells)
         mark = column.decimal_mark(shown, suspect, separator, where)
         plain[column.name] = column.plain(mark)
+        if wanted.commas is not None and mark == ",":
+            wanted.commas.add(column.name)
         if wanted.dotted is not None and mark == "," and _matches(column.cells, r"\.").any():
             wanted.dotted.add(column.name)
     usual = "," in shown or (separator == ";" and not shown)

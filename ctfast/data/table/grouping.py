@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +37,7 @@ from ctfast.engine.train.processes import Processes
 _HASH, _PARTITION = "\x1fhash", "\x1fpartition"
 _HASHES = 1 << 32
 _PARTITIONS = 128
+_ZONED = r"(?P<hour>\d\d:\d\d[\d:.]*)\s?(?P<offset>Z|[+-]\d\d:?\d\d)$"
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -70,22 +71,64 @@ def as_arrow(column: pd.Series) -> pa.Array:
     """Converts a column. One that mixes numbers and words becomes text."""
     try:
         return pa.array(column)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
-        return pa.array(column.map(str, na_action="ignore"))
+    except (pa.ArrowException, TypeError, OverflowError):
+        return pa.array(column.astype(object).map(str, na_action="ignore"))
 
 
-def _joined(tables: list[pa.Table]) -> pa.Table:
-    """Joins tables, whose types may differ. A column with no common type becomes text."""
-    schemas = {x.schema for x in tables}
+def _common(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """Gives the types that hold every table's cells. A column with no common one becomes text."""
+    distinct = list(dict.fromkeys(schemas))
     fields = []
-    for name in tables[0].column_names:
+    for name in distinct[0].names:
         try:
-            own = [pa.schema([x.field(name)]) for x in schemas]
+            own = [pa.schema([x.field(name)]) for x in distinct]
             fields.append(pa.unify_schemas(own, promote_options="permissive").field(0))
         except (pa.ArrowInvalid, pa.ArrowTypeError):
             fields.append(pa.field(name, pa.large_string()))
-    schema = pa.schema(fields)
+    return pa.schema(fields)
+
+
+def _joined(tables: list[pa.Table], schema: pa.Schema) -> pa.Table:
     return pa.concat_tables(x if x.schema == schema else x.cast(schema) for x in tables)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+@dataclass
+class _Seen:
+    """Holds what some blocks showed that only the whole table can settle. Its sets are of text."""
+
+    rows: int = 0
+    schemas: set[str] = field(default_factory=set)  # serialised, in hexadecimal
+    dotted: set[str] = field(default_factory=set)  # columns, as Wanted has them
+    numbers: set[str] = field(default_factory=set)  # columns that were read as numbers
+    commas: set[str] = field(default_factory=set)  # columns of a file with a decimal comma ...
+    points: set[str] = field(default_factory=set)  # ... and with a decimal point
+    offsets: set[str] = field(default_factory=set)  # from UTC, of times in text ...
+    hours: set[str] = field(default_factory=set)  # ... and a few of their times of day
+
+    def add(self, other: dict) -> None:
+        self.rows += other.pop("rows")
+        for name, found in other.items():
+            getattr(self, name).update(found)
+
+    def note(self, table: pa.Table, file: str, wanted: Wanted, times: tuple[str, ...]) -> None:
+        self.rows += len(table)
+        self.dotted |= wanted.dotted or set()
+        for name in wanted.names:
+            column = table[name]
+            if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+                self.numbers.add(name)
+            if name in (wanted.commas or ()):
+                self.commas.add(f"{name!r} of {file}")
+            elif pa.types.is_floating(column.type) and not pc.floor(column).equals(column):
+                self.points.add(f"{name!r} of {file}")
+            if name in times and _is_text(column.type):
+                hours, offsets = pc.extract_regex(pc.unique(column), _ZONED).drop_null().flatten()
+                self.hours.update(pc.unique(hours)[:2].to_pylist())
+                self.offsets.update(pc.unique(offsets).to_pylist())
 
 
 @dataclass(frozen=True)
@@ -96,9 +139,11 @@ class Grouping:
     wanted: Wanted
     roles: Roles
     folder: Path
+    seen: _Seen = field(default_factory=_Seen)  # in all the chunks, once they are written
 
-    def _with_hashes(self, block: Block) -> pa.Table:
-        columns = block.read()
+    def _with_hashes(self, block: Block, seen: _Seen) -> pa.Table:
+        wanted = self.wanted._replace(dotted=set(self.wanted.dotted or ()), commas=set())
+        columns = block.read(wanted)
         try:
             units, unit = read_units(columns, self.roles)
             if (times := columns[self.roles.time]).hasnans:  # refused while the row has its number
@@ -108,20 +153,25 @@ class Grouping:
             raise InputError(f"in {block.file}{skipped}: {error}") from error
         file = pa.DictionaryArray.from_arrays(np.zeros(len(unit), np.int32), [block.file])
         arrays = {name: as_arrow(column) for name, column in columns.items()}
-        return pa.table(arrays | {FILE: file, _HASH: unit_hashes(units)[unit]})
+        table = pa.table(arrays | {FILE: file, _HASH: unit_hashes(units)[unit]})
+        seen.note(table, block.file, wanted, self.roles.time_columns)
+        return table
 
     def _write_chunk(self, number: int, blocks: list[Block]) -> int:
         from pyarrow import dataset
 
         if (done := self.folder / f"chunk-{number}.json").exists():
             return json.loads(done.read_text())["rows"]
+        seen = _Seen()
         tables = []
         for block in blocks:
             with suppress(EmptyInput):
-                tables.append(self._with_hashes(block))
+                tables.append(self._with_hashes(block, seen))
         with replacing(done) as temporary:  # which also words a full disk
             if tables:
-                table = _joined(tables).unify_dictionaries().combine_chunks()
+                table = _joined(tables, _common(x.schema for x in tables))
+                seen.schemas.add(table.schema.serialize().hex().decode())
+                table = table.unify_dictionaries().combine_chunks()
                 partition = (table[_HASH].to_numpy() // (_HASHES // _PARTITIONS)).astype(np.uint8)
                 table = table.append_column(_PARTITION, pa.array(partition))
                 dataset.write_dataset(
@@ -133,11 +183,8 @@ class Grouping:
                     existing_data_behavior="overwrite_or_ignore",
                     use_threads=False,  # so that rows keep their order, which breaks ties in a bin
                 )
-            rows = sum(map(len, tables))
-            temporary.write_text(
-                json.dumps({"rows": rows, "dotted": [*(self.wanted.dotted or ())]})
-            )
-        return rows
+            temporary.write_text(json.dumps(vars(seen), default=list))
+        return seen.rows
 
     def write(self, processes: Processes, progress: bool) -> int:
         """Reads the table, with the chunks shared among the processes. Gives its number of rows."""
@@ -145,17 +192,38 @@ class Grouping:
         own = (partial(self._write_chunk, *x) for x in chunks if processes.owns(x[0]))
         run_all(own, "reading" if progress else None)
         processes.wait()
-        done = [json.loads(x.read_text()) for x in self.folder.glob("chunk-*.json")]
-        if self.wanted.dotted is not None:
-            self.wanted.dotted.update(*(x["dotted"] for x in done))
-        if not (rows := sum(x["rows"] for x in done)):
+        for done in self.folder.glob("chunk-*.json"):
+            self.seen.add(json.loads(done.read_text()))
+        if both := self.seen.commas & self.seen.points:
+            raise InputError(
+                f"the column {min(both)} has decimal commas in some of its rows and only points in "
+                "others; write its numbers with a decimal point, and no thousands separators"
+            )
+        if not self.seen.rows:
             raise InputError(f"the table {self.table} has no rows")
-        return rows
+        return self.seen.rows
+
+    @cached_property
+    def _schema(self) -> pa.Schema:
+        serialised = map(bytes.fromhex, sorted(self.seen.schemas))
+        return _common(pa.ipc.read_schema(pa.py_buffer(x)) for x in serialised)
+
+    def _in_one_zone(self, times: pd.Series) -> pd.Series:
+        """Reads times with differing UTC offsets as the whole table would: in UTC, unless they are
+        days, all at one hour on the wall."""
+        if len(self.seen.offsets) < 2 or not _is_text(self._schema.field(times.name).type):
+            return times
+        if len(self.seen.hours) == 1:
+            return times.str.replace(_ZONED, r"\1", regex=True)
+        with suppress(ValueError):  # reading them then names the fault
+            return pd.to_datetime(times, format=self.roles.date_format or "ISO8601", utc=True)
+        return times
 
     def part(self, number: int, parts: int) -> RawColumns | None:
         """Gives all the rows of some units, as one of that many parts, or None if it has none."""
         low, high = (_HASHES * k // parts for k in (number, number + 1))
         width = _HASHES // _PARTITIONS
+        in_part = (pc.field(_HASH) >= low) & (pc.field(_HASH) < high)
         tables = []
         with naming_faults(self.folder):
             for partition in range(low // width, (high - 1) // width + 1):
@@ -163,13 +231,11 @@ class Grouping:
                 for file in sorted(self.folder.glob(f"{partition}/*")):
                     with pa.memory_map(str(file)) as source:
                         table = pa.ipc.open_file(source).read_all()
-                    hashes = pc.field(_HASH)
-                    tables.append(
-                        table if is_within else table.filter((hashes >= low) & (hashes < high))
-                    )
-        if not any(map(len, tables)):
-            return None
-        columns = from_frame(
-            _joined(tables), self.wanted._replace(names=(*self.wanted.names, FILE))
-        )
-        return columns | {self.roles.time: typed_times(columns[self.roles.time])}
+                    tables.append(table if is_within else table.filter(in_part))
+            if not any(map(len, tables)):
+                return None
+            table = _joined(tables, self._schema)
+        columns = from_frame(table, self.wanted._replace(names=(*self.wanted.names, FILE)))
+        for name in self.roles.time_columns:
+            columns[name] = typed_times(self._in_one_zone(columns[name].rename(name)))
+        return columns

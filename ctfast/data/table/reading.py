@@ -99,7 +99,7 @@ def read_panel(
     first: Reading | None = None,
 ) -> tuple[Reading, Panel]:
     """Checks a training table, and puts its rows on the grid. A later part of a large table is
-    read as its `first` was, but has its own levels."""
+    read as its `first` was, but has its own levels, and may find further outcomes to recur."""
     if first:
         roles, clock = first.roles, first.clock
     date_format = training_date_format(columns[roles.time], roles.time, roles.date_format)
@@ -110,7 +110,9 @@ def read_panel(
     check_outliers(rows, ranges)
     clock = clock or _learn_clock(rows)
     _check_blank_events(rows)
-    roles = learn_spells(rows, clock) if roles.stop and not first else roles
+    if roles.stop:
+        recurrent = {*roles.recurrent, *learn_spells(rows, clock).recurrent}
+        roles = replace(roles, recurrent=tuple(x for x in roles.outcomes if x in recurrent))
     rows = in_periods(replace(rows, roles=roles), clock)
     panel = place(rows, clock)
     if panel.timeline.lengths.max() == 1 and not (roles.within_row or first):

@@ -108,7 +108,7 @@ class Run:
         return self.training.epoch(number, done, crop), alpha
 
     def _means(self, sums: Tensor, batches: int) -> Losses:
-        means = (self.trainer.total(sums) / batches).tolist()
+        means = (self.trainer.total(sums) / max(batches, 1)).tolist()
         return dict(zip(self.trainer.learner.loss_names, means, strict=True))
 
     def _losses_of_best(self) -> Losses:
