@@ -62,5 +62,7 @@ def long_step(steps: int, context: int | None = None, reference: bool = False) -
 def fit_and_predict(rows: int) -> float:
     table = random_table(rows // 50, 50, 10)
     start = time.perf_counter()
-    fit_table(table, epochs=1).predict(table, {"on": {"a": 1, "b": 1}, "off": {"a": 0, "b": 0}}, 5)
+    fit_table(table, epochs=1, hidden=16).predict(
+        table, {"on": {"a": 1, "b": 1}, "off": {"a": 0, "b": 0}}, 5
+    )
     return time.perf_counter() - start

@@ -112,7 +112,7 @@ def fit(
         token_budget: The steps in a batch, padding included.
         learning_rate: The rate of both optimisers; by default 0.01.
         schedule: How that rate changes: decay (the default) or constant.
-        hidden: The network's width; by default 16.
+        hidden: The network's width; by default 16, and up to 64 on large tables.
         heads: The attention heads; by default hidden / 8.
         layers: The Transformer blocks; by default 2.
         representation: The width of what the heads read; by default hidden.

@@ -20,6 +20,7 @@ from ctfast.cli import main
 from ctfast.data.files import chunks
 from ctfast.data.table.grouping import Grouping
 from ctfast.engine.methods.step import Trainer
+from ctfast.engine.train.settings import Settings
 from ctfast.stored import folder, sampling
 
 SIZES = {"epochs": 2, "layers": 1, "hidden": 8, "max_distance": 4, "progress": False}
@@ -417,3 +418,14 @@ def test_one_unit_shows_that_an_outcome_recurs(unit, small_parts, tmp_path):
     data = prepare(table, tmp_path, PANEL | {"time": ("t", "stop")}, every=1)
     assert data.source.reading.roles.recurrent == ("y",) and not data.source.is_small
     assert pa.table(data)["y"].null_count == 0
+
+
+@pytest.mark.parametrize(("steps", "hidden"), [(10**5, 16), (10**6, 32), (10**7, 64), (10**10, 64)])
+def test_the_default_width_follows_the_steps(steps, hidden):
+    assert Settings.of({}, {}).sizes(50, steps)["hidden"] == hidden
+    assert Settings.of({}, {"heads": 3}).sizes(50, steps)["hidden"] == 24
+
+
+@pytest.mark.parametrize(("batches", "epochs"), [(100, 20), (1000, 5), (5000, 2), (10**5, 1)])
+def test_a_huge_table_is_not_forced_through_five_epochs(batches, epochs):
+    assert Settings.of({}, {}).with_duration(batches).epochs == epochs

@@ -20,7 +20,7 @@ from ctfast.engine.methods import Ability, method_with
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.rollout import Ensemble
 from ctfast.engine.train.job import Job
-from ctfast.engine.train.settings import Settings
+from ctfast.engine.train.settings import WIDTH, Settings
 
 # A fold's network adds to a linear model, and a later regression judges what it adds. So it trains
 # briefly, with nothing held out.
@@ -37,7 +37,8 @@ _RAREST = 1e-4  # chance that a network's answer may have
 def _settings(options: dict[str, Any], data: TrainingTable | None = None) -> Settings:
     horizon = min(whole("horizon", options["horizon"], 1, limits.DEPTH), _DEPTH)
     layers = 1 if options["layers"] is None else options["layers"]
-    own = _SETTINGS | {"horizon": horizon, "layers": layers}
+    hidden = WIDTH if options["hidden"] is None else options["hidden"]
+    own = _SETTINGS | {"horizon": horizon, "layers": layers, "hidden": hidden}
     return Settings.of({}, options | own, data.histories if data else None)
 
 

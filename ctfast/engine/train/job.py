@@ -48,7 +48,8 @@ class Job:
     ) -> "Job":
         """Prepares to train on each unit's first `kept` steps, and to validate on the rest. With
         `pieces`, the networks train on those, and `data` is the sample for all else."""
-        sizes = settings.sizes(int(data.lengths.max()))
+        steps = pieces.steps if pieces else int(data.lengths.sum())
+        sizes = settings.sizes(int(data.lengths.max()), steps)
         config = data.columns.config(**sizes)
         method = METHODS[settings.method](data.columns, config)
         border = np.maximum(kept - 1, 0)  # step t scores row t + 1

@@ -13,6 +13,9 @@ from ctfast.engine.nn.memory import slowest_for
 from ctfast.engine.trajectories import Trajectories
 
 NO_LIMIT = 1 << 40
+WIDTH = 16
+_WIDER = 800_000, 8_000_000  # steps, from which it doubles; see docs/scaling.md
+_MOST_UPDATES = 10_000  # that a huge table is given for the sake of five epochs
 _LONG_UNIT = 2048  # past this many steps, full attention would take most of the time
 _CONTEXT = 64
 _LONG_HORIZON = 48
@@ -169,9 +172,10 @@ class Settings:
             seed=whole("seed", self.seed, 0, 2**32 - 1),
         )
 
-    def sizes(self, longest: int) -> dict[str, Any]:
-        """Gives the network's sizes, for a table whose longest unit has that many steps."""
-        hidden = self.hidden or 8 * (self.heads or 2)
+    def sizes(self, longest: int, steps: int) -> dict[str, Any]:
+        """Gives the network's sizes, for a table of that many steps and its `longest` unit's."""
+        usual = WIDTH << sum(steps >= least for least in _WIDER)
+        hidden = self.hidden or (8 * self.heads if self.heads else usual)
         heads = self.heads or max(n for n in range(1, max(hidden // 8, 1) + 1) if hidden % n == 0)
         return {
             "hidden": hidden,
@@ -197,7 +201,8 @@ class Settings:
     def with_duration(self, batches: int) -> "Settings":
         """Fills in the epochs and the patience, for that many batches in an epoch."""
         updates = METHODS[self.method].updates
-        epochs = self.epochs or min(max(math.ceil(updates / batches), 5), 200)
+        fewest = min(math.ceil(_MOST_UPDATES / batches), 5)
+        epochs = self.epochs or min(max(math.ceil(updates / batches), fewest), 200)
         return replace(self, epochs=epochs, patience=self.patience or max(epochs // 4, 10))
 
     def rate(self, progress: float, updates: int) -> float:
