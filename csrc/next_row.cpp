@@ -209,7 +209,10 @@ void bind_next_row(py::module_& module) {
       .def(py::init<std::vector<Index>, std::vector<Index>, std::vector<double>>());
   py::class_<NextRow>(module, "NextRow")
       .def(py::init<const Columns&, const std::vector<Cell>&, const Memory&, Index, bool, bool>())
-      .def("after", &NextRow::after);
+      // By reference, since a pointer to a member would take None for its object.
+      .def("after",
+           [](const NextRow& self, const py::dict& row, const Array& last_row, const Array& inputs,
+              const Array& sums) { return self.after(row, last_row, inputs, sums); });
 }
 
 }  // namespace ctfast

@@ -183,7 +183,9 @@ def test_what_a_single_row_shows_reaches_the_schema(small_parts, tmp_path):
     assert schema.treatments[0].values == (0, 0.5, 1)
 
 
-def test_a_resumed_run_equals_an_unbroken_one(small_parts, tmp_path):
+def test_a_resumed_run_equals_an_unbroken_one(small_parts, tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     data = prepare(panel(range(10), 1500), tmp_path, PANEL)
     options = SIZES | {"checkpoint": tmp_path / "run", "resume": True}
     real = Trainer.step

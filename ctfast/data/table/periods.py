@@ -101,7 +101,7 @@ def _binned(rows: ParsedRows, clock: Clock) -> ParsedRows:
     opens = np.append(True, (unit[1:] != unit[:-1]) | (ticks[1:] != ticks[:-1]))
     bins = opens.cumsum() - 1
     times = _bin_times(clock, ticks[opens], rows.times)
-    result = replace(rows, unit=unit[opens], times=times, values={}, columns={})
+    result = replace(rows, unit=unit[opens], times=times, values={}, files=None)
     for name, column in rows.values.items():
         column = column[order]
         if name in roles.summed and name in rows.levels and rows.levels[name] != ("0", "1"):
@@ -221,7 +221,7 @@ def _expanded(rows: ParsedRows, clock: Clock, known: Known | None) -> ParsedRows
     seen = ((stop[last] - began) / (due - began)).round(4).clip(1e-4, 1)
     unit = unit[source][opens]
     times = clock.times(clock.after(first[unit], period[opens]), rows.times.dtype)
-    return replace(rows, unit=unit, times=times, values=values, columns={}, last_seen=seen)
+    return replace(rows, unit=unit, times=times, values=values, files=None, last_seen=seen)
 
 
 def in_periods(rows: ParsedRows, clock: Clock, known: Known | None = None) -> ParsedRows:

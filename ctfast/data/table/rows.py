@@ -170,10 +170,11 @@ class ParsedRows:
     values: dict[str, np.ndarray]  # float64; NaN where missing, cells.UNSEEN for an unknown level
     columns: RawColumns  # the cells as given, for messages
     last_seen: np.ndarray | None = None  # per unit of spells, the share seen of its last period
+    files: pd.Series | None = None  # per row, in a table that is read in parts
 
     def where(self, row: int) -> str:
         unit = spell(self.units[self.unit[row]])
-        file = f" {_place(self.columns, row)}" if FILE in self.columns else ""
+        file = "" if self.files is None else f" in {self.files.iloc[row]}"
         return f"for unit {unit} at time {self.times[row]}{file}"
 
     def set_aside_unseen(self) -> None:
@@ -254,7 +255,7 @@ def parse_rows(columns: RawColumns, roles: Roles, levels: Levels) -> ParsedRows:
         lambda row: f"for unit {spell(units[unit[row]])} {_place(columns, row)}",
         rounded_up=roles.every is not None,
     )
-    rows = ParsedRows(roles, levels, units, unit, times, {}, columns)
+    rows = ParsedRows(roles, levels, units, unit, times, {}, columns, files=columns.get(FILE))
     for name in (*roles.variables, *roles.censored):
         rows.values[name] = _read_values(rows, name)
     return rows

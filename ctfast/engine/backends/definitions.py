@@ -117,8 +117,9 @@ def forecast(
     backend: Backend, head: PlanHead, columns: Columns, asked: interface.Forecast
 ) -> np.ndarray:
     """Defines Backend.forecast."""
-    _, values, level, plans = asked
-    phi = torch.as_tensor(asked.phi, device=head.weights.device)
+    phi, values, level, plans = asked
+    if isinstance(phi, np.ndarray):
+        phi = interface.send(phi, head.weights.device)
     regimes = plans.shape[1]
     each = np.broadcast_to(plans, (len(phi), *plans.shape[1:])).copy().reshape(-1, *plans.shape[2:])
     results = backend.unroll(

@@ -110,7 +110,7 @@ class _Route:
     """Holds one method of one path, and its metrics. Those name the path's pattern, and no unit."""
 
     def __init__(self, name: str, job: Job, counts: Any, seconds: Any) -> None:
-        self.method, self.path = name.split()
+        self.verb, self.path = name.split()
         self.pattern = re.compile(re.escape(self.path).replace(r"\{id\}", "(?P<id>.*)"), re.DOTALL)
         self.job = job
         self.timer = seconds.labels(name)
@@ -173,14 +173,14 @@ class Application:
         """Lists the methods of the most specific route that has this path."""
         found = [x for x in self._routes if x.pattern.fullmatch(path)]
         most = max((x.path.count("/") for x in found), default=0)
-        methods = ", ".join(x.method for x in found if x.path.count("/") == most)
+        methods = ", ".join(x.verb for x in found if x.path.count("/") == most)
         return methods.replace("GET", "GET, HEAD")
 
-    def _find(self, method: str, path: str) -> tuple[_Route, str | None]:
+    def _find(self, verb: str, path: str) -> tuple[_Route, str | None]:
         """Gives a request's route, and any unit's id in its path."""
-        method = "GET" if method == "HEAD" else method
+        verb = "GET" if verb == "HEAD" else verb
         for route in self._routes:
-            if route.method == method and (match := route.pattern.fullmatch(path)):
+            if route.verb == verb and (match := route.pattern.fullmatch(path)):
                 return route, match.groupdict().get("id")
         if allowed := self._methods(path):
             raise _Refused(405, f"this path takes {allowed}")
