@@ -23,11 +23,12 @@ from ctfast.data.plans.question import Origins, Question, check_size, find_origi
 from ctfast.data.table.learning import read_weights
 from ctfast.data.table.roles import Ranges
 from ctfast.data.table.schema import Histories
-from ctfast.dataset import each_part, is_folder
+from ctfast.dataset import is_folder
 from ctfast.engine.backends import find_backend, find_device
 from ctfast.engine.methods import Ability, require
 from ctfast.engine.rollout import Ensemble, checked_interval
 from ctfast.fitted_network import FittedNetwork
+from ctfast.parts import each_part
 from ctfast.serving.appending import first_rows
 from ctfast.serving.state import State
 from ctfast.stored.model_file import packed, read_model, unpacked, write_model

@@ -94,10 +94,10 @@ class _Shards:
             return None, 0
         try:
             own, panel = read_panel(columns, grouping.roles, grouping.seen.dotted, first=first)
-            for name in own.written.keys() & grouping.seen.numbers - set(own.roles.categorical):
+            if mixed := own.written.keys() & grouping.seen.numbers - set(own.roles.categorical):
                 raise InputError(
-                    f"the column {name!r} has only numbers in some rows and words in others; name "
-                    "it in categorical, so that its codes keep their spelling"
+                    f"the column {min(mixed)!r} has only numbers in some rows and words in others; "
+                    "name it in categorical, so that its codes keep their spelling"
                 )
             weights = np.ones(len(panel.timeline.lengths))
             if self._weights:

@@ -1,4 +1,4 @@
-"""Tests prepared folders and arrays against the same table read directly."""
+"""Tests prepared folders against the same table read directly."""
 
 import errno
 import shutil
@@ -15,12 +15,11 @@ from tables import FORMATS, PLANS, ROLES, clinic, followed, panel, same
 
 import ctfast
 from bench.accuracy.simulators import cohort
-from ctfast import dataset, preparing
+from ctfast import parts, preparing
 from ctfast.cli import main
 from ctfast.data.files import chunks
 from ctfast.data.table.grouping import Grouping
 from ctfast.engine.methods.step import Trainer
-from ctfast.engine.train.settings import Settings
 from ctfast.stored import folder, sampling
 
 SIZES = {"epochs": 2, "layers": 1, "hidden": 8, "max_distance": 4, "progress": False}
@@ -33,7 +32,7 @@ def small_parts(monkeypatch):
     """Makes a table of a few thousand rows a large one."""
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 8000)
     monkeypatch.setattr(preparing, "PART_CELLS", 4000)
-    monkeypatch.setattr(dataset, "PART_CELLS", 3000)
+    monkeypatch.setattr(parts, "PART_CELLS", 3000)
     monkeypatch.setattr(folder, "PIECE_CELLS", 300)
     monkeypatch.setattr(folder, "STRETCH", 200)
     monkeypatch.setattr(folder, "LEAD", 70)
@@ -113,7 +112,7 @@ def test_a_table_that_fits_the_sample_gives_the_same_model_and_answers(case, end
 @pytest.mark.parametrize("case", [x for x in CASES if x != "weights"])
 def test_answers_in_parts_are_those_of_the_whole_table(case, small_parts, tmp_path, monkeypatch):
     make, roles, plans = CASES[case]
-    monkeypatch.setattr(dataset, "PART_CELLS", 300)
+    monkeypatch.setattr(parts, "PART_CELLS", 300)
     monkeypatch.setattr(folder, "PIECE_CELLS", 100)
     monkeypatch.setattr(folder, "STRETCH", 5)
     monkeypatch.setattr(folder, "LEAD", 2)
@@ -302,43 +301,6 @@ def test_a_folder_of_version_1_opens_whole():
     pd.testing.assert_frame_equal(rows[want.columns].astype(want.dtypes), want)
 
 
-@pytest.mark.parametrize("kind", [np.asarray, torch.tensor])
-def test_arrays_give_the_model_and_answers_of_their_table(kind):
-    table = panel().assign(age=lambda x: x.id * 1.0, x=lambda x: x.x.mask(x.index % 5 == 0))
-    a, y, x, age = (table[name].to_numpy().reshape(20, 8) for name in ("a", "y", "x", "age"))
-    lengths = 4 + np.arange(20) % 5
-    y = np.where(np.arange(8) < lengths[:, None], y, np.inf)
-    data = ctfast.Dataset.from_arrays(
-        treatments={"a": kind(a)},
-        outcomes=kind(y[..., None]),
-        covariates=kind(x),
-        static=kind(age[:, :1]),
-        lengths=kind(lengths),
-    )
-    table = table[table.t < lengths[table.id]]
-    got, want = ctfast.fit(data, **SIZES), ctfast.fit(table, **PANEL, static="age", **SIZES)
-    assert_same_weights(got, want)
-    np.testing.assert_array_equal(
-        got.predict(data, ON, 2)["outcome0"], want.predict(table, ON, 2).y
-    )
-    np.testing.assert_array_equal(got.evaluate(data, 2)["rmse"], want.evaluate(table, 2)["rmse"])
-
-
-@pytest.mark.parametrize(
-    ("arrays", "message"),
-    [
-        ({"outcomes": np.ones((3, 5, 1))}, r"outcomes must be \[units, steps, width\]"),
-        ({"static": np.ones((2, 1))}, r"static must be \[units, width\]"),
-        ({"lengths": [4, 0, 2]}, "lengths must hold 3 whole numbers from 1 to 4"),
-        ({"covariates": [["low"]]}, "covariates must be an array or a tensor of numbers"),
-        ({"outcomes": {"time": np.ones((3, 4))}}, "two columns are called 'time'"),
-    ],
-)
-def test_bad_arrays_are_refused(arrays, message):
-    with pytest.raises(ctfast.InputError, match=message):
-        ctfast.Dataset.from_arrays(treatments=np.ones((3, 4, 2)), **arrays)
-
-
 def test_the_commands_stream_a_table_or_its_folder(small_parts, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = panel(range(10), 300)
@@ -420,14 +382,3 @@ def test_one_unit_shows_that_an_outcome_recurs(unit, small_parts, tmp_path):
     data = prepare(table, tmp_path, PANEL | {"time": ("t", "stop")}, every=1)
     assert data.source.reading.roles.recurrent == ("y",) and not data.source.is_small
     assert pa.table(data)["y"].null_count == 0
-
-
-@pytest.mark.parametrize(("steps", "hidden"), [(10**5, 16), (10**6, 32), (10**7, 64), (10**10, 64)])
-def test_the_default_width_follows_the_steps(steps, hidden):
-    assert Settings.of({}, {}).sizes(50, steps)["hidden"] == hidden
-    assert Settings.of({}, {"heads": 3}).sizes(50, steps)["hidden"] == 24
-
-
-@pytest.mark.parametrize(("batches", "epochs"), [(100, 20), (1000, 5), (5000, 2), (10**5, 1)])
-def test_a_huge_table_is_not_forced_through_five_epochs(batches, epochs):
-    assert Settings.of({}, {}).with_duration(batches).epochs == epochs

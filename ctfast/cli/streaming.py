@@ -13,10 +13,10 @@ from ctfast.base.errors import InputError
 from ctfast.data.files import is_prepared
 from ctfast.data.files.chunks import files_of
 from ctfast.data.files.output import write_table
-from ctfast.dataset import each_part
 from ctfast.engine.backends import find_device
 from ctfast.engine.train.processes import Processes, joined, launched_by_torchrun, own_device
 from ctfast.model import Model
+from ctfast.parts import each_part
 
 _LARGE = 1 << 27  # bytes of files
 

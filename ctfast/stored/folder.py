@@ -26,7 +26,7 @@ from ctfast.data.table.grouping import as_arrow, unit_hashes
 from ctfast.data.table.panel import Panel, Timeline, as_steps
 from ctfast.data.table.reading import Reading, check_level_count
 from ctfast.data.table.rows import unit_parts
-from ctfast.data.table.stretches import joined, recoded, stretches, witnesses
+from ctfast.data.table.stretches import as_frame, joined, recoded, stretches, witnesses
 from ctfast.engine.nn.batches import ranges, starts_of
 from ctfast.engine.nn.encodings import FEW
 from ctfast.stored.model_file import Damaged, check_clock, checksum, reading, typed
@@ -257,6 +257,15 @@ class Folder:
         static = {name: x[firsts] for name, x in cut.static.items()}
         seen = None if cut.last_seen is None else cut.last_seen[firsts]
         return Panel(timeline, values, static, seen), weights[firsts]
+
+    def frame(self, pieces: Sequence[int]) -> pd.DataFrame:
+        """Gives the rows of some pieces, which must hold whole units."""
+        panel, weights = self.whole_units(pieces)
+        values = dict(panel.values)
+        shifts = values.pop(SHIFT)
+        static = panel.static | ({name: weights} if (name := self.described.weights) else {})
+        panel = replace(panel, values=values, static=static)
+        return as_frame(panel, self.reading, shifts.astype(np.int64) if shifts.any() else None)
 
     def runs(self, rows: int) -> Iterator[range]:
         """Cuts the pieces into runs of whole units, each of about that many rows."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from ctfast.data.table.learning import TrainingTable, learn_table, scaled_weights
 from ctfast.data.table.panel import Panel, as_steps
@@ -16,8 +17,7 @@ _SAMPLED = 32  # pieces
 _HELD_OUT = 6  # the most pieces that validate
 
 
-def _outline(folder: Folder, piece: int) -> Outline:
-    table = folder.table(piece)
+def _outline(table: pa.Table) -> Outline:
     return Outline._make(table[name].to_numpy() for name in ("steps", "lead", "weight", "key"))
 
 
@@ -39,7 +39,7 @@ class FolderPieces:
         return int(self.folder.pieces.rows[self.numbers].sum())
 
     def outline(self, number: int) -> Outline:
-        return _outline(self.folder, number)
+        return _outline(self.folder.table(number))
 
     def read(self, number: int) -> Histories:
         folder = self.folder
@@ -53,8 +53,9 @@ def _witnesses(folder: Folder) -> list[tuple[Panel, Outline]]:
     found = []
     for piece in np.unique(folder.witnesses[:, 0]):
         _, unit, begin, end = folder.witnesses[folder.witnesses[:, 0] == piece].T
-        panel = folder.panel(piece, folder.table(piece))
-        steps, _, weights, keys = (x[unit] for x in _outline(folder, piece))
+        table = folder.table(piece)
+        panel = folder.panel(piece, table)
+        steps, _, weights, keys = (x[unit] for x in _outline(table))
         steps = np.where(end == panel.timeline.lengths[unit], steps, end) - begin
         outline = Outline(steps, np.zeros_like(steps), weights, keys)
         found.append((stretches(panel, folder.reading.roles, unit, begin, end), outline))
@@ -67,7 +68,8 @@ def _sample(folder: Folder, settings: Settings) -> tuple[TrainingTable, np.ndarr
     order = np.random.default_rng(settings.seed).permutation(count)
     held = min(int(np.ceil(settings.validation * count)), _HELD_OUT, count - 1)
     drawn = order[: held + _SAMPLED]
-    parts = [(folder.panel(x, folder.table(x)), _outline(folder, x)) for x in drawn]
+    tables = {x: folder.table(x) for x in drawn}
+    parts = [(folder.panel(x, table), _outline(table)) for x, table in tables.items()]
     held_units = sum(len(x.lengths) for _, x in parts[:held])
     panels, outlines = zip(*parts, *_witnesses(folder), strict=True)
     lengths, lead, weights, _ = map(np.concatenate, zip(*outlines, strict=True))

@@ -176,10 +176,10 @@ def test_a_long_call_releases_the_gil(monkeypatch):
 
 def test_two_ranks_prepare_train_and_predict_as_one_process_does(tmp_path):
     code = """
-from ctfast import dataset, preparing
+from ctfast import parts, preparing
 from ctfast.cli import main
 from ctfast.stored import folder
-preparing.PART_CELLS, dataset.PART_CELLS, folder.PIECE_CELLS = 4000, 3000, 300
+preparing.PART_CELLS, parts.PART_CELLS, folder.PIECE_CELLS = 4000, 3000, 300
 os.chdir(sys.argv[1])
 for line in sys.argv[2:]:
     sys.argv = ["ctfast", *line.split()]
