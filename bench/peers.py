@@ -28,7 +28,7 @@ class Peer(Reference):
         )
         self._precision = precision
 
-    def drop(self, dropout: Dropout | None, x: Tensor, site: int) -> Tensor:
+    def drop(self, dropout: Dropout | None, x: Tensor, site: int, starts: object = 0) -> Tensor:
         return x if dropout is None else torch.nn.functional.dropout(x, dropout.rate)
 
     def run(

@@ -34,19 +34,14 @@ def random_plans(count: int, horizon: int) -> tuple[dict[str, dict], Tensor]:
     return named, torch.from_numpy(courses).float()
 
 
-def fit_table(table: pd.DataFrame, **options: Any) -> ctfast.Model:
+def roles_of(table: pd.DataFrame) -> dict[str, Any]:
     covariates = [name for name in table if name.startswith("x")]
-    return ctfast.fit(
-        table,
-        unit="unit",
-        time="time",
-        treatments=["a", "b"],
-        outcomes="y",
-        covariates=covariates,
-        static="s",
-        progress=False,
-        **options,
-    )
+    named = {"unit": "unit", "time": "time", "outcomes": "y", "static": "s"}
+    return named | {"treatments": ["a", "b"], "covariates": covariates}
+
+
+def fit_table(table: pd.DataFrame, **options: Any) -> ctfast.Model:
+    return ctfast.fit(table, **roles_of(table), progress=False, **options)
 
 
 def fit_icu_shape(table: pd.DataFrame, **options: Any) -> ctfast.Model:

@@ -160,7 +160,7 @@ void stack_backward(const Tape& tape, const Array& weights, const Array& phi_gra
 // `tensors` stacks q, k, v and the result. For the backward pass, `grads` stacks the gradients of
 // the result, q, k and v.
 void attention(const Variant& variant, const Array& tensors, const Array& lse, const Array& tables,
-               const Array& queries, const Array& keys, Index context, Index first,
+               const Array& queries, const Array& keys, Index context, const Array& first,
                const Noise& noise, const MaybeArray& grads, const MaybeArray& table_grads,
                int threads) {
   float* data = output("tensors", tensors, {4, kAny, kAny, kAny, kAny});
@@ -171,7 +171,6 @@ void attention(const Variant& variant, const Array& tensors, const Array& lse, c
   require(width >= 1 && distances >= 1, "the tables must not be empty");
   require(stride % kMaxLanes == 0 && stride <= kMostSteps, "steps must be a multiple of 16");
   require(context >= 1 && context <= kMostSteps, "context must be from 1 to 2^30");
-  require(first >= 0 && first <= stride, "the first query must be among the steps");
   require(grads.has_value() == table_grads.has_value(), "both gradients or neither must be given");
   const AttentionCall call{.batch = batch,
                            .heads = heads,
@@ -179,7 +178,7 @@ void attention(const Variant& variant, const Array& tensors, const Array& lse, c
                            .stride = stride,
                            .max_distance = distances - 1,
                            .context = context,
-                           .first = first,
+                           .first = counts("query_starts", first, batch, stride),
                            .queries = counts("query_counts", queries, batch, stride),
                            .keys = counts("key_counts", keys, batch, stride),
                            .key_table = table,

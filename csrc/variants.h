@@ -209,7 +209,7 @@ struct ChainCall {
 // Attention alone. Tensors are [batch, heads, width, stride], and 0 past a sequence's count.
 struct AttentionCall {
   Index batch, heads, width, stride, max_distance, context;
-  Index first;  // queries before it may be skipped, and their results left as they are
+  const std::int64_t* first;  // [batch]; earlier queries may be skipped, and their results left
   const std::int64_t *queries, *keys;    // [batch]
   const float *key_table, *value_table;  // [max_distance + 1, width]
   float *q, *k, *v, *out;

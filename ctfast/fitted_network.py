@@ -122,10 +122,8 @@ class FittedNetwork(nn.Module):
         check_shape("covariates", inputs.covariates, (batch, steps, config.covariates), device)
         check_shape("static", inputs.static, (batch, config.static), device)
         check_shape("levels", inputs.levels, (batch, config.targets), device)
-        lengths = step_counts("lengths", inputs.lengths, torch.full((batch,), steps, device=device))
-        readable = lengths.is_cpu and not torch.compiler.is_compiling()
-        if readable and not torch.func.debug_unwrap(lengths).all():
-            raise InputError("lengths must be at least 1, since a prediction starts from a step")
+        most = torch.full((batch,), steps, device=device)
+        lengths = step_counts("lengths", inputs.lengths, most, 1)  # a prediction starts from a step
         values = inputs.treatments, inputs.outcomes, inputs.covariates
         return Streams(values[: len(config.widths)], inputs.static, lengths, lengths)
 

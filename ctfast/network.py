@@ -1,6 +1,6 @@
 """Offers the attention as a function and the network as a module, for one's own training loop."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,24 +28,43 @@ def check_shape(name: str, x: object, shape: tuple[int | None, ...], device: tor
         raise InputError(f"{name} must be on the device {device}, not on {x.device}")
 
 
-def step_counts(name: str, counts: Tensor | None, most: Tensor) -> Tensor:
+class _Within(torch.autograd.Function):
+    """Refuses counts outside their bounds. As a function of this kind, it can read their values
+    under vmap too."""
+
+    @staticmethod
+    def forward(name: str, counts: Tensor, least: int, most: Tensor) -> Tensor:
+        for index in ((counts < least) | (counts > most)).nonzero()[:1, 0].tolist():
+            raise InputError(
+                f"{name}[{index}] must be from {least} to {most[index]}, not {counts[index]}"
+            )
+        return counts.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        """Nothing is kept."""
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple, name: str, counts: Tensor, least: int, most: Tensor) -> tuple:
+        each, bounds = (
+            x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+            for x, axis in ((counts, axes[1]), (most, axes[3]))
+        )
+        for sample, bound in zip(each, bounds, strict=True):
+            _Within.apply(name, sample, least, bound)
+        return counts.clone(), axes[1]
+
+
+def step_counts(name: str, counts: Tensor | None, most: Tensor, least: int = 0) -> Tensor:
     """Gives checked counts, or `most` for None. A GPU's are only clamped, so as not to stall it."""
     if counts is None:
         return most
     check_shape(name, counts, most.shape, most.device)
     if counts.dtype not in (torch.int32, torch.int64):
         raise InputError(f"{name} must hold int32 or int64, not {counts.dtype}")
-    clamped = torch.minimum(counts.long().clamp(min=0), most)
     if counts.is_cpu and not torch.compiler.is_compiling():
-        wrong = torch.func.debug_unwrap(clamped != counts)  # under vmap, those of all samples
-        if wrong.any() and wrong.ndim > 1:
-            raise InputError(f"{name} must be from 0 to the number of steps, in every sample")
-        if wrong.any():
-            index = int(wrong.nonzero()[0])
-            raise InputError(
-                f"{name}[{index}] must be from 0 to {most[index]}, not {counts[index]}"
-            )
-    return clamped
+        return _Within.apply(name, counts.long(), least, most)
+    return torch.minimum(counts.long().clamp(min=least), most)
 
 
 def fresh_dropout(rate: float, seed: int | None, device: torch.device) -> Dropout | None:
@@ -70,7 +89,7 @@ def _attend(name: str, inputs: list[Tensor], mask: Mask) -> Tensor:
         import ctfast.engine.backends.operators as operators
 
         counter, rate = (mask.dropout.counter, mask.dropout.rate) if mask.dropout else (None, 0.0)
-        options = counter, mask.context, mask.first, float(rate), name
+        options = mask.starts, counter, mask.context, float(rate), name
         return operators.attention(q, k, v, tables, mask.queries, mask.keys, *options)[0]
     return find_backend(name, q.device).attention(q, k, v, tables, mask)
 
@@ -107,6 +126,7 @@ def attention(
     relative_keys: Tensor,
     relative_values: Tensor,
     *,
+    query_starts: Tensor | None = None,
     query_counts: Tensor | None = None,
     key_counts: Tensor | None = None,
     context: int | None = None,
@@ -120,8 +140,11 @@ def attention(
     q[i] . (k[j] + relative_keys[r]) / sqrt(width), over the keys j <= i. A query with no key has 0.
 
     Args:
-        q, k, v: [batch, heads, steps, width]. If q has fewer steps than k, they are the last ones.
+        q, k, v: [batch, heads, steps, width]. q may have fewer steps than k and v. It may also have
+            a multiple of their heads, and then each group of neighbours shares one.
         relative_keys, relative_values: [L + 1, width].
+        query_starts: [batch]. The step of each sequence's first query. By default, the queries are
+            the last steps.
         query_counts: [batch]. The result is 0 from there on.
         key_counts: [batch]. The keys from there on are not read.
         context: Only the keys with i - j < context are read.
@@ -133,8 +156,10 @@ def attention(
     device = q.device if isinstance(q, Tensor) else torch.device("cpu")
     check_shape("q", q, (None,) * 4, device)
     batch, heads, asked, width = q.shape
-    check_shape("k", k, (batch, heads, None, width), device)
-    steps = k.shape[2]
+    check_shape("k", k, (batch, None, None, width), device)
+    shared, steps = k.shape[1:3]
+    if heads != shared and (not shared or not heads or heads % shared):
+        raise InputError(f"the {shared} heads of k must divide the {heads} heads of q")
     if steps < asked:
         raise InputError(f"k must have at least the {asked} steps of q, not {steps}")
     check_shape("v", v, k.shape, device)
@@ -148,20 +173,21 @@ def attention(
         raise InputError(f"q, k and v must share a float type, not {q.dtype}, {k.dtype}, {v.dtype}")
     if relative_keys.numel() == 0:
         raise InputError("the relative tables need at least one row and one column")
-    first = steps - asked
     queries = step_counts("query_counts", query_counts, torch.full((batch,), asked, device=device))
     keys = step_counts("key_counts", key_counts, torch.full((batch,), steps, device=device))
+    starts = None if steps == asked else torch.full_like(keys, steps - asked)
+    if query_starts is not None:
+        starts = step_counts("query_starts", query_starts, steps - queries)
+    if starts is not None:
+        keys = torch.minimum(keys, starts + queries)  # the rest of a cache may hold anything
     context = None if context is None else whole("context", context, 1, limits.STEPS)
     noise = fresh_dropout(real("dropout", dropout, 0, 1), seed, device)
     at_least_float32 = torch.promote_types(q.dtype, torch.float32)
     tables = torch.stack([relative_keys, relative_values]).to(at_least_float32)
-    if first:
-        q = F.pad(q, (0, 0, first, 0))
-        queries = queries + first
     if lowered and name == "cpu":  # whose kernels are float32
         q, k, v = (x.float() for x in (q, k, v))
-    out = _attend(name, [q, k, v, tables], Mask(queries, keys, context, first, noise))
-    return out[:, :, first:].to(lowered or out.dtype, copy=bool(first))  # frees the padding
+    out = _attend(name, [q, k, v, tables], Mask(queries, keys, context, starts, noise))
+    return out.to(lowered or out.dtype)
 
 
 class Output(NamedTuple):

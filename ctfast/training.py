@@ -120,7 +120,8 @@ def _networks(
 
     count = job.settings.ensemble + job.settings.refits
     for index in range(len(fitted.networks), count):
-        run = job.begin(fitted.networks, saved.fitted.networks[-1].constants if saved else None)
+        constants = saved.fitted.networks[-1].constants if saved else None
+        run = job.begin(fitted.networks, constants, progress)
         if saved:
             saved.restore(run)
             saved = None  # it held only the network that was in training

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctfast.kernels.tiles import FUSED
+from ctfast.kernels.launching import specialised
 
 _BLOCK = 1024
 
 
-@triton.jit(do_not_specialize=["Grad", "size"])
+@specialised(but=["Grad", "size"])
 def _adam_ema(
     Weights: tl.tensor,
     Mean: tl.tensor,
@@ -56,5 +56,5 @@ def adam_ema(
     `schedule` is float64 on the device, and holds the update's number, the rate and the decay."""
     size = len(weights)
     _adam_ema[(triton.cdiv(size, _BLOCK),)](
-        weights, mean, square, average, grad, schedule, size, _BLOCK, **FUSED
+        weights, mean, square, average, grad, schedule, size, _BLOCK
     )

@@ -5,21 +5,12 @@ Triton compiles a kernel again when an integer becomes 1 or a multiple of 16, or
 travels as an odd number above 1. Flags are integers too, since Triton 3.6 interprets no bool.
 """
 
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-
-
-def unspecialised(function: Callable[..., None]) -> Any:
-    """Makes a kernel that is compiled again only for other types or constants: not for the value of
-    a plain argument, nor for a pointer's alignment."""
-    names = [name for name, kind in function.__annotations__.items() if kind is tl.tensor]
-    return triton.jit(function, do_not_specialize=names)
 
 
 def opaque(number: int) -> int:

@@ -40,6 +40,8 @@ class Sizes(NamedTuple):
 
     queries: int  # in a tile
     keys: int
+    far_queries: int  # in a tile of the far launch
+    far_keys: int
     distances: int  # in a chunk of the tables
     width: int
     padded: int
@@ -48,12 +50,16 @@ class Sizes(NamedTuple):
     precision: str
 
 
-def sizes_for(q: Tensor, tables: Tensor, tile: Tile) -> Any:
+def chunk_size(tables: Tensor) -> int:
+    """Counts the distances in a chunk. One chunk holds most tables, with their last row of 0."""
+    return 16 if tables.shape[1] <= 16 else 32
+
+
+def sizes_for(q: Tensor, tables: Tensor, tile: Tile, far: Tile) -> Any:
     """Gives the sizes to compile an attention kernel for."""
     width = q.shape[-1]
-    distances = 16 if tables.shape[1] <= 17 else 32
-    head = width, padded(width), width**-0.5
-    return Sizes(tile.queries, tile.keys, distances, *head, unit_for(q), precision_for(q.dtype))
+    head = width, padded(width), width**-0.5, unit_for(q), precision_for(q.dtype)
+    return Sizes(tile.queries, tile.keys, far.queries, far.keys, chunk_size(tables), *head)
 
 
 def unit_for(q: Tensor) -> int:
@@ -71,18 +77,50 @@ def pair_of(pair: tl.tensor, cross: tl.tensor, streams: tl.tensor) -> Any:
 
 
 @triton.jit
+def _halves(x: tl.tensor) -> Any:
+    """Splits float32 numbers into the nearest TF32 ones and what is left."""
+    high = ((x.to(tl.uint32, bitcast=True) + 0x1000) & 0xFFFFE000).to(tl.float32, bitcast=True)
+    return high, x - high
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Gives a @ b, summed in float32 onto any `total`. In halves it is Triton's "tf32x3", but for
+    that one's care for infinities, which costs more than the products."""
+    if S.precision == "halves":
+        a_high, a_low = _halves(a)
+        b_high, b_low = _halves(b)
+        total = tl.dot(a_low, b_high, total, input_precision="tf32")
+        total = tl.dot(a_high, b_low, total, input_precision="tf32")
+        total = tl.dot(a_high, b_high, total, input_precision="tf32")
+    else:
+        total = tl.dot(a.to(b.dtype), b, total, input_precision=S.precision)
+    return total
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Gives a @ b, summed in float32 and added to `total` unless that is None."""
-    return tl.dot(a.to(b.dtype), b, total, input_precision=S.precision)
+    """Gives a @ b, added to `total` unless that is None. Tensor cores round their sums towards 0,
+    which a long sum in halves would show, so its parts are added outside them."""
+    if S.precision == "halves" and total is not None:
+        total += _product(a, b, None, S)
+    else:
+        total = _product(a, b, total, S)
+    return total
 
 
 @triton.jit
 def pairwise(
-    by_query: tl.tensor, other: tl.tensor, S: tl.constexpr, QUERY_AXIS: tl.constexpr
+    by_query: tl.tensor,
+    other: tl.tensor,
+    S: tl.constexpr,
+    QUERY_AXIS: tl.constexpr,
+    total: tl.tensor = None,
 ) -> tl.tensor:
-    """Gives by_query[i] . other[j] for all pairs, with i along QUERY_AXIS."""
+    """Gives by_query[i] . other[j] for all pairs, with i along QUERY_AXIS, plus any `total`. A
+    gather comes in as `total`, which keeps its layout from spreading to the softmax."""
     rows, columns = (by_query, other) if QUERY_AXIS == 0 else (other, by_query)
-    return dot(rows, tl.trans(columns), None, S)
+    return _product(rows, tl.trans(columns), total, S)
 
 
 @triton.jit
@@ -93,50 +131,17 @@ def table_chunk(table: tl.tensor, first: tl.tensor, rows: tl.tensor, S: tl.const
 
 
 @triton.jit
-def add_band(
-    x: tl.tensor,
-    by_query: tl.tensor,
-    table: tl.tensor,
-    distance: tl.tensor,
-    nearest: tl.tensor,
-    end: tl.tensor,
-    S: tl.constexpr,
-    QUERY_AXIS: tl.constexpr,
-) -> tl.tensor:
-    """Gives x + by_query[i] . table[distance[i, j]] where `nearest` <= distance < `end`, else x."""
-    for first in tl.range(nearest, end, S.distances, num_stages=1):
-        terms = pairwise(by_query, table_chunk(table, first, end, S), S, QUERY_AXIS)
-        index = distance - first
-        moved = tl.gather(terms, index & (S.distances - 1), 1 - QUERY_AXIS)
-        x += tl.where((index >= 0) & (index < S.distances), moved, 0.0)
-    return x
+def by_key(terms: tl.tensor, distance: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Gives y[i, j] = terms[i, distance[i, j]], or the chunk's last term for a distance outside."""
+    index = tl.minimum(distance.to(tl.uint32), S.distances - 1)
+    return tl.gather(terms, index.to(tl.int32), 1)
 
 
 @triton.jit
 def diagonals(x: tl.tensor, lead: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Gives y[i, r] = x[i, lead[i] - r] for a chunk of distances r, or 0 outside the tile."""
     column = lead[:, None] - tl.arange(0, S.distances)[None, :]
-    moved = tl.gather(x, column & (S.keys - 1), 1)
-    return tl.where((column >= 0) & (column < S.keys), moved, 0.0)
-
-
-@triton.jit
-def blend_band(
-    total: tl.tensor,
-    weights: tl.tensor,
-    table: tl.tensor,
-    lead: tl.tensor,
-    nearest: tl.tensor,
-    end: tl.tensor,
-    S: tl.constexpr,
-) -> tl.tensor:
-    """Gives total[i] + sum_j weights[i, j] * table[lead[i] - j], over the distances lead[i] - j
-    from `nearest` up to `end`."""
-    for first in tl.range(nearest, end, S.distances, num_stages=1):
-        total = dot(
-            diagonals(weights, lead - first, S), table_chunk(table, first, end, S), total, S
-        )
-    return total
+    return tl.where(column.to(tl.uint32) < S.keys, tl.gather(x, column & (S.keys - 1), 1), 0)
 
 
 @triton.jit
@@ -147,3 +152,21 @@ def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor, S: tl.cons
     weights = tl.exp2(scores * (S.scale * LOG2_E) - new_top[:, None])
     fade = tl.exp2(top - new_top)
     return weights, fade, new_top, total * fade + tl.sum(weights, 1)
+
+
+@triton.jit
+def probabilities(scores: tl.tensor, lse: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Computes a tile of the softmax again, from its queries' log-sum-exp."""
+    return tl.exp2(scores * (S.scale * LOG2_E) - lse)
+
+
+@triton.jit
+def score_grads(p: tl.tensor, keep: tl.tensor, dp: tl.tensor, delta: tl.tensor) -> Any:
+    """Gives the probabilities that dropout keeps, and the scores' gradient, both without dropout's
+    scale. `keep` is None without dropout."""
+    if keep is None:
+        kept, ds = p, p * (dp - delta)
+    else:
+        kept = tl.where(keep, p, 0.0)
+        ds = kept * dp - p * delta
+    return kept, ds

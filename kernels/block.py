@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ctfast.kernels.attention import Attention, attention_forward
-from ctfast.kernels.attention_backward import attention_backward
+from ctfast.kernels.attention import Attention, attention_backward, attention_forward
 from ctfast.kernels.dropout import Noise, later
 from ctfast.kernels.linear import Linear, Sums, Then
 from ctfast.kernels.norm import norm_backward, norm_forward, norm_sums

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ctfast.engine.nn.joint import OPEN_END, Chain
-from ctfast.kernels.arguments import unspecialised
+from ctfast.kernels.launching import unspecialised
 from ctfast.kernels.linear import Sums
 from ctfast.kernels.links import (
     COMPONENTS,

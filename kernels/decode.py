@@ -12,17 +12,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctfast.kernels.arguments import plain, strided, unspecialised
+from ctfast.kernels.arguments import plain, strided
 from ctfast.kernels.band import (
     LOWEST,
-    add_band,
-    blend_band,
+    by_key,
+    diagonals,
     dot,
     pair_of,
+    pairwise,
     sizes_for,
     softmax_step,
+    table_chunk,
 )
-from ctfast.kernels.tiles import FUSED, tile_for
+from ctfast.kernels.launching import unspecialised
+from ctfast.kernels.tiles import tile_for
 
 _PROGRAMS = 512  # about four for each multiprocessor of a large card
 _SHORTEST_SPLIT = 256  # keys
@@ -139,12 +142,14 @@ def _decode(
         for n in range(tl.min(tl.where(mine, oldest, _NONE)) // S.keys * S.keys, last, S.keys):
             j = n + tl.arange(0, S.keys)[None, :]
             keys, inside = history + j, (f < S.width)[:, None] & (j < last)
-            nearest, end = (
-                tl.maximum(earliest - n - S.keys + 1, 0),
-                tl.minimum(latest - n + 1, max_distance),
-            )
+            nearest = tl.maximum(earliest - n - S.keys + 1, 0)
+            end = tl.minimum(latest - n + 1, max_distance)
             scores = dot(q, tl.load(keys, inside, 0.0), None, S)
-            scores = add_band(scores, q, Tables, now[:, None] - j, nearest, end, S, 0)
+            for first in tl.range(nearest, end, S.distances, num_stages=1):
+                terms = pairwise(q, table_chunk(Tables, first, end, S), S, 0)
+                distance = now[:, None] - j - first
+                in_chunk = distance.to(tl.uint32) < S.distances
+                scores += tl.where(in_chunk, by_key(terms, distance, S), 0.0)
             scores = tl.where(
                 mine[:, None] & (j >= oldest[:, None]) & (j < stop[:, None]), scores, float("-inf")
             )
@@ -152,7 +157,9 @@ def _decode(
             out = dot(
                 weights, tl.trans(tl.load(keys + to_values, inside, 0.0)), out * fade[:, None], S
             )
-            out = blend_band(out, weights, value_table, now - n, nearest, end, S)
+            for first in tl.range(nearest, end, S.distances, num_stages=1):
+                by_distance = diagonals(weights, now - n - first, S)
+                out = dot(by_distance, table_chunk(value_table, first, end, S), out, S)
         waiting = tl.where(mine, _NONE, waiting)
         unit = tl.min(waiting)
 
@@ -216,10 +223,9 @@ class Decoder:
             *(out, lse, self.tables, self.unit, self.seen, self.split),
             *(streams, branches, heads, self.taken, span),
             *(self.tables.shape[1] - 1, self.context or _NONE.value, int(cross)),
-            sizes_for(q, self.tables, tile),
+            sizes_for(q, self.tables, tile, tile),
             num_warps=tile.warps,
             num_stages=tile.stages,
-            **FUSED,
         )
         if splits == 1:
             return out[0]

@@ -11,7 +11,6 @@ import triton.language as tl
 from torch import Tensor
 
 from ctfast.engine.nn.joint import JointHead
-from ctfast.kernels.arguments import unspecialised
 from ctfast.kernels.columns import (
     CENTRE,
     FINAL,
@@ -34,6 +33,7 @@ from ctfast.kernels.columns import (
     or_zero,
 )
 from ctfast.kernels.dropout import absorb
+from ctfast.kernels.launching import unspecialised
 from ctfast.kernels.links import (
     COMPONENTS,
     LAUNCH,

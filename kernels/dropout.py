@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctfast.base.hashing import threshold
+from ctfast.base.hashing import COLUMN_STATE, threshold
+
+_COLUMN_STATE = tl.constexpr(COLUMN_STATE)
 
 
 class Noise(NamedTuple):
@@ -49,21 +51,28 @@ def absorb(state: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def head_state(noise: Noise, site: tl.tensor, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Hashes the seed, step, site, sequence and head. Row i's hash is then absorb(state, i)."""
+    """Hashes the seed, step, site, sequence and head."""
     state = absorb(absorb(0, tl.load(noise.counter)), tl.load(noise.counter + 1))
     return absorb(absorb(absorb(state, site), sequence), head)
 
 
 @triton.jit
-def column_hash(j: tl.tensor) -> tl.tensor:
-    """Hashes column j of a mask, which is a key or a feature."""
-    return absorb(0x5BD1E995, j)
+def row_hash(state: tl.tensor, i: tl.tensor) -> tl.tensor:
+    """Hashes row i of a head's mask, to an odd signed word."""
+    return (absorb(state, i) | 1).to(tl.int32, bitcast=True)
 
 
 @triton.jit
 def keeps(noise: Noise, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Tells which cells dropout keeps, from the hashes of their rows and columns."""
-    return ((rows ^ columns) * 0x9E3779B1).to(tl.int32, bitcast=True) >= noise.threshold
+    return tl.mul(rows, columns, sanitize_overflow=False) >= noise.threshold
+
+
+@triton.jit
+def dropped(noise: Noise, x: tl.tensor, keep: tl.tensor) -> tl.tensor:
+    """Sets what is not kept to 0. Given a constant 0, the compiler would first round x to half
+    precision, and then spend instructions on taking its pairs apart."""
+    return tl.where(keep, x, noise.scale * 0.0)
 
 
 @triton.jit
@@ -78,5 +87,6 @@ def feature_scales(
     """Gives dropout's factors, [tokens, features]: 0 where it drops, and else the scale. Tokens run
     over [batch, steps]."""
     site = noise.site + stream * (streams + 2)
-    rows = absorb(head_state(noise, site, token // steps, tl.zeros_like(token)), token % steps)
-    return tl.where(keeps(noise, rows[:, None], column_hash(f)[None, :]), noise.scale, 0.0)
+    rows = row_hash(head_state(noise, site, token // steps, tl.zeros_like(token)), token % steps)
+    columns = row_hash(_COLUMN_STATE, f)
+    return tl.where(keeps(noise, rows[:, None], columns[None, :]), noise.scale, 0.0)

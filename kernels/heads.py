@@ -7,10 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ctfast.engine.nn.heads import Head
-from ctfast.kernels.arguments import constants, unspecialised
+from ctfast.kernels.arguments import constants
+from ctfast.kernels.launching import unspecialised
 from ctfast.kernels.linear import Linear, Sums, Then
 from ctfast.kernels.special import sigmoid, softplus, where_also
-from ctfast.kernels.tiles import FUSED
 
 ROWS = 128  # in a tile, which leaves one sum of losses
 
@@ -123,7 +123,6 @@ def score_(results: Tensor, labels: Labels, losses: Tensor) -> Tensor:
         *(results, losses, labels.scored.numel(), results.shape[-1]),
         *(constants(labels.groups, results.device), len(labels.groups)),
         *(labels.scored, labels.factor, *optional[0], *optional[1], ROWS),
-        **FUSED,
     )
     return results
 

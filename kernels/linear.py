@@ -1,7 +1,8 @@
 """These kernels run linear maps, what follows them and their gradients, for several groups at once.
 
 Inputs and results are contiguous [groups, ..., width], and the axes between count tokens. Sums are
-float32 at any precision. All narrow maps share one binary, and wide ones get aligned loads.
+float32 at any precision. All narrow maps share one binary. A wide map's products go to cuBLAS,
+through PyTorch, unless these kernels have been measured as faster on the card.
 """
 
 import math
@@ -13,12 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctfast.kernels.arguments import unspecialised
 from ctfast.kernels.dropout import Noise, feature_scales, silent
+from ctfast.kernels.launching import unspecialised
 from ctfast.kernels.special import where_also
-from ctfast.kernels.tiles import FUSED, precision_for
+from ctfast.kernels.tiles import fuses_product, precision_for
 
-_WIDE = 64
+WIDE = 64  # inputs and outputs
 _MOST_PARTS = 128
 _MOST_SUMS = 1 << 25  # floats, in all parts together
 _PART = 256  # the fewest tokens that are worth a part
@@ -57,13 +58,13 @@ def _options(operand: Tensor, narrowest: int, adjacent: str) -> dict[str, Any]:
     """Gives the launch options, with the sizes to compile for. `adjacent` must be "" unless every
     width, stride and pointer is aligned."""
     precision = precision_for(operand.dtype)
-    if narrowest < _WIDE or not adjacent:
+    if narrowest < WIDE or not adjacent:
         sizes = _Sizes(64, 16, 1, "", precision)
     elif operand.element_size() == 2 or precision == "tf32":
         sizes = _Sizes(128, 32, 16, adjacent, precision)
     else:
         sizes = _Sizes(64, 16, 16, adjacent, precision)
-    return FUSED | {"S": sizes, "num_warps": sizes.side // 16, "num_stages": 2 + sizes.side // 128}
+    return {"S": sizes, "num_warps": sizes.side // 16, "num_stages": 2 + sizes.side // 128}
 
 
 @triton.jit
@@ -90,6 +91,67 @@ def _present(
     if counted:
         present &= token % steps < tl.load(Counts + token // steps, present, 0)
     return present
+
+
+@triton.jit
+def _then(
+    y: tl.tensor,
+    then: tl.tensor,
+    other: tl.tuple,
+    noise: Noise,
+    token: tl.tensor,
+    steps: tl.tensor,
+    n: tl.tensor,
+) -> tl.tensor:
+    """Applies what follows a product to its tile. `other` is the other tile's addresses and mask.
+
+    RELU: dropout(relu(y))    BACK_THROUGH_RELU: y * scale where other > 0, else 0
+    ELU: elu(y)               BACK_THROUGH_ELU: y where other > 0, else y * (other + 1)
+    ADD: y + other
+    """
+    if then == _RELU:
+        y = tl.where(y < 0, 0.0, y)
+        if noise.scale != 1:
+            y *= feature_scales(noise, tl.program_id(2), tl.num_programs(2), token, steps, n)
+    elif then == _ELU:
+        y = tl.where(y < 0, tl.exp(tl.minimum(y, 0.0)) - 1, y)
+    elif then >= _ADD:
+        x = tl.load(other[0], other[1], 0.0).to(tl.float32)
+        if then == _ADD:
+            y += x
+        elif then == _BACK_THROUGH_RELU:
+            y = tl.where(x > 0, y * noise.scale, 0.0)
+        else:
+            y *= tl.where(x > 0, 1.0, x + 1)
+    return y
+
+
+@unspecialised
+def _finish(
+    Y: tl.tensor,
+    Other: tl.tensor,
+    then: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    steps: tl.tensor,
+    Counter: tl.tensor,
+    site: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Applies what follows a product that PyTorch has computed, in place. One program handles
+    S.depth tokens by S.side outputs of one group."""
+    outputs = _whole(outputs, S)
+    token = tl.program_id(0).to(tl.int64) * S.depth + tl.arange(0, S.depth)
+    n = tl.program_id(1) * S.side + tl.arange(0, S.side)
+    cell = token[:, None] * outputs + n[None, :]
+    exists = (token < tokens)[:, None] & (n < outputs)[None, :]
+    size = tokens.to(tl.int64) * outputs
+    y = tl.load(_group(Y, size, S) + cell, exists, 0.0).to(tl.float32)
+    other = _group(Other, size, S) + cell, exists
+    y = _then(y, then, other, Noise(Counter, site, threshold, scale), token, steps, n)
+    tl.store(_group(Y, size, S) + cell, y, exists)
 
 
 @unspecialised
@@ -120,10 +182,6 @@ def _product(
     """Computes a linear map and what follows it, for each group g.
 
         y[g, t, n] = then(sum_k x[g, t, k] * weight[g, n, k] + bias[g, n])
-
-        RELU: dropout(relu(y))    BACK_THROUGH_RELU: y * scale where other > 0, else 0
-        ELU: elu(y)               BACK_THROUGH_ELU: y where other > 0, else y * (other + 1)
-        ADD: y + other
 
     `X` is [groups, tokens, inputs], `Weight` is [groups, outputs, inputs] with any strides, and `Y`
     and `Other` are [groups, tokens, outputs]. A token that is not present gets 0. One program
@@ -160,27 +218,8 @@ def _product(
     size = tokens.to(tl.int64) * outputs
     if biased:
         y += tl.load(Bias + tl.program_id(2) * bias_by_group + n[None, :], wanted, 0.0)
-    if then == _RELU:
-        y = tl.where(y < 0, 0.0, y)
-        if scale != 1:
-            y *= feature_scales(
-                Noise(Counter, site, threshold, scale),
-                tl.program_id(2),
-                tl.num_programs(2),
-                token,
-                steps,
-                n,
-            )
-    elif then == _ELU:
-        y = tl.where(y < 0, tl.exp(tl.minimum(y, 0.0)) - 1, y)
-    elif then >= _ADD:
-        other = tl.load(_group(Other, size, S) + cell, present & wanted, 0.0).to(tl.float32)
-        if then == _ADD:
-            y += other
-        elif then == _BACK_THROUGH_RELU:
-            y = tl.where(other > 0, y * scale, 0.0)
-        else:
-            y *= tl.where(other > 0, 1.0, other + 1)
+    other = _group(Other, size, S) + cell, present & wanted
+    y = _then(y, then, other, Noise(Counter, site, threshold, scale), token, steps, n)
     exists = (token < tokens)[:, None] & wanted
     tl.store(_group(Y, size, S) + cell, tl.where(present, y, 0.0), exists)
 
@@ -251,8 +290,14 @@ def _counting(x: Tensor, counts: Tensor | None) -> tuple:
     )
 
 
+def _goes_to_library(weight: Tensor, counts: Tensor | None, *tensors: Tensor) -> bool:
+    """Tells whether PyTorch takes a map's products. It can neither skip steps nor mix types."""
+    plain = counts is None and all(x.dtype == weight.dtype for x in tensors)
+    return plain and min(weight.shape[-2:]) >= WIDE and not fuses_product(weight)
+
+
 class Linear(NamedTuple):
-    """This is a linear map for each of several groups, which a call applies in one launch."""
+    """This is a linear map for each of several groups, which a call applies together."""
 
     weight: Tensor  # [groups, outputs, inputs]
     bias: Tensor | None  # [groups, outputs], float32
@@ -283,6 +328,9 @@ class Linear(NamedTuple):
         tokens = x.shape[1:-1].numel()
         y = x.new_empty(*x.shape[:-1], outputs) if out is None else out
         other = y if other is None else other
+        if _goes_to_library(self.weight, counts, x, y):
+            self._by_library(x, y, then, other, noise or silent(x.device))
+            return y
         bias = x.new_empty(1, dtype=torch.float32) if self.bias is None else self.bias
         by_group, by_output, by_input = self.weight.stride()
         addresses = (tensor.data_ptr() for tensor in (x, y, other, self.weight))
@@ -301,6 +349,33 @@ class Linear(NamedTuple):
         )
         return y
 
+    def _by_library(self, x: Tensor, y: Tensor, then: Then, other: Tensor, noise: Noise) -> None:
+        """Fills y. Groups go one by one, since cuBLAS then adds a bias within the product."""
+        rows, results = x.flatten(1, -2), y.flatten(1, -2)
+        if then == Then.ADD and other is y and self.bias is None:
+            results.baddbmm_(rows, self.weight.mT)
+            return
+        if then >= Then.ADD and other is y:
+            other = y.clone()
+        if self.bias is None:
+            torch.bmm(rows, self.weight.mT, out=results)
+        else:
+            for group, bias in enumerate(self.bias.to(y.dtype)):
+                torch.addmm(bias, rows[group], self.weight[group].T, out=results[group])
+        if then != Then.NOTHING:
+            groups, tokens, outputs = results.shape
+            unit = 16 if _aligned(outputs, y.data_ptr(), other.data_ptr()) else 1
+            sizes = _Sizes(128, 16, unit, "", "")
+            grid = triton.cdiv(tokens, sizes.depth), triton.cdiv(outputs, sizes.side), groups
+            _finish[grid](y, other, int(then), tokens, outputs, x.shape[-2], *noise, sizes)
+
+
+def _float32_product(a: Tensor, b: Tensor) -> Tensor:
+    """Gives a @ b without rounding it to half precision, which PyTorch offers only on a GPU."""
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return a.float() @ b.float()
+
 
 class Sums:
     """This holds the gradient of some flat weights, as parts that each cover a share of the tokens.
@@ -314,6 +389,12 @@ class Sums:
     def of_map(self, into: Linear, x: Tensor, dy: Tensor, counts: Tensor | None = None) -> None:
         """Writes a map's gradients. `into` is that map, cut from `first`."""
         groups, outputs, inputs = into.weight.shape
+        if _goes_to_library(x.new_empty(0, outputs, inputs), counts, dy):
+            # One by one, since only then does cuBLAS split so long a sum among its programs.
+            for group, weight in enumerate(into.weight):
+                weight.copy_(_float32_product(dy[group].flatten(0, -2).T, x[group].flatten(0, -2)))
+            torch.sum(dy.flatten(1, -2), 1, dtype=torch.float32, out=into.bias)
+            return
         aligned = counts is None and _aligned(inputs, outputs, x.data_ptr(), dy.data_ptr())
         options = _options(x, min(inputs, outputs), "inputs" if aligned else "")
         side = options["S"].side
@@ -324,6 +405,10 @@ class Sums:
             *_counting(x, counts),
             **options,
         )
+
+    def clear(self) -> None:
+        """Sets all the parts to 0."""
+        self._parts.zero_()
 
     def total(self) -> Tensor:
         """Adds up the parts, which gives the flat gradient."""

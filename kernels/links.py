@@ -15,9 +15,8 @@ from torch import Tensor
 from ctfast.engine.nn import joint as definition
 from ctfast.kernels.arguments import constants
 from ctfast.kernels.linear import Linear
-from ctfast.kernels.tiles import FUSED
 
-LAUNCH = FUSED | {"num_warps": 8, "num_stages": 1}
+LAUNCH = {"num_warps": 8, "num_stages": 1}
 ROWS = tl.constexpr(32)
 RESULTS = tl.constexpr(16)  # of a link, that are computed at once
 HIDDEN = tl.constexpr(definition.HIDDEN)

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ctfast.kernels.dropout import Noise, feature_scales, silent
-from ctfast.kernels.tiles import FUSED
+from ctfast.kernels.launching import specialised
 
 _VARYING = [
     "Weights",
@@ -69,7 +69,7 @@ def _standardise(x: tl.tensor, inside: tl.tensor, S: tl.constexpr) -> Any:
     return centred / (deviation + 1e-6), deviation
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "has_static"])
+@specialised(but=[*_VARYING, "has_static"])
 def _forward(
     X: tl.tensor,
     Z: tl.tensor,
@@ -116,7 +116,7 @@ def _forward(
     tl.store(Y + row * S.hidden + f, y, inside)
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@specialised(but=_VARYING)
 def _backward(
     X: tl.tensor,
     Z: tl.tensor,
@@ -198,7 +198,6 @@ def _launch(
         *(noise or silent(x.device)),
         *rest,
         sizes,
-        **FUSED,
     )
 
 

@@ -15,9 +15,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ctfast.engine.nn.plan_head import RESULT_BOUND, STATE_BOUND, Cell, PlanHead
-from ctfast.kernels.arguments import unspecialised
+from ctfast.kernels.launching import specialised, unspecialised
 from ctfast.kernels.special import clamp
-from ctfast.kernels.tiles import FUSED
 
 _FUTURES = 16  # in a tile of states
 _CELLS = 256  # in a tile of results
@@ -49,7 +48,7 @@ def _maps(Maps: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr) -> Any
     return tl.load(Maps + cell), tl.load(Maps + size + cell), tl.load(Maps + 2 * size + cell)
 
 
-@triton.jit(do_not_specialize=["futures", "steps"])
+@specialised(but=["futures", "steps"])
 def _states(
     Maps: tl.tensor,
     Hidden: tl.tensor,
@@ -80,7 +79,7 @@ def _states(
         tl.store(States + cell, state, inside)
 
 
-@triton.jit(do_not_specialize=["futures", "steps"])
+@specialised(but=["futures", "steps"])
 def _states_backward(
     Maps: tl.tensor,
     Hidden: tl.tensor,
@@ -121,7 +120,7 @@ def _states_backward(
 def _over_states(kernel: Any, maps: Tensor, hidden: Tensor, *rest: Tensor) -> None:
     steps, futures, width = hidden.shape
     grid = (triton.cdiv(futures, _FUTURES),)
-    options = FUSED | {"num_stages": 1}  # a step reads what it then overwrites
+    options = {"num_stages": 1}  # a step reads what it then overwrites
     kernel[grid](maps, hidden, *rest, futures, steps, width, _FUTURES, **options)
 
 
@@ -223,7 +222,7 @@ def _over_results(kernel: Any, forms: Tensor, readings: Tensor, *rest: Tensor) -
     steps, futures, outcomes = readings.shape
     cells = futures * outcomes
     grid = (triton.cdiv(cells, _CELLS),)
-    kernel[grid](forms, readings, *rest, cells, outcomes, steps, _CELLS, **FUSED)
+    kernel[grid](forms, readings, *rest, cells, outcomes, steps, _CELLS)
 
 
 class _Results(torch.autograd.Function):

@@ -6,13 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ctfast.kernels.dropout import Noise, feature_scales, silent
+from ctfast.kernels.launching import specialised
 from ctfast.kernels.special import where_also
-from ctfast.kernels.tiles import FUSED
 
 _VARYING = ["Splits", "streams", "tokens", "steps", "backward", "Counter", "site", "threshold"]
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@specialised(but=_VARYING)
 def _stream_mean(
     X: tl.tensor,
     Mean: tl.tensor,
@@ -70,7 +70,6 @@ def _launch(x: Tensor, mean: Tensor, splits: Tensor, backward: bool, noise: Nois
         *(x, mean, splits, streams, batch * steps, steps, int(backward)),
         *(noise or silent(x.device)),
         *(width, rows, columns),
-        **FUSED,
     )
 
 

@@ -15,22 +15,23 @@ import torch
 from bench.gpu.cases import AIMS, CASES, machine
 from bench.gpu.picture import draw
 from ctfast.base.atomic import replacing
-from ctfast.engine.backends.triton import INTERPRETED
-from ctfast.kernels import tiles
+from ctfast.kernels.launching import INTERPRETED
 
 _WORKER = [sys.executable, "-m", "bench.gpu.cases"]
 
 
 def _line(name: str, result: dict[str, Any]) -> str:
     if "ctfast" not in result:
-        return f"{name}: {json.dumps({key: x for key, x in result.items() if key != 'ms'})}"
-    timed = {who: x for who, x in result.items() if isinstance(x, dict)}
+        return f"{name}: {json.dumps(result)}"
+    timed = {who: x for who, x in result.items() if isinstance(x, dict) and "ms" in x}
     lines = (
         f"  {who:<32}{x['ms']:>10.2f} ms {x['ms'] / timed['ctfast']['ms']:>7.2f}x "
         f"{x['tflops']:>8.2f} TFLOP/s {x['peak_gib'] or 0:>6.1f} GiB"
         for who, x in timed.items()
     )
-    return "\n".join([f"{name} {result['shape']}, difference {result['difference']:.1e}", *lines])
+    kernels = (f"    {ms:>9.3f} ms  {kernel}" for kernel, ms in result.get("kernels", {}).items())
+    title = f"{name} {result['shape']}, difference {result['difference']:.1e}"
+    return "\n".join([title, *lines, *kernels])
 
 
 def _apart(name: str, small: bool, seconds: float) -> dict[str, Any]:
@@ -54,14 +55,6 @@ def _write(report: dict[str, Any], folder: Path) -> None:
         partial.write_text(json.dumps(report, indent=1))
 
 
-def _keep_tiles(found: dict[str, dict], table: Path, folder: Path) -> None:
-    entries = json.loads(table.read_text())
-    for card, best in found.items():
-        entries.setdefault(card, {}).update(best)
-    for path in (table, folder / "tiles.json"):
-        path.write_text(json.dumps(entries, indent=1) + "\n")
-
-
 def _options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     add = parser.add_argument
@@ -70,13 +63,10 @@ def _options(arguments: list[str] | None) -> argparse.Namespace:
     add("--only", nargs="+", default=[""], metavar="TEXT", help="cases whose names hold one")
     add("--seconds", type=float, default=3600, help="the limit for all cases together")
     add("--case-seconds", type=float, default=240, help="the limit for one")
-    add("--sweep", nargs="+", metavar="BITS/WIDTH", help="time tiles instead, as for 16/64")
-    add("--table", type=Path, default=tiles.TABLE, help="the tile table that a sweep updates")
     options = parser.parse_args(arguments)
     if not (options.small if INTERPRETED else torch.cuda.is_available()):
         parser.error("this needs a GPU, or else --small and TRITON_INTERPRET=1")
-    chosen = [name for name in CASES if any(text in name for text in options.only)]
-    options.names = [f"sweep, {x}" for x in options.sweep] if options.sweep else chosen
+    options.names = [name for name in CASES if any(text in name for text in options.only)]
     if not options.names:
         parser.error(f"no case has such a name; there are: {'; '.join(CASES)}")
     return options
@@ -95,8 +85,6 @@ def main(arguments: list[str] | None = None) -> int:
         cases[name] = result = _apart(name, options.small, min(left, options.case_seconds))
         _write(report, options.out)
         print(_line(name, result), flush=True)
-        if "tiles" in result:
-            _keep_tiles(result["tiles"], options.table, options.out)
         if "curves" in result:
             draw(report, options.out / "attention.png")
     return any("error" in result for result in cases.values())

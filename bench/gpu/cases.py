@@ -13,14 +13,15 @@ import triton
 
 import ctfast
 from bench import cores
-from bench.gpu.attention import attention_case, lengths_case, sweep
+from bench.gpu.attention import attention_case, lengths_case
+from bench.gpu.default_method import default_step_case, fit_case
 from bench.gpu.interpreter import adapt_interpreter
 from bench.gpu.meter import Meter
-from bench.gpu.products import products_case
 from bench.gpu.serving import serving_case
 from bench.gpu.step import alone_case, length_case, step_case
-from ctfast.engine.backends.triton import INTERPRETED, device_type
+from ctfast.engine.backends.triton import device_type
 from ctfast.engine.methods import METHODS
+from ctfast.kernels.launching import INTERPRETED
 
 Case = Callable[[Meter], dict[str, Any]]
 _WIDTHS = 16, 64, 128
@@ -32,23 +33,27 @@ def _cores_case(meter: Meter) -> dict[str, Any]:
     return {"cores": {name: cores.described(x) for name, x in gains.items()}}
 
 
-# The safest come first: the CPU, float32, half precision, the largest, and then other compilers.
+# The most telling come first, and those that wait for another compiler last.
 CASES: dict[str, Case] = {
-    "the CPU's cores": _cores_case,
+    "attention, gpu-long, dropout": partial(attention_case, rate=0.1),
+    "attention, gpu-long": partial(attention_case, rate=0),
+    "step, gpu-long": partial(length_case, batch=16, steps=4096, recompute=False),
+    "step, the default method": default_step_case,
+    "fit, the default method": fit_case,
+    "step, the reference's longest": lambda meter: step_case(meter, "gpu-long", meter.half),
     "step, icu": partial(alone_case, name="icu"),
     **{f"serving, {name}": partial(serving_case, method=name) for name in METHODS},
-    "products, gpu-long": products_case,
-    "attention, gpu-long": attention_case,
     **{f"lengths, width {x}": partial(lengths_case, width=x, flex=False) for x in _WIDTHS},
-    "step, gpu-long": partial(length_case, batch=16, steps=4096, recompute=False),
     "step, 131,072 steps": partial(length_case, batch=1, steps=131_072, recompute=True),
+    "the CPU's cores": _cores_case,
     "step, tumour": partial(step_case, name="tumour", precision=torch.float32),
     **{f"FlexAttention, width {x}": partial(lengths_case, width=x, flex=True) for x in _WIDTHS},
-    "step, the reference's longest": lambda meter: step_case(meter, "gpu-long", meter.half),
 }
 AIMS = {
-    "attention, gpu-long": "at most 1.5 times the time of flash attention",
+    "attention, gpu-long, dropout": "at most the time of flash attention",
+    "attention, gpu-long": "at most 1.2 times the time of flash attention",
     "step, gpu-long": "fits on one card",
+    "fit, the default method": "the card is busy for at least 90% of it",
     "step, 131,072 steps": "fits on one card",
     "step, tumour": "5 times faster than the compiled reference",
     "step, the reference's longest": "10 times faster than the compiled reference",
@@ -64,14 +69,9 @@ def machine() -> dict[str, Any]:
 
 
 def run(name: str, small: bool) -> dict[str, Any]:
-    """One of CASES, or a sweep of tiles such as "sweep, 16/64"."""
     if INTERPRETED:
         adapt_interpreter()
-    meter = Meter(small, device_type())
-    if name in CASES:
-        return CASES[name](meter)
-    bits, width = map(int, name.removeprefix("sweep, ").split("/"))
-    return sweep(meter, width, torch.float32 if bits == 32 else meter.half)
+    return CASES[name](Meter(small, device_type()))
 
 
 if __name__ == "__main__":

@@ -13,12 +13,14 @@ import pandas as pd
 import torch
 
 import ctfast
-from bench.gpu.stand_in import DEVICE, TARGETS, Tally, standing_in
+from bench.gpu.stand_in import DEVICE, Tally, standing_in
 from bench.tables import fit_icu_shape, fit_table, random_plans, random_table
-from ctfast.engine.backends.triton import attention as first_use
+from ctfast.engine.backends import first_use
 from ctfast.engine.methods import METHODS, Ability
 from ctfast.engine.methods.step import Trainer
+from ctfast.engine.train import job
 from ctfast.engine.train.loader import Loader
+from ctfast.kernels.launching import compile_ahead
 
 _THERE: dict[str, Any] = {"device": DEVICE, "backend": "triton", "epochs": 1}
 _MOST_LAUNCHES = {"paper": 150, "g-computation": 300}
@@ -35,18 +37,22 @@ class Count(NamedTuple):
         return self.most is None or self.by_name.total() <= self.most
 
 
-def _check_card(model: ctfast.Model) -> None:
-    """The launches of the checks that a real card gets at its first use."""
-    config = model._fitted.config
-    for rate in (0, model.settings["dropout"]):
-        sizes = config.head_width, config.max_distance
-        use = first_use.Use(DEVICE, torch.float32, "ieee", *sizes, rate, backward=bool(rate))
-        first_use.largest_error(use)
+def _with_trials() -> Any:
+    """Has the stand-in compile what a real card's first-use trials do. It cannot hold results."""
+
+    def in_this_thread(
+        backend: Any, device: torch.device, *trials: Any, show: bool = False
+    ) -> None:
+        with first_use.trusting():
+            attempt = first_use.Attempt(backend, device, 0, 1)
+            compile_ahead(lambda: [x.compute(attempt) for x in trials], lambda compilers: None)
+
+    return mock.patch.multiple(job, verify=in_this_thread, is_due=lambda *where: True)
 
 
 def compiles(card: str, method: str) -> Iterator[Count]:
     """The second table's lengths are multiples of 16, and its single unit is asked for one step."""
-    with standing_in(card) as tally:
+    with standing_in(card) as tally, _with_trials():
         for what, units, steps, horizon in (("first", 37, 21, 5), ("second", 64, 129, 1)):
             before = set(tally.binaries)
             table = random_table(units, steps, 3)
@@ -55,16 +61,15 @@ def compiles(card: str, method: str) -> Iterator[Count]:
             for count in (3, 16):
                 model.predict(asked, random_plans(count, horizon)[0], horizon)
                 model.predict(asked, random_plans(count, 17)[0], 17)
-            _check_card(model)
             new = Counter(name for key, (name, _) in tally.binaries.items() if key not in before)
             yield Count(f"compiles, {what} fit and predict", new, 0 if before else _MOST_COMPILES)
 
 
-def _again(tally: Tally, job: Callable[[], object]) -> Tally:
+def _again(tally: Tally, call: Callable[[], object]) -> Tally:
     """The second time, when its constants are on the device."""
-    job()
+    call()
     tally.restart()
-    job()
+    call()
     return Tally(tally.launches.copy(), tally.waits.copy())
 
 
@@ -112,7 +117,7 @@ def launches(card: str, method: str) -> Iterator[Count]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu.counts", description=__doc__)
-    parser.add_argument("--card", choices=TARGETS, default="sm_90")
+    parser.add_argument("--card", default="sm_90")
     parser.add_argument("--no-compiles", action="store_true", help="they take most of the time")
     parser.add_argument("--names", action="store_true", help="also list what was counted")
     options = parser.parse_args()

@@ -3,12 +3,15 @@
 import gc
 import statistics
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from bench.timing import Job
 
+_LISTED = 25  # kernels
 Figures = dict[str, float | None]
 
 
@@ -48,3 +51,17 @@ class Meter:
             )
         peak = torch.cuda.max_memory_allocated() / 2**30 if gpu else None
         return {"ms": seconds * 1e3, "tflops": flops / seconds / 1e12, "peak_gib": peak}
+
+    def kernels(self, job: Job) -> dict[str, float]:
+        """The milliseconds of one call in its longest kernels, or on a CPU in its operations."""
+        gpu = self.device == "cuda"
+        with profile(activities=[ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU]) as found:
+            job()
+            self._wait()
+        times = Counter(
+            {
+                x.key[:80]: (x.self_device_time_total if gpu else x.self_cpu_time_total) / 1e3
+                for x in found.key_averages()
+            }
+        )
+        return dict(times.most_common(_LISTED))

@@ -17,12 +17,9 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from ctfast.kernels import tiles
+
 DEVICE = torch.device("meta")
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 _TWICE = {"addmm", "baddbmm"}  # they may copy the bias first
 _BY_VALUE = {"nonzero", "masked_select"}  # others of their kind raise on the meta device
@@ -36,7 +33,13 @@ class Tally:
 
     launches: Counter[str] = field(default_factory=Counter)
     waits: Counter[str] = field(default_factory=Counter)
-    binaries: dict[str, Any] = field(default_factory=dict)  # by their hashes
+    compiled: list[tuple[str, Any]] = field(default_factory=list)  # some may be still to come
+
+    @property
+    def binaries(self) -> dict[str, Any]:
+        """Each kernel's name and binary, by its hash."""
+        ready = ((name, x.result() if hasattr(x, "result") else x) for name, x in self.compiled)
+        return {binary.hash: (name, binary) for name, binary in ready}
 
     def restart(self) -> None:
         self.launches.clear()
@@ -100,23 +103,26 @@ class _Literals(TorchFunctionMode):
 
 @contextmanager
 def standing_in(card: str, compiles: bool = True) -> Iterator[Tally]:
-    """Within it, the device "meta" is that card. TRITON_INTERPRET must not be set."""
+    """Within it, the device "meta" is that card, such as "sm_90" or "gfx942".
+    TRITON_INTERPRET must not be set."""
     tally = Tally()
     real_run = JITFunction.run
+    table = tiles.TILES["default"] | tiles.TILES.get(card, {})
 
     def run(kernel: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
         name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}"
         tally.launches[name] += 1
         if compiles:
-            binary = real_run(kernel, *arguments, warmup=True, **options)
-            tally.binaries[binary.hash] = name, binary
+            tally.compiled.append((name, real_run(kernel, *arguments, warmup=True, **options)))
 
+    nvidia = card.startswith("sm_")
+    target = GPUTarget("cuda", int(card[3:]), 32) if nvidia else GPUTarget("hip", card, 64)
     absent = mock.Mock(spec=["get_current_target", "get_current_device", "get_current_stream"])
-    absent.get_current_target.return_value = absent.get_current_device.return_value = TARGETS[card]
+    absent.get_current_target.return_value = absent.get_current_device.return_value = target
     changes: list[Any] = [
         mock.patch.object(driver, "_active", absent),
         mock.patch.object(JITFunction, "run", run),
-        mock.patch("ctfast.kernels.tiles.architecture", lambda device: card),
+        mock.patch.object(tiles, "table_for", lambda device: table),
         mock.patch("ctfast.engine.backends.triton.device_type", lambda: DEVICE.type),
         mock.patch("ctfast.training.find_device", torch.device),
         mock.patch("ctfast.model.find_device", torch.device),

@@ -34,6 +34,12 @@ def _measure(meter: Meter, shape: Shape, backend: Backend, *, graphs: bool) -> F
     )
 
 
+def _kernels(meter: Meter, shape: Shape, backend: Backend) -> dict[str, float]:
+    trainer = new_trainer(shape, backend, meter.device)
+    batch = random_batch(shape, meter.device)
+    return meter.kernels(lambda: train_step(trainer, batch))
+
+
 def _difference(meter: Meter, shape: Shape, precision: torch.dtype) -> float:
     """Between the losses of a few steps, with the same dropout masks, on a batch that both hold."""
     shape = replace(shape, batch=min(shape.batch, 16), steps=min(shape.steps, 256))
@@ -88,6 +94,7 @@ def alone_case(meter: Meter, name: str) -> dict[str, Any]:
         "difference": difference,
         "ctfast": _measure(meter, shape, Triton(), graphs=True),
         "ctfast, without a graph": _measure(meter, shape, Triton(), graphs=False),
+        "kernels": _kernels(meter, shape, Triton()),
     }
 
 
@@ -97,5 +104,10 @@ def length_case(meter: Meter, batch: int, steps: int, *, recompute: bool) -> dic
     difference = _difference(meter, shape, meter.half)
     if not meter.small:
         shape = replace(shape, batch=batch, steps=steps)
-    figures = _measure(meter, shape, Triton(meter.half, recompute), graphs=False)
-    return {"shape": [shape.batch, shape.steps], "difference": difference, "ctfast": figures}
+    backend = Triton(meter.half, recompute)
+    return {
+        "shape": [shape.batch, shape.steps],
+        "difference": difference,
+        "ctfast": _measure(meter, shape, backend, graphs=False),
+        "kernels": _kernels(meter, shape, backend),
+    }

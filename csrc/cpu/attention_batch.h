@@ -26,7 +26,7 @@ void each_batch_head(const AttentionCall& call, Body body) {
                     .out = rows(call.out),
                     .lse = call.lse + task * call.stride,
                     .dropout = masks.dropout.at(0).at(b).at(task % call.heads),
-                    .slice = {.skipped = call.first / kLanes * kLanes}};
+                    .slice = {.skipped = call.first[b] / kLanes * kLanes}};
     body(scratch[slot], positions, head, task, rows);
   });
 }

@@ -10,7 +10,7 @@
 
 namespace ctfast::CTFAST_VARIANT {
 
-// Row i and column j are hashed apart, and a cell costs one xor, one product and one comparison.
+// Row i and column j are hashed apart, to odd words. A cell costs their product and a comparison.
 struct Dropout {
   bool on = false;
   float scale = 1.0f;  // of what is kept
@@ -25,12 +25,10 @@ struct Dropout {
     return narrowed;
   }
 
-  Bits rows_from(Index i) const { return absorb(state, Bits(counting(i))); }
+  Bits rows_from(Index i) const { return absorb(state, Bits(counting(i))) | 1u; }
   Bits columns_from(Index j) const { return Bits(load(columns + j)); }
   Bits column(Index j) const { return Bits{} + std::bit_cast<std::uint32_t>(columns[j]); }
-  Ints keeps(Bits rows, Bits columns) const {
-    return Ints((rows ^ columns) * 0x9e3779b1u) >= threshold;
-  }
+  Ints keeps(Bits rows, Bits columns) const { return Ints(rows * columns) >= threshold; }
 };
 
 // The dropout of one call, and the table of column hashes that it points to.
@@ -39,7 +37,7 @@ class Masks {
   Masks(const Noise& noise, Index columns) : table_(round_up(columns, kLanes) + kLanes) {
     if (noise.rate == 0) return;
     for (Index j = -kLanes; j < columns; j += kLanes) {
-      store(table_.data() + kLanes + j, Vec(absorb(0x5bd1e995u, Bits(counting(j)))));
+      store(table_.data() + kLanes + j, Vec(absorb(0x5bd1e995u, Bits(counting(j))) | 1u));
     }
     dropout = {.on = true,
                .scale = static_cast<float>(1 / (1 - noise.rate)),

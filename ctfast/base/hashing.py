@@ -8,7 +8,6 @@ from torch import Tensor
 
 WORD = 0xFFFFFFFF
 COLUMN_STATE = 0x5BD1E995
-CELL_FACTOR = 0x9E3779B1 - (1 << 32)  # as a signed word
 
 
 def absorb(state: Any, *counters: Any) -> Any:
@@ -26,9 +25,18 @@ def threshold(rate: float) -> int:
     return math.floor(rate * 2**32) - 2**31
 
 
-def keep_mask(rate: float, counter: Tensor, site: int, shape: tuple[int, ...]) -> Tensor:
-    """Marks what dropout keeps of [sequence, head, i, j]. `counter` holds the seed and step."""
-    sequence, head, i, j = (torch.arange(size, device=counter.device) for size in shape)
-    rows = absorb(0, counter[0], counter[1], site, sequence[:, None, None], head[:, None], i)
-    cells = rows.int()[..., None] ^ absorb(COLUMN_STATE, j).int()
-    return cells * CELL_FACTOR >= threshold(rate)
+def column_hashes(count: int, device: torch.device) -> Tensor:
+    """Hashes a mask's first columns, which are keys or features, to odd signed words."""
+    return absorb(COLUMN_STATE, torch.arange(count, device=device)).int() | 1
+
+
+def keep_mask(
+    rate: float, counter: Tensor, site: int, shape: tuple[int, ...], starts: Tensor | int = 0
+) -> Tensor:
+    """Marks what dropout keeps of [sequence, head, i, j], where i counts from `starts`. `counter`
+    holds the seed and step. An odd factor permutes the odd words, so the cells of a row are as
+    independent as the columns' hashes, and likewise those of a column."""
+    sequence, head, i = (torch.arange(size, device=counter.device) for size in shape[:3])
+    state = absorb(0, counter[0], counter[1], site, sequence[:, None, None], head[:, None])
+    rows = absorb(state, starts + i).int() | 1
+    return rows[..., None] * column_hashes(shape[3], counter.device) >= threshold(rate)

@@ -17,6 +17,7 @@ from ctfast.base.errors import BackendError, InputError
 from ctfast.cli import options
 from ctfast.cli.commands import estimate, evaluate, fit, predict, prepare, report, search
 from ctfast.cli.options import check_out, option
+from ctfast.cli.tuning import tune
 
 _HELP = """What would happen to this patient under this treatment plan?
 
@@ -92,6 +93,10 @@ def info() -> None:
         try:
             device = torch.device("cuda" if gpus and name == "triton" else "cpu")
             print(f"backend {name}: {find_backend(name, device)}")
+            if name == "triton":
+                from ctfast.kernels.tiles import described
+
+                print(f"tiles: {described(device)}")
         except BackendError as error:
             print(f"backend {name}: unavailable: {error}")
     print(f"threads: {torch.get_num_threads()}\nGPUs: {', '.join(gpus) or 'none'}")
@@ -107,7 +112,7 @@ def main() -> None:
         rich_markup_mode=None,
     )
     app.command("demo")(_demo)
-    for command in (fit, estimate, report, predict, search, evaluate, prepare, serve, info):
+    for command in (fit, estimate, report, predict, search, evaluate, prepare, serve, tune, info):
         app.command()(command)
     try:
         app(prog_name="ctfast")

@@ -1,5 +1,6 @@
 """Rolls out an ensemble, and turns its answers into means, conformal intervals and risks."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,9 +12,11 @@ from tqdm.auto import tqdm
 
 from ctfast.base import limits
 from ctfast.base.errors import InputError, real, whole
+from ctfast.engine.backends.first_use import verify
 from ctfast.engine.backends.interface import Backend, Runner
 from ctfast.engine.methods import Ability, Method, Sampling, require
 from ctfast.engine.methods.protocol import Across, Answers, Predictor, Trained
+from ctfast.engine.methods.trials import rollout_trial
 from ctfast.engine.nn.columns import Columns
 from ctfast.engine.nn.config import layout_of
 from ctfast.engine.nn.regimes import Regimes
@@ -119,6 +122,7 @@ class Ensemble:
     def of(
         method: Method, networks: Sequence[Trained], backend: Backend, device: torch.device
     ) -> "Ensemble":
+        verify(backend, device, rollout_trial(method, networks[0]), show=sys.stderr.isatty())
         split = layout_of(method.config).split
         runners = [Runner(method.config, backend, *split(x.backbone.to(device))) for x in networks]
         predictors = [method.predictor(runners[k], x, k) for k, x in enumerate(networks)]

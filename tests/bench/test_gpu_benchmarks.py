@@ -1,7 +1,6 @@
 """The GPU benchmarks work, in their small mode."""
 
 import json
-import shutil
 import sys
 
 import pytest
@@ -28,7 +27,12 @@ def runner():
 @pytest.mark.parametrize(
     "name",
     [
-        *("step, icu", "serving, g-computation", "products, gpu-long", "attention, gpu-long"),
+        *(
+            "step, icu",
+            "serving, g-computation",
+            "step, the default method",
+            "attention, gpu-long, dropout",
+        ),
         *("lengths, width 16", "FlexAttention, width 16", "step, 131,072 steps", "step, tumour"),
     ],
 )
@@ -41,6 +45,7 @@ def test_each_kind_of_case_reports_its_figures(runner, name):
         assert all(x > 0 for curve in result["curves"].values() for x in curve.values())
     else:
         assert result["ctfast"]["ms"] > 0
+        assert name in runner._line(name, result)
 
 
 def test_a_case_that_is_killed_or_hangs_costs_only_itself(runner, monkeypatch, tmp_path):
@@ -55,13 +60,9 @@ def test_a_case_that_is_killed_or_hangs_costs_only_itself(runner, monkeypatch, t
     assert (tmp_path / "attention.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_sweep_feeds_the_tile_table(runner, tmp_path):
-    table = shutil.copy(runner.tiles.TABLE, tmp_path / "table.json")
-    assert not runner.main(
-        ["--small", "--out", str(tmp_path), "--sweep", "16/16", "--table", str(table)]
-    )
-    case = json.loads((tmp_path / "gpu.json").read_text())["cases"]["sweep, 16/16"]
-    (card,) = case["tiles"]
-    written = json.loads(table.read_text())[card]
-    for name, times in case["ms"].items():
-        assert str(tuple(written[name])) == min(times, key=times.get)
+def test_a_whole_fit_reports_its_time(runner):
+    from bench.gpu.cases import run
+
+    result = run("fit, the default method", small=True)
+    assert result["epochs"] == 1
+    assert result["seconds"] > 0

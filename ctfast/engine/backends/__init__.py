@@ -11,6 +11,7 @@ from ctfast.base.errors import BackendError, InputError, one_of
 from ctfast.engine.backends.interface import Backend
 
 _SOFT = 1  # omp_pause_soft, which keeps the number of threads
+_OLDEST_CARD = 8  # NVIDIA's compute capability, as Triton's own requirements have it
 NAMES = ("auto", "cpu", "triton", "reference")
 PRECISIONS = ("float32", "bfloat16", "float16")
 
@@ -81,4 +82,11 @@ def find_backend(
             f'backend="triton" cannot run on the device {str(device)!r}; it needs device="cuda", '
             'or device="cpu" with TRITON_INTERPRET=1 set before Python starts'
         )
+    if device.type == "cuda" and torch.version.hip is None:
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < _OLDEST_CARD:
+            raise BackendError(
+                f"{torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, and "
+                f'Triton needs {_OLDEST_CARD}.0 or later; use device="cpu", or backend="reference"'
+            )
     return Triton(getattr(torch, precision), bool(recompute))

@@ -215,12 +215,13 @@ class Simulated(NamedTuple):
 
 @dataclass(frozen=True)
 class Mask:
-    """Query i reads the keys j <= i with j < keys and i - j < context, less any dropout."""
+    """The query at step i reads the keys j <= i with j < keys and i - j < context, less any
+    dropout. A sequence's queries stand at the steps from its start, and none is past the last."""
 
     queries: Tensor  # [batch], int64
     keys: Tensor  # [batch], int64
     context: int | None
-    first: int = 0  # the queries before it are 0, and their results are not wanted
+    starts: Tensor | None = None  # [batch], int64; None means 0
     dropout: Dropout | None = None
 
 
@@ -291,7 +292,8 @@ class Backend(Protocol):
         """Unrolls, and decodes the results to outcomes: [origins, regimes, horizon, outcomes]."""
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask) -> Tensor:
-        """Attends over q, k and v, each [batch, heads, steps, width]. `tables` stacks RK and RV."""
+        """Attends over q, k and v, each [batch, heads, steps, width]. `tables` stacks RK and RV.
+        q may have fewer steps, and a multiple of the heads; neighbours then share a key's head."""
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
         """Updates in place. `schedule` is float64 (update from 1, learning rate, EMA decay)."""

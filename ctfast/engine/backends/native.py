@@ -20,16 +20,17 @@ end_threads_before_forks(native)
 
 class _Call(NamedTuple):
     """Holds all of a call of attention that is no tensor. Function transforms must see the tensors,
-    which go beside it: the two counts and dropout's counter, then the backend's own."""
+    which go beside it: the two counts, the starts and dropout's counter, then the backend's own."""
 
     backend: "Native"
     context: int | None
-    first: int
     rate: float
 
-    def mask(self, queries: Tensor, keys: Tensor, counter: Tensor | None) -> Mask:
+    def mask(
+        self, queries: Tensor, keys: Tensor, starts: Tensor | None, counter: Tensor | None
+    ) -> Mask:
         dropout = None if counter is None else Dropout(self.rate, counter)
-        return Mask(queries, keys, self.context, self.first, dropout)
+        return Mask(queries, keys, self.context, starts, dropout)
 
 
 def _one_by_one(function: Any, count: int, axes: tuple, call: _Call, tensors: tuple) -> tuple:
@@ -47,7 +48,7 @@ class _AttentionBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return call.backend.attention_backward(tensors[3:], call.mask(*tensors[:3]))
+        return call.backend.attention_backward(tensors[4:], call.mask(*tensors[:4]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
@@ -65,7 +66,7 @@ class _AttentionBackward(torch.autograd.Function):
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        return call.backend.attention_forward(tensors[3:], call.mask(*tensors[:3]))
+        return call.backend.attention_forward(tensors[4:], call.mask(*tensors[:4]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
@@ -75,7 +76,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *[None] * 4, *_AttentionBackward.apply(ctx.call, *ctx.saved_tensors, out_grad)
+        return *[None] * 5, *_AttentionBackward.apply(ctx.call, *ctx.saved_tensors, out_grad)
 
     @staticmethod
     def vmap(info: Any, axes: tuple, call: _Call, *tensors: Tensor) -> tuple:
@@ -85,12 +86,12 @@ class _Attention(torch.autograd.Function):
         if call.rate or axes[-1] is not None:
             return _one_by_one(_Attention, count, axes[1:], call, tensors)
 
-        def joined(index: int) -> Tensor:
-            x, axis = tensors[index], axes[1 + index]
+        def joined(x: Tensor | None, axis: int | None) -> Tensor | None:
+            if x is None:
+                return None
             return (x.expand(count, *x.shape) if axis is None else x.movedim(axis, 0)).flatten(0, 1)
 
-        queries, keys, *qkv = map(joined, (0, 1, 3, 4, 5))
-        found = _Attention.apply(call, queries, keys, None, *qkv, tensors[-1])
+        found = _Attention.apply(call, *map(joined, tensors[:-1], axes[1:]), tensors[-1])
         return tuple(x.unflatten(0, (count, len(x) // max(count, 1))) for x in found), 0
 
 
@@ -105,9 +106,11 @@ class Native(ABC):
         inputs' gradients, which are contiguous and share no memory."""
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask) -> Tensor:
-        call = _Call(self, mask.context, mask.first, mask.dropout.rate if mask.dropout else 0)
+        call = _Call(self, mask.context, mask.dropout.rate if mask.dropout else 0)
         counter = mask.dropout.counter if mask.dropout else None
-        return _Attention.apply(call, mask.queries, mask.keys, counter, q, k, v, tables)[0]
+        return _Attention.apply(
+            call, mask.queries, mask.keys, mask.starts, counter, q, k, v, tables
+        )[0]
 
     def bucket(
         self, lengths: np.ndarray, batch_size: int, token_budget: int, seed: int, epoch: int

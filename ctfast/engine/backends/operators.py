@@ -19,7 +19,7 @@ _OTHERS = "context", "memory", "treatment_groups"
 _SIZES = tuple(x.name for x in fields(Config) if x.name not in _OTHERS)
 # The arguments that an operator and its backward pass share.
 _ATTENTION = (
-    "Tensor queries, Tensor keys, Tensor? counter, SymInt? context, SymInt first, float rate, "
+    "Tensor queries, Tensor keys, Tensor? starts, Tensor? counter, SymInt? context, float rate, "
     "str name"
 )
 _TRUNK = (
@@ -34,9 +34,9 @@ def _operator(name: str, schema: str) -> Any:
 
 def _attention_call(options: tuple) -> tuple[Any, Mask]:
     """Turns the arguments that _ATTENTION names into the backend and the mask."""
-    queries, keys, counter, context, first, rate, name = options
+    queries, keys, starts, counter, context, rate, name = options
     dropout = None if counter is None else Dropout(rate, counter)
-    return find_backend(name, queries.device), Mask(queries, keys, context, first, dropout)
+    return find_backend(name, queries.device), Mask(queries, keys, context, starts, dropout)
 
 
 @_operator(
@@ -67,8 +67,8 @@ def _gradient_shapes(saved: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output, *inputs[4:7])
-    ctx.options = inputs[7:]
+    ctx.save_for_backward(*inputs[:4], *output, *inputs[4:8])
+    ctx.options = inputs[8:]
 
 
 def _backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -18,6 +18,7 @@ from ctfast.base import limits
 from ctfast.base.errors import InputError, whole
 
 STREAMS = ("treatments", "outcomes", "covariates")
+FAR_FROM = 256  # where a query sees more keys than this, attention on a GPU takes a second launch
 Shapes = dict[str, tuple[int, ...]]
 
 

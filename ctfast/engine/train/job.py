@@ -9,11 +9,15 @@ from torch import Tensor
 
 from ctfast.base.errors import InputError
 from ctfast.base.hashing import absorb
+from ctfast.engine.backends.first_use import Attempt, Trial, is_due, verify
 from ctfast.engine.backends.interface import Backend, Optimiser
 from ctfast.engine.backends.packing import Packer
+from ctfast.engine.backends.trials import trial_steps
 from ctfast.engine.methods import METHODS
 from ctfast.engine.methods.protocol import Ability, Constants, Method, Trained
 from ctfast.engine.methods.step import Trainer
+from ctfast.engine.methods.trials import rollout_trial, step_trial
+from ctfast.engine.nn.batches import Batch
 from ctfast.engine.nn.config import layout_of
 from ctfast.engine.train.epochs import Run
 from ctfast.engine.train.loader import Loader, cut_windows
@@ -23,6 +27,7 @@ from ctfast.engine.train.stream import Pieces, Stream
 from ctfast.engine.trajectories import Trajectories
 
 _TREATMENT_WEIGHT = 3.0  # well into the curve of ELU
+_TRIAL_STEPS = 1024  # in the batch on which a GPU's kernels are checked
 
 
 @dataclass(frozen=True)
@@ -101,10 +106,54 @@ class Job:
         own = self.method.fit_constants(every_row, device, processes.total, first)
         return {name: processes.total(x * (processes.rank == 0)) for name, x in own.items()}
 
-    def begin(self, earlier: Sequence[Trained] = (), constants: Constants | None = None) -> Run:
-        """Begins the network after the `earlier` ones: a member of the ensemble or, once that is
-        complete, a refit on resampled units. A resumed one brings its `constants`."""
+    def _trainer(self, packer: Packer, constants: Constants, seed: int) -> Trainer:
         method = self.method
+        backbone, heads = (Optimiser.of(x.to(packer.device)) for x in self._initial(seed))
+        return Trainer(
+            method.config,
+            packer.backend,
+            method.learner(asdict(self.settings), constants, packer.device),
+            backbone,
+            heads,
+            dropout=self.settings.dropout,
+            ema_decay=method.ema_decay,
+            seed=seed,
+            graphs=packer.few_shapes,
+        )
+
+    def _trials(self, trainer: Trainer, constants: Constants) -> list[Trial]:
+        """Gives the trials of a GPU's kernels. The rollout's is not left until training is over."""
+        training = self.training
+        windows = training.windows
+        steps = trial_steps(int(windows.lengths.max()) + 1, self.method.config.context)
+        longest = windows[np.argsort(-windows.lengths, kind="stable")]
+        lengths = np.minimum(longest.lengths, steps)
+        few = replace(longest, lengths=lengths, lead=0 * lengths)[lengths.cumsum() <= _TRIAL_STEPS]
+
+        def prepare(attempt: Attempt) -> tuple[Trainer, Batch]:
+            graphs = training.packer.few_shapes and attempt.device == trainer.device
+            packer = replace(training.packer, backend=attempt.backend, device=attempt.device)
+            batch = packer.sent(packer.batch(few, training.targets, few.lengths))
+            return self._trainer(replace(packer, few_shapes=graphs), constants, attempt.seed), batch
+
+        assert self.settings.epochs
+        scored = self.stream.pieces.steps if self.stream else windows.lengths.sum()
+        work = scored * self.settings.epochs * (self.settings.ensemble + self.settings.refits)
+        backbone, heads = trainer.averages()
+        return [
+            step_trial(self.method, trainer, prepare, self.settings.alpha, (steps, work)),
+            rollout_trial(self.method, Trained(backbone, heads, constants, [], 0)),
+        ]
+
+    def begin(
+        self,
+        earlier: Sequence[Trained] = (),
+        constants: Constants | None = None,
+        progress: bool = False,
+    ) -> Run:
+        """Begins the network after the `earlier` ones: a member of the ensemble or, once that is
+        complete, a refit on resampled units. A resumed one brings its `constants`. With
+        `progress`, a GPU shows its compiles."""
         settings = self.settings
         packer = self.training.packer
         processes = self.training.processes
@@ -114,20 +163,14 @@ class Job:
             training = training.resampled()
         if constants is None:
             constants = self._constants(training, earlier[0].constants if earlier else None)
-        backbone, heads = (Optimiser.of(x.to(packer.device)) for x in self._initial(seed))
-        trainer = Trainer(
-            method.config,
-            packer.backend,
-            method.learner(asdict(settings), constants, packer.device),
-            backbone,
-            heads,
-            dropout=settings.dropout,
-            ema_decay=method.ema_decay,
+        trainer = replace(
+            self._trainer(packer, constants, seed),
             seed=absorb(seed, processes.rank) if processes.rank else seed,
-            graphs=packer.few_shapes,
             scale_loss=settings.precision == "float16",
             all_reduce=processes.total if processes.size > 1 else None,
         )
+        if is_due(packer.backend, packer.device):
+            verify(packer.backend, packer.device, *self._trials(trainer, constants), show=progress)
         stream = self.stream and replace(self.stream, sample=training, resampled=is_refit)
         settings = replace(settings, epochs=stream.epochs) if stream else settings
         run = Run(trainer, constants, stream or training, self.validation, settings)

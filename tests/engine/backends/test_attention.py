@@ -113,17 +113,38 @@ def test_dropout_masks_have_their_rate_and_no_correlation(rate):
     noise = 5 / math.sqrt(x.numel())  # five standard errors
     assert abs(x.mean()) < noise * math.sqrt(rate * (1 - rate))
     shifted = [x.roll(shift, axis) for axis in range(4) for shift in (1, 3)]
-    for other in [mask(step=1), mask(site=1), x.roll((1, 1), (2, 3)), *shifted]:
+    shifted += [x.roll((lag, sign * lag), (2, 3)) for lag in (1, 2, 16, 64) for sign in (1, -1)]
+    shifted += [x.roll(lag, axis) for axis in (2, 3) for lag in (2, 8, 16, 32, 64)]
+    for other in [mask(step=1), mask(site=1), *shifted]:
         assert abs((x * other).mean()) < noise * rate * (1 - rate)
     corners = x * x.roll(1, 2) * x.roll(1, 3) * x.roll((1, 1), (2, 3))
     assert abs(corners.mean()) < noise * (rate * (1 - rate)) ** 2
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.1, 0.5, 0.9])
+def test_no_two_lines_of_a_dropout_mask_are_alike(rate):
+    """A row, a column, a diagonal and a cell through the heads each keep a binomial number. Every
+    pair of them is as uncorrelated as chance allows."""
+    x = keep_mask(rate, torch.tensor([5, 1]), 0, (1, 16, 512, 512))[0].double() - (1 - rate)
+    x /= math.sqrt(rate * (1 - rate))
+    diagonals = torch.stack([row.roll(-i, -1) for i, row in enumerate(x.unbind(1))], 1)
+    by_head = x.flatten(1).unflatten(1, (32, -1)).flatten(0, 1)
+    for lines in (x.transpose(0, 1), x.permute(2, 0, 1), diagonals.permute(2, 0, 1), by_head):
+        lines = lines.flatten(1)
+        root = math.sqrt(lines.shape[1])
+        assert (lines.sum(1) / root).std() == pytest.approx(1, abs=0.15)
+        products = (lines @ lines.T / root)[tuple(torch.triu_indices(512, 512, 1))]
+        assert products.std() == pytest.approx(1, abs=0.02)
+        assert products.abs().max() < (6 if 0.1 <= rate <= 0.9 else 11)  # rare drops are skewed
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"k": torch.zeros(1, 2, 4, 4)}, "k must have at least the 5 steps of q"),
-        ({"k": torch.zeros(1, 3, 5, 4)}, r"k must have the shape \[1, 2, any, 4\]"),
+        ({"k": torch.zeros(1, 3, 5, 4)}, "the 3 heads of k must divide the 2 heads of q"),
+        ({"k": torch.zeros(1, 2, 5, 3)}, r"k must have the shape \[1, any, any, 4\]"),
+        ({"query_starts": torch.tensor([1])}, r"query_starts\[0\] must be from 0 to 0"),
         ({"relative_keys": torch.zeros(3, 5)}, "relative_keys must have the shape"),
         ({"v": torch.zeros(1, 2, 5, 4).half()}, "share a float type"),
         (dict.fromkeys("qkv", torch.zeros(1, 2, 5, 4).double()), "not in torch.float64"),
@@ -163,6 +184,34 @@ def test_fewer_queries_are_the_last_ones(named, steps, asked, nan_in_fresh_tenso
     assert_close(got, want)
     grads = (torch.autograd.grad(x.sin().sum(), inputs) for x in (got, want))
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rate", [0, 0.2])
+def test_decoding_from_padded_caches_with_shared_heads_equals_whole_sequences(named, rate):
+    name, device = named
+    torch.manual_seed(0)
+    shapes = [(2, 4, 40, 4), (2, 2, 40, 4), (2, 2, 40, 4), (6, 4), (6, 4)]
+    q, k, v, *tables = inputs = [torch.randn(x, device=device, requires_grad=True) for x in shapes]
+    starts = torch.tensor([16, 37], device=device)
+    rows = (starts[:, None] + torch.arange(3, device=device))[:, None, :, None].expand(2, 4, 3, 4)
+    cached = torch.arange(40, device=device)[:, None] < (starts + 3)[:, None, None, None]
+    caches = (x.where(cached, torch.nan) for x in (k, v))
+    options = {"dropout": rate, "seed": 1}
+    got = ctfast.attention(
+        q.gather(2, rows), *caches, *tables, query_starts=starts, backend=name, **options
+    )
+    repeated = (x.repeat_interleave(2, 1) for x in (k, v))
+    want = ctfast.attention(q, *repeated, *tables, backend="reference", **options).gather(2, rows)
+    assert_close(got, want)
+    grads = (torch.autograd.grad(x.sin().sum(), inputs) for x in (got, want))
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+def test_a_wrong_count_is_named_under_vmap_too():
+    x = torch.zeros(1, 1, 5, 4)
+    attend = torch.vmap(lambda n: ctfast.attention(x, x, x, x[0, 0], x[0, 0], key_counts=n))
+    with pytest.raises(ctfast.InputError, match=r"key_counts\[0\] must be from 0 to 5, not 6"):
+        attend(torch.tensor([[5], [6]]))
 
 
 @pytest.mark.parametrize(("tables_axis", "rate"), [(None, 0), (0, 0), (None, 0.3)])

@@ -1,7 +1,6 @@
 """Tests the Triton attention kernels against the reference in float64."""
 
-from contextlib import nullcontext
-from functools import cache
+from dataclasses import replace
 
 import pytest
 import torch
@@ -24,7 +23,7 @@ TOLERANCES = {
 }
 HALVES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]
 
-# steps, width, L, context, (queries, keys) of each sequence, tile or None for the table's, dropout
+# steps, width, L, context, (queries, keys) of each sequence, near tile or the table's, dropout
 CALLS = [
     (1, 1, 1, None, [(1, 1)], None, 0),
     (15, 3, 0, None, [(15, 15), (4, 0), (0, 9)], (16, 16), 0.3),
@@ -42,6 +41,7 @@ CALLS = [
     (80, 4, 33, None, [(80, 80)], (16, 16), 0.3),
     (66, 4, 300, None, [(66, 60)], (32, 32), 0.3),
     (200, 64, 30, None, [(200, 200), (129, 65)], None, 0.1),
+    (300, 8, 15, None, [(300, 290)], None, 0.1),
     (65, 128, 64, None, [(65, 65)], None, 0.1),
 ]
 
@@ -70,15 +70,34 @@ def check(tensors, mask, dropout):
     assert_gradients_close(grads, want_grads, error, share)
 
 
+@pytest.fixture
+def with_tiles(monkeypatch):
+    """Gives the near kernels a tile, and the far ones another, which then take any length."""
+
+    def use(near, far):
+        table = {name: (*(far if "far" in name else near), 4, 1) for name in tiles.TILES["default"]}
+        monkeypatch.setattr(tiles, "table_for", lambda device: table)
+        monkeypatch.setattr("ctfast.kernels.attention.FAR_FROM", 0)
+
+    return use
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: "-".join(map(str, call[:4])))
-def test_attention_equals_the_reference(call, dtype, monkeypatch):
+def test_attention_equals_the_reference(call, dtype, with_tiles):
     *sizes, tile, rate = call
     if tile:
-        monkeypatch.setattr(
-            tiles, "TILES", {"default": dict.fromkeys(tiles.TILES["default"], (*tile, 4, 1))}
-        )
+        with_tiles(tile, tile if dtype == torch.float32 else (32, 32))
     check(*make(*sizes, dtype), Dropout(rate, torch.tensor([2**32 - 1, 7])) if rate else None)
+
+
+@pytest.mark.parametrize(("context", "rate"), [(None, 0), (75, 0.3)])
+def test_queries_may_start_anywhere_and_share_keys(context, rate, with_tiles):
+    with_tiles((16, 16), (32, 16))
+    (q, k, v, tables), mask = make(130, 4, 5, context, [(70, 130), (33, 90)], heads=2)
+    mask = replace(mask, starts=torch.tensor([53, 7]))
+    dropout = Dropout(rate, torch.tensor([1, 2])) if rate else None
+    check([q[:, :, :70], k[:, :1], v[:, :1], tables], mask, dropout)
 
 
 def test_heads_and_sequences_have_their_own_dropout():
@@ -132,24 +151,3 @@ def test_an_unsupported_device_is_named():
     q = torch.zeros(1, 1, 2, 4, device="cpu" if ON_GPU else "meta")
     with pytest.raises(ctfast.BackendError, match=f"cannot run on the device '{q.device}'"):
         ctfast.attention(q, q, q, q[0, 0], q[0, 0], backend="triton")
-
-
-@pytest.mark.parametrize("broken", [None, "attend_forward", "attend_backward"])
-def test_a_first_use_refuses_a_card_that_computes_wrongly(broken, monkeypatch):
-    """It also holds within inference mode and an autocast, which the check must not inherit."""
-    triton_backend()
-    from ctfast.engine.backends import triton as gpu
-    from ctfast.engine.backends.triton import attention as first_use
-
-    if broken:
-        right = getattr(first_use, broken)
-        monkeypatch.setattr(first_use, broken, lambda *x: [y.roll(1, -2) for y in right(*x)])
-    monkeypatch.setattr(gpu, "_checks_first_use", lambda tables: True)
-    monkeypatch.setattr(first_use, "_STEPS", 40)
-    monkeypatch.setattr(first_use, "_error_once", cache(first_use._error_once.__wrapped__))
-    q = torch.randn(1, 1, 3, 4, device=DEVICE, requires_grad=True)
-    refusal = pytest.raises(ctfast.BackendError, match="computes attention wrongly")
-    with refusal if broken else nullcontext():
-        with torch.inference_mode(), torch.autocast(DEVICE, torch.float16):
-            ctfast.attention(q, q, q, q[0, 0], q[0, 0], dropout=0.1, backend="triton")
-        ctfast.attention(q, q, q, q[0, 0], q[0, 0], backend="triton").sum().backward()

@@ -12,14 +12,12 @@ from tables import TESTS
 
 pytest.importorskip("triton")
 
-SHARED_BYTES = {"sm_80": 163 * 1024, "sm_90": 227 * 1024}  # the most that one block can have
-ATTENTION = {
-    "attention._forward",
-    *(f"attention_backward._{name}" for name in ("queries", "keys", "tables")),
-}
+# The most that one block can have.
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_120": 99}
+NEAR, FAR = ({f"{kind}.{x}" for x in ("forward", "queries", "keys")} for kind in ("near", "far"))
 PRODUCTS = {"linear._product", "linear._weight_sums"}
 TRUNK = (
-    ATTENTION
+    NEAR
     | PRODUCTS
     | {
         "adam_ema._adam_ema",
@@ -50,20 +48,48 @@ def compiling(*arguments):
     return result.stdout.splitlines()
 
 
-@pytest.mark.parametrize("case", ["draws:float32", "icu:tf32", "gpu-long:bfloat16"])
-@pytest.mark.parametrize("card", SHARED_BYTES)
-def test_every_kernel_compiles_and_fits(card, case):
-    binaries = [json.loads(line) for line in compiling("tests/compile_kernels.py", card, case)]
-    assert {x["kernel"] for x in binaries} == TRUNK | (DRAWS if "draws" in case else HEADS)
-    assert max(x["shared"] for x in binaries) <= SHARED_BYTES[card]
+def compiled(card, *jobs):
+    binaries = [json.loads(line) for line in compiling("tests/compile_kernels.py", card, *jobs)]
+    assert max(x["shared"] for x in binaries) <= SHARED_KIB[card] * 1024
+    return binaries
+
+
+@pytest.mark.parametrize(
+    ("card", "job"),
+    [
+        *product(["sm_90", "sm_120"], ["g-computation:float32"]),
+        *product(["sm_80", "sm_90"], ["icu:tf32"]),
+        *product(["sm_86", "sm_90"], ["gpu-long:bfloat16"]),
+    ],
+)
+def test_every_kernel_compiles_and_fits(card, job):
+    binaries = compiled(card, job)
+    names = {x["kernel"] for x in binaries}
     on_tensor_cores = [x for x in binaries if x["tensor_cores"]]
-    if case.endswith("float32"):
-        assert not on_tensor_cores
+    if job == "g-computation:float32":
+        assert names == TRUNK | DRAWS
+        assert {x["kernel"] for x in on_tensor_cores} == NEAR
+    elif job == "icu:tf32":
+        assert names == TRUNK | HEADS
+        assert {x["kernel"] for x in on_tensor_cores} >= NEAR | PRODUCTS
     else:
-        assert {x["kernel"] for x in on_tensor_cores} >= ATTENTION | PRODUCTS
-    if case == "gpu-long:bfloat16":
-        assert not any(x["spilled"] for x in on_tensor_cores)
-        assert all(x["copies_ahead"] for x in on_tensor_cores if "_tables" not in x["kernel"])
+        assert names == TRUNK | HEADS | FAR | {"linear._finish"}
+        assert not any(x["spilled"] for x in on_tensor_cores if x["kernel"] in FAR)
+        assert all(x["copies_ahead"] for x in on_tensor_cores if x["kernel"] in FAR)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("card", SHARED_KIB)
+def test_every_tile_and_kernel_fits_every_card(card):
+    widths = (f"{x}+dropout:{kind}" for x in (8, 32, 64, 128) for kind in ("bfloat16", "float32"))
+    whole = "g-computation:float32", "iterated:float32", "icu:tf32", "gpu-long:bfloat16"
+    names = {x["kernel"] for x in compiled(card, *widths, *whole)}
+    assert names == TRUNK | HEADS | DRAWS | FAR | {"linear._finish"}
+
+
+def test_attentions_loops_are_lean():
+    lines = compiling("-m", "bench.gpu.loops")
+    assert sum("a score" in line for line in lines) == 18
 
 
 def test_steps_and_rollouts_take_few_launches_and_never_wait():

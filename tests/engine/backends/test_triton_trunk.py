@@ -75,13 +75,16 @@ def test_the_fused_objective_equals_autograd(seed):
     check_objective(triton_backend(), random_case(seed, **sizes), seed)
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(5, 70), (80, 144)], ids=["narrow", "wide"])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "fused"), [(5, 70, False), (80, 144, False), (80, 144, True)]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_a_linear_map_sums_in_float32(inputs, outputs, dtype):
+def test_a_linear_map_sums_in_float32(inputs, outputs, fused, dtype, monkeypatch):
     """The weights' gradient would overflow float16, and is exact to far less than its rounding."""
     triton_backend()
     from ctfast.kernels.linear import Linear, Sums
 
+    monkeypatch.setattr("ctfast.kernels.linear.fuses_product", lambda weight: fused)
     torch.manual_seed(0)
     x, dy = (30 * torch.rand(2, 3, 100, n, device=DEVICE).to(dtype) for n in (inputs, outputs))
     weight = (torch.randn(2, outputs, inputs, device=DEVICE) / inputs).to(dtype)
@@ -100,6 +103,34 @@ def test_a_linear_map_sums_in_float32(inputs, outputs, dtype):
     assert_close(linear(x), want, rounding * want.abs().max().item())
     assert_close(linear.backward(dy), dx, rounding * dx.abs().max().item())
     torch.testing.assert_close([y.double() for y in cut(sums.total())], grads, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("outputs", [64, 70])
+def test_pytorchs_wide_products_are_followed_by_what_ours_are(outputs, monkeypatch):
+    triton_backend()
+    from ctfast.kernels.dropout import noise_at
+    from ctfast.kernels.linear import Linear, Then
+
+    torch.manual_seed(0)
+    shapes = (2, 2, 9, 64), (2, outputs, 64), (2, outputs), (2, 2, 9, outputs)
+    x, weight, bias, other = (torch.randn(shape, device=DEVICE) / 3 for shape in shapes)
+    noise = noise_at(0.3, torch.tensor([1, 2], device=DEVICE), 5)
+
+    def results(fused):
+        monkeypatch.setattr("ctfast.kernels.linear.fuses_product", lambda weight: fused)
+        maps = Linear(weight, bias), Linear(weight, None)
+        found = [linear(x, then, other, noise=noise) for linear in maps for then in Then]
+        return found + [linear(x, Then.ADD, out=other.clone()) for linear in maps]
+
+    torch.testing.assert_close(results(False), results(True))
+
+
+def test_a_wide_trunk_equals_the_reference():
+    case = random_case(3, **CASES[3] | {"hidden": 64, "heads": 1, "layers": 1, "steps": 5})
+    phi, grads = phi_and_gradients(triton_backend(), case)
+    want_phi, want_grads = phi_and_gradients(Reference(), case.in_float64())
+    assert_close(phi, want_phi)
+    assert_gradients_close(grads, want_grads)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16][: 1 + ON_GPU], ids=str)

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from ctfast.base.errors import InputError
 from ctfast.engine.backends import interface
+from ctfast.engine.backends.cpu.lanes import Lanes
 from ctfast.engine.backends.interface import Branches, Cache, Dropout, Mask, NextSteps, Runner
 from ctfast.engine.backends.native import Native, native
 from ctfast.engine.nn.batches import Streams
@@ -196,27 +197,6 @@ class _Represent(torch.autograd.Function):
         return None, None, None, trunk_grad, *grads
 
 
-def _to_lanes(counts: list[Tensor], tensors: list[Tensor]) -> Tensor:
-    """Stacks [batch, heads, steps, width] as [4, batch, heads, width, stride], 0 past a count."""
-    batch, heads, steps, width = tensors[0].shape
-    stride = Cache.capacity(steps) | 16  # an odd number of cache lines, so rows do not collide
-    lanes = _empty(4, batch, heads, width, stride).zero_()
-    for target, count, x in zip(lanes, counts, tensors, strict=False):
-        present = torch.arange(steps) < count[:, None, None, None]
-        target[..., :steps] = torch.from_numpy(_array(x)).mT.where(present, 0)
-    return lanes
-
-
-def _mask_arguments(mask: Mask) -> tuple:
-    """Lists the arguments of `attention` that say which keys a query reads."""
-    counts = _array(mask.queries), _array(mask.keys)
-    return *counts, mask.context or _NO_CONTEXT, mask.first, _noise(mask.dropout)
-
-
-def _from_lanes(x: Tensor, steps: int) -> Tensor:
-    return x[..., :steps].mT.clone(memory_format=torch.contiguous_format)
-
-
 @dataclass(frozen=True)
 class Cpu(Native):
     variant: str = field(default_factory=lambda: next(iter(VARIANTS)))
@@ -343,28 +323,32 @@ class Cpu(Native):
         self._kernels.forecast(*fixed, *arrays, get_num_threads())
         return levels
 
+    def _attend(self, lanes: Lanes, tensors: tuple[Tensor, ...], *grads: np.ndarray | None) -> None:
+        """`tensors` are the stacked inputs and result, the log-sum-exp and the tables."""
+        mask = lanes.mask
+        counts = _array(lanes.starts + mask.queries), _array(mask.keys)
+        reach = mask.context or _NO_CONTEXT, _array(lanes.starts), _noise(mask.dropout)
+        self._kernels.attention(*map(_array, tensors), *counts, *reach, *grads, get_num_threads())
+
     def attention_forward(self, inputs: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, Tensor]:
-        *qkv, tables = inputs
-        steps = qkv[0].shape[2]
-        lanes = _to_lanes([mask.queries, mask.keys, mask.keys], qkv)
-        lse = torch.zeros_like(lanes[0, :, :, 0])
-        arrays = map(_array, (lanes, lse, tables))
-        self._kernels.attention(*arrays, *_mask_arguments(mask), None, None, get_num_threads())
-        asked = torch.arange(steps) < mask.queries[:, None, None]
-        out = _from_lanes(lanes[3], steps).masked_fill_(~asked[..., None], 0)
-        return out, lse[..., :steps].contiguous()
+        q, k, v, tables = inputs
+        lanes = Lanes(mask, q, k)
+        stacked = lanes.inputs(v)
+        lse = lanes.zeros(*q.shape[:2])
+        self._attend(lanes, (stacked, lse, tables), None, None)
+        return lanes.by_query(stacked[3]), lanes.by_query(lse)
 
     def attention_backward(self, saved: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, ...]:
-        *qkv, tables, out, lse, out_grad = saved
-        steps = out.shape[2]
-        lanes = _to_lanes([mask.queries, mask.keys, mask.keys, mask.queries], [*qkv, out])
-        grads = _to_lanes([mask.queries], [out_grad])
-        sums = tables.new_zeros(*out.shape[:2], *tables.shape)
-        lse = torch.nn.functional.pad(lse, (0, lanes.shape[-1] - steps))
-        arrays = map(_array, (lanes, lse, tables))
-        results = grads.numpy(), sums.numpy()
-        self._kernels.attention(*arrays, *_mask_arguments(mask), *results, get_num_threads())
-        return *(_from_lanes(x, steps) for x in grads[1:]), sums.sum((0, 1))
+        q, k, v, tables, out, lse, out_grad = saved
+        lanes = Lanes(mask, q, k)
+        stacked = lanes.inputs(v)
+        grads = torch.zeros_like(stacked)
+        lanes.put(stacked[3], out)
+        lanes.put(grads[0], out_grad)
+        lse = lanes.put(lanes.zeros(*q.shape[:2]), lse)
+        sums = tables.new_zeros(*q.shape[:2], *tables.shape)
+        self._attend(lanes, (stacked, lse, tables), grads.numpy(), sums.numpy())
+        return lanes.by_query(grads[1]), *map(lanes.by_key, grads[2:]), sums.sum((0, 1))
 
     def adam_ema(self, optimiser: interface.Optimiser, grad: Tensor, schedule: Tensor) -> None:
         update, rate, decay = schedule.tolist()

@@ -39,12 +39,14 @@ class Reference:
     def __str__(self) -> str:
         return "plain PyTorch"
 
-    def drop(self, dropout: Dropout | None, x: Tensor, site: int) -> Tensor:
+    def drop(
+        self, dropout: Dropout | None, x: Tensor, site: int, starts: Tensor | int = 0
+    ) -> Tensor:
         """Applies dropout with the kernels' hashed masks."""
         if dropout is None:
             return x
         shape = x.shape if x.ndim == 4 else x[:, None].shape
-        keep = keep_mask(dropout.rate, dropout.counter, site, shape)
+        keep = keep_mask(dropout.rate, dropout.counter, site, shape, starts)
         return x * keep.view(x.shape) / (1 - dropout.rate)
 
     def run(
@@ -139,17 +141,17 @@ class Reference:
         return unroll(head, phi, *inputs).numpy(force=True)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, tables: Tensor, mask: Mask) -> Tensor:
-        t = torch.arange(q.shape[2], device=q.device)
-        distance = t[:, None] - t
-        asked, present = (t < count[:, None, None] for count in (mask.queries, mask.keys))
-        hidden = outside_context(distance, mask.context) | ~present[:, None]
-        pairs = _by_pair(list(tables.to(q.dtype)), distance[None])
-        q = _only(asked, q)
-        k = _only(present, k)
-        v = _only(present, v)
-        return _only(
-            asked, attend(q, k, v, pairs, hidden, partial(self.drop, mask.dropout), site=0)
-        )
+        rows, j = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
+        starts = 0 if mask.starts is None else mask.starts[:, None, None]
+        distance = starts + rows[None, :, None] - j
+        asked = rows < mask.queries[:, None, None]
+        present = j < mask.keys[:, None, None]
+        hidden = outside_context(distance[:, None], mask.context) | ~present[:, None]
+        pairs = _by_pair(list(tables.to(q.dtype)), distance)
+        group = q.shape[1] // max(k.shape[1], 1)
+        k, v = (_only(present, x).repeat_interleave(group, 1) for x in (k, v))
+        drop = partial(self.drop, mask.dropout, starts=starts)
+        return _only(asked, attend(_only(asked, q), k, v, pairs, hidden, drop, site=0))
 
     def adam_ema(self, optimiser: Optimiser, grad: Tensor, schedule: Tensor) -> None:
         update, rate, decay = schedule

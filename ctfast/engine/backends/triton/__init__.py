@@ -12,10 +12,12 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ctfast.base.errors import BackendError, InputError
 from ctfast.engine.backends import definitions, interface
+from ctfast.engine.backends.first_use import verify
 from ctfast.engine.backends.interface import Branches, Cache, Dropout, Mask, Objective, Regression
 from ctfast.engine.backends.native import Native
+from ctfast.engine.backends.trials import attention_trial, trunk_trial
 from ctfast.engine.backends.triton import attention, futures
-from ctfast.engine.backends.triton.attention import Use, check_first_use, launching, noise_of
+from ctfast.engine.backends.triton.attention import launching, noise_of
 from ctfast.engine.nn.batches import Streams
 from ctfast.engine.nn.config import Config, layout_of
 from ctfast.engine.nn.heads import Head
@@ -25,12 +27,11 @@ from ctfast.kernels.block import block_forward
 from ctfast.kernels.chain import ChainLosses
 from ctfast.kernels.decode import Decoder
 from ctfast.kernels.heads import ROWS, Labels, head_backward, head_forward, maps_of, score_
+from ctfast.kernels.launching import INTERPRETED
 from ctfast.kernels.linear import Linear, Sums, Then
 from ctfast.kernels.plan_head import unroll
-from ctfast.kernels.tiles import precision_for
 from ctfast.kernels.trunk import Trunk
 
-INTERPRETED: bool = triton.knobs.runtime.interpret  # as it was when the kernels were defined
 _WIDEST_HEAD = 128  # a head's tile must fit in registers
 
 
@@ -94,32 +95,21 @@ def device_type() -> str:
     return "cpu" if INTERPRETED else "cuda"
 
 
-def _checks_first_use(tables: Tensor) -> bool:
-    return tables.is_cuda and not torch.cuda.is_current_stream_capturing()
-
-
-def _check(tables: Tensor, dtype: torch.dtype, dropout: Dropout | None, backward: bool) -> None:
-    """Refuses attention with such tables, unless it can be computed here, and rightly."""
-    _, rows, width = tables.shape
+def check_heads(width: int, dtype: torch.dtype) -> None:
+    """Refuses heads of a width or a type that the kernels do not take."""
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise InputError(f'backend="triton" takes float32, bfloat16 or float16, not {dtype}')
     if dtype == torch.bfloat16 and INTERPRETED:
         raise BackendError("Triton's interpreter gets bfloat16 wrong; use float32 or float16")
     if width > _WIDEST_HEAD:
         raise InputError(f'backend="triton" takes heads up to {_WIDEST_HEAD} wide, not {width}')
-    if _checks_first_use(tables):
-        kind = tables.device, dtype, precision_for(dtype), width, rows - 1
-        check_first_use(Use(*kind, dropout.rate if dropout else 0, backward))
 
 
-def _trunk(
-    config: Config, flat: Tensor, dtype: torch.dtype, dropout: Dropout | None, backward: bool
-) -> Trunk:
+def _trunk(config: Config, flat: Tensor, dtype: torch.dtype, dropout: Dropout | None) -> Trunk:
     if flat.dtype != torch.float32:
         raise InputError(f'backend="triton" takes float32 weights, not {flat.dtype}')
-    trunk = Trunk(config, flat, dtype, noise_of(dropout))
-    _check(trunk.folded, dtype, dropout, backward)
-    return trunk
+    check_heads(config.head_width, dtype)
+    return Trunk(config, flat, dtype, noise_of(dropout))
 
 
 class _Represent(torch.autograd.Function):
@@ -168,7 +158,8 @@ class Triton(Native):
     ) -> Tensor:
         tensors = trunk, *streams.values, streams.static
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        prepare = partial(_trunk, config, dtype=self.precision, dropout=dropout, backward=trains)
+        verify(self, trunk.device, trunk_trial(config, streams, dropout, self.precision, trains))
+        prepare = partial(_trunk, config, dtype=self.precision, dropout=dropout)
         with launching(trunk):
             if trains:
                 return _Represent.apply(prepare, streams, self.recompute, *tensors)
@@ -178,7 +169,7 @@ class Triton(Native):
         self, config: Config, trunk: Tensor, streams: Streams, objective: Objective
     ) -> tuple[Tensor, Tensor]:
         with launching(trunk):
-            net = _trunk(config, trunk, self.precision, objective.dropout, objective.trains_trunk)
+            net = _trunk(config, trunk, self.precision, objective.dropout)
             return _differentiate(net, streams, objective, self.recompute)
 
     def regress(self, phi: Tensor, regression: Regression, scored: Tensor) -> tuple[Tensor, Tensor]:
@@ -192,7 +183,8 @@ class Triton(Native):
 
     def prefill(self, config: Config, trunk: Tensor, streams: Streams) -> tuple[Tensor, Cache]:
         """Gives Φ and the cache, whose values are folded: they include RV[L]."""
-        net = _trunk(config, trunk, torch.float32, dropout=None, backward=False)
+        verify(Triton(), trunk.device, trunk_trial(config, streams, None, torch.float32, False))
+        net = _trunk(config, trunk, torch.float32, dropout=None)
         batch, steps, _ = streams.values[0].shape
         memory = trunk.new_zeros(batch, config.cached, Cache.capacity(steps))
         by_block = memory.unflatten(1, (config.layers, len(config.widths), -1))
@@ -213,7 +205,7 @@ class Triton(Native):
     def decode_step(
         self, config: Config, trunk: Tensor, branches: Branches, inputs: tuple[Tensor, ...]
     ) -> Tensor:
-        net = _trunk(config, trunk, torch.float32, dropout=None, backward=False)
+        net = _trunk(config, trunk, torch.float32, dropout=None)
         if not 0 <= branches.taken < branches.own.shape[1]:
             raise ValueError("the branches have no room for another step")
         streams = len(config.widths)
@@ -244,11 +236,12 @@ class Triton(Native):
             return net.run(step, block).phi[:, 0]
 
     def attention_forward(self, inputs: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, Tensor]:
-        _check(inputs[3], inputs[0].dtype, mask.dropout, backward=False)
+        check_heads(inputs[0].shape[3], inputs[0].dtype)
+        verify(self, inputs[0].device, attention_trial(inputs, mask, backward=False))
         return attention.attend_forward(inputs, mask)
 
     def attention_backward(self, saved: tuple[Tensor, ...], mask: Mask) -> tuple[Tensor, ...]:
-        _check(saved[3], saved[0].dtype, mask.dropout, backward=True)
+        verify(self, saved[0].device, attention_trial(saved, mask, backward=True))
         return attention.attend_backward(saved, mask)
 
     def adam_ema(self, optimiser: interface.Optimiser, grad: Tensor, schedule: Tensor) -> None:
