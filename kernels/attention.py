@@ -84,12 +84,17 @@ class _Pass:
         noise = attention.noise
         streams, _, batch, heads, rows, _ = self.q.shape
         shared, steps = self.k.shape[3:5]
-        columns = noise and _columns(max(triton.next_power_of_2(steps), LARGEST), self.q.device)
-        arrays = attention.queries, attention.keys, attention.starts, columns
+        columns = _columns(
+            max(triton.next_power_of_2(steps), LARGEST) if noise else 1, self.q.device
+        )
+        placed = attention.starts is not None
+        arrays = attention.queries, attention.keys, attention.starts if placed else attention.keys
         sizes = streams, batch, heads, heads // max(shared, 1), rows, steps
         limits = attention.tables.shape[1] - 1, attention.context or _NO_CONTEXT
-        numbers = *sizes, *limits, noise.site if noise else 0, attention.cross, self.has_far
-        return Call._make([attention.tables, attention.tables, *arrays, *map(opaque, numbers)])
+        numbers = *sizes, *limits, noise.site if noise else 0, attention.cross, placed, self.has_far
+        return Call._make(
+            [attention.tables, attention.tables, *arrays, columns, *map(opaque, numbers)]
+        )
 
     def _launch(self, kernel: Kernel, tile: Tile, arguments: tuple, programs: int | None) -> None:
         """Runs that many programs for each head, or else one for each tile."""

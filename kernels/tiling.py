@@ -23,8 +23,8 @@ class Call(NamedTuple):
     value_table: Any
     query_counts: Any
     key_counts: Any
-    starts: Any  # or None, for 0
-    columns: Any  # dropout's hash of each key, or None
+    starts: Any  # read only if `placed`
+    columns: Any  # dropout's hash of each key; read only with dropout
     streams: Any
     batch: Any
     heads: Any
@@ -35,6 +35,7 @@ class Call(NamedTuple):
     context: Any
     site: Any
     cross: Any
+    placed: Any  # whether the queries have `starts`, or else start at 0
     far: Any  # whether the far tiles have a launch of their own
 
 
@@ -74,6 +75,7 @@ def opened(call: Call, S: tl.constexpr) -> Call:
         plain(call.context),
         plain(call.site),
         plain(call.cross) != 0,
+        plain(call.placed) != 0,
         plain(call.far) != 0,
     )
 
@@ -92,9 +94,7 @@ def locate(tasks: tl.tensor, call: Call, noise: Noise) -> Any:
     reader, other, source = pair_of(number // call.heads // call.batch, call.cross, call.streams)
     queries = tl.load(call.query_counts + reader * call.batch + sequence).to(tl.int32)
     keys = tl.load(call.key_counts + source * call.batch + sequence).to(tl.int32)
-    start = 0
-    if call.starts is not None:
-        start = tl.load(call.starts + sequence).to(tl.int32)
+    start = tl.load(call.starts + sequence, call.placed, 0).to(tl.int32)
     state = number
     if noise is not None:
         state = head_state(noise, call.site + reader * (call.streams + 2) + source, sequence, head)
