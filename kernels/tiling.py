@@ -189,8 +189,8 @@ def per_query(x: tl.tensor, m: tl.tensor, end: tl.tensor, head: Head, S: tl.cons
 
 @triton.jit
 def column_hashes(call: Call, n: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Loads dropout's hashes of the keys from n, which is a multiple of their number."""
-    return tl.load(call.columns + tl.multiple_of(n, S.keys) + tl.arange(0, S.keys))
+    """Loads dropout's hashes of the keys from n."""
+    return tl.load(call.columns + n + tl.arange(0, S.keys))
 
 
 @triton.jit

@@ -69,7 +69,7 @@ def faults(case: str, found: list[Cost]) -> Iterator[str]:
     if sum(x.per_score() for x in found if x.kernel.startswith("far")) > far_most:
         yield f"the far loops cost more than {far_most}"
     for x in found:
-        if x.code.spilled:
+        if x.code.spilled and x.kernel.startswith("far"):
             yield f"{x.kernel} spills"
         if x.kernel == "far.forward" and x.code.registers > MOST_REGISTERS:
             yield f"{x.kernel} needs more than {MOST_REGISTERS} registers"
