@@ -22,6 +22,7 @@ from ctfast.kernels.tiles import LARGEST, Tile, attention_precision, tile_for
 from ctfast.kernels.tiling import Call
 
 _NO_CONTEXT = 1 << 28
+_MOST_REGISTERS = 168  # of far.forward on narrow heads, so that a multiprocessor holds 12 warps
 _SUMMED = 8  # a program of near.queries takes this many queries for each distance, or all
 
 
@@ -105,6 +106,9 @@ class _Pass:
         elif programs is None:
             programs = triton.cdiv(q.shape[4], tile.queries)
         sizes: Sizes = sizes_for(q, self.attention.tables, tile, self.far_tile)
+        limits = {}
+        if kernel is far.forward and q.element_size() * sizes.padded <= 128 and not torch.version.hip:
+            limits["maxnreg"] = _MOST_REGISTERS
         kernel[(q.shape[:4].numel() * programs,)](
             *arguments,
             self._call(),
@@ -112,6 +116,7 @@ class _Pass:
             sizes._replace(precision=attention_precision(q.dtype)),
             num_warps=tile.warps,
             num_stages=tile.stages,
+            **limits,
         )
 
     def near(self, *arguments: Any, programs: int | None = None) -> None:
