@@ -3,6 +3,7 @@
 Each pass is a launch from near.py and, where queries see many keys, a second one from far.py.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ctfast.base.errors import BackendError
 from ctfast.base.hashing import column_hashes
 from ctfast.engine.nn.config import FAR_FROM
 from ctfast.kernels import far, near
@@ -18,7 +20,7 @@ from ctfast.kernels.arguments import opaque, strided
 from ctfast.kernels.band import Sizes, chunk_size, sizes_for, unit_for
 from ctfast.kernels.dropout import Noise
 from ctfast.kernels.launching import Kernel
-from ctfast.kernels.tiles import LARGEST, Tile, attention_precision, tile_for
+from ctfast.kernels.tiles import LARGEST, Tile, attention_precision, tile_for, tuned_file
 from ctfast.kernels.tiling import Call
 
 _NO_CONTEXT = 1 << 28
@@ -29,8 +31,9 @@ _SUMMED = 8  # a program of near.queries takes this many queries for each distan
 @cache
 def _columns(count: int, device: torch.device) -> Tensor:
     """Puts dropout's hashes of the keys on the device, for good, since a graph may read them."""
-    with torch.inference_mode(False):
-        return column_hashes(count, device)
+    # Another thread is outside any graph's pool of memory, and outside inference mode.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: column_hashes(count, torch.device("cpu")).to(device)).result()
 
 
 @dataclass(frozen=True)
@@ -107,17 +110,27 @@ class _Pass:
             programs = triton.cdiv(q.shape[4], tile.queries)
         sizes: Sizes = sizes_for(q, self.attention.tables, tile, self.far_tile)
         limits = {}
-        if kernel is far.forward and q.element_size() * sizes.padded <= 128 and not torch.version.hip:
+        if (
+            kernel is far.forward
+            and q.element_size() * sizes.padded <= 128
+            and not torch.version.hip
+        ):
             limits["maxnreg"] = _MOST_REGISTERS
-        kernel[(q.shape[:4].numel() * programs,)](
-            *arguments,
-            self._call(),
-            noise and noise._replace(site=0),
-            sizes._replace(precision=attention_precision(q.dtype)),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            **limits,
-        )
+        try:
+            kernel[(q.shape[:4].numel() * programs,)](
+                *arguments,
+                self._call(),
+                noise and noise._replace(site=0),
+                sizes._replace(precision=attention_precision(q.dtype)),
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+                **limits,
+            )
+        except triton.OutOfResources as error:
+            raise BackendError(
+                f"the tile {tuple(tile)} of {kernel.name} does not fit this card at these sizes "
+                f"({error}); run `ctfast tune` for this model, or delete {tuned_file(q.device)}"
+            ) from error
 
     def near(self, *arguments: Any, programs: int | None = None) -> None:
         self._launch(getattr(near, self.name), self.near_tile, arguments, programs)

@@ -62,7 +62,8 @@ class Compilers(ThreadPoolExecutor):
 
 def compile_ahead(job: Callable[[], object], watch: Callable[[Compilers], None]) -> None:
     """Compiles all the kernels that `job` launches, side by side. None of them runs, so the job
-    must not decide anything by their results. `watch` is called while they compile."""
+    must not decide anything by their results. `watch` is called while they compile. A compile
+    that fails is tried again at the launch, and raises its error there."""
     if INTERPRETED:
         return
     token = _ONLY_COMPILES.set(True)
@@ -70,7 +71,7 @@ def compile_ahead(job: Callable[[], object], watch: Callable[[Compilers], None])
         # A backward pass on a thread of its own would not see the variable.
         with (
             Compilers() as compilers,
-            triton.AsyncCompileMode(compilers),
+            triton.AsyncCompileMode(compilers, ignore_errors=True),
             torch.autograd.set_multithreading_enabled(False),
         ):
             job()

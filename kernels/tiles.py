@@ -72,7 +72,7 @@ def tuned(device: torch.device) -> Table:
         return {}
     try:
         table = json.loads(path.read_bytes())
-    except ValueError:
+    except (OSError, ValueError):
         table = None
     if not (isinstance(table, dict) and all(_is_valid(*x) for x in table.items())):
         raise BackendError(
@@ -90,7 +90,11 @@ def table_for(device: torch.device) -> Table:
 def described(device: torch.device) -> str:
     """Says which tables are in use on a device."""
     section = architecture(device) if architecture(device) in TILES else "default"
-    if entries := tuned(device):
+    try:
+        entries = tuned(device)
+    except BackendError as error:
+        return str(error)
+    if entries:
         return f"{len(entries)} tuned, from {tuned_file(device)}; the rest built in ({section})"
     return f"built in ({section}); `ctfast tune` finds the best for this card"
 

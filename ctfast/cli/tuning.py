@@ -49,7 +49,10 @@ def tune(
 
     path = tiles.tuned_file(card)
     kept = tiles.tuned(card)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"the tiles cannot be kept: {error}; set XDG_CACHE_HOME") from error
     for timing in Tuning(
         config, steps, getattr(torch, precision), settings.dropout, card
     ).timings():

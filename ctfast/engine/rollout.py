@@ -1,6 +1,5 @@
 """Rolls out an ensemble, and turns its answers into means, conformal intervals and risks."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -122,7 +121,7 @@ class Ensemble:
     def of(
         method: Method, networks: Sequence[Trained], backend: Backend, device: torch.device
     ) -> "Ensemble":
-        verify(backend, device, rollout_trial(method, networks[0]), show=sys.stderr.isatty())
+        verify(backend, device, rollout_trial(method, networks[0]), show=None)
         split = layout_of(method.config).split
         runners = [Runner(method.config, backend, *split(x.backbone.to(device))) for x in networks]
         predictors = [method.predictor(runners[k], x, k) for k, x in enumerate(networks)]

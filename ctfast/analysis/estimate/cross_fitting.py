@@ -58,14 +58,14 @@ def read_study(table: Table, roles: Roles, options: dict[str, Any]) -> tuple[Stu
     return Study.of(data.histories, sample, options | {"origins": origins}), data
 
 
-def _network(job: Job, trained_on: np.ndarray, epochs: int | None) -> Ensemble:
+def _network(job: Job, trained_on: np.ndarray, epochs: int | None, progress: bool) -> Ensemble:
     """Trains a network on the units that are marked."""
     windows = job.training.windows
     training = replace(job.training, windows=windows[trained_on[windows.unit]])
     batches = training.epoch(0).count
     updates = min(max(_EPOCHS * batches, _FEWEST_UPDATES), _MOST_UPDATES)
     settings = replace(job.settings, epochs=epochs or min(math.ceil(updates / batches), 20))
-    network = replace(job, settings=settings, training=training).begin().finish()
+    network = replace(job, settings=settings, training=training).begin(progress=progress).finish()
     return Ensemble.of(job.method, [network], training.packer.backend, training.packer.device)
 
 
@@ -105,7 +105,10 @@ def fold_answers(study: Study, data: TrainingTable, options: dict[str, Any]) -> 
     try:
         job = Job.of(settings, data.histories, data.kept, backend, device, data.weights)
         folds = tqdm(range(len(study.folds)), "folds", unit="fold", disable=not options["progress"])
-        networks = (_network(job, study.sample.folds != k, settings.epochs) for k in folds)
+        networks = (
+            _network(job, study.sample.folds != k, settings.epochs, options["progress"])
+            for k in folds
+        )
         return _answers(study, networks)
     finally:
         backend.release()

@@ -83,15 +83,16 @@ def errors(found: Results, wanted: Results) -> dict[str, float]:
     return shares
 
 
-def _watch(show: bool, cpu_seconds: float, compilers: Any) -> None:
+def _watch(show: bool | None, cpu_seconds: float, compilers: Any) -> None:
     """Shows the compiles' progress, and says so once the CPU would have finished the whole job."""
     start = time.monotonic()
     total = len(compilers.compiles)
-    bar = tqdm(desc="compiling kernels", total=total, unit="kernel", delay=1, disable=not show)
+    hidden = None if show is None else not show
+    bar = tqdm(desc="compiling kernels", total=total, unit="kernel", delay=1, disable=hidden)
     with bar:
         while left := compilers.left(0.25):
             bar.update(total - left - bar.n)
-            if show and time.monotonic() - start > cpu_seconds:
+            if time.monotonic() - start > cpu_seconds:
                 cpu_seconds = np.inf
                 message = 'the CPU (device="cpu") would have finished by now; these kernels are '
                 bar.write(f"{message}kept, so the next run starts at once", bar.fp)
@@ -123,7 +124,7 @@ def _hold(trial: Trial, backend: Backend, device: torch.device) -> None:
     )
 
 
-def _try(trials: list[Trial], backend: Backend, device: torch.device, show: bool) -> None:
+def _try(trials: list[Trial], backend: Backend, device: torch.device, show: bool | None) -> None:
     from ctfast.kernels.launching import compile_ahead
 
     cpu_seconds = min((x.cpu_seconds() for x in trials if x.cpu_seconds and show), default=np.inf)
@@ -137,11 +138,15 @@ def _try(trials: list[Trial], backend: Backend, device: torch.device, show: bool
             _hold(trial, backend, device)
 
 
-def verify(backend: Backend, device: torch.device, *trials: Trial, show: bool = False) -> None:
+def verify(
+    backend: Backend, device: torch.device, *trials: Trial, show: bool | None = None
+) -> None:
     """Compiles and checks the kernels of those trials that this process has not yet passed. It
-    raises BackendError if they are wrong. `show` brings a progress bar."""
+    raises BackendError if they are wrong. `show` brings a progress bar, and
+    None brings one on a terminal."""
     if not is_due(backend, device) or _TRYING.get():
         return
+    device = torch.empty(0, device=device).device  # in another thread, "cuda" is another card
     setting = backend, device, torch.backends.cuda.matmul.fp32_precision
     if untried := [x for x in trials if (setting, x.key) not in _passed]:
         # Another thread is free of the caller's autocast, inference mode and function transforms.

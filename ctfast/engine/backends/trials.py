@@ -11,6 +11,7 @@ from ctfast.engine.backends.interface import Dropout, Mask
 from ctfast.engine.nn.batches import Streams
 from ctfast.engine.nn.config import FAR_FROM, Config, layout_of
 
+_RATE = 0.1  # of dropout; any other compiles to the same kernels
 _FARTHEST = 40  # a longer band compiles to the same kernels
 
 
@@ -49,7 +50,7 @@ class AttentionUse(NamedTuple):
         qkv = drawn(3, 2, 1, steps, self.width).to(self.dtype)
         if attempt.backend.name != "triton":
             qkv = qkv.float()
-        tables = drawn(2, min(self.distances, _FARTHEST), self.width)
+        tables = drawn(2, self.distances, self.width)
         q, k, v, tables = leaves = [x.to(attempt.device).requires_grad_() for x in (*qkv, tables)]
         counts = [[steps, steps // 4], [steps, steps // 7], [0, 5]]
         queries, keys, starts = (torch.tensor(x, device=attempt.device) for x in counts)
@@ -61,8 +62,8 @@ class AttentionUse(NamedTuple):
 
 def attention_trial(inputs: tuple[Tensor, ...], mask: Mask, backward: bool) -> Trial:
     q, k, _, tables = inputs[:4]
-    sizes = q.shape[3], tables.shape[1], trial_steps(k.shape[2], mask.context)
-    rate = mask.dropout.rate if mask.dropout else 0
+    sizes = q.shape[3], min(tables.shape[1], _FARTHEST), trial_steps(k.shape[2], mask.context)
+    rate = _RATE if mask.dropout else 0
     use = AttentionUse(q.dtype, *sizes, mask.starts is not None, rate, backward)
     return Trial(use, use.compute, q.dtype)
 
@@ -71,7 +72,7 @@ def trunk_trial(
     config: Config, streams: Streams, dropout: Dropout | None, dtype: torch.dtype, backward: bool
 ) -> Trial:
     steps = trial_steps(streams.values[0].shape[1], config.context)
-    rate = dropout.rate if dropout else 0
+    rate = _RATE if dropout else 0
 
     def compute(attempt: Attempt) -> Results:
         generator = torch.Generator().manual_seed(attempt.seed)

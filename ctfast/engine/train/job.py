@@ -131,7 +131,7 @@ class Job:
         few = replace(longest, lengths=lengths, lead=0 * lengths)[lengths.cumsum() <= _TRIAL_STEPS]
 
         def prepare(attempt: Attempt) -> tuple[Trainer, Batch]:
-            graphs = training.packer.few_shapes and attempt.device == trainer.device
+            graphs = training.packer.few_shapes and attempt.backend.name == "triton"
             packer = replace(training.packer, backend=attempt.backend, device=attempt.device)
             batch = packer.sent(packer.batch(few, training.targets, few.lengths))
             return self._trainer(replace(packer, few_shapes=graphs), constants, attempt.seed), batch

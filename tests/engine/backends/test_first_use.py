@@ -203,6 +203,7 @@ def test_tuning_leaves_out_a_fast_tile_that_computes_wrongly(monkeypatch):
 
     monkeypatch.setattr(launching.Kernel, "launch", lazy)
     config = ctfast.Config(treatments=1, outcomes=1, targets=1, treatment_groups=(1,))
-    timing = next(tuning.Tuning(config, 8, torch.float32, 0, torch.device(DEVICE)).timings())
+    device = torch.device("cuda" if ON_GPU else "cpu:0")  # not as a tensor names it
+    timing = next(tuning.Tuning(config, 8, torch.float32, 0, device).timings())
     assert timing.times[32, 32, 2, 1] == torch.inf
     assert timing.best[2] != 2

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,7 +61,7 @@ def milliseconds(job: Callable[[], object]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tuning:
     """Holds the sizes to tune for. What it finds is in use at once, in this process."""
 
@@ -71,6 +70,10 @@ class Tuning:
     dtype: torch.dtype
     dropout: float
     device: torch.device
+
+    def __post_init__(self) -> None:
+        # The kernels look their table up by a tensor's device, which is "cuda:0" and not "cuda".
+        self.device = torch.empty(0, device=self.device).device
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self.dtype, device=self.device)
@@ -90,22 +93,25 @@ class Tuning:
         if tiles.precision_for(self.dtype) == "tf32":
             tolerance = 8 * torch.finfo(torch.float16).eps
 
+        cause = "their results differ from the reference's"
+
         def each() -> Iterator[tuple[int, ...]]:
             for candidate in times:
                 table[entry] = list(candidate)
                 yield candidate
 
         try:
-            with suppress(triton.TritonError, RuntimeError):  # it is met again below
-                compile_ahead(lambda: [job() for _ in each()], lambda compilers: None)
+            compile_ahead(lambda: [job() for _ in each()], lambda compilers: None)
             for candidate in each():
-                with suppress(triton.TritonError, RuntimeError):
+                try:
                     if max(first_use.errors(compute(), wanted).values()) < tolerance:
                         times[candidate] = milliseconds(job)
+                except (triton.TritonError, RuntimeError, BackendError) as error:
+                    cause = str(error)
         finally:
             table[entry] = list(Timing(entry, times).best)
         if min(times.values()) == torch.inf:
-            raise BackendError(f"no candidate for {entry} runs and equals the reference")
+            raise BackendError(f"no candidate for {entry} can be used: {cause}")
         return Timing(entry, times)
 
     def _attention(self) -> Iterator[Timing]:
@@ -124,7 +130,7 @@ class Tuning:
         jobs |= {"queries": backward, "keys": backward}
 
         steps = trial_steps(self.steps, config.context)
-        sizes = config.head_width, config.max_distance + 1, steps
+        sizes = config.head_width, min(config.max_distance + 1, steps), steps
         for kind in ["far", "near"] if steps > FAR_FROM else ["near"]:
             for name, job in jobs.items():
                 use = AttentionUse(self.dtype, *sizes, False, self.dropout, name != "forward")
