@@ -71,6 +71,7 @@ std::unique_ptr<Tape> stack_forward(const Variant& variant, const Batch& batch, 
   StackForward io{};
   io.phi = output("phi", phi, {call.batch, call.steps, call.layout.phi.outputs});
   if (memory) {
+    require(!keep, "a call that fills a memory keeps no tape");
     io.memory = output("memory", *memory, {call.batch, call.layout.cached(), kAny});
     io.capacity = memory->shape(2);
     require(io.capacity >= call.steps && io.capacity % kMaxLanes == 0,
@@ -110,7 +111,7 @@ void regress(const Variant& variant, const Array& phi, const RegressionArrays& r
 
 void objective(const Variant& variant, const Batch& batch, const std::vector<TermArrays>& terms,
                const std::optional<RegressionArrays>& regression, const Array& scored,
-               const Array& losses, const MaybeArray& weights_grad) {
+               const Array& losses, const MaybeArray& weights_grad, const MaybeArray& phi) {
   const StackCall& call = batch.call;
   Objective io{};
   for (const TermArrays& term : terms) io.terms.push_back(checked_term(call, term));
@@ -124,6 +125,7 @@ void objective(const Variant& variant, const Batch& batch, const std::vector<Ter
   const Index depth = regression ? io.regression->depth : 0;
   io.losses = output("losses", losses, {std::ssize(terms) + depth});
   if (weights_grad) io.weights_grad = output("weights_grad", *weights_grad, {call.layout.size});
+  if (phi) io.phi = output("phi", *phi, {call.batch, call.steps, call.layout.phi.outputs});
   const py::gil_scoped_release unlocked;
   variant.objective(call, batch.inputs, io);
 }

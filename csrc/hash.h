@@ -6,9 +6,9 @@
 namespace ctfast {
 
 // Folds `value` into `state`, with MurmurHash3's finaliser. Words are uint32_t, or vectors of it.
-template <class Word>
-[[gnu::always_inline]] inline Word absorb(std::uint32_t state, Word value) {
-  Word x = (value ^ state) + 0x9e3779b9u;
+template <class State, class Value>
+[[gnu::always_inline]] inline auto absorb(State state, Value value) {
+  auto x = (value ^ state) + 0x9e3779b9u;
   x = (x ^ (x >> 16)) * 0x85ebca6bu;
   x = (x ^ (x >> 13)) * 0xc2b2ae35u;
   return x ^ (x >> 16);

@@ -102,7 +102,8 @@ struct Regression {
   Index depth;
   const float* teacher;                   // weights, laid out as the head's
   const float* values;                    // [batch, steps, width]
-  const float *next_phi, *next_values;    // the same; they may be null at depth 1
+  const float* next_phi;                  // the same, or null for the trunk's own
+  const float* next_values;               // the same; it may be null at depth 1
   const float* plans;                     // [batch, steps, depth, treatments]
   const float *labels, *shifts, *ratios;  // [batch, steps, outcomes]
   const float* row_weights;               // [batch, steps]
@@ -126,6 +127,7 @@ struct Objective {
   const bool* scored;   // [batch, steps]
   float* losses;        // per term, then per depth, without their factors
   float* weights_grad;  // the trunk's, or null
+  float* phi;           // [batch, steps, representation], or null
 };
 
 // Futures that each see the first `seen` steps of one unit's memory, and then their own.

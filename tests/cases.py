@@ -33,7 +33,7 @@ def poisoned(x, counts):
     return x.masked_fill(past, torch.nan)
 
 
-def random_case(seed, *, steps=None, batch=None, dropout=None, **sizes):
+def random_case(seed, *, steps=None, batch=None, dropout=None, shortest=1, **sizes):
     pick, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     heads = pick.randint(1, 4)
     # Norm over two or three features is ill-conditioned, so those widths have a test of their own.
@@ -52,7 +52,7 @@ def random_case(seed, *, steps=None, batch=None, dropout=None, **sizes):
     }
     config = Config(targets=1, treatment_groups=(1,), **drawn | sizes)
     steps, batch = steps or EDGES[seed % len(EDGES)], batch or pick.randint(1, 4)
-    lengths = torch.tensor([steps] + [pick.randint(1, steps) for _ in range(batch - 1)])
+    lengths = torch.tensor([steps] + [pick.randint(shortest, steps) for _ in range(batch - 1)])
     splits = torch.tensor([pick.choice([n, pick.randint(1, n)]) for n in lengths.tolist()])
     values = tuple(
         poisoned(torch.randn(batch, steps, width, generator=generator), counts)
@@ -65,6 +65,13 @@ def random_case(seed, *, steps=None, batch=None, dropout=None, **sizes):
     counter = torch.tensor([pick.getrandbits(32), pick.getrandbits(32)])
     noise = Dropout(rate, counter) if rate else None
     return Case(config, trunk, Streams(values, static, lengths, splits), noise)
+
+
+def short_case(seed, **given):
+    """Makes so many short sequences, of like lengths, that the C++ kernels lay them abreast."""
+    steps = [1, 2, 3, 5, 9, 13, 20, 32, 47][seed % 9]
+    batch = [31, 32, 45][seed % 3]
+    return random_case(seed, steps=steps, batch=batch, shortest=(3 * steps + 3) // 4, **given)
 
 
 def phi_and_gradients(backend, case, scale=1):

@@ -62,6 +62,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("golden_file", files, ids=[file.stem for file in files])
 
 
+@pytest.fixture(autouse=True)
+def interpreter(request):
+    """Adapts Triton's interpreter for a test that reaches the kernels by a public name."""
+    if request.node.get_closest_marker("triton"):
+        triton_backend()
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     return BACKENDS[request.param]

@@ -36,6 +36,13 @@ class Shuttle:
         arguments[2].own.copy_(there[2].own)
         return phi.cpu()
 
+    def differentiate(self, *arguments):
+        there = moved(arguments, DEVICE)
+        found = self.backend.differentiate(*there)
+        if arguments[3].phi is not None:
+            arguments[3].phi.copy_(there[3].phi)
+        return moved(found, "cpu")
+
     def roll_out(self, runner, rollout):
         return self.backend.roll_out(
             *moved((replace(runner, backend=self.backend), rollout), DEVICE)

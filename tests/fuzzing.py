@@ -149,7 +149,7 @@ def recorded_calls():
     scored, config = torch.ones(2, 5, dtype=torch.bool), replace(config, targets=len(FORMS))
     terms = term, replace(term, weights=torch.ones(2, 5))
     regression = random_regression(config, scored, 3)
-    objective = Objective(terms, scored, None, True, regression)
+    objective = Objective(terms, scored, None, True, regression, regression.next_phi.clone())
     backend.differentiate(config, case.trunk, streams, objective)
     backend.regress(regression.next_phi, regression, scored)
     inputs = regression.next_phi[0], regression.values[0].numpy(), regression.plans[0].numpy()

@@ -31,7 +31,7 @@ struct Stepper {
     const Layout& layout = origins.layout;
     const Index count = tile.count;
     Pass pass{layout, origins.weights, saved, {count, count, covariates ? count : 0}, {},
-              0,      Team{1}};
+              {},     Team{1}};
     pass.alone = tile.alone;
     for (Index i = 0; i < kTile; ++i) saved.has_covariates[i] = i < count && tile.has_covariates(i);
     const Index statics = layout.embed_static.inputs;

@@ -6,7 +6,7 @@
 
 #include "../buffers.h"
 #include "../hash.h"
-#include "simd.h"
+#include "records.h"
 
 namespace ctfast::CTFAST_VARIANT {
 
@@ -15,17 +15,30 @@ struct Dropout {
   bool on = false;
   float scale = 1.0f;  // of what is kept
   std::int32_t threshold = INT32_MIN;
-  std::uint32_t state = 0;
+  Bits state = {};  // for each lane
+  Ints first = counting(0);
+  Index pace = kLanes;             // these two place the steps, as in Records
   const float* columns = nullptr;  // the bits of each column's hash, from column -kLanes
 
-  // Narrows the state by the next counter: the site, then the sequence, then the head.
+  // Narrows the state by the next counter: the site, then the sequences, then the head.
   Dropout at(Index counter) const {
     Dropout narrowed = *this;
     narrowed.state = absorb(state, static_cast<std::uint32_t>(counter));
     return narrowed;
   }
 
-  Bits rows_from(Index i) const { return absorb(state, Bits(counting(i))) | 1u; }
+  Dropout at(const Records& records) const {
+    Dropout narrowed = *this;
+    narrowed.state = absorb(state, Bits(records.sequences));
+    narrowed.first = records.first;
+    narrowed.pace = records.pace;
+    return narrowed;
+  }
+
+  // The hashes of the steps in the vector at that column.
+  Bits rows_from(Index column) const {
+    return absorb(state, Bits(first + static_cast<std::int32_t>(column / kLanes * pace))) | 1u;
+  }
   Bits columns_from(Index j) const { return Bits(load(columns + j)); }
   Bits column(Index j) const { return Bits{} + std::bit_cast<std::uint32_t>(columns[j]); }
   Ints keeps(Bits rows, Bits columns) const { return Ints(rows * columns) >= threshold; }
@@ -42,7 +55,7 @@ class Masks {
     dropout = {.on = true,
                .scale = static_cast<float>(1 / (1 - noise.rate)),
                .threshold = static_cast<std::int32_t>(std::floor(noise.rate * 0x1p32) - 0x1p31),
-               .state = hash(noise.seed, noise.step),
+               .state = Bits{} + hash(noise.seed, noise.step),
                .columns = table_.data() + kLanes};
   }
 
@@ -53,9 +66,10 @@ class Masks {
 };
 
 // Drops features in place: a kept cell is multiplied by the scale, and the others become 0.
-// x is [features][columns], and its first column is time step `first`.
-inline void drop(const Dropout dropout, Rows x, Index features, Index first, Index columns) {
-  if (!dropout.on) return;
+// x is [features][columns], and its first column is the sequences' column `first`.
+inline void drop(const Dropout& whole, Rows x, Index features, Index first, Index columns) {
+  if (!whole.on) return;
+  const Dropout dropout = whole;
   for (Index t = 0; t < columns; t += kLanes) {
     const Bits steps = dropout.rows_from(first + t);
     for (Index f = 0; f < features; ++f) {

@@ -1,9 +1,10 @@
-// A head on the representation, its loss and their backward pass, for one sequence.
+// A head on the representation, its loss and their backward pass, for one group of sequences.
 #pragma once
 
 #include <cmath>
 
 #include "linear.h"
+#include "records.h"
 #include "team.h"
 
 namespace ctfast::CTFAST_VARIANT {
@@ -38,23 +39,21 @@ class Scorer {
         labels_(arena.rows(std::ssize(term.groups), stride_for(steps))),
         row_weights_(arena.rows(1, stride_for(steps))) {}
 
-  // The loss of `count` steps from `first`, an index into [batch, steps]. Adds the gradient of
+  // The loss of the scored steps among those records. Adds the gradient of
   // factor * loss to `phi_grad` and to `weights_grad`, where those are not null.
-  float score(Rows phi, Index first, Index count, const bool* scored, Rows phi_grad,
+  float score(Rows phi, const Records& records, const bool* scored, Rows phi_grad,
               float* weights_grad) const {
-    const Index groups = std::ssize(term_.groups);
+    const Index groups = std::ssize(term_.groups), count = records.columns;
     const Index extra = term_.hidden.inputs - phi_width_;
     copy(head_.in, phi, phi_width_, count);
-    to_columns(head_.in.from_row(phi_width_), extra, count,
-               [&](Index t) { return term_.extra + (first + t) * extra; });
+    records.read(head_.in.from_row(phi_width_), term_.extra, extra);
     // A step that is not scored is treated as a label that was not measured.
     for (Index t = 0; t < round_up(count, kLanes); ++t) {
-      const bool counts = t < count && scored[first + t];
-      row_weights_[0][t] = counts && term_.row_weights ? term_.row_weights[first + t] : 1.0f;
+      const Index index = records[t];
+      const bool counts = index >= 0 && scored[index];
+      row_weights_[0][t] = counts && term_.row_weights ? term_.row_weights[index] : 1.0f;
       for (Index g = 0; g < groups; ++g) {
-        labels_[g][t] = !counts        ? NAN
-                        : term_.labels ? term_.labels[(first + t) * groups + g]
-                                       : 0.5f;
+        labels_[g][t] = !counts ? NAN : term_.labels ? term_.labels[index * groups + g] : 0.5f;
       }
     }
     head_.forward(count);

@@ -1,22 +1,21 @@
-// The plan head's loss and its backward pass, for one sequence. The teacher rolls out from each
-// next step, and the student from the step itself. See ctfast/engine/backends/definitions.py.
+// The plan head's loss and its backward pass, for one group of sequences. The teacher rolls out
+// from each next step, and the student from the step itself. See
+// ctfast/engine/backends/definitions.py.
 #pragma once
-
-#include <functional>
 
 #include "parts.h"
 #include "plan_head.h"
+#include "records.h"
 
 namespace ctfast::CTFAST_VARIANT {
 
-// One worker's scratch memory. A tile's depths lie side by side, each `span` columns wide, so that
+// One worker's scratch memory. A tile's depths lie side by side, each `count` columns wide, so that
 // a weight's gradient is one long product.
 class Regressor {
  public:
-  Regressor(Arena& arena, const Regression& call, Index steps)
+  Regressor(Arena& arena, const Regression& call)
       : call_(call),
         head_(call.head),
-        steps_(steps),
         stride_(stride_for((call.depth + 1) * kPlanRows)),
         teacher_(arena, head_),
         stepper_(arena, head_),
@@ -31,22 +30,30 @@ class Regressor {
         ratios_(arena.rows(head_.outcomes(), kPlanRows)),
         row_weights_(arena.rows(1, kPlanRows)) {}
 
-  // Adds the losses of a sequence's `length` steps to losses[depth]. For a scored step, with the
+  // Adds the losses of some records to losses[depth]. For a scored step, with the
   // student's results z[d] under its plan and m = max(1, 1 + growth * z[d - 1]):
   //   y[0] = label, and y[d] = shift + ratio * (the teacher's mean d - 1 from the next step)
   //   at_risk[d] = the product over earlier depths of max(0, 1 - the sum of the final outcomes' y)
   //   loss = softplus(z) - z * y for a logit, and else ((z - y) / m)^2
   //   losses[d] += row weight * at_risk[d] * the sum of loss over the outcomes whose y is not NaN
   // Adds the gradients of sum_d factors[d] * losses[d], with y and m held fixed, to `phi_grad` and
-  // `weights_grad`, unless those are null. phi and its gradient are [representation][length].
-  void score(Rows phi, Index sequence, Index length, const bool* scored, Rows phi_grad,
-             float* losses, float* weights_grad) const {
-    for (Index begin = 0; begin < length; begin += kPlanRows) {
-      const Index first = sequence * steps_ + begin, count = std::min(kPlanRows, length - begin);
-      if (std::none_of(scored + first, scored + first + count, std::identity{})) continue;
-      const Tile tile{first, count, round_up(count, kLanes), scored + first};
+  // `weights_grad`, unless those are null. phi and its gradient are [representation][columns].
+  void score(Rows phi, const Records& records, const bool* scored, Rows phi_grad, float* losses,
+             float* weights_grad) const {
+    for (Index begin = 0, end = 0; end < records.columns; begin = end) {
+      Tile tile;
+      for (; end < records.columns && tile.count < kPlanRows; end += kLanes) {
+        if (!tile.add(records, end, scored)) {
+          if (tile.count) break;
+          begin += kLanes;
+        }
+      }
+      if (!tile.count) continue;
       gather(tile, phi.from_column(begin));
-      teach(tile);
+      if (call_.depth > 1) {
+        gather_next(tile, phi, records, begin);
+        teach(tile);
+      }
       forward(tile);
       add_losses(tile, losses);
       if (weights_grad) backward(tile, phi_grad.from_column(begin), weights_grad);
@@ -54,11 +61,24 @@ class Regressor {
   }
 
  private:
+  // Neighbouring vectors of columns, each of which has a scored step.
   struct Tile {
-    Index first, count, span;  // `first` is an index into [batch, steps]
-    const bool* scored;
+    // Adds the vector at that column, unless it has none.
+    bool add(const Records& records, Index column, const bool* scored) {
+      bool any = false;
+      for (Index lane = 0; lane < kLanes; ++lane) {
+        const Index index = records[column + lane];
+        indices[count + lane] = index >= 0 && scored[index] ? index : -1;
+        any |= indices[count + lane] >= 0;
+      }
+      if (any) count += kLanes;
+      return any;
+    }
 
-    Rows at(Rows matrix, Index depth) const { return matrix.from_column(depth * span); }
+    Rows at(Rows matrix, Index depth) const { return matrix.from_column(depth * count); }
+
+    Index count = 0;
+    Index indices[kPlanRows];  // into [batch, steps], or -1 for a column that is not scored
   };
 
   Cell cell(const Tile& tile, Index depth) const { return {head_, tile.at(cells_, depth)}; }
@@ -66,15 +86,14 @@ class Regressor {
   // Each scored step's record in a [batch, steps, stride] array. Other columns are 0.
   void read(const Tile& tile, Rows to, const float* array, Index width, Index stride) const {
     to_columns(to, width, tile.count, [&](Index t) {
-      return tile.scored[t] ? array + (tile.first + t) * stride : nullptr;
+      return tile.indices[t] < 0 ? nullptr : array + tile.indices[t] * stride;
     });
   }
 
   void gather(const Tile& tile, Rows phi) const {
     const Index values = head_.values();
     const Index treatments = head_.treatments(), outcomes = head_.outcomes();
-    assign(summary_, head_.phi_width, tile.count,
-           [&](Index f, Index t) { return only(within(t, tile.count), load(phi[f] + t)); });
+    copy(summary_, phi, head_.phi_width, tile.count);
     read(tile, summary_.from_row(head_.phi_width), call_.values, values, values);
     for (Index depth = 0; depth < call_.depth; ++depth) {
       read(tile, cell(tile, depth).treatments, call_.plans + depth * treatments, treatments,
@@ -86,12 +105,20 @@ class Regressor {
     read(tile, row_weights_, call_.row_weights, 1, 1);
   }
 
+  // Fills in what the teacher starts from. The tile begins at that column of `phi`.
+  void gather_next(const Tile& tile, Rows phi, const Records& records, Index begin) const {
+    const Index width = head_.phi_width, values = head_.values();
+    read(tile, teacher_.summary.from_row(width), call_.next_values, values, values);
+    if (call_.next_phi) return read(tile, teacher_.summary, call_.next_phi, width, width);
+    for (Index t = 0; t < tile.count; ++t) {
+      const Index next = records.next(begin + t);
+      const bool exists = tile.indices[t] >= 0 && records[next] >= 0;
+      for (Index f = 0; f < width; ++f) teacher_.summary[f][t] = exists ? phi[f][next] : 0.0f;
+    }
+  }
+
   // Fills in the targets past the first depth.
   void teach(const Tile& tile) const {
-    if (call_.depth == 1) return;
-    const Index values = head_.values();
-    read(tile, teacher_.summary, call_.next_phi, head_.phi_width, head_.phi_width);
-    read(tile, teacher_.summary.from_row(head_.phi_width), call_.next_values, values, values);
     auto plan = [&](Index step, Rows to) {
       copy(to, cell(tile, step + 1).treatments, head_.treatments(), tile.count);
     };
@@ -105,7 +132,7 @@ class Regressor {
     teacher_.run(call_.teacher, tile.count, call_.depth - 1, plan, emit);
   }
 
-  // Fills in the cells, the readings and the results, which begin with one span of zeros.
+  // Fills in the cells, the readings and the results, which begin with one depth of zeros.
   void forward(const Tile& tile) const {
     stepper_.start(head_.weights, summary_, cell(tile, 0), results_, tile.count);
     for (Index depth = 0; depth < call_.depth; ++depth) {
@@ -152,8 +179,8 @@ class Regressor {
       for (Index t = 0; t < tile.count; t += kLanes) {
         Vec to_result{}, to_addition{};  // the gradients that later depths pass back
         for (Index depth = call_.depth - 1; depth >= 0; --depth) {
-          const Index column = depth * tile.span + t;
-          const Ints free = is_inside(load(results_[k] + column + tile.span), kResultBound);
+          const Index column = depth * tile.count + t;
+          const Ints free = is_inside(load(results_[k] + column + tile.count), kResultBound);
           const Vec grad = only(free, load(targets_[k] + column) + to_result);
           const Vec reading_grad = grad * (1.0f + form.growth * load(results_[k] + column));
           const Vec addition_grad = reading_grad + to_addition;
@@ -174,7 +201,7 @@ class Regressor {
   }
 
   void backward(const Tile& tile, Rows phi_grad, float* grads) const {
-    const Index width = head_.width(), columns = call_.depth * tile.span;
+    const Index width = head_.width(), columns = call_.depth * tile.count;
     const Rows later_grads = tile.at(state_grads_, 1);
     readings_backward(tile);
     clear(state_grads_, width, tile.count);
@@ -203,7 +230,7 @@ class Regressor {
 
   const Regression& call_;
   const PlanHead& head_;
-  const Index steps_, stride_;
+  const Index stride_;
   const Unroller teacher_;
   const PlanStepper stepper_;
   const Rows summary_, cells_, state_grads_, bend_grads_, readings_, results_, targets_, shifts_,
@@ -213,7 +240,7 @@ class Regressor {
 // A regressor for a representation that comes as records.
 struct RecordRegressor {
   RecordRegressor(Arena& arena, const RegressCall& call)
-      : regressor(arena, call.regression, call.steps),
+      : regressor(arena, call.regression),
         phi(arena.rows(call.regression.head.phi_width, stride_for(call.steps))),
         phi_grad(arena.rows(call.regression.head.phi_width, stride_for(call.steps))) {}
 
@@ -233,11 +260,11 @@ inline void regress(const RegressCall& call) {
   schedule.run([&](Index part, int slot, Team) {
     const RecordRegressor& worker = workers[slot];
     parts.each_item(part, [&](Index b) {
-      to_columns(worker.phi, width, call.steps,
-                 [&](Index t) { return call.phi + (b * call.steps + t) * width; });
+      const Records records = Records::along(b, call.steps, call.steps);
+      records.read(worker.phi, call.phi, width);
       clear(worker.phi_grad, width, call.steps);
-      worker.regressor.score(worker.phi, b, call.steps, call.scored, worker.phi_grad,
-                             parts.own(part), parts.own(part) + depth);
+      worker.regressor.score(worker.phi, records, call.scored, worker.phi_grad, parts.own(part),
+                             parts.own(part) + depth);
     });
   });
   parts.total(parts.own(0), depth, call.losses);

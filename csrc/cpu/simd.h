@@ -291,16 +291,37 @@ CTFAST_INLINE void add_row_sums(float* to, Index rows, Index columns, Value valu
 // record(i) gives the address of record i, or null for zeros.
 template <class Record>
 void to_columns(Rows to, Index width, Index count, Record record) {
-  for (Index column = 0; column < round_up(count, kLanes); ++column) {
-    const float* from = column < count ? record(column) : nullptr;
-    for (Index row = 0; row < width; ++row) to[row][column] = from ? from[row] : 0.0f;
+  for (Index column = 0; column < count; column += kLanes) {
+    const float* from[kLanes];
+    for (Index i = 0; i < kLanes; ++i) from[i] = column + i < count ? record(column + i) : nullptr;
+    Index row = 0;
+    // A last square overlaps the one before, so that it stays within the records.
+    for (; width >= kLanes && row < width; row += kLanes) {
+      row = std::min(row, width - kLanes);
+      Vec x[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) x[i] = from[i] ? load(from[i] + row) : Vec{};
+      transpose(x);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(to[row + i] + column, x[i]);
+    }
+    for (; row < width; ++row) {
+      for (Index i = 0; i < kLanes; ++i) to[row][column + i] = from[i] ? from[i][row] : 0.0f;
+    }
+  }
+}
+
+// The reverse. A column whose record is null is left out.
+template <class Record>
+void to_records(Index width, Index count, Rows from, Record record) {
+  for (Index column = 0; column < count; ++column) {
+    float* to = record(column);
+    for (Index row = 0; to && row < width; ++row) to[row] = from[row][column];
   }
 }
 
 inline void to_records(float* to, Index width, Index count, Rows from) {
-  for (Index column = 0; column < count; ++column) {
-    for (Index row = 0; row < width; ++row) to[column * width + row] = from[row][column];
-  }
+  to_records(width, count, from, [=](Index column) { return to + column * width; });
 }
 
 // Cuts matrices out of one buffer. Without a buffer it only adds up their sizes.

@@ -1,23 +1,25 @@
-// The trunk over a batch of sequences, forward and backward. A sequence goes from its first
+// The trunk over a batch of sequences, forward and backward. A group of them goes from its first
 // projection to its last norm while it is in cache, and steps past its length cost nothing.
 #pragma once
 
-#include "attention.h"
+#include "attention_abreast.h"
 #include "parts.h"
 #include "trunk_backward.h"
 
 namespace ctfast::CTFAST_VARIANT {
 
-// Where each sequence's activations start on the tape, and where the tape ends.
-inline std::vector<Index> tape_offsets(const StackCall& call) {
-  std::vector<Index> offsets(call.batch + 1);
-  for (Index b = 0; b < call.batch; ++b) {
-    offsets[b + 1] = offsets[b] + floats_for<Activations>(call.layout, call.lengths[b], true);
+// Where each group's activations start on the tape, and where the tape ends.
+inline std::vector<Index> tape_offsets(const Layout& layout, const Groups& groups) {
+  std::vector<Index> offsets(groups.count + 1);
+  for (Index i = 0; i < groups.count; ++i) {
+    offsets[i + 1] = offsets[i] + floats_for<Activations>(layout, groups[i].all.columns, true);
   }
   return offsets;
 }
 
-inline Index tape_size(const StackCall& call) { return tape_offsets(call).back(); }
+inline Index tape_size(const StackCall& call) {
+  return tape_offsets(call.layout, Groups(call, true)).back();
+}
 
 // A worker's scratch memory for what one slice of a head adds to the gradients.
 class SliceSums {
@@ -55,34 +57,37 @@ class SliceSums {
 
 // What all the sequences of a call share.
 struct Stack {
-  explicit Stack(const StackCall& call)
+  Stack(const StackCall& call, const Groups& groups)
       : call(call),
         layout(call.layout),
-        offsets(tape_offsets(call)),
+        groups(groups),
+        offsets(tape_offsets(layout, groups)),
         positions(call.weights + layout.key_table, call.weights + layout.value_table,
                   layout.head_width(), layout.max_distance, layout.context, call.steps),
         masks(call.noise, std::max(call.steps, 4 * layout.hidden)),
         folded(layout, call.weights),
-        attention(call.threads, layout.head_width(), call.steps),
+        attention(groups.abreast() ? 0 : call.threads, layout.head_width(), call.steps),
+        abreast(groups.abreast() ? call.threads : 0, layout, call.weights, groups.columns / kLanes),
         slice_sums(Slice::count_for(call.steps, layout.context) > 1 ? call.threads : 0, layout,
                    call.steps) {}
 
-  Activations taped(float* tape, Index b) const {
-    Arena arena{tape + offsets[b]};
-    return Activations(arena, layout, call.lengths[b], true);
+  Activations taped(float* tape, Index group) const {
+    Arena arena{tape + offsets[group]};
+    return Activations(arena, layout, groups[group].all.columns, true);
   }
 
-  Pass pass(const Activations& saved, Index b, Team team) const {
-    const Index length = call.lengths[b], split = layout.streams > kCovariates ? call.splits[b] : 0;
+  Pass pass(const Activations& saved, Index index, Team team) const {
+    const Group group = groups[index];
+    const Index columns = group.all.columns;
     return {layout,
             call.weights,
             saved,
-            {length, length, split},
+            {columns, columns, group.covered.columns},
             masks.dropout,
-            b,
+            group,
             team,
             &folded,
-            Slice::count_for(length, layout.context)};
+            groups.abreast() ? 1 : Slice::count_for(columns, layout.context)};
   }
 
   Head head(const Pass& pass, const Site& site) const {
@@ -100,32 +105,25 @@ struct Stack {
             .slice = {site.slice, pass.slices}};
   }
 
-  // Writes sequence b of a [batch, steps, width] array: `count` columns of x, then zeros.
-  void write(float* array, Index width, Index b, Index count, Rows x) const {
-    float* to = array + b * call.steps * width;
-    to_records(to, width, count, x);
-    std::fill(to + count * width, to + call.steps * width, 0.0f);
-  }
-
-  void read(const float* array, Index width, Index b, Index count, Rows x) const {
-    to_columns(x, width, count, [&](Index t) { return array + (b * call.steps + t) * width; });
-  }
-
   // Fills pass.saved.phi.
   template <class Projected>
   void forward(const Pass& pass, const StackInputs& inputs, Projected projected) {
     const Activations& saved = pass.saved;
-    const Index b = pass.sequence, length = pass.columns[0], statics = layout.embed_static.inputs;
+    const Records& all = pass.group.all;
+    const Index statics = layout.embed_static.inputs;
     for (Index a = 0; a < layout.streams; ++a) {
-      read(inputs.streams[a], layout.embed[a].inputs, b, pass.columns[a], saved.inputs[a]);
+      pass.records(a).read(saved.inputs[a], inputs.streams[a], layout.embed[a].inputs);
     }
-    assign(saved.statics, statics, length,
-           [&](Index f, Index) { return splat(inputs.statics[b * statics + f]); });
-    for (Index t = 0; t < length; t += kLanes) {
-      store(saved.has_covariates + t, only(within(t, pass.columns[kCovariates]), splat(1.0f)));
+    to_columns(saved.statics, statics, kLanes,
+               [&](Index lane) { return inputs.statics + all.sequences[lane] * statics; });
+    assign(saved.statics, statics, all.columns,
+           [&](Index f, Index) { return only(all.counts > 0, load(saved.statics[f])); });
+    for (Index t = 0; t < all.columns; t += kLanes) {
+      store(saved.has_covariates + t, only(pass.group.covered.present(t), splat(1.0f)));
     }
     auto attend = [&](const Site& site, int worker) {
-      attention[worker].forward(positions, head(pass, site));
+      if (!all.abreast()) return attention[worker].forward(positions, head(pass, site));
+      abreast[worker].forward(head(pass, site), pass.records(site.source).counts);
     };
     trunk_forward(pass, attend, projected);
   }
@@ -147,7 +145,10 @@ struct Stack {
     trunk_backward(pass, grads, parts.trunk(part), [&](Index layer, bool cross) {
       if (pass.slices == 1) {
         return pass.each_head(layer, cross, [&](const Site& site, int worker) {
-          attention[worker].backward(positions, head(pass, site), head_grads(site));
+          const Head own = head(pass, site);
+          if (!groups.abreast())
+            return attention[worker].backward(positions, own, head_grads(site));
+          abreast[worker].backward(own, pass.records(site.source).counts, head_grads(site));
         });
       }
       pass.team.each_in_turn(pass.sites(cross), [&](Index i, int worker) {
@@ -163,13 +164,24 @@ struct Stack {
 
   const StackCall& call;
   const Layout& layout;
+  const Groups& groups;
   const std::vector<Index> offsets;
   const Positions positions;
   const Masks masks;
   const Folded folded;
   Scratch<Attention> attention;
+  Scratch<AttentionAbreast> abreast;
   Scratch<SliceSums> slice_sums;
 };
+
+// Sets a [batch, steps, width] array to 0 past each count.
+inline void clear_past(float* array, const StackCall& call, const std::int64_t* counts,
+                       Index width) {
+  for (Index b = 0; b < call.batch; ++b) {
+    float* records = array + b * call.steps * width;
+    std::fill(records + counts[b] * width, records + call.steps * width, 0.0f);
+  }
+}
 
 // Runs trunk_forward, which has the formula, on each sequence of inputs of [batch, steps, width].
 // phi is [batch, steps, representation], and 0 past each length. It also fills any tape, and any
@@ -177,13 +189,20 @@ struct Stack {
 inline void stack_forward(const StackCall& call, const StackInputs& inputs,
                           const StackForward& io) {
   const Layout& layout = call.layout;
-  const Schedule schedule(call.batch, call.steps, call.threads);
-  Stack stack(call);
-  Scratch<Activations> untaped(io.tape ? 0 : schedule.slots(), layout, call.steps, false);
+  // A history's keys and values must not depend, even in their last bits, on the others in a call.
+  const Groups groups(call, !io.memory);
+  const Schedule schedule(groups.count, call.steps, call.threads);
+  Stack stack(call, groups);
+  Scratch<Activations> untaped(io.tape ? 0 : schedule.slots(), layout, groups.columns, false);
+  clear_past(io.phi, call, call.lengths, layout.phi.outputs);
+  for (Index b = 0, size = layout.cached() * io.capacity; io.memory && b < call.batch; ++b) {
+    if (!call.lengths[b]) std::fill_n(io.memory + b * size, size, 0.0f);
+  }
 
-  schedule.run([&](Index b, int slot, Team team) {
-    const Activations saved = io.tape ? stack.taped(io.tape, b) : untaped[slot];
-    const Pass pass = stack.pass(saved, b, team);
+  schedule.run([&](Index group, int slot, Team team) {
+    const Activations saved = io.tape ? stack.taped(io.tape, group) : untaped[slot];
+    const Pass pass = stack.pass(saved, group, team);
+    const Index b = pass.group.all.sequences[0];
     auto remember = [&](Index layer, Index a) {
       if (!io.memory) return;
       const Index rows = 2 * layout.streams * layout.hidden, count = pass.columns[a];
@@ -195,49 +214,57 @@ inline void stack_forward(const StackCall& call, const StackInputs& inputs,
              });
     };
     stack.forward(pass, inputs, remember);
-    stack.write(io.phi, layout.phi.outputs, b, pass.columns[0], saved.phi);
+    pass.group.all.write(io.phi, layout.phi.outputs, saved.phi);
   });
 }
 
-// Writes one sequence's gradients of the inputs that want them: dinput = W_embed^T dembedding.
-inline void inputs_backward(const Stack& stack, const Pass& pass, const Gradients& grads,
-                            const StackBackward& io) {
+// Writes one group's gradients of the inputs that want them: dinput = W_embed^T dembedding.
+inline void inputs_backward(const Pass& pass, const Gradients& grads, const StackBackward& io) {
   const Layout& layout = pass.layout;
   for (Index a = 0; a < layout.streams; ++a) {
     if (!io.input_grads[a]) continue;
     linear_input_backward(pass.weights, layout.embed[a], grads.streams[a].x, grads.ends,
                           pass.columns[a]);
-    stack.write(io.input_grads[a], layout.embed[a].inputs, pass.sequence, pass.columns[a],
-                grads.ends);
+    pass.records(a).write(io.input_grads[a], layout.embed[a].inputs, grads.ends);
   }
   if (!io.statics_grad) return;
+  const Records& all = pass.group.all;
   const Index width = layout.embed_static.inputs;
-  float* to = io.statics_grad + pass.sequence * width;
   linear_input_backward(pass.weights, layout.embed_static, grads.streams[0].statics, grads.ends,
-                        pass.columns[0]);
-  std::fill_n(to, width, 0.0f);
-  add_row_sums(to, width, pass.columns[0],
-               [&](Index f, Index t) { return load(grads.ends[f] + t); });
+                        all.columns);
+  for (Index f = 0; f < width; ++f) {
+    Vec sum{};
+    for (Index t = 0; t < all.columns; t += kLanes) sum += load(grads.ends[f] + t);
+    for (Index lane = 0; lane < kLanes && all.counts[lane]; ++lane) {
+      io.statics_grad[all.sequences[lane] * width + f] += sum[lane];
+    }
+  }
 }
 
 // Computes the gradients of sum(phi_grad * phi), from the tape of stack_forward: in the flat
 // weights, and in any inputs that want one. phi_grad is [batch, steps, representation].
 inline void stack_backward(const StackCall& call, const StackBackward& io) {
   const Layout& layout = call.layout;
-  const Parts parts(call.batch, call.threads, &layout, 0);
+  const Groups groups(call, true);
+  const Parts parts(groups.count, call.threads, &layout, 0);
   const Schedule schedule(parts.count, call.steps, call.threads);
-  Stack stack(call);
-  Scratch<Gradients> gradients(schedule.slots(), layout, call.steps);
+  Stack stack(call, groups);
+  Scratch<Gradients> gradients(schedule.slots(), layout, groups.columns);
   const bool of_inputs = std::ranges::any_of(io.input_grads, [](float* x) { return x != nullptr; });
+  for (Index a = 0; a < layout.streams; ++a) {
+    const std::int64_t* counts = a == kCovariates ? call.splits : call.lengths;
+    if (io.input_grads[a]) clear_past(io.input_grads[a], call, counts, layout.embed[a].inputs);
+  }
+  if (io.statics_grad) std::fill_n(io.statics_grad, call.batch * layout.embed_static.inputs, 0.0f);
 
   schedule.run([&](Index part, int slot, Team team) {
-    parts.each_item(part, [&](Index b) {
-      const Activations saved = stack.taped(io.tape, b);
-      Pass pass = stack.pass(saved, b, team);
+    parts.each_item(part, [&](Index group) {
+      const Activations saved = stack.taped(io.tape, group);
+      Pass pass = stack.pass(saved, group, team);
       if (of_inputs) pass.folded = nullptr;
-      stack.read(io.phi_grad, layout.phi.outputs, b, pass.columns[0], gradients[slot].ends);
+      pass.group.all.read(gradients[slot].ends, io.phi_grad, layout.phi.outputs);
       stack.backward(pass, gradients[slot], parts, part);
-      inputs_backward(stack, pass, gradients[slot], io);
+      inputs_backward(pass, gradients[slot], io);
     });
   });
   parts.total(parts.trunk(0), layout.size, io.weights_grad);

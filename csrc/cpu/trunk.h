@@ -1,5 +1,5 @@
 // The trunk's forward pass, from inputs to the representation, on one matrix of columns: the steps
-// of a sequence, or many branches' newest step. Only attention tells the two apart.
+// of a group of sequences, or many branches' newest step. Only attention tells the two apart.
 #pragma once
 
 #include "dropout.h"
@@ -102,7 +102,7 @@ struct Pass {
   const Activations& saved;
   std::array<Index, kMaxStreams> columns;  // per stream
   Dropout dropout;
-  Index sequence;
+  Group group;
   Team team;
   const Folded* folded = nullptr;
   Index slices = 1;    // of each head
@@ -115,12 +115,13 @@ struct Pass {
     linear_forward(weights, map, x, y, count, then);
   }
 
+  const Records& records(Index a) const { return a == kCovariates ? group.covered : group.all; }
   bool is_folded(Index layer, Index a) const { return layer == 0 && folded && folded->has(a); }
 
   // A stream has a dropout site for each stream that it reads, then two in its feed-forward net.
   Dropout dropout_at(Index layer, Index a, Index place, Index head = 0) const {
     return dropout.at((layer * layout.streams + a) * (layout.streams + 2) + place)
-        .at(sequence)
+        .at(group.all)
         .at(head);
   }
   Dropout wide_dropout(Index layer, Index a) const { return dropout_at(layer, a, layout.streams); }

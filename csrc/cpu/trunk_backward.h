@@ -1,4 +1,4 @@
-// The trunk's backward pass over one sequence: trunk.h in reverse.
+// The trunk's backward pass over one group of sequences: trunk.h in reverse.
 #pragma once
 
 #include "trunk.h"
@@ -49,9 +49,9 @@ inline void represent_backward(const Pass& pass, const Gradients& grads, float* 
                         [&](Index, Index i, Vec x) { return x * pass.share(t + i); });
   drop(pass.mean_dropout(), dmean, layout.hidden, t, count);
   for (Index a = 0; a < layout.streams; ++a) {
-    assign(grads.streams[a].x.from_column(t), layout.hidden, count, [&](Index f, Index i) {
-      return only(within(t + i, pass.columns[a]), load(dmean[f] + i));
-    });
+    const Records records = pass.records(a);
+    assign(grads.streams[a].x.from_column(t), layout.hidden, count,
+           [&](Index f, Index i) { return only(records.present(t + i), load(dmean[f] + i)); });
   }
 }
 

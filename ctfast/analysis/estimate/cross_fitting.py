@@ -1,7 +1,7 @@
 """Reads an estimate's study, and answers each fold by a network that trained on the others."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +17,11 @@ from ctfast.data.table.learning import TrainingTable, read_clusters, read_traini
 from ctfast.data.table.roles import Roles, column_names
 from ctfast.engine.backends import find_backend, find_device
 from ctfast.engine.methods import Ability, method_with
+from ctfast.engine.methods.protocol import Trained
+from ctfast.engine.nn.batches import Windows
 from ctfast.engine.nn.regimes import Regimes
 from ctfast.engine.rollout import Ensemble
+from ctfast.engine.train.epochs import Run
 from ctfast.engine.train.job import Job
 from ctfast.engine.train.settings import WIDTH, Settings
 
@@ -58,15 +61,31 @@ def read_study(table: Table, roles: Roles, options: dict[str, Any]) -> tuple[Stu
     return Study.of(data.histories, sample, options | {"origins": origins}), data
 
 
-def _network(job: Job, trained_on: np.ndarray, epochs: int | None, progress: bool) -> Ensemble:
-    """Trains a network on the units that are marked."""
-    windows = job.training.windows
-    training = replace(job.training, windows=windows[trained_on[windows.unit]])
+def _begin(job: Job, windows: Windows, epochs: int | None, progress: bool) -> Run:
+    """Begins a network that trains on those windows."""
+    training = replace(job.training, windows=windows)
     batches = training.epoch(0).count
     updates = min(max(_EPOCHS * batches, _FEWEST_UPDATES), _MOST_UPDATES)
     settings = replace(job.settings, epochs=epochs or min(math.ceil(updates / batches), 20))
-    network = replace(job, settings=settings, training=training).begin(progress=progress).finish()
-    return Ensemble.of(job.method, [network], training.packer.backend, training.packer.device)
+    return replace(job, settings=settings, training=training).begin(progress=progress)
+
+
+def _networks(job: Job, study: Study, epochs: int | None, progress: bool) -> Iterator[Trained]:
+    """Trains a network for each fold. Unless the `epochs` are named, the first is tried on its
+    fold. If it has gained nothing on its linear model, every fold has that model alone."""
+    windows = job.training.windows
+    fold = study.sample.folds[windows.unit]
+    adds = True
+    for k in tqdm(range(len(study.folds)), "folds", unit="fold", disable=not progress):
+        run = _begin(job, windows[fold != k], epochs, progress)
+        if k == 0 and epochs is None:
+            judge = replace(run, validation=replace(job.training, windows=windows[fold == k]))
+            judge.try_alone()
+            run.finish()
+            adds = judge.beats_linear()
+        elif adds:
+            run.finish()
+        yield run.trained() if adds else run.linear_alone()
 
 
 def _answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:
@@ -104,11 +123,7 @@ def fold_answers(study: Study, data: TrainingTable, options: dict[str, Any]) -> 
     settings = _settings(options, data)
     try:
         job = Job.of(settings, data.histories, data.kept, backend, device, data.weights)
-        folds = tqdm(range(len(study.folds)), "folds", unit="fold", disable=not options["progress"])
-        networks = (
-            _network(job, study.sample.folds != k, settings.epochs, options["progress"])
-            for k in folds
-        )
-        return _answers(study, networks)
+        networks = _networks(job, study, settings.epochs, options["progress"])
+        return _answers(study, (Ensemble.of(job.method, [x], backend, device) for x in networks))
     finally:
         backend.release()

@@ -172,6 +172,8 @@ def depth_losses(phi: Tensor, regression: Regression, scored: Tensor, unroll: Un
     forms = regression.head.forms
     _, _, logit, _, _ = forms.T
     results = unroll(regression.head, rows(phi), rows(regression.values), rows(regression.plans))
+    if regression.next_phi is None:
+        regression = replace(regression, next_phi=F.pad(phi[:, 1:], (0, 0, 0, 1)))
     targets = depth_targets(regression, scored, unroll)
     measured = ~targets.isnan()
     targets = targets.where(measured, 0)
@@ -212,6 +214,8 @@ def differentiate(
     trunk = trunk.detach().requires_grad_(objective.trains_trunk)
     heads = [term.head.detach().requires_grad_(term.learns) for term in objective.terms]
     phi = backend.represent(config, trunk, streams, objective.dropout)
+    if objective.phi is not None:
+        objective.phi.copy_(phi.detach())
     losses = []
     shares = []
     for term, flat in zip(objective.terms, heads, strict=True):

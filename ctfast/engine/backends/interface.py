@@ -82,8 +82,8 @@ class Regression:
     head: PlanHead
     teacher: Tensor  # weights, laid out as the head's
     values: Tensor  # [batch, steps, width]: each step's own inputs, then its fading sums
-    next_phi: Tensor | None  # the teacher's Φ of each step's next one, and ...
-    next_values: Tensor | None  # ... that one's values. One depth needs neither.
+    next_phi: Tensor | None  # Φ of each step's next one; None means the student's own, held fixed
+    next_values: Tensor | None  # that step's values; one depth does not need them
     plans: Tensor  # [batch, steps, depth, treatments]; the first is the treatment really given
     labels: Tensor  # [batch, steps, outcomes], NaN where not measured
     shifts: Tensor  # the same shape. In this step's frame, a mean from the next step ...
@@ -101,6 +101,7 @@ class Objective:
     dropout: Dropout | None = None
     trains_trunk: bool = False
     regression: Regression | None = None
+    phi: Tensor | None = None  # to be filled with Φ, at least at the steps that a loss reads
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Takes one training step of any method, with its two optimisers, counters and loss scale."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -38,6 +39,7 @@ class Learner(Protocol):
 
     loss_names: tuple[str, ...]  # columns of the training log; the first is "outcome_loss"
     can_stay_linear: bool = False  # whether its initial heads, adding nothing, are a whole model
+    enough_steps: float = math.inf  # to have trained on, before training may hurry to its end
 
     def learn(self, trainer: "Trainer", batch: Batch, scalars: Scalars) -> Tensor:
         """Updates both optimisers, and returns the losses before that. It is replayed as a CUDA

@@ -84,6 +84,11 @@ class Windows:
     def __len__(self) -> int:
         return len(self.unit)
 
+    @property
+    def scored(self) -> int:
+        """Counts the scored steps."""
+        return int((self.lengths - self.lead).sum())
+
     def __getitem__(self, index: np.ndarray) -> "Windows":
         return Windows(*(x[index] for x in vars(self).values()))
 

@@ -16,11 +16,13 @@ from ctfast.engine.methods.step import Trainer
 from ctfast.engine.train.loader import Epoch, Loader
 from ctfast.engine.train.settings import Settings, alpha_ramp
 from ctfast.engine.train.stream import Stream
+from ctfast.engine.train.timetable import Timetable
 
 _FORM = "{desc}: {percentage:3.0f}%|{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
 _bar = partial(tqdm, mininterval=0.5, bar_format=_FORM)
 _BY_CHANCE = 8.0  # a gain in the validation loss, as so many steps' worth of it
 _FAR_SHARE = 0.05  # far depths lag behind a first one that is still improving
+_LEVELLED = 0.02  # a smaller gain over the last third of the epochs shows that little is left
 _SETBACKS = 4  # after more, training gives up
 _SLOWING = 0.25  # of the learning rate, at each of them
 _BLOWN_UP = 3.0  # times an earlier loss
@@ -66,6 +68,10 @@ class Run:
         backbone, heads = (x.cpu() for x in self.best or self.trainer.averages())
         return Trained(backbone, heads, self.constants, self.log, self.best_epoch)
 
+    def linear_alone(self) -> Trained:
+        """Gives the network with its initial heads, which add nothing to the linear model."""
+        return replace(self.trained(), heads=self.initial[1].cpu(), best_epoch=0)
+
     def judged(self) -> Entry:
         """Gives what the held-out rows, if there are any, say of the averaged weights."""
         trainer = self.trainer
@@ -89,14 +95,36 @@ class Run:
     def try_alone(self) -> None:
         """Sets the score to beat from the linear model alone, before training. The best of many
         epochs gains a little by chance, and the more so on fewer held-out steps."""
-        held_out = self.validation.windows
-        if rows := (held_out.lengths - held_out.lead).sum():
+        if rows := self.validation.windows.scored:
             self.to_beat = _score(self.judged()) * (1 - _BY_CHANCE / rows)
+
+    def beats_linear(self) -> bool:
+        """Tells whether the averaged weights, as they are now, beat the score of `try_alone`."""
+        return _score(self.judged()) < self.to_beat
 
     @property
     def stays_linear(self) -> bool:
         """Tells whether no epoch so far has beaten the linear model."""
         return all(_score(entry) >= self.to_beat for entry in self.log)
+
+    def _good_after(self) -> int | None:
+        """Gives the first epoch after which the network was good: it had seen enough steps, its far
+        depths had settled, and its score had levelled off."""
+        if self.settings.rounds == 1 or not isinstance(self.training, Loader):
+            return None
+        steps = self.training.windows.scored
+        scores = list(map(_score, self.log))
+        for done, entry in enumerate(self.log[1:], 2):
+            earlier = min(scores[: 2 * done // 3])
+            has_levelled = scores[done - 1] > (1 - _LEVELLED) * earlier
+            has_seen_enough = done * steps >= self.trainer.learner.enough_steps
+            if has_seen_enough and has_levelled and entry.get("settled"):
+                return done
+        return None
+
+    def _timetable(self) -> Timetable:
+        assert self.settings.epochs
+        return Timetable(self.settings.epochs, self._good_after())
 
     def _epoch(self, done: int) -> tuple[Epoch, float]:
         """Gives the rest of the unfinished epoch, after that many batches, and its α."""
@@ -175,14 +203,15 @@ class Run:
     def _is_over(self) -> bool:
         """Tells whether to stop: at the end of a round of epochs or of its patience, unless the far
         depths need more. A network that has gained nothing on the linear model stops halfway."""
-        epochs = self.settings.epochs
+        timetable = self._timetable()
         patience = self.settings.patience
         rounds = self.settings.rounds
-        assert epochs and patience
+        assert patience
         done = len(self.log)
-        if done >= epochs * rounds or (done >= epochs / 2 and self.stays_linear):
+        finished, progress = timetable.place(done)
+        if finished >= rounds or (done >= timetable.epochs / 2 and self.stays_linear):
             return True
-        due = done >= self.best_epoch + patience or (done > 0 and done % epochs == 0)
+        due = done >= self.best_epoch + patience or (finished > 0 and progress == 0)
         return due and not self.batches and (self.settled or rounds == 1)
 
     def _losses_text(self) -> str:
@@ -194,17 +223,15 @@ class Run:
         """Trains to the end. A `title` brings a progress bar, and `pause` is called wherever the
         run could be resumed."""
         settings = self.settings
-        epochs = settings.epochs
-        assert epochs
-        with _bar(desc=title, total=epochs, disable=not title) as bar:
+        with _bar(desc=title, total=settings.epochs, disable=not title) as bar:
             while not self._is_over():
                 number = len(self.log)
-                in_round = number % epochs
-                bar.total = number - in_round + epochs
+                timetable = self._timetable()
+                bar.total = timetable.end_of_round(number)
                 epoch, alpha = self._epoch(self.batches)
-                slowing = _SLOWING**self.setbacks / (1 + number // epochs)
                 for batch in epoch.batches:
-                    progress = (in_round + self.batches / epoch.count) / epochs
+                    rounds, progress = timetable.place(number + self.batches / epoch.count)
+                    slowing = _SLOWING**self.setbacks / (1 + rounds)
                     rate = slowing * settings.rate(progress, self.trainer.updates)
                     self.losses += self.trainer.step(
                         batch, learning_rate=rate, alpha=alpha, mean_steps=epoch.mean_steps
@@ -217,7 +244,7 @@ class Run:
                     bar.set_postfix_str(self._losses_text(), refresh=False)
                 pause()
         if self.stays_linear:
-            return replace(self.trained(), heads=self.initial[1].cpu(), best_epoch=0)
+            return self.linear_alone()
         if not self.settled and self.validation.processes.rank == 0:
             warn(
                 f"the model has learned little of the later steps: after {len(self.log)} epochs, "

@@ -22,7 +22,7 @@ from ctfast.engine.nn.config import layout_of
 from ctfast.engine.train.epochs import Run
 from ctfast.engine.train.loader import Loader, cut_windows
 from ctfast.engine.train.processes import ALONE, Processes
-from ctfast.engine.train.settings import NO_LIMIT, Settings
+from ctfast.engine.train.settings import NO_LIMIT, Settings, widening
 from ctfast.engine.train.stream import Pieces, Stream
 from ctfast.engine.trajectories import Trajectories
 
@@ -61,7 +61,9 @@ class Job:
         trained_on = cut_windows(data.encoded, config, np.zeros_like(border), border)
         held_out = cut_windows(data.encoded, config, border, data.lengths - 1)
         on_gpu = device.type == "cuda"
-        settings = replace(settings, **sizes).with_batch_limits(len(trained_on), on_gpu)
+        widened = 1 if settings.batch_size or settings.token_budget else widening(data)
+        updates = method.updates / widened**0.5
+        settings = replace(settings, **sizes).with_batch_limits(len(trained_on), on_gpu, widened)
         graphs = on_gpu and backend.name == "triton"
         packer = Packer(data.encoded, backend, device, graphs, method.reads_ahead)
         targets = method.targets(data, kept)
@@ -74,9 +76,9 @@ class Job:
             raise InputError("no unit with a weight above 0 has two rows to train on")
         validation = replace(training, windows=held_out)
         if pieces is None:
-            return Job(method, settings.with_duration(batches), training, validation)
-        stream = Stream.of(training, pieces, method.targeter(data, kept), settings)
-        patience = replace(settings, epochs=stream.epochs).with_duration(batches).patience
+            return Job(method, settings.with_duration(batches, updates), training, validation)
+        stream = Stream.of(training, pieces, method.targeter(data, kept), settings, updates)
+        patience = replace(settings, epochs=stream.epochs).with_duration(batches, updates).patience
         settings = replace(settings, epochs=stream.passes, patience=patience)
         return Job(method, settings, training, validation, stream)
 

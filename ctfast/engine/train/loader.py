@@ -54,7 +54,7 @@ class Buckets:
     @property
     def steps(self) -> int:
         """Counts the scored steps."""
-        return len(self.splits) * int((self.windows.lengths - self.windows.lead).sum())
+        return len(self.splits) * self.windows.scored
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,10 @@ _MOST_UPDATES = 10_000  # that a huge table is given for the sake of five epochs
 _LONG_UNIT = 2048  # past this many steps, full attention would take most of the time
 _CONTEXT = 64
 _LONG_HORIZON = 48
+_BATCH = 64  # units
+_FILLED = 1200  # steps that a batch of short units is widened to
+_WIDEST = 4  # times the usual batch
+_FEWEST_BATCHES = 16  # in an epoch
 _WARM_UP = 50  # updates
 _ROUNDS = 2  # but whoever names the epochs wants the network that they give
 _SMALL_UNITS = 500  # a table within this and SMALL_TABLE is small
@@ -47,6 +51,14 @@ _PAPER = {
 def alpha_ramp(epoch: float, epochs: int) -> float:
     """Gives the share of α that applies in an epoch, counted from 0."""
     return 2 / (1 + math.exp(-10 * epoch / epochs)) - 1
+
+
+def widening(data: Trajectories) -> float:
+    """Tells how many times the usual units a batch takes, so that short ones give it enough steps.
+    The learning rate rises by the root of this, and the updates fall by it."""
+    units = len(data.lengths)
+    wanted = min(_FILLED * units / max(data.lengths.sum() - units, 1), units / _FEWEST_BATCHES)
+    return min(max(wanted // 32 * 32 / _BATCH, 1), _WIDEST)  # whole vectors for two threads
 
 
 def _context(given: Any, longest: int) -> Any:
@@ -136,6 +148,11 @@ class Settings:
             chosen["horizon"] = _LONG_HORIZON
         if data and data.columns.final:
             chosen = method.event_defaults | chosen
+        if data and not (
+            chosen.get("batch_size") or options["batch_size"] or options["token_budget"]
+        ):
+            usual = chosen.get("learning_rate", Settings.learning_rate)
+            chosen["learning_rate"] = usual * widening(data) ** 0.5
         chosen |= {name: resumed[name] for name in names if name in resumed}
         chosen |= {x: options[x] for x in names if options[x] is not None or x == "context"}
         chosen["method"] = method.name
@@ -188,19 +205,20 @@ class Settings:
             "memory": slowest_for(longest) if self.memory == "auto" else self.memory,
         }
 
-    def with_batch_limits(self, windows: int, on_gpu: bool) -> "Settings":
+    def with_batch_limits(self, windows: int, on_gpu: bool, widened: float = 1) -> "Settings":
         """Fills in a batch's limits. A small table still gets sixteen updates an epoch. A GPU takes
         more, but fewer steps for a larger network, to keep activations within about 4 GB."""
         if self.batch_size or self.token_budget:
             return self
         assert self.hidden
-        most = 256 if on_gpu else 64
+        most = round(_BATCH * (_WIDEST if on_gpu else widened))
         steps = min(max((1 << 22) // (self.hidden * self.layers), 4096), 65_536) if on_gpu else 4096
-        return replace(self, batch_size=min(max(windows // 16, 4), most), token_budget=steps)
+        return replace(
+            self, batch_size=min(max(windows // _FEWEST_BATCHES, 4), most), token_budget=steps
+        )
 
-    def with_duration(self, batches: int) -> "Settings":
+    def with_duration(self, batches: int, updates: float) -> "Settings":
         """Fills in the epochs and the patience, for that many batches in an epoch."""
-        updates = METHODS[self.method].updates
         fewest = min(math.ceil(_MOST_UPDATES / batches), 5)
         epochs = self.epochs or min(max(math.ceil(updates / batches), fewest), 200)
         return replace(self, epochs=epochs, patience=self.patience or max(epochs // 4, 10))

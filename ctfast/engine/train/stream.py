@@ -87,12 +87,13 @@ class Stream:
     _ahead: dict[int, Future] = field(init=False, default_factory=dict)  # by group
 
     @staticmethod
-    def of(sample: Loader, pieces: Pieces, targeter: Callable, settings: Settings) -> "Stream":
-        windows = sample.windows
-        batch = (windows.lengths - windows.lead).sum() / sample.epoch(0).count
+    def of(
+        sample: Loader, pieces: Pieces, targeter: Callable, settings: Settings, updates: float
+    ) -> "Stream":
+        batch = sample.windows.scored / sample.epoch(0).count
         count = len(pieces.numbers)
         size = int(np.clip(_BATCHES * batch * count / pieces.steps, *_GROUP))
-        passes = settings.epochs or math.ceil(sample.method.updates * batch / pieces.steps)
+        passes = settings.epochs or math.ceil(updates * batch / pieces.steps)
         return Stream(sample, pieces, targeter, math.ceil(count / size), passes)
 
     @property

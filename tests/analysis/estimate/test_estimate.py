@@ -1,5 +1,7 @@
 """`ctfast.estimate`: its numbers, beside ones that can be worked out without it."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,8 +11,9 @@ from tables import BOTH_PLANS, followed, panel, quick_estimate, same
 
 import ctfast
 from bench.accuracy.estimates import blinded
-from bench.accuracy.simulators import cohort, hidden
+from bench.accuracy.simulators import cohort, feedback, hidden
 from ctfast import InputError
+from ctfast.engine.train.epochs import Run
 from ctfast.engine.train.job import Job
 
 NATURAL = {"usual": "natural"}
@@ -254,3 +257,16 @@ def test_one_long_unit_adds_no_origins_to_the_others():
     support = quick_estimate(table, plans=NATURAL, origins="all", horizon=2).support
     assert support["followers"].tolist() == [2 * 61] * 2
     assert support["effective"].max().round(6) <= 61
+
+
+@pytest.mark.filterwarnings("ignore:the records say too little")
+@pytest.mark.parametrize(
+    ("system", "epochs", "trained"),
+    [("linear", None, 1), ("non-linear", None, 3), ("linear", 1, 3)],
+)
+def test_later_folds_train_only_if_the_first_network_adds_something(system, epochs, trained):
+    options = {"plans": feedback.PLANS, "horizon": 2, "folds": 3, "progress": False}
+    table = feedback.SYSTEMS[system].table(600, 0)
+    with patch.object(Run, "finish", autospec=True, side_effect=Run.finish) as finish:
+        ctfast.estimate(table, **feedback.ROLES, **options, epochs=epochs)
+    assert finish.call_count == trained

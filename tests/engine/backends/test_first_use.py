@@ -1,6 +1,7 @@
 """A GPU's kernels are held against the C++ ones at their first use, and tuned on request."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -10,7 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
-from devices import DEVICE, ON_GPU, triton_backend
+from devices import DEVICE, ON_GPU
 from torch.utils._pytree import tree_leaves
 
 import ctfast
@@ -48,7 +49,6 @@ class Checked(Exception):
 @pytest.fixture(autouse=True)
 def due(monkeypatch, tmp_path):
     """Makes the checks due, and as cheap as they can be, since the interpreter is slow."""
-    triton_backend()
     for module in (first_use, job):
         monkeypatch.setattr(module, "is_due", lambda backend, device: backend.name == "triton")
     monkeypatch.setattr(first_use, "_passed", set())
@@ -88,7 +88,7 @@ def use(name):
 
 
 def plant(monkeypatch, name):
-    """Makes one kernel write numbers that are a fifth too large."""
+    """Makes one kernel write numbers that are a fifth too large, and 0.1 more."""
     launch = launching.Kernel.launch
 
     def faulty(kernel, grid, *arguments, **options):
@@ -97,7 +97,7 @@ def plant(monkeypatch, name):
         launch(kernel, grid, *arguments, **options)
         for x, old in zip(floats, before, strict=False):
             if 0 not in x.stride():
-                x.data.mul_(torch.where(x == old, 1, 1.2))
+                x.data.copy_(torch.where(x == old, x, 1.2 * x + 0.1))
 
     monkeypatch.setattr(launching.Kernel, "launch", faulty)
 
@@ -170,7 +170,13 @@ def test_a_card_that_is_too_old_is_refused_by_name(monkeypatch):
 
 
 def command(*arguments):
-    done = subprocess.run([sys.executable, "-m", "ctfast", *arguments], capture_output=True)
+    main = "import devices; devices.triton_backend(); from ctfast.cli import main; main()"
+    path = os.pathsep.join(sys.path)
+    done = subprocess.run(
+        [sys.executable, "-c", main, *arguments],
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": path},
+    )
     return done.stdout.decode() + done.stderr.decode()
 
 

@@ -55,6 +55,32 @@ def test_the_triton_regression_equals_autograd(hidden, depth):
     check_regression(triton_backend(), *regression_call(3, depth, hidden=hidden, **sizes))
 
 
+def check_sharing(backend, seed, **sizes):
+    """The teacher reads the student's Φ, with its dropout, and no gradient passes through that."""
+    config, trunk, streams, objective = regression_call(seed, 3, **sizes)
+    scored = objective.scored
+    phi = Reference().represent(config, trunk, streams, objective.dropout)
+    told = replace(objective, regression=replace(objective.regression, next_phi=phi.roll(-1, 1)))
+    want_losses, want_grads = Reference().differentiate(config, trunk, streams, told)
+    regression = replace(objective.regression, next_phi=None)
+    sharing = replace(objective, regression=regression, phi=torch.full_like(phi, torch.nan))
+    losses, grads = backend.differentiate(config, trunk, streams, sharing)
+    torch.testing.assert_close(losses, want_losses, rtol=1e-5, atol=1e-5)
+    assert_gradients_close({"all": grads}, {"all": want_grads}, share=1e-4)
+    read = scored | scored.roll(1, 1)
+    assert_close(sharing.phi[read], phi[read])
+
+
+@pytest.mark.parametrize(("batch", "steps"), [(2, 9), (3, 100), (45, 2), (45, 5), (32, 17)])
+def test_the_teacher_can_share_the_students_representation(backend, batch, steps):
+    check_sharing(backend, steps, batch=batch, steps=steps, shortest=steps - 1)
+
+
+@pytest.mark.triton
+def test_the_triton_teacher_can_share_the_students_representation():
+    check_sharing(triton_backend(), 3, steps=6, batch=2, hidden=8, heads=1, layers=1, covariates=0)
+
+
 def check_alone(backend, seed, depth, **sizes):
     config, _, _, objective = regression_call(seed, depth, **sizes)
     call = torch.randn(*objective.scored.shape, config.representation), objective.regression
@@ -180,10 +206,13 @@ def test_an_unstable_cell_never_overflows(backend):
     assert np.abs(results).max() == RESULT_BOUND
 
 
-def test_the_bits_do_not_depend_on_the_threads(kernels, set_threads):
-    training, rollout = regression_call(4, 5, steps=70, batch=5), rollout_call(0, 3000, 3)
+@pytest.mark.parametrize(("batch", "steps"), [(5, 70), (70, 5)])
+def test_the_bits_do_not_depend_on_the_threads(kernels, set_threads, batch, steps):
+    training = regression_call(4, 5, steps=steps, batch=batch)
+    rollout = rollout_call(0, 3000, 3)
     objective = training[-1]
-    alone = torch.randn(5, 70, training[0].representation), objective.regression, objective.scored
+    phi = torch.randn(batch, steps, training[0].representation)
+    alone = phi, objective.regression, objective.scored
     found = []
     for threads in (1, 3):
         set_threads(threads)

@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 import torch
-from cases import assert_close, assert_gradients_close, phi_and_gradients, random_case
+from cases import assert_close, assert_gradients_close, phi_and_gradients, random_case, short_case
 from tables import TESTS
 
 from ctfast.engine.backends.interface import Objective, Term
@@ -49,7 +49,7 @@ def test_the_narrowest_networks_equal_the_reference(kernels, hidden):
     assert_gradients_close(grads, want_grads, floor=4 * error)
 
 
-@pytest.mark.parametrize(("batch", "steps"), [(1, 300), (3, 260), (40, 20)])
+@pytest.mark.parametrize(("batch", "steps"), [(1, 300), (3, 260), (40, 20), (100, 5)])
 def test_results_do_not_depend_on_the_number_of_threads(kernels, set_threads, batch, steps):
     case = random_case(5, steps=steps, batch=batch, dropout=0.2, covariates=2, context=None)
     runs = []
@@ -176,3 +176,41 @@ def test_the_fused_objective_equals_autograd(kernels, seed):
     case = random_case(seed)
     fill_working_memory_with_nan(kernels, case)
     check_objective(kernels, case, seed)
+
+
+@cache
+def expected_of_short(seed):
+    """In float32: among so many cells, some ReLU's input has another sign in float64."""
+    return phi_and_gradients(Reference(), short_case(seed))
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_short_sequences_abreast_equal_the_reference(kernels, seed):
+    case = short_case(seed)
+    fill_working_memory_with_nan(kernels, case)
+    phi, grads = phi_and_gradients(kernels, case)
+    assert_close(phi, expected_of_short(seed)[0])
+    assert_gradients_close(grads, expected_of_short(seed)[1])
+    if seed < 7:
+        check_objective(kernels, case, seed)
+
+
+def test_a_sequence_abreast_does_not_depend_on_its_neighbours(kernels):
+    case = short_case(4, covariates=2, static=1)
+    phi, grads = phi_and_gradients(kernels, case)
+    spoilt = torch.arange(len(phi)) % 2 == 1
+    values = tuple(x.masked_fill(spoilt[:, None, None], torch.nan) for x in case.streams.values)
+    static = case.streams.static.masked_fill(spoilt[:, None], torch.nan)
+    case = replace(case, streams=replace(case.streams, values=values, static=static))
+    other_phi, other_grads = phi_and_gradients(kernels, case)
+    assert torch.equal(other_phi[~spoilt], phi[~spoilt])
+    assert torch.equal(other_grads["stream 2"][~spoilt], grads["stream 2"][~spoilt])
+
+
+def test_a_short_history_is_read_to_the_same_bits_alone_and_among_many(kernels):
+    case = short_case(3, covariates=2)
+    streams = case.streams
+    rest = (x[:1] for x in (streams.static, streams.lengths, streams.splits))
+    alone = Streams(tuple(x[:1] for x in streams.values), *rest)
+    among, own = (kernels.prefill(case.config, case.trunk, x)[0] for x in (streams, alone))
+    assert torch.equal(among[0], own[0])

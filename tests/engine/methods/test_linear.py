@@ -37,7 +37,7 @@ def iterated_least_squares(table, names, steps):
 @pytest.fixture
 def brief(monkeypatch):
     """Training takes one epoch, and the regression is kept whatever that gains."""
-    monkeypatch.setattr(Settings, "with_duration", lambda x, _: replace(x, epochs=1, patience=1))
+    monkeypatch.setattr(Settings, "with_duration", lambda x, *_: replace(x, epochs=1, patience=1))
     monkeypatch.setattr(epochs, "_BY_CHANCE", 1e9)
 
 

@@ -93,7 +93,7 @@ def test_the_far_error_is_what_the_first_treatment_explains(bias, want):
 def judged_as(monkeypatch, errors):
     """A round is three epochs, and their far errors are these. The first is the linear model's."""
     calls = count()
-    monkeypatch.setattr(Settings, "with_duration", lambda x, _: replace(x, epochs=3, patience=9))
+    monkeypatch.setattr(Settings, "with_duration", lambda x, *_: replace(x, epochs=3, patience=9))
     monkeypatch.setattr(epochs, "_BY_CHANCE", -1e9)
 
     def judge(*_):

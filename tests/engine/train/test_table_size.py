@@ -13,4 +13,4 @@ def test_the_default_width_follows_the_steps(steps, hidden):
 
 @pytest.mark.parametrize(("batches", "epochs"), [(100, 20), (1000, 5), (5000, 2), (10**5, 1)])
 def test_a_huge_table_is_not_forced_through_five_epochs(batches, epochs):
-    assert Settings.of({}, {}).with_duration(batches).epochs == epochs
+    assert Settings.of({}, {}).with_duration(batches, 2000).epochs == epochs

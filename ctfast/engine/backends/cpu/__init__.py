@@ -237,7 +237,8 @@ class Cpu(Native):
         planned = _regression(regression, plan_grad) if regression else None
         batch = _batch(config, trunk, streams, objective.dropout)
         scored = _array(objective.scored)
-        self._kernels.objective(batch, terms, planned, scored, losses.numpy(), trunk_grad)
+        phi = None if objective.phi is None else objective.phi.numpy()
+        self._kernels.objective(batch, terms, planned, scored, losses.numpy(), trunk_grad, phi)
         return losses, grads
 
     def regress(

@@ -61,6 +61,8 @@ def _differentiate(
     terms = objective.terms
     tape = trunk.forward(streams, objective.trains_trunk, recompute)
     phi = tape.ends.phi
+    if objective.phi is not None:
+        objective.phi.copy_(phi)
     sizes = [layout_of(config).trunk.size * objective.trains_trunk]
     sizes += [len(term.head) * term.learns for term in terms]
     sums = Sums(sum(sizes), objective.scored.numel(), phi.device)

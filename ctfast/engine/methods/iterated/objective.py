@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +22,9 @@ _FULL_WEIGHT = 12  # later depths count in inverse proportion
 _HARMLESS = 0.25
 _SIGMAS = 4.0
 _REGIMES = 2048
-_NEAR = 12  # depths that every row trains
+_NEAR = 4, 12  # the fewest and the most depths that every row trains
 _FAR_WORK = 0.6  # of the deeper ones together, as a share of the work of those
+_ENOUGH = 8000  # steps to train on, for each feature of Φ and each depth
 _TILE = 48  # rows that a CPU thread takes at once
 _CHECKED = 10_000  # held-out rows, at most
 _GOLDEN = 0.6180339887  # its multiples spread evenly between 0 and 1
@@ -56,11 +58,25 @@ def far_error(known: Tensor, residuals: Tensor, total: Total) -> FarError:
     return FarError(max(error, 0), error <= _HARMLESS + _SIGMAS * noise)
 
 
-def _of_rows(regression: Regression, index: Tensor) -> Regression:
-    """Picks some steps of a regression. `index`, [batch, steps], numbers them through the batch."""
+def _near_depths(depth: int, is_long: bool) -> int:
+    """Counts the depths that every row trains. A sample of the rows trains the rest, where that is
+    less work."""
+    fewest, most = _NEAR
+    near = most if is_long else min(max(depth // 3, fewest), most)
+    return near if depth > (1 + _FAR_WORK) * near else depth
+
+
+def _of_rows(regression: Regression, phi: Tensor, index: Tensor) -> tuple[Tensor, Regression]:
+    """Picks some steps of Φ and a regression. `index`, [batch, steps], numbers them through the
+    batch."""
+
+    def picked(x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+
     skipped = "head", "teacher", "factors"
-    arrays = {name: x for name, x in vars(regression).items() if name not in skipped}
-    return replace(regression, **{name: x.flatten(0, 1)[index] for name, x in arrays.items()})
+    arrays = vars(regression) | {"next_phi": phi.roll(-1, 1)}
+    rows: dict[str, Any] = {name: picked(x) for name, x in arrays.items() if name not in skipped}
+    return picked(phi), replace(regression, **rows)
 
 
 def _unroller(backend: Backend) -> definitions.Unroll:
@@ -93,10 +109,13 @@ class PlanHeadLearner(Learner):
         self.scales = parametrisation.fixed_and_scales[1].to(on)
         regimes = self.memory.with_curves(random_regimes(columns, _REGIMES, depth, constants))
         self.regimes = torch.from_numpy(regimes).to(on)
+        if not self.memory.is_long:  # a slow effect hardly shows in the score
+            self.enough_steps = _ENOUGH * sizes.phi * max(depth, _FULL_WEIGHT)
         self.depth = depth
-        self.near = min(depth, _NEAR)
+        self.near = _near_depths(depth, self.memory.is_long)
         shares = 1 / torch.arange(1.0, depth + 1, device=on)  # later targets rest on earlier ones
-        self.shares = shares / shares[: self.near].sum()
+        self.shares = shares / shares[:_FULL_WEIGHT].sum()
+        self.far_shares = self.shares * (torch.arange(depth, device=on) >= self.near)
 
     def _head(self, learned: Tensor) -> PlanHead:
         weights = self.unlearned.weights.addcmul(self.scales, learned)
@@ -120,35 +139,28 @@ class PlanHeadLearner(Learner):
             factors=self.shares[:1],
         )
 
-    def _taught(self, trainer: Trainer, learned: Tensor, batch: Batch) -> tuple[Regression, Tensor]:
-        """Gives the first depth's regression with all that the teacher needs, and its Φ."""
-        backbone, teacher = trainer.averages()
-        trunk, _ = layout_of(trainer.config).split(backbone)
-        phi = trainer.backend.represent(trainer.config, trunk, batch.streams, None)
+    def _taught(self, trainer: Trainer, learned: Tensor, batch: Batch) -> Regression:
+        """Gives the first depth's regression, with the teacher that later ones need."""
         first = self._first_depth(learned, batch)
-        first = replace(first, next_phi=phi.roll(-1, 1), next_values=first.values.roll(-1, 1))
-        return replace(first, teacher=self._head(teacher).weights), phi
+        teacher = self._head(trainer.heads.average).weights
+        return replace(first, teacher=teacher, next_values=first.values.roll(-1, 1))
 
     def _deepened(self, first: Regression, keys: Tensor, factors: Tensor) -> Regression:
         """Each row takes the random plan that its key names, after its own treatment."""
-        plans = self.regimes[:, : len(factors)][keys % _REGIMES]
+        plans = self.regimes[:, : len(factors)].index_select(0, keys.flatten() % _REGIMES)
+        plans = plans.unflatten(0, keys.shape)
         plans[:, :, :1] = first.plans
         return replace(first, plans=plans, factors=factors)
 
-    def _far_depths(
-        self, first: Regression, scored: Tensor, keys: Tensor, update: Tensor, factor: Tensor
-    ) -> tuple[Regression, Tensor]:
-        """Draws a few rows by weight to stand for all. Gives their regression and their index."""
-        tiles = max(round(scored.numel() * _FAR_WORK * _NEAR / self.depth / _TILE), 1)
-        weights = first.weights.where(scored, 0).flatten().double().cumsum(0)
-        spacing = weights[-1] / (tiles * _TILE)
-        draws = torch.arange(tiles * _TILE, device=scored.device) + update * _GOLDEN % 1
-        index = torch.searchsorted(weights, spacing * draws, right=True)
-        index = index.clamp(max=len(weights) - 1).view(tiles, _TILE)
-        drawn = replace(_of_rows(first, index), weights=spacing.float().repeat(tiles, _TILE))
-        factors = self.shares * factor
-        factors[: self.near] = 0
-        return self._deepened(drawn, keys.flatten()[index], factors), index
+    def _drawn(self, weights: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+        """Draws a few rows by weight to stand for all. Gives their index, and their weights."""
+        tiles = max(round(weights.numel() * _FAR_WORK * self.near / self.depth / _TILE), 1)
+        totals = weights.flatten().double().cumsum(0)
+        spacing = totals[-1] / (tiles * _TILE)
+        draws = torch.arange(tiles * _TILE, device=weights.device) + update * _GOLDEN % 1
+        index = torch.searchsorted(totals, spacing * draws, right=True)
+        index = index.clamp(max=len(totals) - 1).view(tiles, _TILE)
+        return index, spacing.float().repeat(tiles, _TILE)
 
     def learn(self, trainer: Trainer, batch: Batch, scalars: Scalars) -> Tensor:
         update, _, _ = scalars.schedule
@@ -157,18 +169,22 @@ class PlanHeadLearner(Learner):
         trunk, head = layout_of(config).split(trainer.backbone.weights)
         labels = batch.targets.outcomes
         term = Term(head, self.outcome_groups, labels, batch.treatments, factor, learns=True)
-        first, phi = self._taught(trainer, trainer.heads.weights, batch)
+        first = self._taught(trainer, trainer.heads.weights, batch)
         keys = batch.targets.keys[..., 0].long() + update.long()  # another plan at every update
         near = self._deepened(first, keys, self.shares[: self.near] * factor)
-        objective = Objective((term,), batch.scored, scalars.dropouts[0], True, near)
+        has_far = self.depth > self.near
+        phi = labels.new_empty(*batch.scored.shape, config.representation) if has_far else None
+        objective = Objective((term,), batch.scored, scalars.dropouts[0], True, near, phi)
         losses, grad = trainer.backend.differentiate(config, trunk, batch.streams, objective)
         plan_loss = losses[1:] @ self.shares[: self.near]
-        if self.depth > self.near:
-            far, index = self._far_depths(first, batch.scored, keys, update, factor)
-            scored = batch.scored.flatten()[index]
-            far_losses, far_grad = trainer.backend.regress(phi.flatten(0, 1)[index], far, scored)
+        if phi is not None:
+            index, weights = self._drawn(first.weights.where(batch.scored, 0), update)
+            phi, far = _of_rows(first, phi, index)
+            far = self._deepened(far, keys.take(index), self.far_shares * factor)
+            far = replace(far, weights=weights)
+            far_losses, far_grad = trainer.backend.regress(phi, far, batch.scored.take(index))
             grad[-len(far_grad) :] += far_grad
-            plan_loss += far_losses[self.near :] @ self.shares[self.near :]
+            plan_loss += far_losses @ self.far_shares
 
         grad = trainer.unscaled(trainer.total(grad))
         backbone_grad, head_grad = grad.split([len(trainer.backbone.weights), len(self.decays)])
@@ -187,14 +203,16 @@ class PlanHeadLearner(Learner):
 
     def _residuals(self, trainer: Trainer, batch: Batch, share: float) -> tuple[Tensor, Tensor]:
         """Gives the arguments of `far_error`, for about that share of the rows, drawn by weight."""
-        first, phi = self._taught(trainer, trainer.heads.average, batch)
+        trunk, _ = layout_of(trainer.config).split(trainer.backbone.average)
+        phi = trainer.backend.represent(trainer.config, trunk, batch.streams, None)
+        first = self._taught(trainer, trainer.heads.average, batch)
         keys = batch.targets.keys[..., 0].long()
         chosen = batch.scored & (keys.double() * _GOLDEN % 1 < share * first.weights)
         chosen &= ~first.shifts[..., 0].isnan()
         index = chosen.flatten().nonzero().T
-        rows = self._deepened(_of_rows(first, index), keys.flatten()[index], self.shares)
-        values, plans = rows.values[0], rows.plans[0]
-        phi = phi.flatten(0, 1)[index[0]]
+        phi, rows = _of_rows(first, phi, index)
+        rows = self._deepened(rows, keys.take(index), self.shares)
+        phi, values, plans = phi[0], rows.values[0], rows.plans[0]
         states = Cell.of(rows.head).start(phi, values).linear
         known = torch.cat([torch.ones_like(values[:, :1]), plans[:, 0], states], 1)
         if not len(known):
@@ -205,7 +223,7 @@ class PlanHeadLearner(Learner):
     def far_error(self, trainer: Trainer, batches: Iterable[Batch], rows: int) -> FarError | None:
         if self.depth == 1 or not self.unlearned.sizes.linear:
             return None
-        share = min(_NEAR / self.depth, _CHECKED / rows)
+        share = min(_FULL_WEIGHT / self.depth, _CHECKED / rows)
         parts = zip(*(self._residuals(trainer, batch, share) for batch in batches), strict=True)
         known, residuals = map(torch.cat, parts)
         return far_error(known, residuals, trainer.total)
