@@ -150,16 +150,23 @@ def estimate(units: int) -> Prepared:
     return _UNCOMPARED, _timer(lambda: ctfast.estimate(table, **options), 1)
 
 
-def epoch(path: str, roles: dict[str, Any]) -> Prepared:
-    """Of G-computation: half of what two more epochs add to a fit."""
+def epoch(path: str, options: dict[str, Any]) -> Prepared:
+    """A third of what three more epochs add to a fit, their validation included."""
     table = pd.read_csv(path)
 
     def fit(epochs: int) -> float:
-        options: dict[str, Any] = {"method": "g-computation", "epochs": epochs, "progress": False}
-        return _timer(lambda: ctfast.fit(table, **roles, **options), 1)()
+        return _timer(lambda: ctfast.fit(table, **options, epochs=epochs, progress=False), 1)()
 
     fit(1)
-    return _UNCOMPARED, lambda: (fit(3) - fit(1)) / 2
+    return _UNCOMPARED, lambda: (fit(4) - fit(1)) / 3
+
+
+def whole(function: str, path: str, options: dict[str, Any]) -> Prepared:
+    """`fit` or `estimate`, for as long as it runs by default. A small job does the imports."""
+    table = pd.read_csv(path)
+    run = partial(getattr(ctfast, function), **options, progress=False)
+    run(table[:5000], epochs=1)
+    return _UNCOMPARED, _timer(lambda: run(table), 1)
 
 
 def start_up(statement: str, repeats: int) -> Prepared:

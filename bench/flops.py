@@ -1,5 +1,6 @@
 """The operations that the model's definition needs; recomputation and padding do not count."""
 
+import math
 from functools import partial
 from operator import matmul
 
@@ -8,6 +9,7 @@ import torch
 from bench.timing import seconds
 from ctfast.engine.nn.batches import Streams
 from ctfast.engine.nn.config import Config
+from ctfast.engine.nn.plan_head import Sizes, linear_part, plan_part
 
 _SIDE = 1536
 
@@ -18,8 +20,8 @@ def attention_flops(queries: int, keys: int, width: int) -> int:
     return 4 * width * (keys * (keys + 1) // 2 + (queries - keys) * keys)
 
 
-def step_flops(config: Config, streams: Streams) -> int:
-    """A training step's trunk: two forward passes, and a backward pass that counts as two."""
+def forward_flops(config: Config, streams: Streams) -> int:
+    """One pass through the trunk. A backward pass counts as two."""
     d, n, forward = config.hidden, len(config.widths), 0
     for length, split in zip(streams.lengths.tolist(), streams.splits.tolist(), strict=True):
         counts = (length, length, split)[:n]
@@ -29,7 +31,24 @@ def step_flops(config: Config, streams: Streams) -> int:
             2 * width * d * count for width, count in zip(config.widths, counts, strict=True)
         )
         forward += config.layers * block + embedding + 2 * d * config.representation * length
-    return 4 * forward
+    return forward
+
+
+def step_flops(config: Config, streams: Streams) -> int:
+    """The trunk in the paper's training step: two forward passes, and a backward one."""
+    return 4 * forward_flops(config, streams)
+
+
+def regression_flops(sizes: Sizes, rows: float, depth: int) -> float:
+    """The plan head on that many rows: the student forward and backward, and the teacher forward.
+    The linear model has no backward pass."""
+    shapes = plan_part(sizes).shapes | linear_part(sizes).shapes
+    cost = {name: 2 * math.prod(shape) for name, shape in shapes.items()}
+    cell = sum(cost[f"plan.{name}.weight"] for name in ("bend", "step", "read"))
+    student = 3 * (cost["plan.start.weight"] + depth * cell)
+    teacher = cost["plan.start.weight"] + (depth - 1) * cell
+    linear = 2 * cost["linear.start.weight"] + (2 * depth - 1) * cost["linear.step.weight"]
+    return rows * (student + teacher + linear)
 
 
 def advance_flops(config: Config, seen: int, steps: int, covariates: bool) -> int:

@@ -7,13 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pytest
 
 from bench.accuracy.icu import ROLES
+from bench.accuracy.risks import PLANS
+from bench.accuracy.simulators import cohort, feedback
 from bench.commits import build, worker
 from bench.flops import advance_flops, share_of_peak, step_flops
 from bench.shapes import SHAPES, random_batch
-from bench.tables import fit_table, random_table
+from bench.tables import fit_table, random_table, roles_of
 from bench.timing import Race, largest_difference
 from ctfast.engine.backends.cpu import VARIANTS
 
@@ -21,6 +24,7 @@ _NO_SLOWER = 1 / 1.03  # the target of a case that `--target` does not name
 _UNITS = 1000  # of the 50,000 in test_sampling.py; time grows in proportion
 _LONG = 16_384
 _MODEL, _TABLE, _ICU = Path("model"), Path("table.csv"), Path("icu")
+_OF_ICU = {"unit": "stay_id", "time": "hour"} | ROLES
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Case:
     job: tuple  # a function of commit_jobs.py, and its arguments; a Path is a file that both share
     rounds: int
     flops: Callable[[], float] | None = None
+    table: Callable[[], pd.DataFrame] | None = None  # makes the file _TABLE
 
 
 def _step_flops(name: str, steps: int | None = None) -> float:
@@ -42,6 +47,11 @@ def _serving_flops(draws: int) -> float:
 def _futures_flops() -> float:
     config = fit_table(random_table(20, 18, 3), epochs=1, method="g-computation")._fitted.config
     return _UNITS * 100 * advance_flops(config, 1, 16, True)
+
+
+def _short_epoch(rows: int, method: str) -> Case:
+    options = roles_of(random_table(1, rows, 3)) | {"method": method}
+    return Case(("epoch", _TABLE, options), 3, table=partial(random_table, 80_000 // rows, rows, 3))
 
 
 CASES = {
@@ -65,7 +75,23 @@ CASES = {
     "many_futures": Case(("many_futures", _MODEL, _UNITS), 5, _futures_flops),
     "read_and_fit": Case(("read_and_fit", _TABLE, 10_000), 5),
     "estimate": Case(("estimate", 1000), 5),
-    "icu_epoch": Case(("epoch", _ICU, {"unit": "stay_id", "time": "hour"} | ROLES), 3),
+    "icu_epoch": Case(("epoch", _ICU, _OF_ICU | {"method": "g-computation"}), 3),
+    "epoch-icu": Case(("epoch", _ICU, _OF_ICU), 3),
+    "epoch-5": _short_epoch(5, "iterated"),
+    "epoch-13": _short_epoch(13, "iterated"),
+    "epoch-5-paper": _short_epoch(5, "paper"),
+    "epoch-5-g-computation": _short_epoch(5, "g-computation"),
+    "whole-icu": Case(("whole", "fit", _ICU, _OF_ICU), 2),
+    "whole-linear": Case(
+        ("whole", "fit", _TABLE, feedback.ROLES),
+        2,
+        table=partial(feedback.SYSTEMS["linear"].table, 5000, 0),
+    ),
+    "whole-estimate": Case(
+        ("whole", "estimate", _TABLE, cohort.ROLES | {"plans": PLANS, "horizon": 12}),
+        5,
+        table=partial(cohort.Cohort().table, 2500, 0),
+    ),
     "import-package": Case(("start_up", "import ctfast", 9), 15),
     "import-model": Case(("start_up", "import ctfast; ctfast.Model", 1), 9),
 }
@@ -103,6 +129,8 @@ def test_a_case_meets_its_target(
         pytest.skip("needs --icu")
     files = {_MODEL: tmp_path / _MODEL, _TABLE: tmp_path / _TABLE, _ICU: icu}
     job: list[Any] = [str(files[x]) if isinstance(x, Path) else x for x in case.job]
+    if case.table:
+        case.table().to_csv(files[_TABLE], index=False)
 
     if _MODEL in case.job:
         # The other commit fits it, since it may not read this tree's files. It does so in a process

@@ -1,10 +1,13 @@
 """One training step, with both parts, Adam and the moving averages; and a whole epoch of them."""
 
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from bench.default_step import default_step
 from bench.flops import share_of_peak, step_flops
 from bench.peers import Peer
 from bench.shapes import SHAPES, new_trainer, random_batch, train_step
@@ -13,6 +16,7 @@ from bench.timing import Job, Race, largest_difference
 from ctfast.engine.backends.cpu import VARIANTS, Cpu
 from ctfast.engine.backends.interface import Backend
 from ctfast.engine.backends.reference import Reference
+from ctfast.engine.nn.plan_head import unroll
 
 TARGETS = {
     "tumour": {"reference": 20, "compiled": 12},
@@ -44,6 +48,38 @@ def test_training_step(benchmark: Any, races: list[Race], compiler: str | None, 
     race.notes.append(share_of_peak(flops, race.median))
     races.append(race)
     assert all(race.ratio(peer) >= TARGETS[name].get(peer, 1) for peer in race.peers)
+
+
+def _with_compiled_head(job: Job, compiler: str) -> Job:
+    """A Peer compiles only the trunk. This adds the plan head's rollout."""
+    compiled = torch.compile(unroll, backend=compiler, dynamic=False)
+
+    def run() -> Any:
+        with (
+            patch("ctfast.engine.backends.definitions.unroll", compiled),
+            patch("ctfast.engine.backends.reference.unroll", compiled),
+        ):
+            return job()
+
+    return run
+
+
+@pytest.mark.parametrize(("rows", "covariates"), [(5, 3), (48, 25)])
+def test_default_step(
+    benchmark: Any, races: list[Race], compiler: str | None, rows: int, covariates: int
+) -> None:
+    """Iterated regression's step with the default sizes and batch, on units of that many rows."""
+    prepare = partial(default_step, random_table(5000, rows, covariates), device="cpu")
+    ours, exact = map(prepare, (Cpu(), Reference()))
+    losses = (torch.stack([x.take() for _ in range(3)]) for x in (ours, exact))
+    race = Race(f"default step, {ours.shape}", largest_difference(*losses), tolerance=1e-4)
+    peers: dict[str, Job] = {"reference": prepare(Peer()).take}
+    if compiler:
+        peers["compiled"] = _with_compiled_head(prepare(Peer(compiler)).take, compiler)
+    race.run(benchmark, ours.take, peers, rounds=9, repeats=9)
+    race.notes.append(share_of_peak(ours.flops, race.median))
+    races.append(race)
+    assert all(race.ratio(peer) >= 4 for peer in race.peers)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from bench.accuracy import (
     effects,
     estimates,
     icu,
+    race,
     risks,
     search,
     sizes,
@@ -26,6 +27,7 @@ EXPERIMENTS = {
         comparison.baselines,
         comparison.semisynthetic,
         comparison.ablations,
+        race.race,
         icu.icu,
         balancing.balancing,
         effects.feedback,
@@ -74,6 +76,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("--results", type=Path, default="results", help="a run kept in this folder is not redone")
     add("--workers", type=int, default=1, help="runs at a time; above 1, each has one thread")
     add("--seeds", type=int, default=3)
+    add("--first-seed", type=int, default=0)
     add("--tiny", action="store_true", help="sizes that only show that the code runs")
     add("--table", help="a real table, as CSV")
     add("--test-table", help="other units with the same columns, for icu")
@@ -81,8 +84,9 @@ def main(arguments: list[str] | None = None) -> None:
     add("--time", default="hour", help="its time column")
     options = vars(parser.parse_args(arguments))
     names, folder, seeds = (options.pop(name) for name in ("names", "results", "seeds"))
+    first = options.pop("first_seed")
     for name in names:
-        EXPERIMENTS[name](Runner(folder, seeds=range(seeds), **options))
+        EXPERIMENTS[name](Runner(folder, seeds=range(first, first + seeds), **options))
         if name in TARGETS and not options["tiny"]:
             print(f"\nTarget: {TARGETS[name]}.")
 

@@ -113,6 +113,7 @@ class PlanHeadLearner(Learner):
             self.enough_steps = _ENOUGH * sizes.phi * max(depth, _FULL_WEIGHT)
         self.depth = depth
         self.near = _near_depths(depth, self.memory.is_long)
+        self.far_rows = _FAR_WORK * self.near / depth if depth > self.near else 0  # as a share
         shares = 1 / torch.arange(1.0, depth + 1, device=on)  # later targets rest on earlier ones
         self.shares = shares / shares[:_FULL_WEIGHT].sum()
         self.far_shares = self.shares * (torch.arange(depth, device=on) >= self.near)
@@ -154,7 +155,7 @@ class PlanHeadLearner(Learner):
 
     def _drawn(self, weights: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
         """Draws a few rows by weight to stand for all. Gives their index, and their weights."""
-        tiles = max(round(weights.numel() * _FAR_WORK * self.near / self.depth / _TILE), 1)
+        tiles = max(round(weights.numel() * self.far_rows / _TILE), 1)
         totals = weights.flatten().double().cumsum(0)
         spacing = totals[-1] / (tiles * _TILE)
         draws = torch.arange(tiles * _TILE, device=weights.device) + update * _GOLDEN % 1
@@ -172,8 +173,8 @@ class PlanHeadLearner(Learner):
         first = self._taught(trainer, trainer.heads.weights, batch)
         keys = batch.targets.keys[..., 0].long() + update.long()  # another plan at every update
         near = self._deepened(first, keys, self.shares[: self.near] * factor)
-        has_far = self.depth > self.near
-        phi = labels.new_empty(*batch.scored.shape, config.representation) if has_far else None
+        shape = *batch.scored.shape, config.representation
+        phi = labels.new_empty(shape) if self.far_rows else None
         objective = Objective((term,), batch.scored, scalars.dropouts[0], True, near, phi)
         losses, grad = trainer.backend.differentiate(config, trunk, batch.streams, objective)
         plan_loss = losses[1:] @ self.shares[: self.near]
