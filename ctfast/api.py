@@ -110,7 +110,7 @@ def fit(
         patience: Training stops after this many epochs without gain.
         batch_size: The units in a batch.
         token_budget: The steps in a batch, padding included.
-        learning_rate: The rate of both optimisers; by default 0.01.
+        learning_rate: The rate of both optimisers; by default 0.01, or more for short units.
         schedule: How that rate changes: decay (the default) or constant.
         hidden: The network's width; by default 16, and up to 64 on large tables.
         heads: The attention heads; by default hidden / 8.

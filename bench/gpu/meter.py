@@ -55,7 +55,8 @@ class Meter:
     def kernels(self, job: Job) -> dict[str, float]:
         """The milliseconds of one call in its longest kernels, or on a CPU in its operations."""
         gpu = self.device == "cuda"
-        with profile(activities=[ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU]) as found:
+        activity = ProfilerActivity.CUDA if gpu else ProfilerActivity.CPU
+        with profile(activities=[activity], acc_events=True) as found:
             job()
             self._wait()
         times = Counter(

@@ -11,9 +11,11 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 from tables import FORMATS, PLANS, TESTS, clinic, quick_fit, same
 
 import ctfast
+from ctfast.base.hashing import COLUMN_STATE, absorb, threshold
 from ctfast.engine.methods.step import Trainer
 from ctfast.stored.model_file import FORMAT_VERSION
 
@@ -79,15 +81,33 @@ def test_resuming_without_a_checkpoint_warns_and_starts_afresh(model, table, tmp
         )
 
 
+def mask_of_the_stored_runs(rate, counter, site, shape, starts):
+    """Gives the dropout mask with which the stored checkpoints' first updates were made."""
+    sequence, head, i, j = map(torch.arange, shape)
+    rows = absorb(0, counter[0], counter[1], site, sequence[:, None, None], head[:, None], i)
+    cells = rows.int()[..., None] ^ absorb(COLUMN_STATE, j).int()
+    return cells * (0x9E3779B1 - (1 << 32)) >= threshold(rate)
+
+
+# No new fit trains as these began, with a teacher that had a trunk of its own.
+ITERATED_LOGS = {
+    4: [[1, 2.723658, 3.983057, 0.144182], [2, 2.700494, 3.940771, 0.161445]],
+    5: [[1, 2.723658, 3.983057, 0.144182], [2, 2.700494, 3.940771, 0.161445]],
+    6: [[1, 2.048671, 0.649824, 0.795939], [2, 2.023313, 0.680196, 0.80469]],
+}
+
+
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_checkpoint_of_each_format_version_resumes(version, tmp_path):
+def test_a_checkpoint_of_each_format_version_resumes(version, tmp_path, monkeypatch):
+    monkeypatch.setattr("ctfast.engine.backends.reference.keep_mask", mask_of_the_stored_runs)
     path = shutil.copy(FORMATS / f"v{version}.checkpoint", tmp_path)
     options = {"hidden": 4, "layers": 1, "batch_size": 1, "encoding": "change"}
+    options["backend"] = "reference"
     resumed = quick_fit(FORMATS / "history.csv", resume=path, **options)
     assert resumed.settings["method"] == ("paper" if version < 4 else "iterated")
-    if version in (4, 5):  # their plan head has no linear model, so no new fit trains the same
-        want = np.array([[1, 2.723658, 3.983057, 0.144182], [2, 2.700494, 3.94748, 0.160664]])
-        assert resumed.training_log.to_numpy() == pytest.approx(want, rel=1e-4)
+    if version >= 4:
+        log = resumed.training_log.to_numpy(float)[:, :4]
+        assert log == pytest.approx(np.array(ITERATED_LOGS[version]), rel=1e-4)
         return
     options["method"] = resumed.settings["method"]
     if version == 1:  # its defaults, which the checkpoint supplies

@@ -1,7 +1,7 @@
 """Reads an estimate's study, and answers each fold by a network that trained on the others."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +31,7 @@ _SETTINGS = {"method": method_with(Ability.LINEAR).name, "validation": 0.0, "dro
 _EPOCHS = 3
 _FEWEST_UPDATES = 96
 _MOST_UPDATES = 2000
+_FEWEST_JUDGED = 1000  # held-out steps; fewer could not show what a network adds
 _DEPTH = 12  # the most steps ahead that the networks answer
 _FARTHEST = 30.0  # of an answer, in standard deviations
 _AGREEING = 0.01  # of an answer's variance; a smaller component is shrunk away
@@ -70,22 +71,26 @@ def _begin(job: Job, windows: Windows, epochs: int | None, progress: bool) -> Ru
     return replace(job, settings=settings, training=training).begin(progress=progress)
 
 
-def _networks(job: Job, study: Study, epochs: int | None, progress: bool) -> Iterator[Trained]:
-    """Trains a network for each fold. Unless the `epochs` are named, the first is tried on its
-    fold. If it has gained nothing on its linear model, every fold has that model alone."""
+def _networks(job: Job, study: Study, epochs: int | None, progress: bool) -> list[Trained]:
+    """Trains a network for each fold, the largest first. Unless the `epochs` are named, that one is
+    tried on its fold. If it has gained nothing on its linear model, every fold has that alone."""
     windows = job.training.windows
     fold = study.sample.folds[windows.unit]
+    held_out = [replace(job.training, windows=windows[fold == k]) for k in range(len(study.folds))]
+    order = sorted(range(len(held_out)), key=lambda k: -held_out[k].scored)
+    networks = {}
     adds = True
-    for k in tqdm(range(len(study.folds)), "folds", unit="fold", disable=not progress):
+    for k in tqdm(order, "folds", unit="fold", disable=not progress):
         run = _begin(job, windows[fold != k], epochs, progress)
-        if k == 0 and epochs is None:
-            judge = replace(run, validation=replace(job.training, windows=windows[fold == k]))
+        if k == order[0] and epochs is None and held_out[k].scored >= _FEWEST_JUDGED:
+            judge = replace(run, validation=held_out[k])
             judge.try_alone()
             run.finish()
             adds = judge.beats_linear()
         elif adds:
             run.finish()
-        yield run.trained() if adds else run.linear_alone()
+        networks[k] = run.trained() if adds else run.linear_alone()
+    return [networks[k] for k in sorted(networks)]
 
 
 def _answers(study: Study, ensembles: Iterable[Ensemble]) -> np.ndarray:

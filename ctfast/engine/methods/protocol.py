@@ -124,6 +124,7 @@ class Method(ABC):
     updates: ClassVar[int] = 3000  # by default: a minute or two on two cores, at default sizes
     slack: ClassVar[float] = 0.0  # a later epoch is kept within this share of the lowest loss
 
+    learning_rate: float = 0.01  # by default, for a batch of the usual size
     ema_decay: float = 0.99
     heads: Part  # the layout of its own heads, which are the second buffer of weights
 

@@ -95,7 +95,7 @@ class Run:
     def try_alone(self) -> None:
         """Sets the score to beat from the linear model alone, before training. The best of many
         epochs gains a little by chance, and the more so on fewer held-out steps."""
-        if rows := self.validation.windows.scored:
+        if rows := self.validation.scored:
             self.to_beat = _score(self.judged()) * (1 - _BY_CHANCE / rows)
 
     def beats_linear(self) -> bool:
@@ -110,15 +110,16 @@ class Run:
     def _good_after(self) -> int | None:
         """Gives the first epoch after which the network was good: it had seen enough steps, its far
         depths had settled, and its score had levelled off."""
-        if self.settings.rounds == 1 or not isinstance(self.training, Loader):
+        is_judged = self.settings.rounds > 1 and len(self.validation.windows)
+        if not is_judged or not isinstance(self.training, Loader):
             return None
-        steps = self.training.windows.scored
+        steps = self.training.scored
         scores = list(map(_score, self.log))
         for done, entry in enumerate(self.log[1:], 2):
             earlier = min(scores[: 2 * done // 3])
-            has_levelled = scores[done - 1] > (1 - _LEVELLED) * earlier
+            has_levelled = min(scores[:done]) > (1 - _LEVELLED) * earlier
             has_seen_enough = done * steps >= self.trainer.learner.enough_steps
-            if has_seen_enough and has_levelled and entry.get("settled"):
+            if has_seen_enough and has_levelled and entry.get("settled", True):
                 return done
         return None
 
@@ -131,7 +132,8 @@ class Run:
         epochs = self.settings.epochs
         assert epochs
         number = len(self.log)
-        crop = self.settings.cropped(number % epochs / epochs)
+        _, progress = self._timetable().place(number)
+        crop = self.settings.cropped(progress)
         alpha = self.settings.alpha * alpha_ramp(number, epochs)
         return self.training.epoch(number, done, crop), alpha
 
@@ -168,6 +170,7 @@ class Run:
     def _go_back(self) -> None:
         """Goes back to the best weights so far, from which the epoch is done again more slowly."""
         number = len(self.log) + 1
+        assert self.settings.learning_rate
         if self.setbacks == _SETBACKS:
             raise InputError(
                 f"the loss blew up or became NaN in epoch {number}, even at a far lower rate; "

@@ -20,7 +20,7 @@ from ctfast.engine.methods.trials import rollout_trial, step_trial
 from ctfast.engine.nn.batches import Batch
 from ctfast.engine.nn.config import layout_of
 from ctfast.engine.train.epochs import Run
-from ctfast.engine.train.loader import Loader, cut_windows
+from ctfast.engine.train.loader import Loader, cut_windows, weighing
 from ctfast.engine.train.processes import ALONE, Processes
 from ctfast.engine.train.settings import NO_LIMIT, Settings, widening
 from ctfast.engine.train.stream import Pieces, Stream
@@ -61,9 +61,13 @@ class Job:
         trained_on = cut_windows(data.encoded, config, np.zeros_like(border), border)
         held_out = cut_windows(data.encoded, config, border, data.lengths - 1)
         on_gpu = device.type == "cuda"
-        widened = 1 if settings.batch_size or settings.token_budget else widening(data)
+        counted = weighing(trained_on, weights)
+        has_limits = settings.batch_size or settings.token_budget
+        widened = 1 if has_limits else widening(len(counted), counted.scored)
         updates = method.updates / widened**0.5
-        settings = replace(settings, **sizes).with_batch_limits(len(trained_on), on_gpu, widened)
+        rate = settings.learning_rate or method.learning_rate * widened**0.5
+        settings = replace(settings, **sizes, learning_rate=rate)
+        settings = settings.with_batch_limits(len(counted), on_gpu, widened)
         graphs = on_gpu and backend.name == "triton"
         packer = Packer(data.encoded, backend, device, graphs, method.reads_ahead)
         targets = method.targets(data, kept)

@@ -35,6 +35,11 @@ def cut_windows(
     return Windows(unit, encoded.starts[unit] + first - lead, last - first + lead, lead)
 
 
+def weighing(windows: Windows, weights: np.ndarray | None) -> Windows:
+    """Leaves out the windows of units whose weight is 0."""
+    return windows if weights is None else windows[weights[windows.unit] > 0]
+
+
 @dataclass(frozen=True)
 class Epoch:
     batches: Iterator[Batch]  # this rank's share of each
@@ -69,6 +74,11 @@ class Loader:
     seed: int
     processes: Processes = ALONE
     weights: np.ndarray | None = None  # per unit; each epoch draws its sequences in proportion
+
+    @property
+    def scored(self) -> int:
+        """Counts the scored steps of the units that have any weight."""
+        return weighing(self.windows, self.weights).scored
 
     def _drawn(self, number: int) -> "Loader":
         """Draws as many sequences as before by their weights, which it then drops. The draw is

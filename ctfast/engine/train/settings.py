@@ -53,11 +53,10 @@ def alpha_ramp(epoch: float, epochs: int) -> float:
     return 2 / (1 + math.exp(-10 * epoch / epochs)) - 1
 
 
-def widening(data: Trajectories) -> float:
-    """Tells how many times the usual units a batch takes, so that short ones give it enough steps.
-    The learning rate rises by the root of this, and the updates fall by it."""
-    units = len(data.lengths)
-    wanted = min(_FILLED * units / max(data.lengths.sum() - units, 1), units / _FEWEST_BATCHES)
+def widening(sequences: int, steps: int) -> float:
+    """Tells how many times the usual sequences a batch takes, so that short ones give it enough
+    steps. The default learning rate rises by the root of this, and the updates fall by it."""
+    wanted = min(_FILLED * sequences / max(steps, 1), sequences / _FEWEST_BATCHES)
     return min(max(wanted // 32 * 32 / _BATCH, 1), _WIDEST)  # whole vectors for two threads
 
 
@@ -106,7 +105,7 @@ class Settings:
     patience: int | None = None
     batch_size: int | None = None
     token_budget: int | None = None
-    learning_rate: float = 0.01
+    learning_rate: float | None = None
     schedule: str = "decay"
     hidden: int | None = None
     heads: int | None = None
@@ -148,11 +147,6 @@ class Settings:
             chosen["horizon"] = _LONG_HORIZON
         if data and data.columns.final:
             chosen = method.event_defaults | chosen
-        if data and not (
-            chosen.get("batch_size") or options["batch_size"] or options["token_budget"]
-        ):
-            usual = chosen.get("learning_rate", Settings.learning_rate)
-            chosen["learning_rate"] = usual * widening(data) ** 0.5
         chosen |= {name: resumed[name] for name in names if name in resumed}
         chosen |= {x: options[x] for x in names if options[x] is not None or x == "context"}
         chosen["method"] = method.name
@@ -168,17 +162,18 @@ class Settings:
         most["horizon"] = limits.DEPTH
         if self.context != "auto":
             most["context"] = limits.STEPS
-        counts: dict[str, Any] = {
+        given: dict[str, Any] = {
             name: whole(name, getattr(self, name), 1, bound)
             for name, bound in most.items()
             if getattr(self, name) is not None
         }
+        if self.learning_rate is not None:
+            given["learning_rate"] = real("learning_rate", self.learning_rate, sys.float_info.min)
         fewest_refits = limits.FEWEST_REFITS if self.refits else 0
         return replace(
             self,
-            **counts,
+            **given,
             validation=real("validation", self.validation, 0, 1),
-            learning_rate=real("learning_rate", self.learning_rate, sys.float_info.min),
             layers=whole("layers", self.layers, 1, limits.LAYERS),
             max_distance=whole("max_distance", self.max_distance, 0, limits.MAX_DISTANCE),
             dropout=real("dropout", self.dropout, 0, 1),
@@ -225,6 +220,7 @@ class Settings:
 
     def rate(self, progress: float, updates: int) -> float:
         """Gives the learning rate after that share of the epochs, and that many updates."""
+        assert self.learning_rate
         if self.schedule == "constant":
             return self.learning_rate
         return self.learning_rate * min((updates + 1) / _WARM_UP, (1 - progress) / 0.7, 1)

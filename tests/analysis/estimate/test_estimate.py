@@ -1,6 +1,6 @@
 """`ctfast.estimate`: its numbers, beside ones that can be worked out without it."""
 
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ import ctfast
 from bench.accuracy.estimates import blinded
 from bench.accuracy.simulators import cohort, feedback, hidden
 from ctfast import InputError
+from ctfast.engine.rollout import Ensemble
 from ctfast.engine.train.epochs import Run
 from ctfast.engine.train.job import Job
 
@@ -156,14 +157,16 @@ def test_no_network_trains_on_its_own_fold_and_a_cluster_lies_in_one(monkeypatch
     trained_on = []
     begin = Job.begin
 
-    def noting(job):
+    def noting(job, **options):
         trained_on.append(set(job.training.windows.unit))
-        return begin(job)
+        return begin(job, **options)
 
     monkeypatch.setattr(Job, "begin", noting)
     table = panel(units=36).assign(site=lambda x: "site " + (x["id"] % 12).astype(str))
     folds = quick_estimate(table, folds=3, cluster="site")._study.sample.folds
-    assert trained_on == [set(np.flatnonzero(folds != k)) for k in range(3)]
+    assert sorted(map(sorted, trained_on)) == sorted(
+        list(np.flatnonzero(folds != k)) for k in range(3)
+    )
     assert (folds.reshape(3, 12) == folds[:12]).all()
 
 
@@ -270,3 +273,21 @@ def test_later_folds_train_only_if_the_first_network_adds_something(system, epoc
     with patch.object(Run, "finish", autospec=True, side_effect=Run.finish) as finish:
         ctfast.estimate(table, **feedback.ROLES, **options, epochs=epochs)
     assert finish.call_count == trained
+
+
+def test_each_fold_is_answered_by_the_network_that_left_it_out(monkeypatch):
+    """The folds differ in size, so their networks are not trained in their order."""
+    monkeypatch.setattr(Run, "trained", lambda run: set(run.training.windows.unit))
+    found = []
+
+    def noting(method, networks, *rest):
+        found.extend(networks)
+        return Mock(chunks=lambda *_: [])
+
+    monkeypatch.setattr(Ensemble, "of", noting)
+    table = panel(units=36).assign(
+        site=lambda x: "site " + np.digitize(x["id"], [4, 24]).astype(str)
+    )
+    folds = quick_estimate(table, folds=3, cluster="site")._study.sample.folds
+    assert np.bincount(folds).argmax() > 0
+    assert found == [set(np.flatnonzero(folds != k)) for k in range(3)]

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 from itertools import count
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
+import torch
 from tables import quick_fit, same
 
 from bench.tables import fit_table, random_table
@@ -98,3 +99,28 @@ def test_a_run_that_hurries_resumes_exactly(table, monkeypatch, tmp_path):
         quick_fit(table, **options)
     resumed = quick_fit(table, **options, resume=True)
     same(resumed.training_log, quick_fit(table, epochs=None, layers=1).training_log)
+
+
+def test_units_that_never_train_do_not_widen_a_batch():
+    table = random_table(5000, 5, 1).assign(w=lambda x: 1.0 * (x["unit"] < 400))
+    options = {"epochs": 1, "layers": 1, "hidden": 4, "validation": 0}
+    weighted = fit_table(table, **options, weights="w").settings
+    with_single_rows = fit_table(table[(table["w"] > 0) | (table["time"] == 0)], **options).settings
+    for settings in (weighted, with_single_rows):
+        assert (settings["batch_size"], settings["learning_rate"]) == (25, 0.01)
+
+
+def test_the_rows_drawn_for_the_far_depths_stand_for_all_whatever_their_batch():
+    learner = Mock(far_rows=0.2)
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.empty(400, 50).exponential_(generator=generator) ** 2 / 2
+    keys = torch.randint(1 << 20, weights.shape, generator=generator)
+
+    def spread(weights, keys):
+        index, drawn = objective.PlanHeadLearner._drawn(learner, weights, keys)
+        return torch.zeros(weights.numel()).index_add_(0, index.flatten(), drawn.flatten())
+
+    whole = spread(weights, keys)
+    assert torch.equal(whole, torch.cat(list(map(spread, weights.chunk(4), keys.chunk(4)))))
+    for heavy in (weights, weights + 3):  # the second draws more rows than there is room for
+        assert float(spread(heavy, keys).sum() / heavy.sum()) == pytest.approx(1, abs=0.04)

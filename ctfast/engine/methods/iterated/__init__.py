@@ -104,7 +104,6 @@ class Iterated(protocol.Method):
         }
     )
     defaults: ClassVar[dict[str, Any]] = {"horizon": 12, "alpha": 0.0, "crop": 0.0}
-    event_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 0.004}
     reads_ahead = True
     updates = 2000
     slack = 0.01  # the far depths go on settling after the first has
@@ -115,6 +114,8 @@ class Iterated(protocol.Method):
         # The average is the teacher, and what it knows reaches a depth at a time. Events make the
         # weights noisy, and a long average of those understates effects more at each depth.
         self.ema_decay = 0.7 if columns.final else 0.8 if self.memory.is_long else 0.95
+        if columns.final:
+            self.learning_rate = 0.004
         self.sizes = sizes = Sizes.of(config, self.memory)
         self.parametrisation = Parametrisation(columns, self.memory, sizes)
         self.step_floats = sizes.linear + sizes.width + sizes.treatments + sizes.outcomes
@@ -144,7 +145,7 @@ class Iterated(protocol.Method):
         return linear | habits(self.columns, batches) if self.memory.is_long else linear
 
     def learner(self, settings: dict[str, Any], constants: Constants, on: torch.device) -> Learner:
-        return PlanHeadLearner(self.parametrisation, constants, settings["horizon"], on)
+        return PlanHeadLearner(self.parametrisation, constants, settings, on)
 
     def predictor(self, runner: Runner, network: protocol.Trained, member: int) -> Planner:
         head = self.parametrisation.head(network.heads.to(runner.device), network.constants)

@@ -1,5 +1,6 @@
 """Trains the plan head on the next outcome, and on what its own average expects from there."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,8 @@ _REGIMES = 2048
 _NEAR = 4, 12  # the fewest and the most depths that every row trains
 _FAR_WORK = 0.6  # of the deeper ones together, as a share of the work of those
 _ENOUGH = 8000  # steps to train on, for each feature of Φ and each depth
+_ROOM = 1.25  # times the rows that are expected to be drawn; a graph needs a fixed shape
+_FULL_BATCH = 64  # units
 _TILE = 48  # rows that a CPU thread takes at once
 _CHECKED = 10_000  # held-out rows, at most
 _GOLDEN = 0.6180339887  # its multiples spread evenly between 0 and 1
@@ -58,11 +61,12 @@ def far_error(known: Tensor, residuals: Tensor, total: Total) -> FarError:
     return FarError(max(error, 0), error <= _HARMLESS + _SIGMAS * noise)
 
 
-def _near_depths(depth: int, is_long: bool) -> int:
+def _near_depths(depth: int, is_long: bool, batch_size: int | None) -> int:
     """Counts the depths that every row trains. A sample of the rows trains the rest, where that is
-    less work."""
+    less work. Slow effects and small batches need the most."""
     fewest, most = _NEAR
-    near = most if is_long else min(max(depth // 3, fewest), most)
+    is_small = batch_size is not None and batch_size < _FULL_BATCH
+    near = most if is_long or is_small else min(max(depth // 3, fewest), most)
     return near if depth > (1 + _FAR_WORK) * near else depth
 
 
@@ -94,8 +98,13 @@ class PlanHeadLearner(Learner):
     loss_names = ("outcome_loss", "plan_loss")
 
     def __init__(
-        self, parametrisation: Parametrisation, constants: Constants, depth: int, on: torch.device
+        self,
+        parametrisation: Parametrisation,
+        constants: Constants,
+        settings: dict[str, Any],
+        on: torch.device,
     ) -> None:
+        depth = settings["horizon"]
         columns = parametrisation.columns
         sizes = parametrisation.sizes
         self.outcome_groups = columns.outcome_groups
@@ -112,7 +121,7 @@ class PlanHeadLearner(Learner):
         if not self.memory.is_long:  # a slow effect hardly shows in the score
             self.enough_steps = _ENOUGH * sizes.phi * max(depth, _FULL_WEIGHT)
         self.depth = depth
-        self.near = _near_depths(depth, self.memory.is_long)
+        self.near = _near_depths(depth, self.memory.is_long, settings["batch_size"])
         self.far_rows = _FAR_WORK * self.near / depth if depth > self.near else 0  # as a share
         shares = 1 / torch.arange(1.0, depth + 1, device=on)  # later targets rest on earlier ones
         self.shares = shares / shares[:_FULL_WEIGHT].sum()
@@ -153,15 +162,17 @@ class PlanHeadLearner(Learner):
         plans[:, :, :1] = first.plans
         return replace(first, plans=plans, factors=factors)
 
-    def _drawn(self, weights: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
-        """Draws a few rows by weight to stand for all. Gives their index, and their weights."""
-        tiles = max(round(weights.numel() * self.far_rows / _TILE), 1)
-        totals = weights.flatten().double().cumsum(0)
-        spacing = totals[-1] / (tiles * _TILE)
-        draws = torch.arange(tiles * _TILE, device=weights.device) + update * _GOLDEN % 1
-        index = torch.searchsorted(totals, spacing * draws, right=True)
-        index = index.clamp(max=len(totals) - 1).view(tiles, _TILE)
-        return index, spacing.float().repeat(tiles, _TILE)
+    def _drawn(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """Draws some rows by weight to stand for all. Gives their index and their weights, which
+        are 0 in the room that is left. A row's key decides, whatever else is in its batch."""
+        chosen = keys.double() * _GOLDEN % 1 < self.far_rows * weights
+        counts = chosen.flatten().cumsum(0)
+        tiles = math.ceil(_ROOM * self.far_rows * len(counts) / _TILE) + 1
+        places = torch.arange(tiles * _TILE, device=keys.device).view(tiles, _TILE)
+        index = torch.searchsorted(counts, places, right=True).clamp(max=len(counts) - 1)
+        crowding = (counts[-1] / places.numel()).clamp(min=1)
+        standing_for = weights.take(index).clamp(min=1 / self.far_rows) * crowding
+        return index, standing_for.where(places < counts[-1], 0)
 
     def learn(self, trainer: Trainer, batch: Batch, scalars: Scalars) -> Tensor:
         update, _, _ = scalars.schedule
@@ -179,11 +190,11 @@ class PlanHeadLearner(Learner):
         losses, grad = trainer.backend.differentiate(config, trunk, batch.streams, objective)
         plan_loss = losses[1:] @ self.shares[: self.near]
         if phi is not None:
-            index, weights = self._drawn(first.weights.where(batch.scored, 0), update)
+            index, weights = self._drawn(first.weights.where(batch.scored, 0), keys)
             phi, far = _of_rows(first, phi, index)
             far = self._deepened(far, keys.take(index), self.far_shares * factor)
             far = replace(far, weights=weights)
-            far_losses, far_grad = trainer.backend.regress(phi, far, batch.scored.take(index))
+            far_losses, far_grad = trainer.backend.regress(phi, far, weights > 0)
             grad[-len(far_grad) :] += far_grad
             plan_loss += far_losses @ self.far_shares
 
