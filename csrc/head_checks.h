@@ -99,9 +99,9 @@ inline Regression checked_regression(Index batch, Index steps, Index phi_width,
   io.depth = plans.shape(2);
   require(io.depth >= 1 && io.depth <= 1 << 16, "the depth must be from 1 to 2^16");
   io.teacher = input("the teacher's weights", teacher, {io.head.size()});
-  if (io.depth > 1) {
-    require(next_values.has_value(), "a depth above 1 needs the next steps' values");
-    if (next_phi) io.next_phi = input("next_phi", *next_phi, {batch, steps, phi_width});
+  require(next_phi.has_value() == next_values.has_value(), "next_values comes with next_phi");
+  if (next_phi) {
+    io.next_phi = input("next_phi", *next_phi, {batch, steps, phi_width});
     io.next_values = input("next_values", *next_values, {batch, steps, io.head.values()});
   }
   const Index outcomes = io.head.outcomes();

@@ -102,8 +102,7 @@ struct Regression {
   Index depth;
   const float* teacher;                   // weights, laid out as the head's
   const float* values;                    // [batch, steps, width]
-  const float* next_phi;                  // the same, or null for the trunk's own
-  const float* next_values;               // the same; it may be null at depth 1
+  const float *next_phi, *next_values;    // the same, or null for those of the following column
   const float* plans;                     // [batch, steps, depth, treatments]
   const float *labels, *shifts, *ratios;  // [batch, steps, outcomes]
   const float* row_weights;               // [batch, steps]

@@ -93,7 +93,12 @@ class AttentionAbreast {
   }
 
   const float* table_row(const float* table, Index distance, Index f) const {
-    return table + std::min(distance, max_distance_) * width_ + f;
+    return table + distance * width_ + f;
+  }
+
+  // Query i's first key in the band. Those before it all take the tables' last row.
+  Index band_of(Index i, Span seen) const {
+    return std::clamp(i - max_distance_ + 1, seen.begin, std::max(seen.begin, seen.end));
   }
 
   // to[i][j] = scale * x[i] . (source[j] + table[r]), for each query i and the keys that it sees.
@@ -101,16 +106,25 @@ class AttentionAbreast {
                      Rows to) const {
     in_groups<8>(width_, [&]<int Size>(Index first) {
       const Rows keys = source.from_row(first);
+      const float* last_row = table_row(table, max_distance_, first);
       for (Index i = 0; i < head.queries / kLanes; ++i) {
-        Vec query[Size];
+        Vec query[Size], shared{};
         for (int f = 0; f < Size; ++f) query[f] = at(x, first + f, i) * scale;
-        const Span seen = keys_of(head, i);
-        for (Index j = seen.begin; j < seen.end; ++j) {
-          const float* row = table_row(table, i - j, first);
-          Vec sum[] = {first ? at(to, i, j) : Vec{}, Vec{}};
+        auto put = [&](Index j, Vec start, auto key) {
+          Vec sum[] = {first ? at(to, i, j) : Vec{}, start};
 #pragma GCC unroll 8
-          for (int f = 0; f < Size; ++f) sum[f % 2] += query[f] * (at(keys, f, j) + row[f]);
+          for (int f = 0; f < Size; ++f) sum[f % 2] += query[f] * key(f);
           store(to[i] + j * kLanes, sum[0] + sum[1]);
+        };
+        const Span seen = keys_of(head, i);
+        const Index band = band_of(i, seen);
+        for (int f = 0; band > seen.begin && f < Size; ++f) shared += query[f] * last_row[f];
+        for (Index j = seen.begin; j < band; ++j) {
+          put(j, shared, [&](int f) { return at(keys, f, j); });
+        }
+        for (Index j = band; j < seen.end; ++j) {
+          const float* row = table_row(table, i - j, first);
+          put(j, Vec{}, [&](int f) { return at(keys, f, j) + row[f]; });
         }
       }
     });
@@ -122,10 +136,19 @@ class AttentionAbreast {
              Scale scale) const {
     in_groups<8>(width_, [&]<int Size>(Index first) {
       const Rows values = source.from_row(first);
+      const float* last_row = table_row(table, max_distance_, first);
       for (Index i = 0; i < head.queries / kLanes; ++i) {
-        Vec sum[Size] = {};
+        Vec sum[Size] = {}, far{};
         const Span seen = keys_of(head, i);
-        for (Index j = seen.begin; j < seen.end; ++j) {
+        const Index band = band_of(i, seen);
+        for (Index j = seen.begin; j < band; ++j) {
+          const Vec weight = at(weights, i, j);
+          far += weight;
+#pragma GCC unroll 8
+          for (int f = 0; f < Size; ++f) sum[f] += weight * at(values, f, j);
+        }
+        for (int f = 0; f < Size; ++f) sum[f] += far * last_row[f];
+        for (Index j = band; j < seen.end; ++j) {
           const float* row = table_row(table, i - j, first);
           const Vec weight = at(weights, i, j);
 #pragma GCC unroll 8
@@ -141,26 +164,32 @@ class AttentionAbreast {
     const Index queries = head.queries / kLanes, keys = head.keys / kLanes;
     in_groups<8>(width_, [&]<int Size>(Index first) {
       const Rows features = x.from_row(first);
-      Vec sum[Size];
+      Vec sum[Size], far[Size] = {};
       auto add = [&](Index i, Index j) {
         const Vec weight = at(weights, i, j);
 #pragma GCC unroll 8
         for (int f = 0; f < Size; ++f) sum[f] += weight * at(features, f, i);
       };
-      for (Index j = 0; j < keys; ++j) {
-        for (Vec& each : sum) each = Vec{};
-        for (Index i = j; i < std::min(queries, j + context_); ++i) add(i, j);
-        for (int f = 0; f < Size; ++f) store(to[first + f] + j * kLanes, sum[f]);
-      }
-      for (Index r = 0; r < std::min(queries, context_); ++r) {
-        for (Vec& each : sum) each = Vec{};
-        for (Index j = 0; j < std::min(keys, queries - r); ++j) add(j + r, j);
-        float* row = table + std::min(r, max_distance_) * width_ + first;
+      auto add_to_table = [&](Index distance, const Vec(&terms)[Size]) {
         in_groups<4>(Size, [&]<int Count>(Index f) {
           Vec some[Count];
-          for (int k = 0; k < Count; ++k) some[k] = sum[std::min<Index>(f + k, Size - 1)];
-          add_sums(row + f, some);
+          for (int k = 0; k < Count; ++k) some[k] = terms[std::min<Index>(f + k, Size - 1)];
+          add_sums(table + distance * width_ + first + f, some);
         });
+      };
+      for (Index j = 0; j < keys; ++j) {
+        const Index end = std::min(queries, j + context_);
+        for (Vec& each : sum) each = Vec{};
+        for (Index i = j + max_distance_; i < end; ++i) add(i, j);
+        for (int f = 0; f < Size; ++f) far[f] += sum[f];
+        for (Index i = j; i < std::min(end, j + max_distance_); ++i) add(i, j);
+        for (int f = 0; f < Size; ++f) store(to[first + f] + j * kLanes, sum[f]);
+      }
+      add_to_table(max_distance_, far);
+      for (Index r = 0; r < std::min({queries, context_, max_distance_}); ++r) {
+        for (Vec& each : sum) each = Vec{};
+        for (Index j = 0; j < std::min(keys, queries - r); ++j) add(j + r, j);
+        add_to_table(r, sum);
       }
     });
   }

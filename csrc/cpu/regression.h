@@ -108,13 +108,18 @@ class Regressor {
   // Fills in what the teacher starts from. The tile begins at that column of `phi`.
   void gather_next(const Tile& tile, Rows phi, const Records& records, Index begin) const {
     const Index width = head_.phi_width, values = head_.values();
-    read(tile, teacher_.summary.from_row(width), call_.next_values, values, values);
-    if (call_.next_phi) return read(tile, teacher_.summary, call_.next_phi, width, width);
-    for (Index t = 0; t < tile.count; ++t) {
-      const Index next = records.next(begin + t);
-      const bool exists = tile.indices[t] >= 0 && records[next] >= 0;
-      for (Index f = 0; f < width; ++f) teacher_.summary[f][t] = exists ? phi[f][next] : 0.0f;
+    const Rows next_values = teacher_.summary.from_row(width);
+    if (call_.next_phi) {
+      read(tile, teacher_.summary, call_.next_phi, width, width);
+      return read(tile, next_values, call_.next_values, values, values);
     }
+    Tile next = tile;
+    for (Index t = 0; t < tile.count; ++t) {
+      const Index column = records.next(begin + t);
+      const Index index = next.indices[t] = tile.indices[t] < 0 ? -1 : records[column];
+      for (Index f = 0; f < width; ++f) teacher_.summary[f][t] = index < 0 ? 0.0f : phi[f][column];
+    }
+    read(next, next_values, call_.values, values, values);
   }
 
   // Fills in the targets past the first depth.

@@ -172,8 +172,9 @@ def depth_losses(phi: Tensor, regression: Regression, scored: Tensor, unroll: Un
     forms = regression.head.forms
     _, _, logit, _, _ = forms.T
     results = unroll(regression.head, rows(phi), rows(regression.values), rows(regression.plans))
-    if regression.next_phi is None:
-        regression = replace(regression, next_phi=F.pad(phi[:, 1:], (0, 0, 0, 1)))
+    if regression.next_phi is None and len(regression.factors) > 1:
+        next_phi, next_values = (x.roll(-1, 1) for x in (phi, regression.values))
+        regression = replace(regression, next_phi=next_phi, next_values=next_values)
     targets = depth_targets(regression, scored, unroll)
     measured = ~targets.isnan()
     targets = targets.where(measured, 0)

@@ -82,8 +82,8 @@ class Regression:
     head: PlanHead
     teacher: Tensor  # weights, laid out as the head's
     values: Tensor  # [batch, steps, width]: each step's own inputs, then its fading sums
-    next_phi: Tensor | None  # Φ of each step's next one; None means the student's own, held fixed
-    next_values: Tensor | None  # that step's values; one depth does not need them
+    next_phi: Tensor | None  # Φ and the values of each step's next one. With None they are ...
+    next_values: Tensor | None  # ... the following step's in the sequence, which must have one.
     plans: Tensor  # [batch, steps, depth, treatments]; the first is the treatment really given
     labels: Tensor  # [batch, steps, outcomes], NaN where not measured
     shifts: Tensor  # the same shape. In this step's frame, a mean from the next step ...

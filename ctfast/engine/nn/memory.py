@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctfast.engine.nn.batches import EncodedUnits
+from ctfast.engine.nn.batches import EncodedUnits, ranges
 from ctfast.engine.nn.columns import FARTHEST, Columns, decompressed
 from ctfast.engine.nn.config import Config
 from ctfast.engine.nn.encodings import Array, clipped, first_inputs, library_of
@@ -28,6 +28,11 @@ _COVARIATE_SUMS = 128  # the covariates are signals only if they add no more sum
 def slowest_for(longest: int) -> int:
     """Gives the longest time constant that units of up to that many steps can show."""
     return min(1 << max((longest // 2).bit_length() - 1, 1), _SLOWEST)
+
+
+def straightened(covariates: Array) -> Array:
+    """Undoes the covariates' compression, or a linear effect would look curved."""
+    return clipped(decompressed(covariates), FARTHEST)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,39 +81,43 @@ class Memory:
         return library.concat([treatments, *curves], axis=-1)
 
     def straighten(self, inputs: Array) -> Array:
-        """Undoes the covariates' compression in place, or a linear effect would look curved."""
-        deviations = decompressed(inputs[..., self.covariates])
-        inputs[..., self.covariates] = clipped(deviations, FARTHEST)
+        """Straightens the covariates among [..., width] inputs, in place."""
+        inputs[..., self.covariates] = straightened(inputs[..., self.covariates])
         return inputs
 
     def signals(self, inputs: Array) -> Array:
         """Picks the signals from [..., width] inputs, in the order of EncodedUnits.inputs."""
         library = library_of(inputs)
         outcomes = [k for k in self.others if k < self.covariates.start]
-        covariates = clipped(decompressed(inputs[..., self.others[len(outcomes) :]]), FARTHEST)
+        covariates = straightened(inputs[..., self.others[len(outcomes) :]])
         treatments = self.with_curves(inputs[..., : self.treatments])
         constant = library.ones_like(inputs[..., :1])
         return library.concat([treatments, inputs[..., outcomes], covariates, constant], axis=-1)
 
     def at(self, encoded: EncodedUnits, rows: np.ndarray | slice) -> np.ndarray:
         """Gives the sums at some rows of the encoded units, as float32 [rows, width]."""
-        total = len(encoded.streams[0])
-        sums = np.empty((len(np.arange(total)[rows]), self.width), np.float32)
-        if not self.width:
+        wanted = np.arange(len(encoded.streams[0]))[rows]
+        sums = np.empty((len(wanted), self.width), np.float32)
+        if not sums.size:
             return sums
         from scipy.linalg.lapack import dtbtrs  # slow to import, and a server never needs it
 
+        units = np.unique(np.searchsorted(encoded.starts, wanted, side="right") - 1)
+        read = ranges(encoded.starts[units], encoded.lengths[units])  # no other unit matters
+        total = len(read)
+        if not isinstance(rows, slice):
+            rows = np.searchsorted(read, wanted)
         needed = np.cumsum([0, *(x.shape[1] for x in encoded.streams[:-1])]) <= max(self.others)
         signals = np.empty((total, self.signal_count), np.float32, order="F")
         for block in (slice(begin, begin + _BLOCK) for begin in range(0, total, _BLOCK)):
-            inputs = np.hstack([x[block] for x in encoded.streams[: needed.sum()]])
+            inputs = np.hstack([x.take(read[block], 0) for x in encoded.streams[: needed.sum()]])
             signals[block] = self.signals(inputs)
         solved = np.empty(signals.shape, order="F")  # fresh memory for each rate would be slow
         # The recurrence is a bidiagonal system, with a 0 below the diagonal where a unit ends.
         band = np.ones((2, total), order="F")
         for rate, own in zip(self.rates, np.split(sums, len(self.rates), 1), strict=True):
             band[1] = -rate
-            band[1, encoded.starts - 1] = 0
+            band[1, encoded.lengths[units].cumsum() - 1] = 0
             solved[:] = signals
             own[:] = (1 - rate) * dtbtrs(band, solved, "L", "N", "U", overwrite_b=True)[0][rows]
         return sums

@@ -13,6 +13,7 @@ CONSTANT, PLAIN, NONLINEAR, NETWORK, TIMES = range(5)  # the groups
 _ADDITIONS = NETWORK, NONLINEAR, TIMES
 _PENALTIES = (1e12, 1e4, 1e3, 1e2, 10.0, 1.0)  # of an addition; the first leaves it out
 _TINY = 1e-6
+_BLOCK = 4096  # rows that are summed together, so that they stay in cache
 _FAVOURED = 2.0  # twice the logarithm of a Bayes factor
 _PASSES = 25  # of Newton's method, at most
 _CHOOSING = (2, 4)  # the passes in which the penalties are chosen
@@ -118,14 +119,22 @@ def linear(
 ) -> np.ndarray:
     """Fits the coefficients, [columns, ...], of targets that are [rows, targets] or [rows, sets,
     targets]. Those of one set share their penalties. A row of weight 0 is not read."""
-    used = weights > 0
-    roots = np.sqrt(weights[used, None], dtype=float)
-    x = design.x[used] * roots
-    gram = x.T @ x
+    sets = targets.reshape(len(targets), -1, targets.shape[-1])
+    width = design.x.shape[1]
+    gram = np.zeros((width, width))
+    moments = np.zeros((width, *sets.shape[1:]))
+    squares = np.zeros(sets.shape[1:])
+    used = np.flatnonzero(weights > 0)
+    for rows in np.array_split(used, len(used) // _BLOCK + 1):
+        roots = np.sqrt(weights[rows, None], dtype=float)
+        x = design.x[rows] * roots
+        y = sets[rows] * roots[..., None]
+        gram += x.T @ x
+        moments += np.tensordot(x.T, y, 1)
+        squares += np.square(y).sum(0)
     found = []
-    for own in targets.reshape(len(targets), -1, targets.shape[-1]).swapaxes(0, 1):
-        y = own[used] * roots
-        sums = NormalEquations(gram, x.T @ y, np.square(y).sum(0), weights.sum())
+    for own_moments, own_squares in zip(moments.swapaxes(0, 1), squares, strict=True):
+        sums = NormalEquations(gram, own_moments, own_squares, weights.sum())
         penalties = sums.best_penalties(design.groups, without_additions(design.groups))
         found.append(sums.solve_without(penalties, left_out))
     return np.stack(found, 1, dtype=np.float32).reshape(-1, *targets.shape[1:])

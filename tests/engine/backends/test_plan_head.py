@@ -60,14 +60,16 @@ def check_sharing(backend, seed, **sizes):
     config, trunk, streams, objective = regression_call(seed, 3, **sizes)
     scored = objective.scored
     phi = Reference().represent(config, trunk, streams, objective.dropout)
-    told = replace(objective, regression=replace(objective.regression, next_phi=phi.roll(-1, 1)))
+    read = scored | scored.roll(1, 1)
+    values = torch.randn_like(objective.regression.values).where(read[..., None], torch.nan)
+    regression = replace(objective.regression, values=values, next_phi=None, next_values=None)
+    given = replace(regression, next_phi=phi.roll(-1, 1), next_values=values.roll(-1, 1))
+    told = replace(objective, regression=given)
     want_losses, want_grads = Reference().differentiate(config, trunk, streams, told)
-    regression = replace(objective.regression, next_phi=None)
     sharing = replace(objective, regression=regression, phi=torch.full_like(phi, torch.nan))
     losses, grads = backend.differentiate(config, trunk, streams, sharing)
     torch.testing.assert_close(losses, want_losses, rtol=1e-5, atol=1e-5)
     assert_gradients_close({"all": grads}, {"all": want_grads}, share=1e-4)
-    read = scored | scored.roll(1, 1)
     assert_close(sharing.phi[read], phi[read])
 
 

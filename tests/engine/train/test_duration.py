@@ -71,7 +71,7 @@ def scripted(monkeypatch, enough, loss, settled):
         (0, lambda k: 1 / min(k, 4), lambda k: True, None, 9),
         (0, lambda k: 1 / k, lambda k: True, None, 12),
         (0, lambda k: 1.0, lambda k: k >= 4, None, 6),
-        (8000, lambda k: 1.0, lambda k: True, None, 12),
+        (9000, lambda k: 1.0, lambda k: True, None, 12),
         (0, lambda k: 1.0, lambda k: True, 12, 12),
     ],
 )

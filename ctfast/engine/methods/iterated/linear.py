@@ -94,7 +94,7 @@ def _steps(memory: Memory, batches: Iterable[Batch]) -> _Steps:
     cells = 0
     for batch in batches:
         targets = batch.targets
-        values = values_of(memory, batch.streams, targets.sums)
+        values = values_of(batch.streams, targets.sums)
         inputs = values[..., : -memory.width or None]
         treatments = memory.with_curves(batch.treatments)
         changes = inputs.roll(-1, 1) - inputs

@@ -25,7 +25,7 @@ _SIGMAS = 4.0
 _REGIMES = 2048
 _NEAR = 4, 12  # the fewest and the most depths that every row trains
 _FAR_WORK = 0.6  # of the deeper ones together, as a share of the work of those
-_ENOUGH = 8000  # steps to train on, for each feature of Φ and each depth
+_ENOUGH = 9000  # steps to train on, for each feature of Φ and each depth
 _ROOM = 1.25  # times the rows that are expected to be drawn; a graph needs a fixed shape
 _FULL_BATCH = 64  # units
 _TILE = 48  # rows that a CPU thread takes at once
@@ -73,14 +73,16 @@ def _near_depths(depth: int, is_long: bool, batch_size: int | None) -> int:
 def _of_rows(regression: Regression, phi: Tensor, index: Tensor) -> tuple[Tensor, Regression]:
     """Picks some steps of Φ and a regression. `index`, [batch, steps], numbers them through the
     batch."""
+    own = index.flatten()
+    following = (own + 1) % phi.shape[:2].numel()
 
-    def picked(x: Tensor) -> Tensor:
-        return x.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+    def picked(x: Tensor, rows: Tensor = own) -> Tensor:
+        return x.flatten(0, 1).index_select(0, rows).unflatten(0, index.shape)
 
-    skipped = "head", "teacher", "factors"
-    arrays = vars(regression) | {"next_phi": phi.roll(-1, 1)}
-    rows: dict[str, Any] = {name: picked(x) for name, x in arrays.items() if name not in skipped}
-    return picked(phi), replace(regression, **rows)
+    names = "values", "plans", "labels", "shifts", "ratios", "weights"
+    arrays: dict[str, Any] = {name: picked(getattr(regression, name)) for name in names}
+    next_phi, next_values = (picked(x, following) for x in (phi, regression.values))
+    return picked(phi), replace(regression, **arrays, next_phi=next_phi, next_values=next_values)
 
 
 def _unroller(backend: Backend) -> definitions.Unroll:
@@ -131,14 +133,14 @@ class PlanHeadLearner(Learner):
         weights = self.unlearned.weights.addcmul(self.scales, learned)
         return replace(self.unlearned, weights=weights)
 
-    def _first_depth(self, learned: Tensor, batch: Batch) -> Regression:
-        """Gives the regression of the next outcome, under the treatment that was given."""
+    def _first_depth(self, learned: Tensor, average: Tensor, batch: Batch) -> Regression:
+        """Gives the regression of the next outcome, under the treatment that was given. The
+        `average` weights are the teacher's."""
         targets = batch.targets
-        head = self._head(learned)
         return Regression(
-            head=head,
-            teacher=head.weights,
-            values=values_of(self.memory, batch.streams, targets.sums),
+            head=self._head(learned),
+            teacher=self._head(average).weights,
+            values=values_of(batch.streams, targets.sums),
             next_phi=None,
             next_values=None,
             plans=self.memory.with_curves(batch.treatments)[:, :, None],
@@ -148,12 +150,6 @@ class PlanHeadLearner(Learner):
             weights=targets.weights[..., 0],
             factors=self.shares[:1],
         )
-
-    def _taught(self, trainer: Trainer, learned: Tensor, batch: Batch) -> Regression:
-        """Gives the first depth's regression, with the teacher that later ones need."""
-        first = self._first_depth(learned, batch)
-        teacher = self._head(trainer.heads.average).weights
-        return replace(first, teacher=teacher, next_values=first.values.roll(-1, 1))
 
     def _deepened(self, first: Regression, keys: Tensor, factors: Tensor) -> Regression:
         """Each row takes the random plan that its key names, after its own treatment."""
@@ -181,7 +177,7 @@ class PlanHeadLearner(Learner):
         trunk, head = layout_of(config).split(trainer.backbone.weights)
         labels = batch.targets.outcomes
         term = Term(head, self.outcome_groups, labels, batch.treatments, factor, learns=True)
-        first = self._taught(trainer, trainer.heads.weights, batch)
+        first = self._first_depth(trainer.heads.weights, trainer.heads.average, batch)
         keys = batch.targets.keys[..., 0].long() + update.long()  # another plan at every update
         near = self._deepened(first, keys, self.shares[: self.near] * factor)
         shape = *batch.scored.shape, config.representation
@@ -209,7 +205,7 @@ class PlanHeadLearner(Learner):
         """Scores only the first depth, since no other has a target that stands still."""
         backbone, head = trainer.averages()
         trunk, _ = layout_of(trainer.config).split(backbone)
-        objective = Objective((), batch.scored, regression=self._first_depth(head, batch))
+        objective = Objective((), batch.scored, regression=self._first_depth(head, head, batch))
         losses, _ = trainer.backend.differentiate(trainer.config, trunk, batch.streams, objective)
         return losses[0]
 
@@ -217,7 +213,7 @@ class PlanHeadLearner(Learner):
         """Gives the arguments of `far_error`, for about that share of the rows, drawn by weight."""
         trunk, _ = layout_of(trainer.config).split(trainer.backbone.average)
         phi = trainer.backend.represent(trainer.config, trunk, batch.streams, None)
-        first = self._taught(trainer, trainer.heads.average, batch)
+        first = self._first_depth(trainer.heads.average, trainer.heads.average, batch)
         keys = batch.targets.keys[..., 0].long()
         chosen = batch.scored & (keys.double() * _GOLDEN % 1 < share * first.weights)
         chosen &= ~first.shifts[..., 0].isnan()

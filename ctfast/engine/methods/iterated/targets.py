@@ -15,7 +15,7 @@ from ctfast.engine.nn.batches import Batch, EncodedUnits, Streams, ranges
 from ctfast.engine.nn.columns import Columns, Treatment
 from ctfast.engine.nn.encodings import Array
 from ctfast.engine.nn.heads import PropensityModel, fit_propensity
-from ctfast.engine.nn.memory import Memory
+from ctfast.engine.nn.memory import Memory, straightened
 from ctfast.engine.trajectories import Trajectories
 
 _CONCENTRATION = 0.5  # of a regime's own chances; below 1, many regimes favour one class
@@ -32,9 +32,11 @@ def inputs_of(streams: Streams) -> Tensor:
     return torch.cat([*streams.values, static], -1)
 
 
-def values_of(memory: Memory, streams: Streams, sums: Tensor) -> Tensor:
+def values_of(streams: Streams, sums: Tensor) -> Tensor:
     """Gives the plan head's values, [batch, steps, width]: each step's inputs, then its sums."""
-    return memory.straighten(torch.cat([inputs_of(streams), sums], -1))
+    treatments, outcomes, *covariates = streams.values
+    static = streams.static[:, None].expand(-1, sums.shape[1], -1)
+    return torch.cat([treatments, outcomes, *map(straightened, covariates), static, sums], -1)
 
 
 def _random_classes(count: int, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
