@@ -62,7 +62,8 @@ def step(name: str, variant: str, steps: int | None = None) -> Prepared:
     shape = replace(SHAPES[name], steps=steps or SHAPES[name].steps)
     trainer = new_trainer(shape, _cpu(variant))
     batch = random_batch(shape)
-    losses = torch.cat([train_step(trainer, batch) for _ in range(1 if steps else 3)])
+    plain = new_trainer(replace(shape, dropout=0), _cpu(variant))  # commits may differ in masks
+    losses = torch.cat([train_step(plain, batch) for _ in range(1 if steps else 3)])
     return losses.tolist(), _timer(lambda: train_step(trainer, batch), 1 if steps else 7)
 
 

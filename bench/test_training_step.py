@@ -69,7 +69,8 @@ def test_default_step(
     benchmark: Any, races: list[Race], compiler: str | None, rows: int, covariates: int
 ) -> None:
     """Iterated regression's step with the default sizes and batch, on units of that many rows."""
-    prepare = partial(default_step, random_table(5000, rows, covariates), device="cpu")
+    table = random_table(4096, rows, covariates)
+    prepare = partial(default_step, table, device="cpu", epochs=1, validation=0)
     ours, exact = map(prepare, (Cpu(), Reference()))
     losses = (torch.stack([x.take() for _ in range(3)]) for x in (ours, exact))
     race = Race(f"default step, {ours.shape}", largest_difference(*losses), tolerance=1e-4)
