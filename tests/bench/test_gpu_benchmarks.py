@@ -4,7 +4,6 @@ import json
 import sys
 
 import pytest
-from devices import triton_backend
 
 pytestmark = pytest.mark.triton
 # In place of a case's process: one is killed, one hangs, and the rest give a curve.
@@ -19,7 +18,6 @@ json.dump({"width": 128, "curves": {"ctfast": {4: 1.0, 8: 2.0}}}, open(sys.argv[
 
 @pytest.fixture
 def runner():
-    triton_backend()
     return pytest.importorskip("bench.gpu.__main__")
 
 

@@ -21,6 +21,7 @@ from ctfast.engine.trajectories import Trajectories
 
 Constants = dict[str, Tensor]  # fitted before a network's first epoch, and then left alone
 SMALL_TABLE = 25_000  # rows; so few are too little for a network alone
+USUAL_BATCH = 64  # units
 
 
 def weight_power(columns: Columns) -> float:

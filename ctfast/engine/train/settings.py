@@ -8,7 +8,7 @@ from typing import Any
 from ctfast.base import limits
 from ctfast.base.errors import one_of, real, whole
 from ctfast.engine.methods import METHODS, Ability, Method, method_with, require
-from ctfast.engine.methods.protocol import SMALL_TABLE
+from ctfast.engine.methods.protocol import SMALL_TABLE, USUAL_BATCH
 from ctfast.engine.nn.memory import slowest_for
 from ctfast.engine.trajectories import Trajectories
 
@@ -19,7 +19,6 @@ _MOST_UPDATES = 10_000  # that a huge table is given for the sake of five epochs
 _LONG_UNIT = 2048  # past this many steps, full attention would take most of the time
 _CONTEXT = 64
 _LONG_HORIZON = 48
-_BATCH = 64  # units
 _FILLED = 1200  # steps that a batch of short units is widened to
 _WIDEST = 4  # times the usual batch
 _FEWEST_BATCHES = 16  # in an epoch
@@ -57,7 +56,7 @@ def widening(sequences: int, steps: int) -> float:
     """Tells how many times the usual sequences a batch takes, so that short ones give it enough
     steps. The default learning rate rises by the root of this, and the updates fall by it."""
     wanted = min(_FILLED * sequences / max(steps, 1), sequences / _FEWEST_BATCHES)
-    return min(max(wanted // 32 * 32 / _BATCH, 1), _WIDEST)  # whole vectors for two threads
+    return min(max(wanted // 32 * 32 / USUAL_BATCH, 1), _WIDEST)  # whole vectors for two threads
 
 
 def _context(given: Any, longest: int) -> Any:
@@ -206,7 +205,7 @@ class Settings:
         if self.batch_size or self.token_budget:
             return self
         assert self.hidden
-        most = round(_BATCH * (_WIDEST if on_gpu else widened))
+        most = round(USUAL_BATCH * (_WIDEST if on_gpu else widened))
         steps = min(max((1 << 22) // (self.hidden * self.layers), 4096), 65_536) if on_gpu else 4096
         return replace(
             self, batch_size=min(max(windows // _FEWEST_BATCHES, 4), most), token_budget=steps

@@ -12,7 +12,7 @@ from ctfast.engine.backends import definitions
 from ctfast.engine.backends.interface import Backend, Objective, Regression, Term
 from ctfast.engine.methods.iterated.cell import Parametrisation
 from ctfast.engine.methods.iterated.targets import random_regimes, values_of
-from ctfast.engine.methods.protocol import Constants
+from ctfast.engine.methods.protocol import USUAL_BATCH, Constants
 from ctfast.engine.methods.step import FarError, Learner, Scalars, Total, Trainer
 from ctfast.engine.nn.batches import Batch
 from ctfast.engine.nn.config import layout_of
@@ -27,7 +27,6 @@ _NEAR = 4, 12  # the fewest and the most depths that every row trains
 _FAR_WORK = 0.6  # of the deeper ones together, as a share of the work of those
 _ENOUGH = 9000  # steps to train on, for each feature of Φ and each depth
 _ROOM = 1.25  # times the rows that are expected to be drawn; a graph needs a fixed shape
-_FULL_BATCH = 64  # units
 _TILE = 48  # rows that a CPU thread takes at once
 _CHECKED = 10_000  # held-out rows, at most
 _GOLDEN = 0.6180339887  # its multiples spread evenly between 0 and 1
@@ -65,9 +64,14 @@ def _near_depths(depth: int, is_long: bool, batch_size: int | None) -> int:
     """Counts the depths that every row trains. A sample of the rows trains the rest, where that is
     less work. Slow effects and small batches need the most."""
     fewest, most = _NEAR
-    is_small = batch_size is not None and batch_size < _FULL_BATCH
+    is_small = batch_size is not None and batch_size < USUAL_BATCH
     near = most if is_long or is_small else min(max(depth // 3, fewest), most)
     return near if depth > (1 + _FAR_WORK) * near else depth
+
+
+def _is_drawn(keys: Tensor, chances: Tensor) -> Tensor:
+    """Draws each row with its chance, by its key alone."""
+    return keys.double() * _GOLDEN % 1 < chances
 
 
 def _of_rows(regression: Regression, phi: Tensor, index: Tensor) -> tuple[Tensor, Regression]:
@@ -161,7 +165,7 @@ class PlanHeadLearner(Learner):
     def _drawn(self, weights: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         """Draws some rows by weight to stand for all. Gives their index and their weights, which
         are 0 in the room that is left. A row's key decides, whatever else is in its batch."""
-        chosen = keys.double() * _GOLDEN % 1 < self.far_rows * weights
+        chosen = _is_drawn(keys, self.far_rows * weights)
         counts = chosen.flatten().cumsum(0)
         tiles = math.ceil(_ROOM * self.far_rows * len(counts) / _TILE) + 1
         places = torch.arange(tiles * _TILE, device=keys.device).view(tiles, _TILE)
@@ -215,7 +219,7 @@ class PlanHeadLearner(Learner):
         phi = trainer.backend.represent(trainer.config, trunk, batch.streams, None)
         first = self._first_depth(trainer.heads.average, trainer.heads.average, batch)
         keys = batch.targets.keys[..., 0].long()
-        chosen = batch.scored & (keys.double() * _GOLDEN % 1 < share * first.weights)
+        chosen = batch.scored & _is_drawn(keys, share * first.weights)
         chosen &= ~first.shifts[..., 0].isnan()
         index = chosen.flatten().nonzero().T
         phi, rows = _of_rows(first, phi, index)

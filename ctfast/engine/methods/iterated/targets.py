@@ -4,6 +4,7 @@ The regimes cover what users ask: constant, switching and sparse ones, and all d
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,17 +27,18 @@ _LARGEST_RELATIVE = 20.0
 _SAMPLED = 50_000  # steps that the propensity model learns from, and is applied to at once
 
 
-def inputs_of(streams: Streams) -> Tensor:
-    """Joins the inputs as [batch, steps, width], in the order of EncodedUnits.inputs."""
+def inputs_of(streams: Streams, *further: Tensor) -> Tensor:
+    """Joins the inputs as [batch, steps, width], in the order of EncodedUnits.inputs, and then any
+    further columns."""
     static = streams.static[:, None].expand(-1, streams.values[0].shape[1], -1)
-    return torch.cat([*streams.values, static], -1)
+    return torch.cat([*streams.values, static, *further], -1)
 
 
 def values_of(streams: Streams, sums: Tensor) -> Tensor:
     """Gives the plan head's values, [batch, steps, width]: each step's inputs, then its sums."""
     treatments, outcomes, *covariates = streams.values
-    static = streams.static[:, None].expand(-1, sums.shape[1], -1)
-    return torch.cat([treatments, outcomes, *map(straightened, covariates), static, sums], -1)
+    straight = treatments, outcomes, *map(straightened, covariates)
+    return inputs_of(replace(streams, values=straight), sums)
 
 
 def _random_classes(count: int, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
