@@ -88,7 +88,7 @@ def use(name):
 
 
 def plant(monkeypatch, name):
-    """Makes one kernel write numbers that are a fifth too large, and 0.1 more."""
+    """Makes one kernel write numbers that are a fifth too large, and 0.1 in place of 0."""
     launch = launching.Kernel.launch
 
     def faulty(kernel, grid, *arguments, **options):
@@ -97,7 +97,7 @@ def plant(monkeypatch, name):
         launch(kernel, grid, *arguments, **options)
         for x, old in zip(floats, before, strict=False):
             if 0 not in x.stride():
-                x.data.copy_(torch.where(x == old, x, 1.2 * x + 0.1))
+                x.data.copy_(torch.where(x == old, x, (1.2 * x).masked_fill(x == 0, 0.1)))
 
     monkeypatch.setattr(launching.Kernel, "launch", faulty)
 
